@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint requirements/constraints.txt
+
+.PHONY: demo test lint test-compat
+
+demo: .venv/.package
+	$(BIN)/lightning-steptime demo
+
+test: lint
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+lint: .venv/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/.package: setup.cfg requirements/constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable '.[plot]'
+	touch $@
+
+# The tests need timm's schedulers only, not the torchvision that it depends on.
+.venv/.tools: .venv/.package
+	$(INSTALL) --editable '.[test,lint]'
+	$(INSTALL) --no-deps timm
+	touch $@
+
+# Each entry is python_torch_lightning. That Python must be on PATH, as python3.10 and so on.
+COMPAT ?= 3.10_2.4.1_2.0.9 3.11_2.13.0_2.2.5 3.11_2.13.0_2.4.0 3.13_2.13.0_2.6.6
+part = $(word $1,$(subst _, ,$*))
+
+test-compat: $(COMPAT:%=compat-%)
+
+compat-%: .venv-%/.tools
+	for package in pytorch_lightning lightning.pytorch; do \
+		STEPTIME_TEST_PACKAGE=$$package .venv-$*/bin/pytest --numprocesses 2 --dist worksteal || exit 1; \
+	done
+
+.PRECIOUS: .venv-%/.tools
+.venv-%/.tools: setup.cfg
+	python$(call part,1) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet --editable '.[test]' 'setuptools<80' \
+		torch==$(call part,2) pytorch-lightning==$(call part,3) lightning==$(call part,3)
+	.venv-$*/bin/pip install --quiet --no-deps timm
+	touch $@

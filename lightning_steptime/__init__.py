@@ -1,0 +1,44 @@
+"""True step-phase timings, named causes of slow training, and an LR-schedule check for PyTorch Lightning."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_steptime.faults import InputError, LRScheduleError, StepTimeWarning
+    from lightning_steptime.findings import Finding
+    from lightning_steptime.report.model import Report, load_report
+    from lightning_steptime.schedule.callback import LRScheduleCheck
+    from lightning_steptime.timing.callback import StepTimeCallback
+    from lightning_steptime.timing.sections import section
+
+__all__ = [
+    "Finding",
+    "InputError",
+    "LRScheduleCheck",
+    "LRScheduleError",
+    "Report",
+    "StepTimeCallback",
+    "StepTimeWarning",
+    "load_report",
+    "section",
+]
+
+# Imported on first use, so that reading a record does not pay for torch and Lightning.
+_HOMES = {
+    "Finding": "findings",
+    "InputError": "faults",
+    "LRScheduleCheck": "schedule.callback",
+    "LRScheduleError": "faults",
+    "Report": "report.model",
+    "StepTimeCallback": "timing.callback",
+    "StepTimeWarning": "faults",
+    "load_report": "report.model",
+    "section": "timing.sections",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]

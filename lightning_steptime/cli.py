@@ -1,0 +1,105 @@
+"""The command line's grammar and exit statuses: 0 for done, 1 for a failed check or gate, 2 for bad input."""
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from lightning_steptime.faults import InputError
+from lightning_steptime.findings import printable
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    cut = words.index("--") if "--" in words and words[0] == "check-lr" else len(words)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal's encoding lacks
+    try:
+        arguments = _parser().parse_args(words[:cut], argparse.Namespace(script_args=words[cut + 1 :]))
+        from lightning_steptime import commands  # after parsing, so that --help is instant
+
+        return int(getattr(commands, arguments.command.replace("-", "_"))(arguments))
+    except InputError as error:
+        print(f"lightning-steptime: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # piped into `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="lightning-steptime", description="Where training time goes, and whether the LR schedule fits."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str, has_json: bool = True) -> Callable[..., Any]:
+        subparser = commands.add_parser(name, help=purpose, description=purpose)
+        if has_json:
+            subparser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+        return subparser.add_argument
+
+    add = command("demo", "Train a small model, find what slows it, and train it again with the fix.", has_json=False)
+    add("--logdir", default="steptime-demo", metavar="FOLDER", help="where the logs go (default: %(default)s)")
+
+    add = command("report", "Print the summary of a finished, crashed or running job.")
+    add("path", metavar="PATH", help="a log directory, a record's folder, or a record file")
+    add("--html", metavar="FILE", help="also write a self-contained page")
+    add("--trace", metavar="FILE", help="also write a Chrome trace, for Perfetto")
+    add("--steps", type=_step_range, metavar="FIRST:LAST", help="the steps that the trace shows")
+
+    add = command("compare", "Show what changed between two runs, and what is noise.")
+    add("before", metavar="BEFORE")
+    add("after", metavar="AFTER")
+    add(
+        "--fail-over", type=_number(float, 0), metavar="PERCENT", help="exit 1 if AFTER is slower by more, beyond noise"
+    )
+
+    add = command("check-lr", "Execute a script up to its first step, in a simulated world, and check its LR schedule.")
+    add("script", metavar="SCRIPT", help="the training script; its own arguments go after --")
+    add("--devices", type=_number(int, 1), metavar="N", help="devices on each node (default: the script's)")
+    add("--num-nodes", type=_number(int, 1), metavar="N", help="nodes (default: the script's)")
+    add("--plot", metavar="FILE", help="draw the curve to a .png, .svg or .pdf file")
+
+    add = command("audit-lr", "Hold a logged LR curve against the intended schedule.")
+    add("path", metavar="PATH", help="a TensorBoard event folder or file, or a CSV file")
+    add("--schedule", required=True, type=_schedule, choices=("linear", "cosine", "constant", "one-cycle"))
+    add("--lr", required=True, type=_number(float, 1e-30), metavar="X", help="the peak LR")
+    add("--total-steps", required=True, type=_number(int, 1), metavar="N", help="the intended number of updates")
+    add("--warmup-steps", type=_number(int, 0), metavar="N", help="default: none, or 30%% for one-cycle")
+    add("--world-size", type=_number(int, 1), metavar="N", help="the run's number of ranks")
+    add("--tag", metavar="T", help="the series, if the log has several")
+    add("--plot", metavar="FILE", help="draw both curves to a .png, .svg or .pdf file")
+    return parser
+
+
+def _number(kind: Callable[[str], float], least: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = kind(text.removesuffix("%"))
+        except ValueError:
+            value = math.nan
+        if not least <= value < 1e15:
+            allowed = "positive number" if 0 < least < 1 else f"{'whole ' * (kind is int)}number from {least}"
+            raise argparse.ArgumentTypeError(f"{text!r} is not a {allowed}")
+        return value
+
+    return parse
+
+
+def _schedule(text: str) -> str:
+    return text.lower().replace("_", "-").replace("onecycle", "one-cycle")
+
+
+def _step_range(text: str) -> range:
+    first, colon, last = text.partition(":")
+    if not colon or not all(part.isdecimal() for part in (first, last) if part):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a range such as 100:200")
+    return range(int(first or 0), int(last) + 1 if last else sys.maxsize)

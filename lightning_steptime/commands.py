@@ -1,0 +1,130 @@
+"""What each command does. Each imports only what it needs, since torch takes seconds to load."""
+
+import json
+import os
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_steptime.faults import InputError
+from lightning_steptime.findings import Finding, printable, wrap
+from lightning_steptime.record.reader import Record, find_record
+from lightning_steptime.report import figures
+from lightning_steptime.report.model import read_report, reading
+from lightning_steptime.report.series import read_series
+
+
+def demo(arguments: Namespace) -> int:
+    from lightning_steptime.demo import run
+
+    run(arguments.logdir)
+    return 0
+
+
+def report(arguments: Namespace) -> int:
+    if arguments.steps is not None and not arguments.trace:
+        raise InputError("--steps chooses what --trace shows, and needs it.")
+    if arguments.html:
+        figures.require_matplotlib()
+    record = find_record(arguments.path)
+    result = read_report(record)
+    if arguments.html:
+        from lightning_steptime.report.page import render_page
+
+        with reading(record):
+            page = render_page(result, read_series(record))
+        _write(arguments.html, [page.encode(errors="backslashreplace")])
+    if arguments.trace:
+        from lightning_steptime.report.trace import trace_text
+
+        _write(arguments.trace, map(str.encode, trace_text(record, arguments.steps)))
+    _say_which(record, arguments.json)
+    print(json.dumps(result.to_dict()) if arguments.json else result)
+    return 0
+
+
+def compare(arguments: Namespace) -> int:
+    from lightning_steptime.report.compare import compare
+
+    records = [find_record(path) for path in (arguments.before, arguments.after)]
+    result = compare(*records)
+    failed = arguments.fail_over is not None and result.exceeds(arguments.fail_over)
+    for record in records:
+        _say_which(record, arguments.json)
+    print(json.dumps({**result.to_dict(), "failed": failed}) if arguments.json else result)
+    if arguments.fail_over is not None and not arguments.json:
+        print(f"Gate {'failed:' if failed else 'passed: not'} slower by over {arguments.fail_over:g}% beyond noise.")
+    return int(failed)
+
+
+def check_lr(arguments: Namespace) -> int:
+    if not Path(arguments.script).is_file():
+        raise InputError(f"{arguments.script} is not a file.")
+    if arguments.plot:
+        figures.require_matplotlib()
+    plot = arguments.plot and os.path.abspath(arguments.plot)  # the script may change the directory
+    from lightning_steptime.schedule.preflight import check_script
+
+    result = check_script(arguments.script, arguments.script_args, arguments.devices, arguments.num_nodes)
+    if plot and not result.curves:
+        print("lightning-steptime: no curve could be replayed, so none was drawn.", file=sys.stderr)
+    elif plot:
+        curves: dict[str, Any] = {name: np.array(points).T for name, points in result.curves.items()}
+        expected = {"expected": curves.pop("expected")} if "expected" in curves else {}
+        _plot(plot, curves, expected)
+    head = {"plan": result.plan_dict()} if arguments.json else result.describe_plan()
+    return _conclude(head, result.findings, "No problem found: the schedule fits the run.")
+
+
+def audit_lr(arguments: Namespace) -> int:
+    from lightning_steptime.schedule.audit import Schedule, audit, points_of
+    from lightning_steptime.schedule.logs import read_lrs
+
+    schedule = Schedule(arguments.schedule, arguments.lr, arguments.total_steps, arguments.warmup_steps)
+    series = read_lrs(arguments.path, arguments.tag)
+    findings, points = audit(series, schedule, arguments.world_size), points_of(series)
+    if arguments.plot:
+        updates = np.unique(np.rint(np.linspace(0, max(schedule.total_steps, points.updates[-1]), 1000)))
+        _plot(arguments.plot, {series.name: (points.updates, points.lrs)}, {"intended": (updates, schedule(updates))})
+    read = f"Read {series.name}: {points}."
+    return _conclude({} if arguments.json else read, findings, "It is the intended curve.")
+
+
+def _conclude(head: dict[str, Any] | str, findings: list[Finding], if_none: str) -> int:
+    if isinstance(head, dict):
+        print(json.dumps({**head, "findings": [vars(finding) for finding in findings]}))
+    else:
+        print("\n\n".join([wrap(head), *(map(str, findings) if findings else [if_none])]))
+    return int(any(finding.serious for finding in findings))
+
+
+def _say_which(record: Record, as_json: bool) -> None:
+    if record.fits_found > 1:
+        message = f"Of {record.fits_found} fits there, this is the newest: {printable(record.location)}"
+        print(message, file=sys.stderr if as_json else sys.stdout)
+
+
+def _plot(path: str, live: figures.Curves, expected: figures.Curves) -> None:
+    _write(path, [figures.rendered(figures.learning_rates(live, expected), Path(path).suffix[1:].lower() or "png")])
+
+
+def _write(path: str, pieces: Iterable[bytes]) -> None:
+    """All of it or nothing."""
+    target = Path(path).resolve()
+    try:
+        if target.exists() and not target.is_file():  # a pipe or a device is not to be replaced; a folder fails here
+            with target.open("wb") as file:
+                file.writelines(pieces)
+            return
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            draft = Path(folder, "draft")
+            with draft.open("wb") as file:
+                file.writelines(pieces)
+            draft.replace(target)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}.") from error

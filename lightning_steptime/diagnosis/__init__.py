@@ -1,0 +1,34 @@
+"""Rules from a run's digest to findings."""
+
+from collections.abc import Sequence
+
+from lightning_steptime.diagnosis import drift, loaders, overheads, pauses, ranks, settings
+from lightning_steptime.diagnosis.run import Run
+from lightning_steptime.findings import Finding
+from lightning_steptime.record.digest import Digest, RankTotals
+
+_MIN_STEPS = 3
+
+# From the specific to the general: a later rule sees only the time that earlier ones left unexplained.
+_COST_RULES = (
+    pauses.collector,
+    pauses.recompiles,
+    loaders.in_step,
+    drift.drift,
+    ranks.straggler,
+    pauses.stall,
+    loaders.start_up,
+    loaders.input_bound,
+    overheads.callbacks,
+    overheads.logging,
+    overheads.checkpoints,
+    overheads.validation,
+    ranks.comm_bound,
+)
+_SETTING_RULES = (settings.anomaly_mode, settings.frozen_global_step, settings.clock_jump)
+
+
+def diagnose(digest: Digest, peers: Sequence[RankTotals] = ()) -> list[Finding]:
+    run = Run(digest, peers)
+    rules = (*_COST_RULES, *_SETTING_RULES) if run.steps >= _MIN_STEPS and run.wall > 0 else _SETTING_RULES
+    return [finding for rule in rules for finding in rule(run)]

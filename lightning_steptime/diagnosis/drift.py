@@ -1,0 +1,124 @@
+"""A bucket that gets slower as the run goes on, while the others do not."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_steptime.diagnosis.run import NEVER_BELOW, Run, step_numbers, unpaused
+from lightning_steptime.findings import Finding, Severity, duration
+from lightning_steptime.record.digest import Floats
+
+_MIN_STEPS = 24
+_WINDOWS = 20
+_MIN_GROWTH = 1.6  # against the other buckets
+_BEYOND_ANY_MACHINE = 3.0
+_MIN_SECONDS = 0.25
+_PERIODIC = ("logging", "comm")  # one is idle on most steps, and the other follows the other ranks
+
+_FIXES = {
+    "subnormals": "Call torch.set_flush_denormal(True) before training, or use the optimizer's fused=True.",
+    "graph_growth": "Call .detach() on any tensor that you keep from one step to the next.",
+    "hook_growth": "Register hooks once, or remove each through its handle.",
+    "memory_growth": "Look for tensors or objects that are kept from every step.",
+}
+
+
+@dataclass(frozen=True)
+class _Trend:
+    values: Floats
+    levels: Floats
+    early: float
+    late: float
+
+    @classmethod
+    def of(cls, values: Floats) -> "_Trend":
+        windows = np.array_split(values, min(_WINDOWS, len(values) // 4))
+        # A mean, since a median hides every fourth step's wait; capped, so that a stall is not a trend.
+        levels = np.array([np.minimum(part, np.percentile(part, 85, method="lower")).mean() for part in windows])
+        return cls(values, levels, float(levels[:2].mean()), float(levels[-2:].min()))
+
+    @property
+    def growth(self) -> float:
+        return self.late / self.early if self.early else np.inf if self.late else 1.0
+
+    def onset(self) -> int:
+        """The last position at which the bucket was still as fast as in the beginning."""
+        rise = self.late - self.early
+        halfway = int(np.argmax(self.levels > self.early + rise / 2)) + 1
+        before = self.values[: len(self.values) * halfway // len(self.levels)]
+        width = max(3, len(self.values) // 100) | 1
+        smooth = np.median(np.lib.stride_tricks.sliding_window_view(before, width), axis=1)
+        fast = np.flatnonzero(smooth <= self.early + rise / 10)
+        return int(fast[-1]) + width // 2 + 1 if len(fast) else 0
+
+
+def drift(run: Run) -> Iterator[Finding]:
+    sample = run.digest.step_sample
+    # Steps of another size, as under an accumulation schedule, are not comparable.
+    batches = np.nan_to_num(sample["batches"][sample["index"] > 0], nan=1)
+    sizes, counts = np.unique(batches, return_counts=True)
+    alike = batches == sizes[np.argmax(counts)]
+    if alike.sum() < _MIN_STEPS:
+        return
+    trends = {name: _Trend.of(values[alike]) for name, values in unpaused(sample).items()}
+    trends = {name: trend for name, trend in trends.items() if name not in _PERIODIC and trend.late + trend.early > 0}
+    step = sum(trend.early for trend in trends.values())
+    costs = {}
+    for name, trend in trends.items():
+        if trend.late - trend.early > step / 10 and _outgrows(
+            trend, [trends[other] for other in trends if other != name]
+        ):
+            mean_excess = float(np.maximum(trend.levels - trend.early, 0).mean())
+            costs[name] = min(mean_excess * run.steps * float(alike.mean()), run.unexplained[name])
+    seconds = sum(costs.values())
+    if seconds < _MIN_SECONDS:
+        return
+    for name, cost in costs.items():
+        run.explain(name, cost)
+    bucket = max(costs, key=costs.__getitem__)
+    trend = trends[bucket]
+    since = int(step_numbers(sample)[alike][trend.onset()])
+    final = float(trend.levels[-1])
+    message = f"`{bucket}` went from {duration(trend.early)} to {duration(final)} a step, starting near step {since:,}."
+    message += "".join(f" `{name}` grew too." for name in costs if name != bucket)
+    evidence = {"bucket": bucket, "from_ms": trend.early * 1e3, "to_ms": final * 1e3, "since_step": since}
+    if _grew(run, "trainable", factor=1, by=1):
+        message += " More parameters were unfrozen during the run, which makes a step longer."
+        yield Finding("drift", "note", message, "", {**evidence, "causes": []}, seconds)
+        return
+    causes = dict(_causes(run, set(costs)))
+    fix = _FIXES[next(iter(causes))] if causes else f"No cause was found. Look for something in `{bucket}` that grows."
+    severity: Severity = "warning" if seconds >= 1.4 * NEVER_BELOW * run.wall else "note"
+    yield Finding(
+        "drift", severity, " ".join([message, *causes.values()]), fix, {**evidence, "causes": list(causes)}, seconds
+    )
+
+
+def _outgrows(trend: _Trend, others: list[_Trend]) -> bool:
+    """A machine that slows down slows every bucket, and the long ones most, since they are the ones preempted."""
+    others = [other for other in others if other.early]
+    if not others:
+        return trend.growth >= _BEYOND_ANY_MACHINE
+    typical = max(1.0, float(np.median([other.growth for other in others])))
+    by_weight = sum(other.late for other in others) / sum(other.early for other in others)
+    return trend.growth >= min(_MIN_GROWTH * max(typical, by_weight), _BEYOND_ANY_MACHINE * typical)
+
+
+def _causes(run: Run, buckets: set[str]) -> Iterator[tuple[str, str]]:
+    """Only what can slow one of these buckets, and was seen to grow."""
+    if "optimizer" in buckets and (grown := _grew(run, "subnormal", factor=2, by=0.01)):
+        yield "subnormals", f"{grown[1]:.0%} of the optimizer's state is now subnormal, which a CPU handles slowly."
+    if "backward" in buckets and (grown := _grew(run, "graph_nodes", factor=2, by=20)):
+        yield "graph_growth", f"The autograd graph grew from {grown[0]:,.0f} to {grown[1]:,.0f} nodes."
+    if buckets & {"forward", "backward"} and (grown := _grew(run, "hooks", factor=2, by=10)):
+        yield "hook_growth", f"The model's hooks went from {grown[0]:,.0f} to {grown[1]:,.0f}."
+    for place in ("device", "host"):
+        if grown := _grew(run, f"{place}_memory_mb", factor=1.2, by=100):
+            yield "memory_growth", f"The {place} memory in use grew from {grown[0]:,.0f} to {grown[1]:,.0f} MB."
+            return
+
+
+def _grew(run: Run, vital: str, factor: float, by: float) -> tuple[float, float] | None:
+    values = [sample[vital] for sample in run.facts.get("vitals", []) if vital in sample]
+    return (values[0], values[-1]) if values and values[-1] >= max(factor * values[0], values[0] + by) else None

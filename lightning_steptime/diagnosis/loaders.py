@@ -1,0 +1,92 @@
+"""Time lost to loading data."""
+
+from collections.abc import Iterator
+
+from lightning_steptime.diagnosis.run import Run
+from lightning_steptime.findings import Finding, duration
+from lightning_steptime.record.buckets import MICROSECONDS
+
+_MIN_RESTARTS = 3
+
+
+def in_step(run: Run) -> Iterator[Finding]:
+    starts = run.facts.get("loader_starts", {})
+    seconds = min(run.seconds("restarted_loader"), run.seconds("data"))
+    if sum(starts.values()) < _MIN_RESTARTS or not run.is_costly(seconds):
+        return
+    location = max(starts, key=starts.get)
+    run.explain("data", seconds)
+    yield Finding(
+        "loader-in-step",
+        "warning",
+        f"{location} started a DataLoader {starts[location]:,} times inside training_step, in {run.steps:,} steps. "
+        f"Starting and reading it took {run.per_step(seconds)} a step, {run.share(seconds)}.",
+        "Build that loader and its iterator once, outside the step, and call next() on it; or return it from "
+        "train_dataloader(), in a CombinedLoader if there is another.",
+        {"location": location, "starts": starts[location]},
+        seconds,
+    )
+
+
+def start_up(run: Run) -> Iterator[Finding]:
+    epochs = run.digest.rows_with["loader_start"] + 1
+    # The first batch of an epoch has to be made like any other, and without the help of the other workers.
+    usual_wait = run.unexplained["data"] / max(1, run.steps - epochs) * max([1, *run.settings.get("num_workers", [])])
+    if not any(run.settings.get("num_workers", [])) or run.is_costly(run.unexplained["data"]):
+        waiting = min(run.unexplained["loader_start"], usual_wait * (epochs - 1))
+        run.explain("loader_start", waiting)
+        run.unexplained["data"] += waiting
+    repeated = run.unexplained["loader_start"]
+    if epochs == 1:
+        first = run.digest.before_first_step.get("loader_start", 0) / MICROSECONDS - usual_wait
+        if run.is_costly(first):
+            message = f"The loader took {duration(first)} to start, {run.share(first)}. So far that was paid once."
+            yield Finding(
+                "loader-startup", "note", message, _start_up_fix(run), {"seconds_per_epoch": first, "epochs": 1}
+            )
+        return
+    each = repeated / (epochs - 1)
+    if run.is_costly(each * epochs):
+        yield Finding(
+            "loader-startup",
+            "warning",
+            f"Each epoch waits {duration(each)} for its loader to start and give a first batch. "
+            f"Over {epochs:,} epochs that is {run.share(each * epochs)}.",
+            _start_up_fix(run),
+            {"seconds_per_epoch": each, "epochs": epochs},
+            repeated,
+        )
+
+
+def input_bound(run: Run) -> Iterator[Finding]:
+    seconds = run.unexplained["data"]
+    if run.is_costly(seconds):
+        yield Finding(
+            "input-bound",
+            "warning",
+            f"Steps wait {run.per_step(seconds)} for data on average, {run.share(seconds)}.",
+            _input_fix(run),
+            {"seconds_per_step": seconds / run.steps, "num_workers": run.settings.get("num_workers", [])},
+            seconds,
+        )
+
+
+def _start_up_fix(run: Run) -> str:
+    loaders = list(zip(run.settings.get("num_workers", []), run.settings.get("persistent_workers", []), strict=True))
+    if run.settings.get("reloads_loaders"):
+        return "reload_dataloaders_every_n_epochs rebuilds the loader: raise it, or make train_dataloader() cheaper."
+    if any(workers and not persistent for workers, persistent in loaders):
+        return "Pass persistent_workers=True to the DataLoader, so that its workers start once."
+    return "Do less when an epoch begins: look at the __iter__ of the data set and the sampler, and at shuffle buffers."
+
+
+def _input_fix(run: Run) -> str:
+    cheaper = "Make a sample cheaper to load: decode and resize ahead of time, cache it, or use faster storage."
+    workers, cores = run.settings.get("num_workers", []), run.settings.get("cores_per_rank", 1)
+    if run.seconds("inner_loader") > run.seconds("data") / 2:
+        return f"The loader that training_step reads is the slow one. {cheaper}"
+    if workers and min(workers) < cores:
+        return f"Raise the DataLoader's num_workers from {min(workers)} to as many as {cores}. {cheaper}"
+    if workers:
+        return f"The loader already has {min(workers)} workers for this rank's {cores} cores. {cheaper}"
+    return cheaper

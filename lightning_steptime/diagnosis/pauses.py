@@ -1,0 +1,78 @@
+"""Steps that are far slower than the rest, with a known cause or without."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from lightning_steptime.diagnosis.run import Run, step_numbers, unpaused
+from lightning_steptime.findings import Finding, duration
+
+_MIN_RECOMPILES = 3  # a second shape, the first validation and a short last batch are no habit
+_STALL_FACTOR = 5
+_MIN_STALL_S = 0.1
+_STALLING = ("data", "transfer", "forward", "backward", "optimizer", "other")  # the others have rules of their own
+
+
+def collector(run: Run) -> Iterator[Finding]:
+    seconds, count = run.after_warm_up("gc"), run.digest.rows_with["gc"]
+    if run.is_costly(seconds):
+        yield Finding(
+            "gc-pauses",
+            "warning",
+            f"Python's garbage collector stopped {count:,} steps, for {duration(seconds / count)} on average: "
+            f"{run.share(seconds)}. A full collection visits every live object.",
+            "Keep fewer Python objects alive: look for lists that grow with each step. Call gc.freeze() after "
+            "loading large data, and do not call gc.collect() in every step.",
+            {"count": count},
+            seconds,
+        )
+
+
+def recompiles(run: Run) -> Iterator[Finding]:
+    seconds, count = run.after_warm_up("compile"), run.digest.rows_with["compile"]
+    if count >= _MIN_RECOMPILES and run.is_costly(seconds):
+        yield Finding(
+            "recompiles",
+            "warning",
+            f"torch.compile compiled again in {count:,} steps after the first, for {duration(seconds / count)} on "
+            f"average: {run.share(seconds)}.",
+            "Run with TORCH_LOGS=recompiles to see what changes. If it is a shape, pad to a few fixed sizes or "
+            "compile with dynamic=True.",
+            {"count": count},
+            seconds,
+        )
+
+
+def stall(run: Run) -> Iterator[Finding]:
+    usual, slowest = unpaused(run.digest.step_sample), unpaused(run.digest.slowest)
+    lengths = np.sum(list(usual.values()), axis=0)
+    typical = float(np.median(lengths))
+    limit = max(_STALL_FACTOR * typical, 3 * float(np.percentile(lengths, 80)), _MIN_STALL_S)
+    stalled = {}
+    for bucket in _STALLING:
+        excess = slowest[bucket] - np.median(usual[bucket])
+        chosen = excess + typical > limit
+        # More waits for data than this are a loader that cannot keep up; rare updates are accumulation by hand.
+        few = max(3, min(10, run.steps // 50) if bucket == "data" else run.steps // 20)
+        is_rare_update = bucket == "optimizer" and not np.median(usual[bucket])
+        if 0 < chosen.sum() <= few and not is_rare_update:
+            stalled[bucket] = (min(float(excess[chosen].sum()), run.unexplained[bucket]), chosen, excess)
+    seconds = sum(cost for cost, _, _ in stalled.values())
+    if not run.is_costly(seconds):
+        return
+    for bucket, (cost, _, _) in stalled.items():
+        run.explain(bucket, cost)
+    bucket = max(stalled, key=lambda name: stalled[name][0])
+    anywhere = np.any([chosen for _, chosen, _ in stalled.values()], axis=0)
+    steps = [int(step) for step in step_numbers(run.digest.slowest)[anywhere]]
+    listed = ", ".join(map(str, steps[:5])) + (f" and {len(steps) - 5} more" if len(steps) > 5 else "")
+    yield Finding(
+        "stall",
+        "warning",
+        f"Step{'s' if len(steps) > 1 else ''} {listed} took up to {duration(stalled[bucket][2].max() + typical)}, "
+        f"where {duration(typical)} is usual. The time went to `{bucket}`: {run.share(seconds)}.",
+        "The record shows no cause. Look at what those steps share: an unusual batch, periodic work in your code, "
+        "or the storage and other jobs at that time.",
+        {"bucket": bucket, "steps": steps},
+        seconds,
+    )

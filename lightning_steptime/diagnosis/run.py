@@ -1,0 +1,66 @@
+"""A run as the rules see it: what each bucket cost, and how much of that no rule has explained yet."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lightning_steptime.findings import duration
+from lightning_steptime.record.buckets import BUCKETS, MICROSECONDS, PAUSED, STEP_BUCKETS
+from lightning_steptime.record.digest import Digest, Floats, Kept, RankTotals
+
+NEVER_BELOW = 1 / 20
+ALWAYS_FROM = 1 / 5
+_MIN_SECONDS = 0.8
+_MIN_SECONDS_PER_STEP = 0.001
+
+
+class Run:
+    def __init__(self, digest: Digest, peers: Sequence[RankTotals]) -> None:
+        self.digest, self.facts, self.steps = digest, digest.facts, digest.steps
+        self.settings: dict[str, Any] = digest.facts.get("settings", {})
+        self.ranks = [digest.rank_totals(), *peers]
+        self.wall = sum(self.seconds(bucket) for bucket in BUCKETS)
+        self.training = self.wall - self.seconds("setup")
+        self.unexplained = {bucket: self.recurring(bucket) for bucket in BUCKETS}
+        """Rules take out what they explain, so that one cause gives one warning."""
+
+    def seconds(self, column: str) -> float:
+        return self.digest.totals.get(column, 0) / MICROSECONDS
+
+    def after_warm_up(self, column: str) -> float:
+        once = self.digest.before_first_step.get(column, 0) + self.digest.first_step.get(column, 0)
+        return self.seconds(column) - once / MICROSECONDS
+
+    def recurring(self, column: str) -> float:
+        """Seconds without pauses and without warm-up: the first step counts as no longer than an average one."""
+        later = self.after_warm_up(column) - self.after_warm_up(PAUSED + column)
+        first = self.digest.first_step.get(column, 0) / MICROSECONDS
+        return later + min(first, later / max(1, self.steps - 1))
+
+    def explain(self, bucket: str, seconds: float) -> None:
+        self.unexplained[bucket] = max(0.0, self.unexplained[bucket] - seconds)
+
+    def is_costly(self, seconds: float) -> bool:
+        return (
+            seconds >= max(_MIN_SECONDS, _MIN_SECONDS_PER_STEP * self.steps, NEVER_BELOW * self.wall)
+            # A little under the stated share, since a rule's estimate leaves out what it cannot be sure of.
+            and seconds >= 0.9 * ALWAYS_FROM * self.training
+        )
+
+    def share(self, seconds: float) -> str:
+        return f"{seconds / self.wall:.0%} of the run"
+
+    def per_step(self, seconds: float) -> str:
+        return duration(seconds / self.steps)
+
+
+def unpaused(rows: Kept) -> dict[str, Floats]:
+    """Each step bucket's seconds in the kept steps after the first, without pauses."""
+    later = rows["index"] > 0
+    return {name: (rows.seconds(name) - rows.seconds(PAUSED + name))[later] for name in STEP_BUCKETS}
+
+
+def step_numbers(rows: Kept) -> Floats:
+    """The logging axis of the same steps."""
+    return np.asarray(rows["step"][rows["index"] > 0])

@@ -1,0 +1,55 @@
+"""Our warning and error classes, and the guard that keeps a fault of ours out of the user's training."""
+
+import logging
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from lightning_steptime.findings import Finding, printable
+
+T = TypeVar("T")
+
+
+class StepTimeWarning(UserWarning):
+    """A serious finding, or a part of lightning-steptime that had to be switched off."""
+
+
+class InputError(ValueError):
+    """A file, folder or script that cannot be used. The message names the cause."""
+
+
+class LRScheduleError(RuntimeError):
+    """Raised on every rank by ``LRScheduleCheck(on_error="raise")``."""
+
+
+def warn(message: str) -> None:
+    try:
+        warnings.warn(message, StepTimeWarning, stacklevel=2)
+    except StepTimeWarning:  # `-W error` must not turn an observer into the reason that training stopped
+        logging.getLogger(__name__).warning(message)
+
+
+def announce(finding: Finding) -> None:
+    warn(printable(f"{finding.code}: {finding.message} Fix: {finding.fix}"))
+
+
+class Guard:
+    """Runs our code in named parts. A part that fails is switched off, with one warning."""
+
+    def __init__(self) -> None:
+        self.failed: set[str] = set()
+
+    def run(self, part: str, function: Callable[..., T], *args: Any) -> T | None:
+        if part in self.failed:
+            return None
+        try:
+            return function(*args)
+        except Exception as error:  # noqa: BLE001
+            self.fail(part, error)
+            return None
+
+    def fail(self, part: str, error: Exception) -> None:
+        if part not in self.failed:
+            self.failed.add(part)
+            cause = printable(f"{type(error).__name__}: {error}")
+            warn(f"lightning-steptime switched off {part} ({cause}). Training goes on.")

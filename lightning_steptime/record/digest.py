@@ -1,0 +1,146 @@
+"""All that a report needs from a rank's rows, in bounded memory. It does not depend on how the rows were chunked."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_steptime.record.buckets import BUCKETS, LR, LR_EXPECTED, MICROSECONDS, PAUSED, SECTION_AT, Row
+
+Floats = NDArray[np.float64]
+Columns = Mapping[str, Sequence[float | None]]
+"""Rows, turned on their side. None stands where a row lacks the column."""
+
+SAMPLED_ROWS = 4096
+SLOWEST_STEPS = 256
+_KEPT = ("index", "step", "batches", *BUCKETS, *(PAUSED + bucket for bucket in BUCKETS))
+_NOT_SUMMED = ("step", "epoch")
+_GOLDEN_RATIO = 0.6180339887498949
+
+
+def to_columns(rows: Sequence[Row]) -> Columns:
+    return {name: [row.get(name) for row in rows] for name in sorted(set().union(*rows))}
+
+
+class Kept:
+    """The rows with the lowest scores so far, in the order in which they came."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._scores = np.empty(0)
+        self._rows = np.empty((0, len(_KEPT)))
+
+    def offer(self, rows: Floats, scores: Floats) -> None:
+        if len(self._scores) == self._size:
+            wanted = scores < self._scores.max()
+            rows, scores = rows[wanted], scores[wanted]
+        if len(scores):
+            scores = np.concatenate([self._scores, scores])
+            keep = np.sort(np.argsort(scores, kind="stable")[: self._size])
+            self._scores, self._rows = scores[keep], np.concatenate([self._rows, rows])[keep]
+
+    def __len__(self) -> int:
+        return len(self._scores)
+
+    def __getitem__(self, column: str) -> Floats:
+        """One column, with NaN where a row lacks it."""
+        return self._rows[:, _KEPT.index(column)]
+
+    def seconds(self, column: str) -> Floats:
+        return np.nan_to_num(self[column]) / MICROSECONDS
+
+
+@dataclass(frozen=True)
+class RankTotals:
+    """What one rank tells rank 0. Its size does not grow with the run."""
+
+    rank: int
+    steps: int
+    seconds: dict[str, float]
+    warm_up: dict[str, float]
+    """The part of ``seconds`` up to the end of the first step."""
+    final: bool = False
+    file_bytes: int = 0
+
+
+class Digest:
+    def __init__(self) -> None:
+        self.facts: dict[str, Any] = {}
+        self.steps = 0
+        self.totals: Row = defaultdict(float)
+        self.in_steps: Row = defaultdict(float)
+        self.before_first_step: Row = defaultdict(float)
+        self.first_step: Row = defaultdict(float)
+        self.rows_with: Counter[str] = Counter()
+        """How many rows after the first step have each column."""
+        self.step_sample = Kept(SAMPLED_ROWS)
+        self.gap_sample = Kept(SAMPLED_ROWS)
+        self.slowest = Kept(SLOWEST_STEPS)
+        self._gaps = 0
+
+    def add(self, columns: Columns) -> None:
+        arrays = {
+            name: np.array(values, dtype=float)
+            for name, values in columns.items()
+            if not name.startswith((LR, LR_EXPECTED, SECTION_AT))
+        }
+        if not arrays:
+            return
+        absent = np.full(len(next(iter(arrays.values()))), np.nan)
+        _limit_pauses(arrays, absent)
+        if "loader_restart" in arrays:
+            arrays["restarted_loader"] = arrays.get("inner_loader", absent) * arrays["loader_restart"]
+        is_step = ~np.isnan(arrays.get("step", absent))
+        step_index, gap_index = self.steps + np.cumsum(is_step), self._gaps + np.cumsum(~is_step)
+        arrays["index"] = np.where(is_step, step_index, gap_index) - 1.0
+        self._sum(arrays, is_step, step_index)
+
+        table = np.stack([arrays.get(name, absent) for name in _KEPT], axis=1)
+        # Multiples of the golden ratio spread evenly over the run, and fall in with no period of it.
+        luck = (arrays["index"] * _GOLDEN_RATIO) % 1
+        self.step_sample.offer(table[is_step], luck[is_step])
+        self.gap_sample.offer(table[~is_step], luck[~is_step])
+        lengths = np.nansum([arrays.get(name, absent) for name in BUCKETS], axis=0)
+        self.slowest.offer(table[is_step], -lengths[is_step])
+        self.steps, self._gaps = int(step_index[-1]), int(gap_index[-1])
+
+    def _sum(self, arrays: dict[str, Floats], is_step: NDArray[np.bool_], step_index: NDArray[np.int_]) -> None:
+        names = [name for name in arrays if name not in (*_NOT_SUMMED, "index")]
+        table = np.array([arrays[name] for name in names]).reshape(len(names), len(is_step))
+        present, values = ~np.isnan(table), np.nan_to_num(table)
+        first_step = is_step & (step_index == 1)
+        for sums, chosen in (
+            (self.totals, np.ones_like(is_step)),
+            (self.in_steps, is_step),
+            (self.before_first_step, step_index == 0),
+            (self.first_step, first_step),
+        ):
+            if chosen.any():
+                found = zip(names, values[:, chosen].sum(axis=1), present[:, chosen].any(axis=1), strict=True)
+                for name, total, is_present in found:
+                    if is_present:
+                        sums[name] += float(total)
+        later = present[:, (step_index > 0) & ~first_step].sum(axis=1).tolist()
+        self.rows_with.update(dict(zip(names, later, strict=True)))
+
+    def rank_totals(self, final: bool = False, file_bytes: int = 0) -> RankTotals:
+        seconds = {name: self.totals[name] / MICROSECONDS for name in BUCKETS if name in self.totals}
+        warm_up = {
+            name: (self.before_first_step.get(name, 0) + self.first_step.get(name, 0)) / MICROSECONDS
+            for name in seconds
+        }
+        return RankTotals(self.facts["rank"], self.steps, seconds, warm_up, final, file_bytes)
+
+
+def _limit_pauses(arrays: dict[str, Floats], absent: Floats) -> None:
+    """Pauses are the host's. One that hid behind queued device work cost no more than its bucket shows."""
+    paused = [name for name in arrays if name.startswith(PAUSED)]
+    for name in paused:
+        arrays[name] = np.minimum(arrays[name], arrays.get(name.removeprefix(PAUSED), absent))
+    for cause in ("gc", "compile"):
+        if cause in arrays:
+            felt = np.nansum([arrays.get(PAUSED + name, absent) for name in BUCKETS], axis=0)
+            arrays[cause] = np.minimum(arrays[cause], felt)

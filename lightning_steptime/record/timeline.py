@@ -1,0 +1,98 @@
+"""The hot path: a list of marks, turned into rows later and in bulk."""
+
+from collections.abc import Callable, Sequence
+from threading import get_ident
+from typing import Any, Protocol, TypeVar
+
+from lightning_steptime.faults import Guard
+from lightning_steptime.record.buckets import BUCKETS, HOST, Row
+from lightning_steptime.record.ledger import ENTER, LEAVE, UNPLACED, Ledger, Mark, Span
+
+T = TypeVar("T")
+
+TIMING = "step timing"
+"""The guarded part without which nothing else of the callback runs."""
+
+
+class Clock(Protocol):
+    name: str
+
+    def now(self) -> int:
+        """The host's monotonic time, in nanoseconds."""
+
+    def stamp(self) -> Any:
+        """Notes a boundary. The result means something only to ``read``."""
+
+    def read(self, stamps: Sequence[Any], wait: bool) -> "Readings":
+        """The times of as many leading stamps as are known; of all, if ``wait``. A ``None`` stamp has no time."""
+
+
+class Readings:
+    """Microseconds on the clock's own timeline, and on the host's where that is another one.
+
+    ``unplaced`` maps a position to the time just before it whose boundaries the device could not stamp.
+    """
+
+    def __init__(
+        self, times: list[int | None], host: list[int | None] | None = None, unplaced: dict[int, int] | None = None
+    ) -> None:
+        self.times, self.host, self.unplaced = times, host, unplaced or {}
+
+
+class Timeline:
+    def __init__(self, clock: Clock, guard: Guard) -> None:
+        self.clock = clock
+        self.thread: int | None = get_ident()
+        """The training thread, whose time this is; None once stopped, and in a forked child."""
+        self.in_training_step = False
+        self._guard = guard
+        self._stamp = clock.stamp
+        self._pending: list[Any] = []  # mark, stamp, mark, stamp: flat, so that the collector has nothing to count
+        self._ledger = Ledger()
+        self._host_ledger = Ledger()
+
+    def mark(self, mark: Mark) -> None:
+        try:
+            self._pending += (mark, self._stamp())
+        except Exception as error:  # noqa: BLE001  (Guard.run, inlined)
+            self.stop()
+            self._guard.fail(TIMING, error)
+
+    def note(self, mark: Mark) -> None:
+        """A mark that is no boundary. It touches no device, so it is safe from any thread."""
+        self._pending += (mark, None)
+
+    def spanned(self, span: Span, function: Callable[..., T]) -> Callable[..., T]:
+        """``function``, with the training thread's calls to it counted as ``span``."""
+        enter, leave = (ENTER, span), (LEAVE, span)
+
+        def timed(*args: Any, **kwargs: Any) -> T:
+            if get_ident() != self.thread:
+                return function(*args, **kwargs)
+            self.mark(enter)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.mark(leave)
+
+        return timed
+
+    def collect(self, wait: bool = False) -> list[Row]:
+        """The rows completed by the marks whose times are known by now."""
+        readings = self.clock.read(self._pending[1::2], wait)
+        marks = self._pending[: 2 * len(readings.times) : 2]
+        del self._pending[: 2 * len(marks)]
+        if readings.host is None:
+            return self._ledger.feed(marks, readings.times)
+        host_rows = self._host_ledger.feed(marks, readings.host)
+        for position, microseconds in sorted(readings.unplaced.items(), reverse=True):
+            marks.insert(position, (UNPLACED, microseconds))
+            readings.times.insert(position, None)
+        rows = self._ledger.feed(marks, readings.times)
+        for row, host_row in zip(rows, host_rows, strict=True):
+            row.update({HOST + name: host_row[name] for name in BUCKETS if name in host_row})
+        return rows
+
+    def stop(self) -> None:
+        self.thread = None
+        self._stamp = type(None)

@@ -1,0 +1,168 @@
+"""The report: built the same way from a live fit and from its record."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+import numpy as np
+
+from lightning_steptime.diagnosis import diagnose
+from lightning_steptime.faults import InputError
+from lightning_steptime.findings import Finding
+from lightning_steptime.record.buckets import BUCKETS, HOOK, HOST, MICROSECONDS, SECTION, STEP_BUCKETS, under
+from lightning_steptime.record.digest import Digest, Floats, RankTotals
+from lightning_steptime.record.reader import Record, find_record
+from lightning_steptime.report.text import summary
+
+FORMAT = 1
+
+
+@dataclass
+class Report:
+    """Where a run's time went, and why. docs/reference.md describes each field."""
+
+    world_size: int = 1
+    steps: int = 0
+    wall_seconds: float = 0.0
+    seconds: dict[str, float] = field(default_factory=dict)
+    sections: dict[str, float] = field(default_factory=dict)
+    ranks: list[dict[str, Any]] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    clock: str = "host"
+    host_seconds: dict[str, float] = field(default_factory=dict)
+    hooks: dict[str, float] = field(default_factory=dict)
+    median_ms: dict[str, float] = field(default_factory=dict)
+    p95_ms: dict[str, float] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self)}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> "Report":
+        values = {entry.name: data[entry.name] for entry in fields(cls)}
+        values["findings"] = [Finding(**finding) for finding in data["findings"]]
+        return cls(**values)
+
+    def __str__(self) -> str:
+        return summary(self)
+
+
+def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequence[str] = ()) -> Report:
+    facts = digest.facts
+    own = digest.rank_totals()
+    peers = sorted((peer for peer in peers if peer.rank != own.rank), key=lambda peer: peer.rank)
+    findings = diagnose(digest, peers) + [Finding(**finding) for finding in facts.get("lr_findings", [])]
+    findings = [finding for finding in findings if finding.code not in facts.get("ignore", ())]
+    findings.sort(
+        key=lambda finding: (("error", "warning", "note").index(finding.severity), -(finding.seconds_lost or 0))
+    )
+    durations = dict(_durations(digest))
+    return Report(
+        world_size=int(facts["world_size"]),
+        steps=digest.steps,
+        wall_seconds=sum(own.seconds.values()),
+        seconds=own.seconds,
+        sections=_seconds(SECTION, digest),
+        ranks=[{"rank": rank.rank, "steps": rank.steps, "seconds": rank.seconds} for rank in (own, *peers)],
+        findings=findings,
+        clock=facts["clock"],
+        host_seconds=_seconds(HOST, digest),
+        hooks=_seconds(HOOK, digest),
+        median_ms={name: float(np.median(values)) * 1e3 for name, values in durations.items()},
+        p95_ms={name: float(np.percentile(values, 95)) * 1e3 for name, values in durations.items()},
+        settings=dict(facts.get("settings", {})),
+        notes=[*flaws, *_notes(digest, peers)],
+    )
+
+
+def load_report(path: str | os.PathLike[str]) -> Report:
+    """The report of the newest fit recorded under ``path``, or of the fit that one record file belongs to."""
+    return read_report(find_record(path))
+
+
+def read_report(record: Record) -> Report:
+    with reading(record):
+        lead, *rest = sorted(record.ranks)
+        digest = record.ranks[lead].digest()
+        if "rank" not in digest.facts:
+            raise InputError(f"{record.location} ends before its first chunk.")
+        peers = {totals["rank"]: RankTotals(**totals) for totals in digest.facts.get("peers", [])}
+        for rank in rest:
+            # A whole file would only repeat what its rank has sent.
+            if rank not in peers or peers[rank].file_bytes != record.ranks[rank].size:
+                try:
+                    peers[rank] = max(peers.get(rank), _read_totals(record, rank), key=lambda t: t.steps if t else -1)  # type: ignore[assignment]
+                except InputError:
+                    record.ranks[rank].flaw = "cannot be read"
+        flaws = [f"The record of rank {rank} {file.flaw}." for rank, file in record.ranks.items() if file.flaw]
+        flaws = flaws[:3] + [f"So do the records of {len(flaws) - 3} more ranks."] * (len(flaws) > 3)
+        if missing := sorted(peers.keys() - record.ranks.keys()):
+            flaws.append(f"The record of {_ranks(missing)} is missing here; the totals are those sent to rank 0.")
+        report = build_report(digest, list(peers.values()), flaws)
+        str(report)  # a fact of the wrong type fails here, rather than in the caller
+        return report
+
+
+@contextmanager
+def reading(record: Record) -> Iterator[None]:
+    """A file can be well-formed JSON and still hold anything."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"{record.location} cannot be read: {error.strerror or error}") from error
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{record.location} is damaged ({type(error).__name__}: {error}).") from error
+
+
+def _read_totals(record: Record, rank: int) -> RankTotals:
+    digest = record.ranks[rank].digest()
+    digest.facts["rank"] = rank
+    return digest.rank_totals(final="ending" in digest.facts)
+
+
+def _seconds(prefix: str, digest: Digest) -> dict[str, float]:
+    return {name: total / MICROSECONDS for name, total in sorted(under(prefix, digest.totals).items())}
+
+
+def _durations(digest: Digest) -> Iterator[tuple[str, Floats]]:
+    """A step bucket's seconds in each sampled step; another bucket's each time that it occurred."""
+    if digest.steps:
+        in_steps = {name: digest.step_sample.seconds(name) for name in STEP_BUCKETS if name in digest.in_steps}
+        yield "step", np.sum(list(in_steps.values()), axis=0)
+        yield from in_steps.items()
+    for name in BUCKETS[len(STEP_BUCKETS) :]:
+        occurred = ~np.isnan(digest.gap_sample[name])
+        if occurred.any():
+            yield name, digest.gap_sample.seconds(name)[occurred]
+
+
+def _notes(digest: Digest, peers: Sequence[RankTotals]) -> Iterator[str]:
+    facts = digest.facts
+    ending = facts.get("ending")
+    if ending not in (None, "complete"):
+        yield f"The fit ended with {ending}."
+    if facts.get("timing_failed"):
+        yield "The timing stopped early, after a fault in lightning-steptime."
+    if unplaced := digest.totals.get("unplaced"):
+        yield f"The device fell so far behind that {unplaced / MICROSECONDS:.3g} s had no events; they are in `other`."
+    if facts["rank"]:
+        yield f"These are the numbers of rank {facts['rank']}; rank 0's are missing here."
+    elif absent := facts["world_size"] - 1 - len(peers):
+        heard = {peer.rank for peer in peers}
+        named = [rank for rank in range(1, min(facts["world_size"], len(peers) + 9)) if rank not in heard]
+        yield f"The numbers of {_ranks(named, absent)} are missing."
+    if ending and (behind := [peer.rank for peer in peers if not peer.final]):
+        yield f"The numbers of {_ranks(behind)} end before the run does."
+
+
+def _ranks(numbers: Sequence[int], count: int = 0) -> str:
+    more = max(count, len(numbers)) - len(numbers[:4])
+    listed = ", ".join(map(str, numbers[:4])) + (f" and {more} more" if more else "")
+    return f"rank{'s' if len(numbers) > 1 else ''} {listed}"

@@ -1,0 +1,52 @@
+"""The report as one self-contained HTML page."""
+
+import base64
+import warnings
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+
+from lightning_steptime.findings import duration
+from lightning_steptime.record.buckets import LR, LR_EXPECTED
+from lightning_steptime.report import figures, text
+from lightning_steptime.report.model import Report
+from lightning_steptime.report.series import Series
+
+
+def render_page(report: Report, series: Series) -> str:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # a glyph of a user's name that matplotlib's font lacks
+        charts = {name: _data_url(figure) for name, figure in _charts(report, series).items()}
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters["duration"] = duration
+    return environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8")).render(
+        report=report,
+        headline=text.headline(report),
+        verdict=text.verdict(report),
+        clock=text.CLOCKS[report.clock],
+        colours=figures.COLOURS,
+        step_buckets=list(series.buckets()),
+        charts=charts,
+    )
+
+
+def _charts(report: Report, series: Series) -> dict[str, Any]:
+    charts: dict[str, Any] = {}
+    if series.count:
+        charts |= {"steps": figures.over_the_steps(series, report), "distribution": figures.distribution(series)}
+    live, expected = (
+        {name: (series.steps["step"], lrs) for name, lrs in series.steps.items() if name.startswith(prefix)}
+        for prefix in (LR, LR_EXPECTED)
+    )
+    if live:
+        charts["lr"] = figures.learning_rates(live, expected)
+    if len(report.ranks) > 1:
+        charts["ranks"] = figures.rank_heat_map(report)
+    return charts
+
+
+def _data_url(figure: Any) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(figures.rendered(figure, "svg")).decode()

@@ -1,0 +1,75 @@
+"""The summary for a terminal, within 80 columns."""
+
+from typing import TYPE_CHECKING
+
+from lightning_steptime.findings import duration, printable, wrap
+from lightning_steptime.record.buckets import BETWEEN_BUCKETS, STEP_BUCKETS
+
+if TYPE_CHECKING:
+    from lightning_steptime.report.model import Report
+
+CLOCKS = {
+    "host": "host (monotonic)",
+    "events": "device events (the GPU's own timeline)",
+    "blocking": "host, after waiting for the device at each boundary",
+}
+_COMPUTE = ("forward", "backward", "optimizer")
+_NAME_WIDTH = 24
+
+
+def headline(report: "Report") -> str:
+    ranks = f" on {report.world_size:,} ranks" if report.world_size > 1 else ""
+    return f"{report.steps:,} step{'s' * (report.steps != 1)} in {duration(report.wall_seconds)}{ranks}"
+
+
+def verdict(report: "Report") -> str:
+    if serious := [finding.code for finding in report.findings if finding.serious]:
+        return f"{len(serious)} problem{'s' * (len(serious) > 1)} found: {', '.join(dict.fromkeys(serious))}."
+    if not report.steps or not report.wall_seconds:
+        return "No step was timed."
+    parts = {name: seconds for name, seconds in report.seconds.items() if name not in _COMPUTE}
+    parts = {f"`{name}`": seconds for name, seconds in parts.items()}
+    parts["the model's compute"] = sum(report.seconds.get(name, 0) for name in _COMPUTE)
+    largest = max(parts, key=parts.__getitem__)
+    return f"No problem found. The run is bound by {largest}: {parts[largest] / report.wall_seconds:.0%} of its time."
+
+
+def summary(report: "Report") -> str:
+    blocks = [f"lightning-steptime: {headline(report)}\n{wrap(verdict(report))}", *map(str, report.findings)]
+    if report.wall_seconds:
+        blocks.append("\n".join(_table(report)))
+    footer = [*report.notes, *_rank_spread(report), f"Clock: {CLOCKS[report.clock]}."]
+    return "\n\n".join([*blocks, "\n".join(map(wrap, footer))])
+
+
+def _table(report: "Report") -> list[str]:
+    def line(name: str, *cells: str) -> str:
+        name = printable(name)
+        name = name if len(name) <= _NAME_WIDTH else name[: _NAME_WIDTH - 3] + "..."
+        return (name.ljust(_NAME_WIDTH) + "".join(cell.rjust(11) for cell in cells)).rstrip()
+
+    def cells(seconds: float, bucket: str = "") -> list[str]:
+        spread = [duration(ms[bucket] / 1e3) if bucket in ms else "" for ms in (report.median_ms, report.p95_ms)]
+        host = [duration(report.host_seconds[bucket])] if bucket in report.host_seconds else []
+        return [duration(seconds), f"{seconds / report.wall_seconds:.1%}", *spread, *host]
+
+    lines = [line("", "total", "share", "median", "p95", *["on host"] * bool(report.host_seconds))]
+    for title, buckets in (("step", STEP_BUCKETS), ("between steps", BETWEEN_BUCKETS)):
+        if measured := {name: report.seconds[name] for name in buckets if name in report.seconds}:
+            lines.append(line(title, *cells(sum(measured.values()), title)))
+            lines += [line(f"  {name}", *cells(seconds, name)) for name, seconds in measured.items()]
+    if report.sections:
+        lines.append("sections (within the above)")
+        lines += [line(f"  {name}", *cells(seconds)) for name, seconds in report.sections.items()]
+    return lines
+
+
+def _rank_spread(report: "Report") -> list[str]:
+    waits = {rank["rank"]: rank["seconds"]["comm"] for rank in report.ranks if "comm" in rank["seconds"]}
+    if len(waits) < 2:
+        return []
+    least, most = min(waits, key=waits.__getitem__), max(waits, key=waits.__getitem__)
+    return [
+        f"The table is rank {report.ranks[0]['rank']}'s. `comm` runs from {duration(waits[least])} on rank {least} "
+        f"to {duration(waits[most])} on rank {most}."
+    ]

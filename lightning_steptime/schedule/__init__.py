@@ -1,0 +1,1 @@
+"""The LR check: plan, replay and rules, and the three ways in."""

@@ -1,0 +1,126 @@
+"""``audit-lr``: holds a logged LR curve against the intended schedule."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lightning_steptime.faults import InputError
+from lightning_steptime.findings import Finding
+from lightning_steptime.record.digest import Floats
+from lightning_steptime.schedule.speed import Points, describe_speed
+from lightning_steptime.schedule.tables import Series
+
+_MAX_POINTS_FOR_A_SPEED = 100_000
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """transformers' three schedules with a linear warm-up from 0, and torch's OneCycleLR with its defaults."""
+
+    name: str
+    lr: float
+    total_steps: int
+    warmup_steps: int | None = None
+    holds_floor: bool = False
+    """Past its end a cosine climbs again, unless it is clamped."""
+
+    def __post_init__(self) -> None:
+        if self.name != "constant" and (self.warmup_steps or 0) >= self.total_steps:
+            raise InputError(f"--warmup-steps {self.warmup_steps} must be less than --total-steps {self.total_steps}.")
+
+    def __call__(self, updates: Floats) -> Floats:
+        if self.name == "one-cycle":
+            return self._one_cycle(updates)
+        warmup = self.warmup_steps or 0
+        progress = (updates - warmup) / max(1, self.total_steps - warmup)
+        factor = {
+            "constant": np.ones_like(progress),
+            "linear": np.maximum(0, 1 - progress),
+            "cosine": _half_cosine(1, 0, np.minimum(progress, 1) if self.holds_floor else progress),
+        }[self.name]
+        return self.lr * np.where(updates < warmup, updates / max(1, warmup), factor)
+
+    def _one_cycle(self, updates: Floats) -> Floats:
+        top = (0.3 * self.total_steps if self.warmup_steps is None else self.warmup_steps) - 1
+        rising = _half_cosine(self.lr / 25, self.lr, updates / max(top, 1e-9))
+        falling = _half_cosine(
+            self.lr, self.lr / 25e4, np.minimum((updates - top) / max(self.total_steps - 1 - top, 1e-9), 1)
+        )
+        return np.where(updates <= top, rising, falling)
+
+
+def _half_cosine(start: float, end: float, progress: Floats) -> Floats:
+    return np.asarray(end + (start - end) * (1 + np.cos(np.pi * progress)) / 2)
+
+
+def points_of(series: Series) -> Points:
+    steps = np.array(sorted(step for step, lr in series.points.items() if math.isfinite(lr)), dtype=float)
+    if not len(steps):
+        raise InputError(f"{series.name} has no finite values.")
+    lrs = np.array([series.points[int(step)] for step in steps])
+    # Few decimals may be rounding, or just a round number; only a small part of the LR is put down to rounding.
+    return Points(steps, lrs, 10.0 ** (1 - series.digits), min(series.last_place / 2, 0.01 * float(np.abs(lrs).max())))
+
+
+def audit(series: Series, schedule: Schedule, world_size: int | None) -> list[Finding]:
+    points = points_of(series)
+    variants = [schedule, replace(schedule, holds_floor=True)] if schedule.name == "cosine" else [schedule]
+    findings = [_not_checked(f"{remark}.", "") for remark in series.remarks]
+    if any(points.shift_to(variant) is not None for variant in variants):
+        return _undecided(points, schedule) + findings
+    return [_mismatch(series, points, variants, world_size), *findings]
+
+
+def _undecided(points: Points, schedule: Schedule) -> list[Finding]:
+    """The points lie on the curve. That says little if they would also lie on one of half or twice the length."""
+    warmup, total = schedule.warmup_steps, schedule.total_steps
+    if schedule.name == "constant":
+        rivals = [replace(schedule, warmup_steps=warmup // 2)] if warmup and warmup > 2 else []
+    else:
+        rivals = [replace(schedule, total_steps=2 * total)]
+    if len(points.lrs) > 1 and all(points.shift_to(rival) is None for rival in rivals):
+        return []
+    part = "warm-up" if schedule.name == "constant" else "length"
+    return [
+        _not_checked(
+            f"The log cannot decide the question: with {points}, it fits a schedule of another {part} as well.",
+            "Audit a log with points from the warm-up and from the decay.",
+        )
+    ]
+
+
+def _mismatch(series: Series, points: Points, variants: list[Schedule], world_size: int | None) -> Finding:
+    update, lr, expected = points.first_difference(variants[0])
+    message = f"At step {update:,} {series.name} is {lr:.4g}, where the intended schedule has {expected:.4g}."
+    evidence = {"causes": [], "update": update, "lr": lr, "expected": expected}
+    fix = "Compare the scheduler's kind, base LR, warm-up and length with the intended ones."
+    every = len(points.lrs) // _MAX_POINTS_FOR_A_SPEED + 1
+    thinned = replace(points, updates=points.updates[::every], lrs=points.lrs[::every])
+    speed = next(filter(None, (thinned.speed_of(variant, [world_size or 1]) for variant in variants)), None)
+    scale = points.scale_of(variants[0])
+    if speed and abs(speed - 1) < 0.02 and not scale:
+        message += " Over the whole log it stays within a step or 2% of the length of the intended curve."
+        return Finding("lr-mismatch", "note", message, "", {**evidence, "speed": speed})
+    if speed and abs(speed - 1) >= 0.02:
+        message += f" It is the intended curve, run {describe_speed(speed)}."
+        ratio = max(speed, 1 / speed)
+        evidence["speed"] = speed
+        if math.isclose(ratio, world_size or round(ratio), rel_tol=0.01) and ratio > 1.5:
+            message += f" That is the world size{'' if world_size else f', if the run had {ratio:.0f} ranks'}."
+            evidence["causes"] = ["world_size"]
+            fix = "Each rank runs only its share of the batches: divide the unsharded length by the world size."
+            if speed > 1:
+                fix = "The loader's length is already per rank: do not divide it again."
+        if series.counts_rows:
+            message += " W&B's Step counts logging calls; export against trainer/global_step to be sure."
+    if scale:
+        message += f" {'These points also fit' if speed else 'It is'} the intended shape at {scale:.3g} times the LR."
+        evidence["scale"] = scale
+    elif not speed:
+        message += " It is not the intended curve at any speed."
+    return Finding("lr-mismatch", "warning", message, fix, evidence)
+
+
+def _not_checked(message: str, fix: str) -> Finding:
+    return Finding("lr-not-checked", "note", message, fix, {"causes": []})

@@ -1,0 +1,164 @@
+"""The callback: it adapts Lightning's hooks to a ``CheckedFit``, announces findings, and stops the ranks together."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lightning_steptime.faults import Guard, LRScheduleError, announce
+from lightning_steptime.findings import Finding, check_codes
+from lightning_steptime.record.buckets import LR_EXPECTED
+from lightning_steptime.schedule.fit import PART, CheckedFit
+from lightning_steptime.schedule.ranks import EVERY_N_STEPS, Ranks
+from lightning_steptime.trainer import loop, mailbox, shape
+from lightning_steptime.trainer.handoff import Handoff
+from lightning_steptime.trainer.namespaces import Callback, LightningModule, Trainer
+
+
+class LRScheduleCheck(Callback):
+    """Recomputes the LR schedule for the run as it really is, and says where it is wrong.
+
+    Args:
+        expect: The intended schedule of the first optimizer's first group, from update index (from 0) to LR.
+        on_error: ``"warn"``, or ``"raise"`` to stop every rank with ``LRScheduleError`` at a warning or an error.
+        ignore: Codes of findings to leave out.
+    """
+
+    def __init__(
+        self, *, expect: Callable[[int], float] | None = None, on_error: str = "warn", ignore: Sequence[str] = ()
+    ) -> None:
+        if expect is not None and not callable(expect):
+            raise ValueError(f"LRScheduleCheck(expect={expect!r}) is not valid. Allowed: a function, or None.")
+        if on_error not in ("warn", "raise"):
+            raise ValueError(f"LRScheduleCheck(on_error={on_error!r}) is not valid. Allowed: 'warn' or 'raise'.")
+        self._expect, self._on_error, self._ignore = expect, on_error, check_codes(ignore)
+        self._guard = Guard()
+        self._handoff = Handoff()
+        self._fit: CheckedFit | None = None
+        self._ranks: Ranks | None = None
+        self._findings: list[Finding] = []
+        self._started = False
+        self._stop: str | None = None
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What the running or the last fit has shown, each problem once."""
+        if self._fit:
+            return list(self._fit.findings.values())
+        if (sent := self._handoff.receive()) is not None:
+            self._findings = [Finding(**finding) for finding in sent]
+        return list(self._findings)
+
+    def _expected_at(self, step: int) -> dict[str, float]:
+        """For StepTimeCallback's record."""
+        return self._fit.lrs("expected", LR_EXPECTED) if self._fit and self._fit.updated_at == step else {}
+
+    def _log_every(self, steps: int) -> None:
+        """StepTimeCallback's interval, so that live and expected LRs share their points."""
+        if self._fit:
+            self._fit.log_every = steps * bool(self._fit.trainer.loggers)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._end()
+            self._handoff.receive()
+            self._guard, self._findings, self._started, self._stop = Guard(), [], False, None
+            self._fit = self._guard.run(PART, CheckedFit, trainer, self._expect, self._ignore, self._guard)
+            box = self._guard.run(mailbox.PART, mailbox.Mailbox.open, trainer, "lr")
+            self._ranks = Ranks(box) if box else None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit:
+            self._guard.run(PART, self._fit.note_configuration)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Where a resumed run stands is settled only as its first batch begins.
+        if self._fit and not shape.is_resumed(trainer):
+            self._start(self._fit)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if fit := self._fit:
+            if not self._started:
+                self._start(fit)
+            self._guard.run(PART, fit.before_batch)
+            if fit.unannounced:
+                self._announce(fit)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if fit := self._fit:
+            self._guard.run(PART, fit.after_batch)
+            if fit.unannounced:
+                self._announce(fit)
+            if self._ranks and shape.closes_step(trainer) and (loop.logging_step(trainer) + 1) % EVERY_N_STEPS == 0:
+                self._compare_ranks(fit, self._ranks)
+                if self._on_error == "raise":
+                    self._raise(self._guard.run(mailbox.PART, self._ranks.stop_message, loop.logging_step(trainer)))
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if fit := self._fit:
+            self._guard.run(PART, fit.finish)
+            if self._ranks:
+                self._compare_ranks(fit, self._ranks, final=True)
+            self._settle(fit, "end")
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._end()
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._end()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._end()
+
+    def _start(self, fit: CheckedFit) -> None:
+        self._started = True
+        self._guard.run(PART, fit.start)
+        self._settle(fit, "start")
+
+    def _compare_ranks(self, fit: CheckedFit, ranks: Ranks, final: bool = False) -> None:
+        def compare() -> None:
+            if finding := ranks.compare(loop.logging_step(fit.trainer) - final, fit.lrs("live"), final):
+                fit.add(finding)
+
+        self._guard.run(mailbox.PART, compare)
+        self._announce(fit)
+
+    def _settle(self, fit: CheckedFit, moment: str) -> None:
+        self._announce(fit)
+        if self._ranks and self._on_error == "raise":
+            self._raise(self._guard.run(mailbox.PART, self._ranks.agree, moment) or self._stop)
+
+    def _announce(self, fit: CheckedFit) -> None:
+        findings, fit.unannounced = fit.unannounced, []
+        if findings:  # now, since no hook of ours runs in a spawned process that crashes
+            self._guard.run("the findings' return to the launcher", self._send, fit)
+        for finding in findings if fit.trainer.is_global_zero else ():
+            if not finding.serious:
+                print(f"lightning-steptime: {finding}", file=sys.stderr)
+            elif self._on_error == "warn":
+                announce(finding)
+        serious = "\n".join(str(finding) for finding in findings if finding.serious)
+        if serious and self._on_error == "raise":
+            self._stop = serious
+            if self._ranks is None:
+                self._raise(serious)
+            else:
+                self._guard.run(mailbox.PART, self._ranks.ask_to_stop, loop.logging_step(fit.trainer), serious)
+
+    def _raise(self, message: str | None) -> None:
+        if message:
+            raise LRScheduleError(f"The LR schedule is wrong.\n{message}")
+
+    def _send(self, fit: CheckedFit) -> None:
+        self._handoff.send(fit.trainer, [vars(finding) for finding in self.findings])
+
+    def _end(self) -> None:
+        if fit := self._fit:
+            self._guard.run("the findings' return to the launcher", self._send, fit)
+            self._findings, self._fit, self._ranks = self.findings, None, None
+            self._guard.run("the end of the LR check", fit.patches.close)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_fit": None, "_ranks": None}

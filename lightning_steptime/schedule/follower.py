@@ -1,0 +1,100 @@
+"""Recomputes one optimizer's LRs in step with the run, and says where the live ones part from them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from lightning_steptime.findings import Finding
+from lightning_steptime.schedule.replay import LRs, Shadow, is_timm, position_of, undisturbed
+from lightning_steptime.schedule.rules import not_checked
+
+_TIMM_OFFSETS = (0, -1, 1)  # users pass timm the index just finished, or the next one
+
+
+class Follower:
+    def __init__(self, schedulers: Sequence[Any], positions: Sequence[int]) -> None:
+        self._live = schedulers
+        self._shadow = Shadow(schedulers)
+        self._positions = list(positions)
+        self._is_timm = is_timm(schedulers[0])
+        self._timm_offset = 0
+        self._first = self.lrs = self._shadow.lrs()
+
+    def check(self, live: LRs, positions: list[int], tolerance: float) -> bool:
+        """Advances to ``positions``, and tells whether the LRs there are the live ones."""
+        if self._is_timm:
+            return self._check_timm(live, positions[0], tolerance)
+        if positions != self._positions:
+            for scheduler, old, new in zip(self._shadow.schedulers, self._positions, positions, strict=True):
+                for _ in range(new - old):
+                    scheduler.step()
+            self._positions, self.lrs = positions, self._shadow.lrs()
+        return live == self.lrs or _close(live, self.lrs, tolerance)
+
+    def _check_timm(self, live: LRs, position: int, tolerance: float) -> bool:
+        scheduler = self._shadow.schedulers[0]
+        for offset in (self._timm_offset, *_TIMM_OFFSETS, self._timm_offset):
+            (scheduler.step if scheduler.t_in_epochs else scheduler.step_update)(max(0, position + offset))
+            self.lrs = self._shadow.lrs()
+            if _close(live, self.lrs, tolerance):
+                self._timm_offset = offset
+                return True
+        return position == self._positions[0]  # until its first step, the LR is whatever it was made with
+
+    def explain(self, live: LRs, update: int, names: Sequence[str]) -> Finding:
+        group = max(range(len(self.lrs)), key=lambda index: abs(live[index] - self.lrs[index]))
+        used, given = live[group], self.lrs[group]
+        fact = f"Update {update:,} of {names[group]} used LR {used:.4g}, where its scheduler gives {given:.4g}."
+        evidence = {"causes": [], "update": update, "lr": used, "expected": given}
+        if self._is_timm and live == self._first:
+            fix = "Call the scheduler's step(epoch) if it has t_in_epochs=True, and step_update(updates) if not."
+            return Finding("lr-not-stepped", "warning", f"{fact} The LR has not moved.", fix, evidence)
+        scheduler = self._live[-1]
+        own = tuple(map(float, getattr(scheduler, "_last_lr", ())))
+        is_plain = type(scheduler).__module__.startswith("torch.") and not hasattr(scheduler, "lr_lambdas")
+        if own == live and (not is_plain or hasattr(scheduler, "T_cur")):
+            return not_checked(
+                f"The live LR of {names[group]}", "its scheduler follows something besides its step count"
+            )
+        fix = "Something besides the scheduler sets the LR. Remove it, or describe the whole schedule in `expect`."
+        return Finding("lr-mismatch", "warning", fact, fix, evidence)
+
+
+def unscheduled_group(schedulers: Sequence[Any], names: Sequence[str]) -> Finding | None:
+    """Tries a step on a copy, since some schedulers take new groups in their stride."""
+    for scheduler in schedulers:
+        known = _groups_known_to(scheduler)
+        if known is None or known >= len(names):
+            continue
+        outcome = ""
+        with undisturbed():
+            shadow = Shadow([scheduler])
+            try:
+                if not is_timm(scheduler):
+                    shadow.schedulers[0].step()
+                    if len(getattr(shadow.schedulers[0], "get_lr", lambda: names)()) == len(names):
+                        continue
+            except NotImplementedError:  # a composite has no get_lr, and its step went through
+                continue
+            except (LookupError, ValueError) as error:
+                outcome = f" Its next step will crash ({type(error).__name__}: {error})."
+        return Finding(
+            "lr-unscheduled-group",
+            "error" if outcome else "warning",
+            f"{type(scheduler).__name__} was made for {known} parameter group{'s' * (known > 1)} and does not know "
+            f"{names[known]}.{outcome or ' That group keeps its LR.'}",
+            "Give the optimizer all its groups before the scheduler is made; frozen parameters may be among them.",
+            {"causes": [], "group": names[known]},
+        )
+    return None
+
+
+def _groups_known_to(scheduler: Any) -> int | None:
+    if getattr(scheduler, "_schedulers", None):
+        return _groups_known_to(scheduler._schedulers[0])
+    bases = getattr(scheduler, "base_values" if is_timm(scheduler) else "base_lrs", None)
+    return None if bases is None or (position_of(scheduler) is None and not is_timm(scheduler)) else len(bases)
+
+
+def _close(live: LRs, expected: LRs, tolerance: float) -> bool:
+    return all(math.isclose(a, b, rel_tol=tolerance, abs_tol=1e-15) for a, b in zip(live, expected, strict=False))

@@ -1,0 +1,116 @@
+"""How many updates and scheduler steps a run will really make. All counts are per rank."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Cadence:
+    """A scheduler is stepped ``times`` times at every ``frequency``-th batch or epoch."""
+
+    interval: str = "step"
+    frequency: int = 1
+    times: int = 1
+
+
+class _Stretch(NamedTuple):
+    """Consecutive epochs that each run the batches after ``start``, up to and including ``stop``."""
+
+    first_epoch: int
+    epochs: int
+    start: int
+    stop: int
+    accumulation: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is left of a run. A limit of None is no limit; a length of None is unknown."""
+
+    batches_per_epoch: int | None
+    max_epochs: int | None
+    max_steps: int | None = None
+    accumulation: tuple[tuple[int, int], ...] = ((0, 1),)
+    """From which epoch on, how many batches make an update."""
+    epoch: int = 0
+    batch: int = 0
+    updates_done: int = 0
+    world_size: int = 1
+    replicas: int = 1
+    num_nodes: int = 1
+    batch_size: int | None = None
+    optimizers: int = 1
+    may_stop_early: bool = False
+    swa_epoch: int | None = None
+
+    def is_known(self, cadence: Cadence = Cadence()) -> bool:
+        if self.batches_per_epoch is not None:
+            return self.max_epochs is not None or self.max_steps is not None
+        if cadence.interval == "epoch":
+            return self.max_epochs is not None and self.max_steps is None
+        return self.max_steps is not None and self.max_epochs is None
+
+    @property
+    def updates(self) -> int:
+        return sum(part.epochs * self._updates(part.start, part.stop, part.accumulation) for part in self._stretches())
+
+    @property
+    def batches(self) -> int:
+        return sum(part.epochs * (part.stop - part.start) for part in self._stretches())
+
+    @property
+    def epochs(self) -> int:
+        return sum(part.epochs for part in self._stretches())
+
+    def scheduler_steps(self, cadence: Cadence) -> int:
+        steps, every = 0, cadence.frequency
+        for first_epoch, epochs, start, stop, accumulation in self._stretches():
+            whole = stop == self._length
+            if cadence.interval == "epoch":
+                steps += ((first_epoch + epochs) // every - first_epoch // every) * whole
+            else:
+                # Lightning holds `frequency` against the batch's number in its epoch, and only when it updates.
+                period = math.lcm(every, accumulation)
+                short_window = whole and stop % accumulation != 0 and stop % every == 0
+                steps += epochs * (stop // period - start // period + short_window)
+        return steps * cadence.times
+
+    def after(self, updates: int) -> "Plan":
+        """The same run, stopped after so many more updates."""
+        limit = self.updates_done + updates
+        return replace(self, max_steps=limit if self.max_steps is None else min(limit, self.max_steps))
+
+    def from_the_start(self) -> "Plan":
+        return replace(self, epoch=0, batch=0, updates_done=0)
+
+    @property
+    def _length(self) -> int:
+        if self.batches_per_epoch is not None:
+            return self.batches_per_epoch
+        return 1 if self.max_steps is None else 1 << 62  # what `is_known` allows does not depend on it
+
+    def _updates(self, start: int, stop: int, accumulation: int) -> int:
+        short_window = stop == self._length and stop % accumulation != 0
+        return stop // accumulation - start // accumulation + short_window
+
+    def _stretches(self) -> Iterator[_Stretch]:
+        if self.max_epochs is None and self.max_steps is None:
+            raise ValueError("the run has no end")
+        epoch, start, length = self.epoch, self.batch, self._length
+        left = math.inf if self.max_steps is None else self.max_steps - self.updates_done
+        last_epoch = math.inf if self.max_epochs is None else self.max_epochs
+        while epoch < last_epoch and left > 0 and length:
+            if start >= length:
+                epoch, start = epoch + 1, 0
+                continue
+            accumulation = max(change for change in self.accumulation if change[0] <= epoch)[1]
+            each = self._updates(start, length, accumulation)
+            if left < each:
+                yield _Stretch(epoch, 1, start, (start // accumulation + int(left)) * accumulation, accumulation)
+                return
+            until = min([last_epoch, *(first for first, _ in self.accumulation if first > epoch)])
+            epochs = 1 if start else int(min(until - epoch, left if left == math.inf else left // each))
+            yield _Stretch(epoch, epochs, start, length, accumulation)
+            epoch, start, left = epoch + epochs, 0, left - epochs * each

@@ -1,0 +1,228 @@
+"""What can be foreseen from a replayed curve and a plan."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lightning_steptime.findings import Finding, Severity
+from lightning_steptime.schedule import causes
+from lightning_steptime.schedule.horizon import Horizon, find_horizon
+from lightning_steptime.schedule.plan import Cadence, Plan
+from lightning_steptime.schedule.replay import Curve
+
+WASTED_SHARE = 0.1
+"""A warning needs this share of the run past the schedule's end, or at LR 0."""
+MIN_ZERO_UPDATES = 10
+_UNFINISHED_SHARE = 0.15
+_NOTED_SHARE = 0.02
+_JUDGED_GROUPS = 8
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """One scheduler, in one run."""
+
+    curve: Curve
+    plan: Plan
+    cadence: Cadence
+    position: int
+    """How often the scheduler has been stepped so far."""
+    last_window_unsure: bool = False
+    """Stepped by hand every few batches: whether an epoch's leftover batches get a step is not known."""
+
+    @cached_property
+    def end(self) -> int:
+        """The position that the run is sure to reach. SWA takes over from there."""
+        plan, cadence = self.plan, self.cadence
+        if plan.swa_epoch is not None:
+            plan = replace(plan, max_epochs=plan.swa_epoch)
+        if self.last_window_unsure:
+            plan, cadence = replace(plan, accumulation=((0, 1),)), replace(cadence, frequency=plan.accumulation[0][1])
+        return self.position + plan.scheduler_steps(cadence)
+
+    @cached_property
+    def furthest(self) -> int:
+        return self.position + self.plan.scheduler_steps(self.cadence)
+
+    @property
+    def updates(self) -> int:
+        return self.plan.updates_done + self.plan.updates
+
+    def position_at(self, update: int) -> int:
+        """Where the scheduler stands when the update with this index is made."""
+        return self.position + self.plan.after(update - self.plan.updates_done).scheduler_steps(self.cadence)
+
+    def update_at(self, position: int) -> int:
+        return bisect_left(range(self.updates), position, lo=self.plan.updates_done, key=self.position_at)
+
+    def sampled_updates(self, count: int) -> list[int]:
+        first, last = self.plan.updates_done, self.updates - 1
+        spread = np.concatenate(
+            [np.linspace(first, last, count), first + np.geomspace(1, max(1, last - first), count // 4)]
+        )
+        return [int(update) for update in np.unique(np.rint(spread)) if update <= last]
+
+    def lr_at(self, update: int) -> float:
+        lrs = self.curve.at(self.position_at(update))
+        return lrs[0] if lrs else np.nan
+
+
+def foresee(forecast: Forecast) -> Finding | None:
+    """The worst thing that lies ahead. One slip can show in several ways, and gets one finding."""
+    horizons = [
+        find_horizon(forecast.curve, group, forecast.furthest)
+        for group in range(forecast.curve.groups)[:_JUDGED_GROUPS]
+    ]
+    found = [crash(forecast)]
+    found += [_ends_early(forecast, horizon) or _never_finishes(forecast, horizon) for horizon in horizons if horizon]
+    if not any(horizon and horizon.position <= forecast.end for horizon in horizons):
+        found.append(_stuck_at_zero(forecast))
+    findings = [finding for finding in found if finding]
+    return next((finding for finding in findings if finding.serious), findings[0] if findings else None)
+
+
+def crash(forecast: Forecast) -> Finding | None:
+    curve, positions = forecast.curve, range(forecast.position + 1, forecast.end + 1)
+    if not positions or curve.at(forecast.end) is not None:
+        return None
+    length = positions[bisect_left(positions, True, key=lambda position: curve.at(position) is None)] - 1
+    curve.at(length + 1)
+    update = forecast.update_at(length + 1)
+    epoch = forecast.plan.epoch + forecast.plan.after(update - forecast.plan.updates_done).epochs - 1
+    message = (
+        f"The schedule has {length:,} steps and the run makes {forecast.end:,}, so training crashes after update "
+        f"{update:,} of {forecast.updates:,}, in epoch {max(epoch, 0)} ({curve.failure.rstrip('.')})."
+    )
+    finding = _sized_wrong(forecast, "lr-ends-early", "error", message, length, crashes=True)
+    return _unless_stopped_first(forecast, finding)
+
+
+def _ends_early(forecast: Forecast, horizon: Horizon) -> Finding | None:
+    update = forecast.update_at(horizon.position)
+    share = 1 - update / forecast.updates
+    if forecast.end - horizon.position <= 1 or share < _NOTED_SHARE or horizon.then == "has only warmed up":
+        return None
+    part = "half the run" if 0.495 < share < 0.505 else f"{share:.0%} of the run"
+    is_spent = horizon.floor <= 0.02 * horizon.peak
+    consequence = {
+        "stays": f"so {part} is at LR {0 if horizon.floor < 1e-9 * horizon.peak else horizon.floor:.3g}",
+        "climbs": f"and in the remaining {part.removesuffix(' the run').removesuffix(' of')} the LR climbs again",
+        "goes negative": f"so {part} is at a negative LR",
+    }[horizon.then]
+    message = f"The schedule ends at update {update:,} of {forecast.updates:,}, {consequence}."
+    finding = _sized_wrong(forecast, "lr-ends-early", "warning", message, horizon.position)
+    # A hand-written curve that settles well above 0, or swings many times, may be meant so.
+    may_be_meant = not horizon.declared and (not is_spent or (horizon.then == "climbs" and share > 2 / 3))
+    is_minor = share < WASTED_SHARE and horizon.then != "goes negative"
+    if is_minor or (may_be_meant and not _is_explained(finding)):
+        return replace(finding, severity="note")
+    return _unless_stopped_first(forecast, finding)
+
+
+def _never_finishes(forecast: Forecast, horizon: Horizon) -> Finding | None:
+    share = 1 - forecast.furthest / horizon.position
+    if horizon.position - forecast.furthest <= 1 or share < _NOTED_SHARE:
+        return None
+    last = forecast.curve.at(forecast.position_at(forecast.updates - 1)) or (np.nan,)
+    what = "its warm-up" if horizon.then == "has only warmed up" else "the schedule"
+    message = (
+        f"The run steps the scheduler {forecast.furthest:,} times and {what} has {horizon.position:,} steps, so the "
+        f"run ends at LR {last[0]:.3g}, not {horizon.floor:.3g}."
+    )
+    finding = _sized_wrong(forecast, "lr-never-finishes", "warning", message, horizon.position)
+    may_be_meant = not horizon.declared and horizon.then != "has only warmed up" and horizon.floor > 0.02 * horizon.peak
+    may_be_meant |= not horizon.declared and horizon.then == "climbs" and share < 0.3
+    is_minor = share < _UNFINISHED_SHARE or (may_be_meant and not _is_explained(finding))
+    return replace(finding, severity="note") if is_minor else finding
+
+
+def _stuck_at_zero(forecast: Forecast) -> Finding | None:
+    updates = np.unique(np.linspace(forecast.plan.updates_done, forecast.updates - 1, 500).astype(int)).tolist()
+    share = float(np.mean([not any(forecast.curve.at(forecast.position_at(update)) or (1,)) for update in updates]))
+    count = round(share * forecast.plan.updates)
+    if share < WASTED_SHARE or count < min(MIN_ZERO_UPDATES, max(2, forecast.plan.updates)):
+        return None
+    by_epoch = forecast.cadence.interval == "epoch" and not any(forecast.curve.at(forecast.position) or (1,))
+    return stuck_at_zero(
+        f"{count:,} of the run's {forecast.plan.updates:,} updates will be at LR 0.",
+        forecast.plan,
+        ["interval"] if by_epoch and share < 1 else [],
+    )
+
+
+def dead_schedule(curve: Curve, plan: Plan) -> Finding | None:
+    """What can be said without knowing the run's length: that the LR drops to 0 at once, or after warm-up, for good."""
+    if find_horizon(curve, 0, curve.start + 1000):
+        return None
+    ahead = [curve.start + 2**power for power in range(15)]
+    if any(curve.at(ahead[-1]) or (1,)):
+        return None
+    first = bisect_left(range(ahead[-1]), True, lo=curve.start + 1, key=lambda at: not any(curve.at(at) or (1,)))
+    before = max(curve.at(first - 1) or (0,))
+    if before < max(max(curve.at(position) or (0,)) for position in ahead):
+        return None  # it decays until it underflows
+    when = f"from the scheduler's step {first:,} on" if before else "at every update"
+    return stuck_at_zero(f"The LR is 0 {when}.", plan, [])
+
+
+def stuck_at_zero(message: str, plan: Plan, found: list[str]) -> Finding:
+    fix = "Check the schedule's warm-up and length, and the optimizer's base LR."
+    if "interval" in found:
+        fix = 'A warm-up from 0 that is stepped once an epoch wastes the first one: set "interval": "step".'
+    elif plan.batches_per_epoch is None:
+        found = ["unknown_length"]
+        message += " The loader has no length, so estimated_stepping_batches is max_steps, which is -1 unless set."
+        fix = "Set Trainer(max_steps=...), or give the data set a __len__."
+    return Finding("lr-stuck-at-zero", "warning", message, fix, {"causes": found})
+
+
+def not_checked(what: str, reason: str, found: tuple[str, ...] = ()) -> Finding:
+    fix = "LRScheduleCheck(expect=...) checks any schedule against a function of your own."
+    return Finding(
+        "lr-not-checked", "note", f"{what} was not checked: {reason}.", fix, {"causes": list(found), "reason": reason}
+    )
+
+
+def _sized_wrong(forecast: Forecast, code: str, severity: Severity, message: str, length: int, **more: Any) -> Finding:
+    steps = forecast.furthest
+    found = causes.explain(length, steps, forecast.plan.from_the_start(), forecast.cadence) if length and steps else []
+    ratio = max(length, steps) / max(1, min(length, steps))
+    evidence = {
+        "causes": found,
+        "schedule_steps": length,
+        "scheduler_steps": steps,
+        "updates": forecast.updates,
+        **more,
+    }
+    return Finding(
+        code, severity, message + causes.describe(ratio, found), causes.advise(found, length > steps, steps), evidence
+    )
+
+
+def _is_explained(finding: Finding) -> bool:
+    return bool(set(finding.evidence["causes"]) - {"rounding"})
+
+
+def _unless_stopped_first(forecast: Forecast, finding: Finding) -> Finding:
+    """Under early stopping or a time limit, max_epochs is often just a large number."""
+    is_close = finding.evidence["scheduler_steps"] < 1.1 * finding.evidence["schedule_steps"]
+    if not forecast.plan.may_stop_early or is_close or finding.evidence["causes"]:
+        return finding
+    message = f"{finding.message} That holds only if nothing stops the run before."
+    return replace(finding, severity="note", message=message, evidence={**finding.evidence, "if_reached": True})
+
+
+def overrun(curve: Curve, position: int, horizon: Horizon) -> Finding:
+    """For a run whose end is open, once it has in fact outlived its schedule."""
+    lrs = curve.at(position) or (np.nan,)
+    return Finding(
+        "lr-ends-early",
+        "warning",
+        f"The schedule ended at its step {horizon.position:,}, and the run is still going at step {position:,}, "
+        f"at LR {lrs[0]:.3g}.",
+        "Make the schedule as long as the run may be, or stop the run when it ends.",
+        {"causes": [], "schedule_steps": horizon.position, "scheduler_steps": position},
+    )

@@ -1,0 +1,94 @@
+"""Holds LR points against an intended curve: the same, the same at another speed, or something else."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_steptime.record.digest import Floats
+
+Intended = Callable[[Floats], Floats]
+"""From whole update indices to LRs."""
+
+_SEARCH_POINTS = 48
+_FASTEST = 50_000
+
+
+@dataclass(frozen=True)
+class Points:
+    updates: Floats
+    lrs: Floats
+    relative_error: float = 1e-6
+    absolute_error: float = 0.0
+
+    def __str__(self) -> str:
+        if len(self.lrs) == 1:
+            return f"one point, at step {self.updates[0]:,.0f}"
+        return f"{len(self.lrs):,} points, at steps {self.updates[0]:,.0f} to {self.updates[-1]:,.0f}"
+
+    def differ_from(self, expected: Floats) -> "np.typing.NDArray[np.bool_]":
+        tolerance = self.relative_error * np.abs(expected) + self.absolute_error + 1e-9 * np.abs(self.lrs).max()
+        return np.asarray(~(np.abs(self.lrs - expected) <= tolerance))
+
+    def shift_to(self, intended: Intended) -> int | None:
+        """0 for the same curve, 1 or -1 for an axis that is off by one, None for another curve."""
+        return next(
+            (by for by in (0, 1, -1) if not self.differ_from(intended(np.maximum(self.updates + by, 0))).any()), None
+        )
+
+    def first_difference(self, intended: Intended) -> tuple[int, float, float]:
+        """The update, its LR and the intended one; where the gap is plain to see in three digits, if anywhere."""
+        expected = intended(self.updates)
+        differs = self.differ_from(expected)
+        plain = differs & ~np.isclose(self.lrs, expected, rtol=0.02, atol=0)
+        index = int(np.argmax(plain if plain.any() else differs))
+        return int(self.updates[index]), float(self.lrs[index]), float(expected[index])
+
+    def scale_of(self, intended: Intended) -> float | None:
+        """The factor by which the points are the intended curve, made higher or lower."""
+        for by in (0, 1, -1):
+            expected = intended(np.maximum(self.updates + by, 0))
+            scale = float(self.lrs @ expected / (expected @ expected)) if expected.any() else 0.0
+            tolerance = max(1e-3, 2 * self.relative_error)
+            if scale > 0 and np.allclose(self.lrs, scale * expected, rtol=tolerance, atol=self.absolute_error):
+                return scale
+        return None
+
+    def speed_of(self, intended: Intended, likely: Sequence[float] = ()) -> float | None:
+        """How many times faster the points run through the intended curve, if they do and one speed stands out."""
+        if len(self.updates) < 2:
+            return None
+        best = self._closest_speed(intended)
+        whole = max(1, round(max(best, 1 / best)))
+        rounder = [*likely, *(1 / speed for speed in likely), whole if best > 1 else 1 / whole]
+        for speed in [*(speed for speed in rounder if abs(speed / best - 1) < 0.25), float(f"{best:.3g}"), best]:
+            if self._fits(intended, speed):
+                ambiguous = self._fits(intended, speed * 1.9) or self._fits(intended, speed / 1.9)
+                return None if ambiguous else float(speed)
+        return None
+
+    def _closest_speed(self, intended: Intended) -> float:
+        last = len(self.updates) - 1
+        spread = np.concatenate([np.linspace(0, last, _SEARCH_POINTS), np.geomspace(1, last, _SEARCH_POINTS // 2)])
+        chosen = np.unique(spread.astype(int))
+        speeds = np.geomspace(1 / _FASTEST, _FASTEST, 401)
+        for _ in range(4):
+            expected = intended(np.rint(np.outer(speeds, self.updates[chosen])).ravel()).reshape(len(speeds), -1)
+            best = int(np.argmin(np.nan_to_num(np.abs(expected - self.lrs[chosen]), nan=self.lrs.max()).sum(axis=1)))
+            result = float(speeds[best])
+            speeds = np.geomspace(speeds[max(best - 1, 0)], speeds[min(best + 1, len(speeds) - 1)], 21)
+        return result
+
+    def _fits(self, intended: Intended, speed: float) -> bool:
+        """A shorter schedule's warm-up is rounded to its own, coarser steps; so each point has a step of leeway."""
+        leeway = 1.0 if abs(speed - 1) < 0.1 else max(speed, 1) + 1
+        nearby = np.array(
+            [intended(np.maximum(np.rint(speed * self.updates + leeway * part), 0)) for part in np.linspace(-1, 1, 7)]
+        )
+        margin = (0.002 + self.relative_error) * np.abs(self.lrs).max() + self.absolute_error
+        inside = (self.lrs >= np.fmin.reduce(nearby) - margin) & (self.lrs <= np.fmax.reduce(nearby) + margin)
+        return bool(inside.all())
+
+
+def describe_speed(speed: float) -> str:
+    return f"{speed:.3g} times as fast" if speed >= 1 else f"{1 / speed:.3g} times slower"

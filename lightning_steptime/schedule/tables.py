@@ -1,0 +1,130 @@
+"""Reads series from CSV files: Lightning's, TensorBoard's and W&B's, also after a spreadsheet has saved them."""
+
+import codecs
+import csv
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from decimal import Decimal, InvalidOperation
+from itertools import islice
+from pathlib import Path
+from typing import TextIO
+
+from lightning_steptime.faults import InputError
+
+_STEP_COLUMNS = (
+    "trainer/global_step",
+    "train/global_step",
+    "global_step",
+    "step",
+    "_step",
+    "steps",
+    "iteration",
+    "iter",
+)
+_HEADER_WITHIN_LINES = 50
+_MAX_LINE = 1 << 20
+_NO_VALUE = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,'’\s]\d{3})+")  # noqa: RUF001
+
+
+@dataclass
+class Series:
+    name: str
+    points: dict[int, float] = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)
+    """What the reader could not be sure of."""
+    digits: int = 7
+    """Significant digits: float32's, unless the text has fewer."""
+    last_place: float = 0.0
+    counts_rows: bool = False
+    """W&B's own `Step` counts logging calls, not updates."""
+
+
+def read_csv(path: Path, wanted: Callable[[str], bool]) -> list[Series]:
+    with path.open("rb") as raw:
+        is_utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig", errors="replace", newline="") as file:
+        lines = _lines(file, path)
+        try:
+            skipped, delimiter, header = _find_header(lines, path)
+            return _read_rows(
+                path, csv.reader(lines, delimiter=delimiter, skipinitialspace=True), header, skipped, wanted
+            )
+        except csv.Error as error:
+            raise InputError(f"{path} is not a CSV file: {error}.") from error
+
+
+def _lines(file: TextIO, path: Path) -> Iterator[str]:
+    while line := file.readline(_MAX_LINE):
+        if len(line) == _MAX_LINE or "\0" in line:
+            raise InputError(f"{path} is neither a CSV file nor a TensorBoard event file.")
+        yield line
+
+
+def _find_header(lines: Iterator[str], path: Path) -> tuple[int, str, list[str]]:
+    for number, line in enumerate(islice(lines, _HEADER_WITHIN_LINES), start=1):
+        for delimiter in ",;\t|":
+            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+            if sum(map(bool, cells)) > 1 and _step_column(cells) is not None:
+                return number, delimiter, cells
+    raise InputError(f"{path} has no header with a `step` column in its first {_HEADER_WITHIN_LINES} lines.")
+
+
+def _step_column(header: list[str]) -> int | None:
+    names = [cell.casefold().replace(" ", "_") for cell in header]
+    return next((names.index(name) for name in _STEP_COLUMNS if name in names), None)
+
+
+def _read_rows(
+    path: Path, rows: Iterator[list[str]], header: list[str], skipped: int, wanted: Callable[[str], bool]
+) -> list[Series]:
+    step_column = _step_column(header) or 0
+    found = {column: Series(name) for column, name in enumerate(header) if name and column != step_column}
+    chosen = [column for column in found if wanted(header[column])]
+    if not chosen and "wall_time" in (name.casefold().replace(" ", "_") for name in header):  # TensorBoard's export
+        chosen = [column for column in found if header[column].casefold() == "value"]
+    cells: dict[int, list[tuple[int, str, str]]] = {column: [] for column in chosen}
+    for line, row in enumerate(rows, start=skipped + 1):
+        row = [cell.strip() for cell in row]
+        if any(row[len(header) :]):
+            raise InputError(f"{path}, line {line}: more cells than the header has. Are decimal commas unquoted?")
+        if len(row) > step_column and row[step_column] and row[: len(header)] != header:
+            for column in chosen:
+                if column < len(row) and row[column].casefold() not in _NO_VALUE:
+                    cells[column].append((line, row[step_column], row[column]))
+    for column in chosen:
+        _fill(found[column], cells[column], path)
+        found[column].counts_rows = header[step_column].casefold() in ("step", "_step") and " - " in header[column]
+    return list(found.values())
+
+
+def _fill(series: Series, cells: list[tuple[int, str, str]], path: Path) -> None:
+    steps = [step for _, step, _ in cells]
+    if steps and all(re.fullmatch(r"\d{1,3}[.,]000", step) for step in steps) and not steps[0].startswith("0"):
+        raise InputError(
+            f"{path}, line {cells[0][0]}: step {steps[0]} may or may not have a thousands separator. Remove it."
+        )
+    has_decimals = any(re.fullmatch(r"(0|\d{4,})[.,]000", step) for step in steps)
+    digits, last_place = 3, math.inf
+    for line, step, value in cells:
+        is_grouped = _GROUPED.fullmatch(step) and not has_decimals
+        update, lr = _number(re.sub(r"\D", "", step) if is_grouped else step), _number(value)
+        if update is None or update < 0 or update != update.to_integral_value() or update > 10**12:
+            raise InputError(f"{path}, line {line}: {step[:40]!r} is not a step number.")
+        if lr is None:
+            raise InputError(f"{path}, line {line}: {value[:40]!r} in column {series.name!r} is not a number.")
+        series.points[int(update)] = float(lr)
+        digits = max(digits, len(lr.as_tuple().digits))
+        if "e" not in value.casefold():
+            last_place = min(last_place, 10.0 ** int(lr.as_tuple().exponent))
+    series.digits, series.last_place = min(digits, 7), 0.0 if math.isinf(last_place) else last_place
+
+
+def _number(text: str) -> Decimal | None:
+    try:
+        number = Decimal(text.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+    except InvalidOperation:
+        return None
+    return number if number.is_finite() and abs(number.adjusted()) < 100 else None

@@ -1,0 +1,55 @@
+"""Raises each serious finding once, as a Python warning, as soon as it can be trusted."""
+
+from lightning_steptime.faults import announce
+from lightning_steptime.findings import TIMING_CODES, Finding
+from lightning_steptime.report.model import Report
+
+_FIRST_REVIEW_NS = 1_000_000_000
+_LONGEST_WAIT_NS = 60_000_000_000
+_MIN_STEPS = 10
+# A cost paid now and then looks large early in a run, and may be nothing by its end.
+_OCCASIONAL = ("stall", "recompiles", "gc-pauses", "slow-checkpoint", "slow-validation", "loader-startup")
+_OCCASIONAL_MIN_S = 30
+
+
+class Alerts:
+    def __init__(self) -> None:
+        self._started = 0
+        self._suspected: set[str] = set()
+        self._announced: set[str] = set()
+
+    def start(self, now: int) -> int:
+        self._started = now
+        return self.next_review(now)
+
+    def next_review(self, now: int) -> int:
+        return now + min(_LONGEST_WAIT_NS, max(_FIRST_REVIEW_NS, (now - self._started) // 3))
+
+    def review(self, report: Report) -> None:
+        """Announces what this review and the one before it both found."""
+        if report.steps < _MIN_STEPS:
+            return
+        is_young = report.wall_seconds - report.seconds.get("setup", 0) < _OCCASIONAL_MIN_S
+        found = _serious(report)
+        self._announce(
+            {key: f for key, f in found.items() if key in self._suspected and not (is_young and f.code in _OCCASIONAL)}
+        )
+        self._suspected = set(found)
+
+    def announce_rest(self, report: Report) -> None:
+        self._announce(_serious(report))
+
+    def _announce(self, findings: dict[str, Finding]) -> None:
+        for key, finding in findings.items():
+            if key not in self._announced:
+                self._announced.add(key)
+                announce(finding)
+
+
+def _serious(report: Report) -> dict[str, Finding]:
+    """By subject. LRScheduleCheck announces its own."""
+    return {
+        f"{finding.code} {finding.evidence.get('name', '')}": finding
+        for finding in report.findings
+        if finding.serious and finding.code in TIMING_CODES
+    }

@@ -1,0 +1,38 @@
+"""What TensorBoard can show beyond scalars: charts that overlay them, and the summary as text."""
+
+import re
+import textwrap
+from typing import Any
+
+from lightning_steptime.record.buckets import STEP_BUCKETS
+from lightning_steptime.trainer.namespaces import Trainer, is_a
+
+PART = "the TensorBoard charts"
+
+
+def add_charts(trainer: Trainer) -> None:
+    for logger in _tensorboard_loggers(trainer):
+        prefix = re.escape(_prefix(logger))
+        charts = {
+            "Step time by bucket (ms)": ["Multiline", [f"{prefix}steptime/{name}_ms$" for name in STEP_BUCKETS]],
+            "Learning rate: live and expected": ["Multiline", [f"{prefix}lr/.*$", f"{prefix}lr_expected/.*$"]],
+        }
+        # TensorBoard reads one layout from each run and merges the runs'. In a run of its own, ours cannot displace
+        # the user's, whenever that is written.
+        with type(logger.experiment)(f"{logger.experiment.get_logdir()}/steptime-charts") as writer:
+            writer.add_custom_scalars({"lightning-steptime": charts})
+
+
+def add_summary(trainer: Trainer, summary: str, step: int) -> None:
+    for logger in _tensorboard_loggers(trainer):
+        # Indented, it is a Markdown code block that no name inside it can close.
+        logger.experiment.add_text(f"{_prefix(logger)}steptime/summary", textwrap.indent(summary, "    "), step)
+        logger.experiment.flush()
+
+
+def _tensorboard_loggers(trainer: Trainer) -> list[Any]:
+    return [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
+
+
+def _prefix(logger: Any) -> str:
+    return f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}" if logger._prefix else ""

@@ -1,0 +1,122 @@
+"""The callback: it adapts Lightning's hooks to a ``TimedFit``, and keeps the report when that is over."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from lightning_steptime.faults import Guard, warn
+from lightning_steptime.findings import check_codes
+from lightning_steptime.record.timeline import TIMING
+from lightning_steptime.report.model import Report
+from lightning_steptime.timing.fit import TimedFit
+from lightning_steptime.timing.options import Options
+from lightning_steptime.trainer.handoff import Handoff
+from lightning_steptime.trainer.namespaces import Callback, LightningModule, Trainer
+
+
+class StepTimeCallback(Callback):
+    """Logs the true duration of each step's phases and the live LR, and says why training is slow.
+
+    Args:
+        log_every_n_steps: Steps between logged points. ``None`` follows the Trainer.
+        sync: ``"events"`` reads durations from device events and never waits for the device in a step.
+            ``"blocking"`` synchronizes at every boundary. On a CPU they are the same.
+        dirpath: The run record's folder. ``None`` means ``steptime/`` under the log directory, and no file
+            without a logger.
+        summary: Whether rank 0 prints the report when fit ends.
+        ignore: Codes of findings to leave out.
+        progress_bar: Whether to show ``step_ms`` in the progress bar.
+        charts: Whether to add overlay charts and the summary to a TensorBoard logger.
+    """
+
+    def __init__(
+        self,
+        *,
+        log_every_n_steps: int | None = None,
+        sync: str = "events",
+        dirpath: str | os.PathLike[str] | None = None,
+        summary: bool = True,
+        ignore: Sequence[str] = (),
+        progress_bar: bool = False,
+        charts: bool = True,
+    ) -> None:
+        self._options = Options(log_every_n_steps, sync, dirpath, summary, check_codes(ignore), progress_bar, charts)
+        self._guard = Guard()
+        self._handoff = Handoff()
+        self._fit: TimedFit | None = None
+        self._fit_is_ending = False
+        self._leader: StepTimeCallback | None = None
+        self._report = Report()
+
+    def report(self) -> Report:
+        """The report of the running fit up to its last whole step, or of the last fit. Rank 0's covers all ranks."""
+        if self._leader:
+            return self._leader.report()
+        if self._fit:
+            self._guard.run(TIMING, self._fit.keep_up, True)
+            return self._guard.run("the report", self._fit.outputs.report) or Report()
+        if sent := self._handoff.receive():
+            self._report = Report.from_dict(sent)
+        return self._report
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        self._end(None)
+        self._handoff.receive()
+        self._guard, self._report, self._fit_is_ending = Guard(), Report(), False
+        leader = next(callback for callback in trainer.callbacks if isinstance(callback, StepTimeCallback))  # type: ignore[attr-defined]
+        self._leader = None if leader is self else leader
+        if self._leader:
+            if leader._options != self._options:
+                warn("This Trainer has two StepTimeCallbacks. The first one times the run, with its own options.")
+            return
+        self._fit = self._guard.run(TIMING, TimedFit, trainer, self._options, self._guard)
+        if self._fit:
+            self._guard.run(TIMING, self._fit.begin, self, self._end)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit and self._options.log_every_n_steps:
+            self._guard.run(TIMING, self._fit.share_interval, self._options.log_every_n_steps)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit:
+            self._guard.run(TIMING, self._fit.begin_training)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._fit:
+            self._guard.run(TIMING, self._fit.count_batch, batch)
+
+    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._fit and self._guard.run(TIMING, self._fit.outputs.flush_is_due):
+            self._guard.run(TIMING, self._fit.keep_up)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit:
+            self._guard.run(TIMING, self._fit.end_training)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._fit_is_ending = True
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # A `trainer.validate()` inside the fit tears down too, and leaves its own stage behind.
+        if stage == "fit" or self._fit_is_ending:
+            self._end(None)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._end(exception)
+
+    def _end(self, failure: BaseException | None) -> None:
+        fit, self._fit = self._fit, None
+        if fit is None:
+            return
+        self._guard.run("the end of the timing", fit.end, failure)
+        self._report = self._guard.run("the report", fit.outputs.report) or Report()
+        self._guard.run("the report's return to the launcher", self._handoff.send, fit.trainer, self._report.to_dict())
+        if fit.trained and fit.trainer.is_global_zero:
+            self._guard.run("the summary", fit.outputs.present, self._report)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_fit": None}

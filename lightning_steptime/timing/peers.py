@@ -1,0 +1,53 @@
+"""What ranks tell each other: where the record goes, and each one's totals."""
+
+from dataclasses import asdict
+
+from lightning_steptime.record.buckets import STEP_BUCKETS
+from lightning_steptime.record.digest import Digest, RankTotals
+from lightning_steptime.trainer.mailbox import Mailbox
+
+PATIENCE_S = 10.0
+"""How long rank 0 waits at the end for the others' totals."""
+PATIENCE_AFTER_FAILURE_S = 0.5
+
+_EARLY_STEPS = (5, 10, 20, 50)
+_EVERY_N_STEPS = 100
+_READ_LAG_STEPS = 2  # by then every rank has posted, since none can be a whole step behind
+
+
+def posts_at(steps: int) -> bool:
+    return steps > 0 and (steps % _EVERY_N_STEPS == 0 or steps in _EARLY_STEPS)
+
+
+def reads_at(steps: int) -> bool:
+    return posts_at(steps - _READ_LAG_STEPS)
+
+
+class Peers:
+    def __init__(self, mailbox: Mailbox) -> None:
+        self.mailbox = mailbox
+        self.totals: list[RankTotals] = []
+        self._posted = (0, 0.0)
+
+    def post(self, digest: Digest) -> None:
+        busy_us = sum(digest.in_steps.get(name, 0) for name in STEP_BUCKETS if name != "comm")
+        steps, self._posted, before_us = digest.steps - self._posted[0], (digest.steps, busy_us), self._posted[1]
+        busy_ms = (busy_us - before_us) / steps / 1000 if steps and "comm" in digest.in_steps else None
+        self.mailbox.share({"totals": asdict(digest.rank_totals()), "busy_ms": busy_ms})
+
+    def read(self) -> dict[str, float]:
+        """Takes in the latest posts, and gives the keys to log."""
+        posts = self.mailbox.shared()
+        self.totals = [RankTotals(**post["totals"]) for post in posts.values()]
+        busy = {rank: post["busy_ms"] for rank, post in posts.items() if post["busy_ms"] is not None}
+        if len(busy) < 2:
+            return {}
+        slowest = max(busy, key=busy.__getitem__)
+        return {"steptime/slowest_rank": slowest, "steptime/rank_spread_ms": busy[slowest] - min(busy.values())}
+
+    def finish(self, totals: RankTotals, failed: bool) -> None:
+        self.mailbox.share({"totals": asdict(totals), "busy_ms": None})
+        self.mailbox.count("finished", 1)
+        if self.mailbox.rank == 0:
+            self.mailbox.wait_for_all("finished", PATIENCE_AFTER_FAILURE_S if failed else PATIENCE_S)
+            self.read()

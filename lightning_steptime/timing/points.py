@@ -1,0 +1,85 @@
+"""From rows to the points that loggers get."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from lightning_steptime.record.buckets import BUCKETS, LR, MICROSECONDS, SECTION, STEP_BUCKETS, Row
+
+Point = tuple[int, dict[str, float]]
+
+
+class Points:
+    def __init__(self, every_n_steps: int, replicas: int) -> None:
+        self._every, self._replicas = every_n_steps, replicas
+        self._window: list[Row] = []
+        self._sums: Row = defaultdict(int)
+        self._epoch: Row = defaultdict(int)
+        self._lrs: Row = {}
+        self._longest = 0.0
+        self._buckets_seen: set[str] = set()
+        self._last_step = self._last_epoch_step = -1
+
+    def add(self, rows: Iterable[Row]) -> Iterator[Point]:
+        for row in rows:
+            if "step" in row:
+                self._window.append(row)
+                self._last_step = int(row["step"])
+                if (self._last_step + 1) % self._every == 0:
+                    yield from self.close_window()
+                continue
+            self._add_to_epoch(row)
+            if "epoch_end" in row and self._last_step > self._last_epoch_step:
+                self._reduce()
+                yield (
+                    self._last_step,
+                    {f"steptime/epoch/{name}_s": us / MICROSECONDS for name, us in self._epoch.items()},
+                )
+                self._epoch.clear()
+                self._last_epoch_step = self._last_step
+        if len(self._window) > 256:
+            self._reduce()
+
+    def close_window(self) -> Iterator[Point]:
+        self._reduce()
+        sums = self._sums
+        steps = sums["steps"]
+        if not steps:
+            return
+        self._buckets_seen.update(sums.keys() & STEP_BUCKETS)
+        total = sum(sums[name] for name in self._buckets_seen)
+        point = {"steptime/step_ms": total / steps / 1000, "steptime/step_max_ms": self._longest / 1000}
+        point |= {
+            f"steptime/{name}_ms": sums[name] / steps / 1000 for name in STEP_BUCKETS if name in self._buckets_seen
+        }
+        if total and not sums["unsized"]:
+            point["steptime/samples_per_s"] = sums["samples"] * self._replicas * MICROSECONDS / total
+        point |= {f"steptime/{name}_ms": us / steps / 1000 for name, us in sums.items() if name.startswith(SECTION)}
+        point |= self._lrs
+        self._sums, self._lrs, self._longest = defaultdict(int), {}, 0.0
+        yield self._last_step, point
+
+    def _reduce(self) -> None:
+        """Folds the window's rows into its sums, a column at a time."""
+        rows, self._window = self._window, []
+        latest: Row = {}
+        for row in rows:
+            latest.update(row)
+        columns = {
+            name: [row.get(name, 0) for row in rows]
+            for name in latest
+            if name in STEP_BUCKETS or name == "samples" or name.startswith(SECTION)
+        }
+        sums = {name: sum(values) for name, values in columns.items()}
+        for name, total in sums.items():
+            self._sums[name] += total
+        self._add_to_epoch(sums)
+        self._sums["steps"] += len(rows)
+        self._sums["unsized"] += sum("samples" not in row for row in rows)
+        lengths = map(sum, zip(*(columns[name] for name in STEP_BUCKETS if name in columns), strict=True))
+        self._longest = max(self._longest, max(lengths, default=0))
+        self._lrs |= {name: lr for name, lr in latest.items() if name.startswith(LR)}
+
+    def _add_to_epoch(self, row: Row) -> None:
+        for name in BUCKETS:
+            if name in row:
+                self._epoch[name] += row[name]

@@ -1,0 +1,149 @@
+"""Marks for what user code asks of torch directly, where no Lightning hook fires.
+
+These wraps are process-wide while a fit lasts. They act only in the training thread.
+"""
+
+import traceback
+from collections import Counter
+from functools import partial, wraps
+from threading import get_ident
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import dataloader
+
+from lightning_steptime.record.ledger import ENTER, LEAVE, Span
+from lightning_steptime.record.timeline import Timeline
+from lightning_steptime.trainer.patches import Function, Patches
+from lightning_steptime.trainer.probes import COMM
+from lightning_steptime.trainer.updates import untraced
+
+_BACKWARD, _OPTIMIZER, _CLOSURE = Span("backward"), Span("optimizer"), Span("forward")
+_INNER_LOADER = Span("data", "inner_loader")
+
+
+class TorchProbes:
+    def __init__(self, timeline: Timeline, patches: Patches) -> None:
+        self._timeline, self._patches = timeline, patches
+        self.loader_starts: Counter[str] = Counter()
+        """How often each line of the user's code started a loader inside the step."""
+        self.loader_started = False
+
+    def backward(self, with_comm: bool) -> None:
+        timeline = self._timeline
+        queue_callback = torch.autograd.Variable._execution_engine.queue_callback if with_comm else None
+
+        def own_work_done() -> None:
+            timeline.mark((ENTER, COMM))
+
+        def backward_began(gradient: torch.Tensor) -> None:
+            # The engine runs its callbacks in order, so this one precedes DDP's wait for the all-reduce.
+            queue_callback(own_work_done)  # type: ignore[misc]
+
+        def timing(original: Function) -> Function:
+            timed = timeline.spanned(_BACKWARD, original)
+            running = False  # reentrant activation checkpointing calls backward within backward
+
+            def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+                nonlocal running
+                if running or get_ident() != timeline.thread:
+                    return original(tensors, *args, **kwargs)
+                hookable = with_comm and isinstance(tensors, torch.Tensor) and tensors.requires_grad
+                hook = tensors.register_hook(backward_began) if hookable else None
+                running = True
+                try:
+                    return timed(tensors, *args, **kwargs)
+                finally:
+                    running = False
+                    if hook:
+                        hook.remove()
+
+            return untraced(backward)
+
+        self._patches.wrap(torch.autograd, "backward", timing)
+
+    def manual_optimizers(self, strategy: object) -> None:
+        timeline = self._timeline
+        wrapped = False  # while a step goes through the strategy, torch's hooks have nothing to add
+
+        def as_forward(closure: Any) -> Any:
+            if not callable(closure) or getattr(closure, "__name__", "") == "do_nothing_closure":
+                return closure
+            return timeline.spanned(_CLOSURE, closure)
+
+        def through_strategy(original: Function) -> Function:
+            timed = timeline.spanned(_OPTIMIZER, original)
+
+            def optimizer_step(optimizer: Any, closure: Any, *args: Any, **kwargs: Any) -> Any:
+                nonlocal wrapped
+                wrapped = True
+                try:
+                    return timed(optimizer, as_forward(closure), *args, **kwargs)
+                finally:
+                    wrapped = False
+
+            return untraced(optimizer_step)
+
+        def before(optimizer: Any, args: Any, kwargs: Any) -> Any:
+            if wrapped or get_ident() != timeline.thread:
+                return None
+            timeline.mark((ENTER, _OPTIMIZER))
+            if "closure" in kwargs:
+                return args, {**kwargs, "closure": as_forward(kwargs["closure"])}
+            if len(args) > 1 and isinstance(args[1], FunctionType | MethodType | partial):
+                return (args[0], as_forward(args[1]), *args[2:]), kwargs
+            return None
+
+        def after(optimizer: Any, args: Any, kwargs: Any) -> None:
+            if not wrapped and get_ident() == timeline.thread:
+                timeline.mark((LEAVE, _OPTIMIZER))
+
+        self._patches.wrap(strategy, "optimizer_step", through_strategy)
+        self._patches.callback(register_optimizer_step_pre_hook(untraced(before)).remove)
+        self._patches.callback(register_optimizer_step_post_hook(untraced(after)).remove)
+
+    def manual_clipping(self) -> None:
+        for name in ("clip_grad_norm_", "clip_grad_value_"):
+            original = getattr(torch.nn.utils, name)
+            self._patches.callback(setattr, torch.nn.utils, name, original)
+            setattr(torch.nn.utils, name, _unless_compiled(original, self._timeline.spanned(_OPTIMIZER, original)))
+
+    def inner_loaders(self) -> None:
+        timeline = self._timeline
+
+        def timing(original: Function, starts: bool = False) -> Function:
+            timed = timeline.spanned(_INNER_LOADER, original)
+
+            @untraced
+            def in_step(*args: Any) -> Any:
+                if starts and get_ident() == timeline.thread:
+                    self._count_start()
+                return timed(*args)
+
+            return lambda *args: in_step(*args) if timeline.in_training_step else original(*args)
+
+        self._patches.wrap(dataloader.DataLoader, "__iter__", partial(timing, starts=True))
+        self._patches.wrap(dataloader._BaseDataLoaderIter, "__next__", timing)
+        self._patches.wrap(dataloader._MultiProcessingDataLoaderIter, "_shutdown_workers", timing)
+
+    def _count_start(self) -> None:
+        for frame, line in traceback.walk_stack(None):
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if package in ("pytorch_lightning", "lightning"):
+                return  # Lightning's own, as when it cycles the shorter of two loaders
+            if package not in ("torch", "lightning_steptime", "tqdm"):
+                self.loader_starts[f"{frame.f_code.co_filename}:{line}"] += 1
+                self.loader_started = True
+                return
+
+
+def _unless_compiled(original: Function, timed: Function) -> Function:
+    """A plain function, which the compiler sees through: clipping stays part of the user's graph."""
+
+    @wraps(original)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (original if torch.compiler.is_compiling() else timed)(*args, **kwargs)
+
+    return either

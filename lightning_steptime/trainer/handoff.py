@@ -1,0 +1,49 @@
+"""Brings a result back to the launching process after ``ddp_spawn`` or ``ddp_fork``, which lose callback state."""
+
+import json
+import os
+import secrets
+import tempfile
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lightning_steptime.trainer.namespaces import Trainer, is_a
+
+
+class Handoff:
+    """A temporary file whose name both sides know. Unlike Lightning's own return queue, it survives a failed fit."""
+
+    def __init__(self) -> None:
+        self._name = f"lightning-steptime-{secrets.token_hex(16)}.json"
+        weakref.finalize(self, _discard, self._name, os.getpid())
+
+    def send(self, trainer: Trainer, result: Any) -> None:
+        if trainer.local_rank == 0 and is_a(trainer.strategy.launcher, "_MultiProcessingLauncher", "_XLALauncher"):
+            descriptor, draft = tempfile.mkstemp()
+            with os.fdopen(descriptor, "w") as file:
+                json.dump(result, file)
+            os.replace(draft, _path(self._name))
+
+    def receive(self) -> Any:
+        """What a launched process has sent since the last call, or None."""
+        try:
+            result = json.loads(_path(self._name).read_text())
+        except OSError:
+            return None
+        _discard(self._name, os.getpid())
+        return result
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Handoff":
+        return Handoff()
+
+
+def _path(name: str) -> Path:
+    return Path(tempfile.gettempdir(), name)
+
+
+def _discard(name: str, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:
+        with suppress(OSError):
+            _path(name).unlink()

@@ -1,0 +1,79 @@
+"""Messages between ranks, through the key-value store of ``torch.distributed``.
+
+A collective hangs when one rank does not join it. Nothing here waits for another rank beyond a stated time.
+"""
+
+import json
+import os
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed
+
+from lightning_steptime.trainer.namespaces import Trainer
+
+PART = "the exchange between ranks"
+
+_fits: Counter[str] = Counter()
+
+
+class Mailbox:
+    """Open it in ``setup``. Lightning's barrier after that hook makes what was posted there visible to all."""
+
+    def __init__(self, store: Any, prefix: str, rank: int, world_size: int) -> None:
+        self._store, self._prefix = store, prefix
+        self.rank, self.world_size = rank, world_size
+        self.post(f"rank/{rank}", None)
+        self.count("members", 1)
+
+    @classmethod
+    def open(cls, trainer: Trainer, topic: str) -> "Mailbox | None":
+        """None when there is nobody to talk to."""
+        dist = torch.distributed
+        if trainer.world_size == 1 or not (dist.is_available() and dist.is_initialized()):
+            return None
+        if dist.get_backend() == "fake":
+            return None
+        _fits[topic] += 1
+        prefix = f"steptime/{topic}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{_fits[topic]}/"
+        return cls(dist.distributed_c10d._get_default_store(), prefix, trainer.global_rank, trainer.world_size)
+
+    def post(self, key: str, message: Any) -> None:
+        self._store.set(self._prefix + key, json.dumps(message))
+
+    def post_first(self, key: str, message: Any) -> None:
+        """Posts unless any rank already has."""
+        self._store.compare_set(self._prefix + key, "", json.dumps(message))
+
+    def read(self, key: str) -> Any:
+        key = self._prefix + key
+        return json.loads(self._store.get(key)) if self._store.check([key]) else None
+
+    def share(self, message: Any) -> None:
+        """Replaces this rank's earlier message."""
+        self.post(f"rank/{self.rank}", message)
+
+    def shared(self) -> dict[int, Any]:
+        """Each rank's latest message."""
+        keys = {rank: f"{self._prefix}rank/{rank}" for rank in range(self.world_size)}
+        if not self._store.check(list(keys.values())):  # asking for an absent key would wait for it
+            keys = {rank: key for rank, key in keys.items() if self._store.check([key])}
+        messages = zip(keys, map(json.loads, self._store.multi_get(list(keys.values()))), strict=True)
+        return {rank: message for rank, message in messages if message is not None}
+
+    def count(self, key: str, amount: int = 0) -> int:
+        return int(self._store.add(self._prefix + key, amount))
+
+    def wait_for_all(self, key: str, seconds: float) -> None:
+        """Until every rank that opened this mailbox has counted itself under ``key``."""
+        members = self.count("members")
+        wait_until(lambda: self.count(key) >= members, seconds)
+
+
+def wait_until(condition: Callable[[], object], seconds: float) -> None:
+    deadline, pause = time.monotonic() + seconds, 0.001
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(2 * pause, 0.1)

@@ -1,0 +1,64 @@
+"""Lightning ships as ``pytorch_lightning`` and as ``lightning.pytorch``; each Trainer wants its own ``Callback``."""
+
+import logging
+import sys
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from lightning_utilities.core import rank_zero
+
+_NAMES = ("pytorch_lightning", "lightning.pytorch")
+
+
+def _import_installed() -> list[ModuleType]:
+    # An import resets that package's log level, and takes over the logger that both packages write to.
+    users_log = getattr(rank_zero, "log", None) if any(name in sys.modules for name in _NAMES) else None
+    levels = {name: logging.getLogger(name).level for name in (*_NAMES, "lightning")}
+    packages, errors = [], []
+    for name in _NAMES:
+        try:
+            packages.append(import_module(name))
+        except Exception as error:  # noqa: BLE001  (absent or broken, it is not the one that the user trains with)
+            errors.append(error)
+    if not packages:
+        raise errors[0]
+    for name, level in levels.items():
+        if level:
+            logging.getLogger(name).setLevel(level)
+    if users_log:
+        rank_zero.log = users_log
+    return packages
+
+
+PACKAGES = _import_installed()
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Callback as _Base
+    from pytorch_lightning import LightningModule, Trainer
+else:
+    _Base = type("_Base", tuple(package.Callback for package in PACKAGES), {})
+    LightningModule = Trainer = Any
+
+__all__ = ["PACKAGES", "Callback", "LightningModule", "Trainer", "is_a", "is_users"]
+
+
+class Callback(_Base):
+    """A callback for either Trainer."""
+
+    # Lightning skips a hook that is not callable. Dispatching these four would cost more than all our marks.
+    on_before_zero_grad = on_before_backward = on_after_backward = on_before_optimizer_step = None  # type: ignore[assignment]
+
+
+def is_a(thing: object, *class_names: str) -> bool:
+    """``isinstance`` for Lightning's classes, in whichever package and version."""
+    return any(cls.__name__ in class_names and _is_lightnings(cls) for cls in type(thing).__mro__)
+
+
+def is_users(hook: object) -> bool:
+    """Whether a hook was written outside Lightning."""
+    return not _is_lightnings(hook)
+
+
+def _is_lightnings(thing: object) -> bool:
+    return (getattr(thing, "__module__", None) or "").partition(".")[0] in ("pytorch_lightning", "lightning")

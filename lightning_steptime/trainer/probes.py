@@ -1,0 +1,109 @@
+"""Marks for what Lightning does not name to its profiler. Each probe that does not fit leaves its bucket absent."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_steptime.record.ledger import ENTER, EPOCH_LOOP, LEAVE, Span
+from lightning_steptime.record.timeline import Timeline
+from lightning_steptime.trainer.loop import fetches_inside_step
+from lightning_steptime.trainer.namespaces import Trainer
+from lightning_steptime.trainer.patches import Function, Patches
+from lightning_steptime.trainer.updates import untraced
+
+DATA, LOADER_START, COMM = Span("data"), Span("loader_start"), Span("comm")
+
+
+class LoopProbes:
+    def __init__(self, trainer: Trainer, timeline: Timeline, patches: Patches) -> None:
+        self._trainer, self._timeline, self._patches = trainer, timeline, patches
+        self._epoch_loop = trainer.fit_loop.epoch_loop
+        self._next_fetch = DATA
+        self.fetches = 0
+
+    def steps(self, after_batch: Callable[[], None], after_epoch: Callable[[], None]) -> None:
+        """``after_batch`` runs once the logging axis has ticked; ``after_epoch`` after the epoch's checkpoint."""
+        self._span(self._epoch_loop, "run", EPOCH_LOOP)
+        self._patches.wrap(self._epoch_loop, "on_advance_end", partial(_followed_by, after_batch))
+        self._patches.wrap(self._trainer.fit_loop, "on_advance_end", partial(_followed_by, after_epoch))
+
+    def failure(self, on_failure: Callable[[BaseException], None]) -> None:
+        """``on_exception`` is never called in a spawned process, nor after another callback has failed in it."""
+
+        def watching(run: Function) -> Function:
+            def watched() -> Any:
+                try:
+                    return run()
+                except BaseException as error:
+                    on_failure(error)
+                    raise
+
+            return watched
+
+        self._patches.wrap(self._trainer, "_run_stage", watching)
+
+    def loader_start(self) -> None:
+        def first_fetch_follows() -> None:
+            # An unsized loader is read one ahead, so its first batch came with the iterator.
+            has_first_batch = getattr(self._trainer.fit_loop._data_fetcher, "batches", None)
+            self._next_fetch = DATA if has_first_batch else LOADER_START
+
+        self._span(self._trainer.fit_loop, "setup_data", LOADER_START)
+        self._span(self._epoch_loop, "on_run_start", LOADER_START)
+        self._patches.wrap(self._epoch_loop, "on_run_start", partial(_followed_by, first_fetch_follows))
+
+    def data(self) -> None:
+        def before_fetch() -> None:
+            self._timeline.mark((ENTER, self._next_fetch))
+
+        def after_fetch() -> None:
+            self._timeline.mark((LEAVE, self._next_fetch))
+            self._next_fetch = DATA
+            self.fetches += 1
+
+        loop = self._epoch_loop
+        loop._on_before_fetch, loop._on_after_fetch  # noqa: B018  (both or neither)
+        for name, hook in (("_on_before_fetch", before_fetch), ("_on_after_fetch", after_fetch)):
+            shielded = untraced(hook) if fetches_inside_step(self._trainer) else hook
+            self._patches.wrap(loop, name, partial(_followed_by, shielded))
+
+    def validation(self) -> None:
+        self._span(self._epoch_loop.val_loop, "run", Span("validation"))
+
+    def checkpoint(self) -> None:
+        self._span(self._trainer, "save_checkpoint", Span("checkpoint"))
+        self._span(self._trainer.strategy, "remove_checkpoint", Span("checkpoint"))
+
+    def logging(self) -> None:
+        for logger in self._trainer.loggers:
+            for name in ("log_metrics", "save"):
+                self._span(logger, name, Span("logging"), within_step=True)
+
+    def measures_comm(self) -> bool:
+        """Sharded strategies communicate all through forward and backward, where we cannot tell it apart."""
+        return self._trainer.world_size > 1 and isinstance(self._trainer.strategy.model, DistributedDataParallel)
+
+    def comm(self) -> None:
+        self._span(self._trainer.strategy.model, "_pre_forward", COMM)  # broadcasts the buffers
+        for name in ("reduce", "all_gather", "broadcast", "barrier"):  # `sync_dist=True`, for one
+            self._span(self._trainer.strategy, name, COMM, within_step=True)
+        if hasattr(self._epoch_loop, "_broadcast_sigterm_tensor"):  # since Lightning 2.5.2
+            self._span(self._epoch_loop, "_broadcast_sigterm_tensor", COMM)
+
+    def _span(self, owner: object, name: str, span: Span, within_step: bool = False) -> None:
+        def timed(original: Function) -> Function:
+            spanned = self._timeline.spanned(span, original)
+            return untraced(spanned) if within_step else spanned
+
+        self._patches.wrap(owner, name, timed)
+
+
+def _followed_by(after: Callable[[], None], function: Function) -> Function:
+    def both(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        after()
+        return result
+
+    return both

@@ -1,0 +1,68 @@
+"""The numbers that decide how long a fit is, read from the loaders and limits that Lightning will really use."""
+
+import math
+from typing import Any
+
+from lightning_steptime.trainer.loop import replicas, train_loaders
+from lightning_steptime.trainer.namespaces import Trainer, is_a
+
+
+def run_shape(trainer: Trainer, batch: int, batches_seen: int | None) -> dict[str, Any]:
+    """The fields of a ``Plan``. ``batches_seen`` is the length of the last whole epoch, if one has run."""
+    loaders, swa = train_loaders(trainer), _callback(trainer, "StochasticWeightAveraging")
+    max_epochs = trainer.max_epochs if swa is None else swa._max_epochs  # SWA adds an epoch without updates
+    schedule = _callback(trainer, "GradientAccumulationScheduler")
+    timer = _callback(trainer, "Timer")
+    sampler = getattr(loaders[0], "batch_sampler", None) if loaders else None
+    size = getattr(sampler, "batch_size", None)
+    return {
+        "batches_per_epoch": _batches_per_epoch(trainer, batches_seen),
+        "max_epochs": None if max_epochs in (None, -1) else max_epochs,
+        "max_steps": None if trainer.max_steps == -1 else trainer.max_steps,
+        "accumulation": tuple(sorted(schedule.scheduling.items()))
+        if schedule
+        else ((0, trainer.accumulate_grad_batches),),
+        "epoch": trainer.current_epoch,
+        "batch": batch,
+        "updates_done": trainer.global_step,  # right under automatic optimization; else the caller converts it
+        "world_size": trainer.world_size,
+        "replicas": replicas(trainer),
+        "num_nodes": trainer.num_nodes,
+        "batch_size": size if isinstance(size, int) else None,
+        "optimizers": len(trainer.optimizers),
+        "may_stop_early": bool(_callback(trainer, "EarlyStopping") or (timer and timer.time_remaining() is not None)),
+        "swa_epoch": swa.swa_start if swa else None,
+    }
+
+
+def _batches_per_epoch(trainer: Trainer, batches_seen: int | None) -> int | None:
+    # After the sampler was injected and the limits applied: one rank's share, whoever sharded it.
+    stated = trainer.num_training_batches
+    if batches_seen and not trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
+        return batches_seen  # a stream may be shorter than it says, or than its limit
+    return None if math.isinf(stated) else int(stated)
+
+
+def batches_done_in_epoch(trainer: Trainer) -> int:
+    return int(trainer.fit_loop.epoch_loop.batch_progress.current.processed)  # type: ignore[attr-defined]
+
+
+def scheduler_calls(trainer: Trainer) -> int:
+    """How often Lightning has called ``lr_scheduler_step``."""
+    return trainer.fit_loop.epoch_loop.scheduler_progress.total.completed
+
+
+def closes_step(trainer: Trainer) -> bool:
+    return not trainer.fit_loop.epoch_loop._should_accumulate()
+
+
+def is_resumed(trainer: Trainer) -> bool:
+    return trainer.ckpt_path is not None
+
+
+def has_lr_finder(trainer: Trainer) -> bool:
+    return _callback(trainer, "LearningRateFinder") is not None
+
+
+def _callback(trainer: Trainer, class_name: str) -> Any:
+    return next((callback for callback in trainer.callbacks if is_a(callback, class_name)), None)  # type: ignore[attr-defined]

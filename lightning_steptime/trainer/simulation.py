@@ -1,0 +1,157 @@
+"""Makes every Trainer that a script builds rank 0 of a simulated world, on one CPU, that leaves nothing behind."""
+
+import os
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lightning_steptime.faults import InputError
+from lightning_steptime.trainer.namespaces import PACKAGES, is_a
+from lightning_steptime.trainer.patches import Function, Patches
+
+_TRACKERS = ("WandbLogger", "MLFlowLogger", "CometLogger", "NeptuneLogger", "LitLogger")
+_LOCAL_LOGGERS = ("TensorBoardLogger", "CSVLogger")
+_RANK_ZERO = {"RANK": "0", "LOCAL_RANK": "0", "NODE_RANK": "0"}
+
+
+class Simulation:
+    """For a process that ends afterwards: it changes Lightning's classes and the environment."""
+
+    def __init__(self, devices: int | None, num_nodes: int | None, scratch: str, on_fit: Callable[[Any], None]) -> None:
+        self._devices, self._num_nodes, self._scratch, self._on_fit = devices, num_nodes, scratch, on_fit
+        self._world_size = (devices or 1) * (num_nodes or 1)
+        self._init_process_group = dist.init_process_group
+
+    def install(self, patches: Patches) -> None:
+        os.environ.update(WANDB_MODE="disabled", COMET_MODE="offline")
+        if self._devices:  # for scripts that work out the world for themselves
+            os.environ.update(_RANK_ZERO, WORLD_SIZE=str(self._world_size), LOCAL_WORLD_SIZE=str(self._devices))
+            patches.wrap(torch.cuda, "device_count", lambda _: lambda: self._devices)
+        patches.wrap(dist, "init_process_group", lambda _: lambda *args, **kwargs: self._join(self._world_size))
+        for package in PACKAGES:
+            patches.wrap(package.Trainer, "__init__", self._trainer_in(package))
+            patches.wrap(package.Trainer, "fit", self._fit)
+            patches.wrap(package.Trainer, "save_checkpoint", lambda _: lambda *args, **kwargs: None)
+            self._quieten_loggers(package, patches)
+
+    def _join(self, world_size: int) -> None:
+        if dist.is_initialized() and dist.get_world_size() != world_size:
+            dist.destroy_process_group()
+        if not dist.is_initialized():
+            store = import_module("torch.testing._internal.distributed.fake_pg").FakeStore()
+            self._init_process_group("fake", rank=0, world_size=world_size, store=store)
+        os.environ["WORLD_SIZE"] = str(world_size)
+
+    def _fit(self, fit: Function) -> Function:
+        def simulated(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            if any(is_a(callback, "LearningRateFinder", "BatchSizeFinder") for callback in trainer.callbacks):
+                raise InputError("The script runs the Tuner, which trains. Check it with the Tuner's result filled in.")
+            self._on_fit(trainer)
+            return fit(trainer, *args, **kwargs)
+
+        return simulated
+
+    def _trainer_in(self, package: ModuleType) -> Callable[[Function], Function]:
+        def rewriting(init: Function) -> Function:
+            return lambda trainer, **options: init(trainer, **self._rewrite(package, options))
+
+        return rewriting
+
+    def _rewrite(self, package: ModuleType, options: dict[str, Any]) -> dict[str, Any]:
+        strategy = options.get("strategy", "auto")
+        name = strategy if isinstance(strategy, str) else type(strategy).__name__
+        if not (
+            name.lower().startswith("ddp") and (isinstance(strategy, str) or name == "DDPStrategy")
+        ) and name not in ("auto", "single_device", "SingleDeviceStrategy"):
+            raise InputError(
+                f"The strategy {name} cannot be simulated; only DDP can. Use LRScheduleCheck in the run itself."
+            )
+        devices, nodes = self._devices or _count_devices(options), self._num_nodes or options.get("num_nodes", 1)
+        plugins = options.get("plugins") or []
+        plugins = [p for p in (plugins if isinstance(plugins, list) else [plugins]) if is_a(p, "CheckpointIO")]
+        loggers = options.get("logger")
+        if loggers not in (None, True, False):
+            loggers = [
+                logger if type(logger).__name__ in _LOCAL_LOGGERS else _inert_logger(package, self._scratch)
+                for logger in (loggers if isinstance(loggers, list | tuple) else [loggers])
+            ]
+        is_distributed = devices * nodes > 1 or name.lower().startswith("ddp")
+        return options | {
+            "accelerator": "cpu",
+            "devices": devices,
+            "num_nodes": nodes,
+            "strategy": self._strategy(package) if is_distributed else "auto",
+            "plugins": [*plugins, import_module(f"{package.__name__}.plugins.environments").LightningEnvironment()],
+            "precision": "32-true",
+            "logger": loggers,
+            "profiler": None,
+            "sync_batchnorm": False,
+            "num_sanity_val_steps": 0,
+        }
+
+    def _strategy(self, package: ModuleType) -> Any:
+        join = self._join
+
+        class Simulated(import_module(f"{package.__name__}.strategies").DDPStrategy):  # type: ignore[misc]
+            """Shards the data as DDP does, but launches nothing and wraps nothing."""
+
+            def _configure_launcher(self) -> None:
+                self._launcher = None
+
+            def setup_distributed(self) -> None:
+                self.set_world_ranks()
+                join(self.world_size)
+
+            def configure_ddp(self) -> None:
+                self.model = self.lightning_module
+
+            def broadcast(self, obj: Any, src: int = 0) -> Any:
+                return obj
+
+            def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+                """As if every rank had rank 0's value."""
+                return tensor * self.world_size if str(reduce_op).lower().endswith("sum") else tensor
+
+        return Simulated()
+
+    def _quieten_loggers(self, package: ModuleType, patches: Patches) -> None:
+        """At construction already, since a script may use its logger before there is a Trainer."""
+
+        def into_scratch(init: Function) -> Function:
+            def redirected(logger: Any, *args: Any, **kwargs: Any) -> None:
+                kwargs.pop("save_dir", None)
+                init(logger, self._scratch, *args[1:], **kwargs)
+
+            return redirected
+
+        loggers = import_module(f"{package.__name__}.loggers")
+        for name in _LOCAL_LOGGERS:
+            patches.wrap(getattr(loggers, name), "__init__", into_scratch)
+        for name in _TRACKERS:
+            if hasattr(loggers, name):
+                getattr(loggers, name).__new__ = staticmethod(lambda *_, **__: _inert_logger(package, self._scratch))
+
+
+def _inert_logger(package: ModuleType, scratch: str) -> Any:
+    dummy = import_module(f"{package.__name__}.loggers.logger").DummyLogger
+    return type("InertLogger", (dummy,), {"save_dir": scratch, "log_dir": scratch})()
+
+
+def _count_devices(options: dict[str, Any]) -> int:
+    devices = options.get("devices", "auto")
+    if isinstance(devices, str) and "," in devices:
+        devices = [part for part in devices.split(",") if part.strip()]
+    if isinstance(devices, list | tuple):
+        return len(devices)
+    if str(devices).isdigit():
+        return int(devices)
+    accelerator = options.get("accelerator", "auto")
+    if accelerator == "cpu" or is_a(accelerator, "CPUAccelerator"):
+        return 1
+    if torch.cuda.device_count() or (accelerator == "auto" and devices == "auto" and options.get("num_nodes", 1) == 1):
+        return max(1, torch.cuda.device_count())
+    raise InputError(f"The script has devices={devices!r}, and this machine has no GPU to count. Pass --devices N.")

@@ -1,0 +1,78 @@
+import logging
+import os
+import signal
+
+import pytest
+import torch
+
+from lightning_steptime import StepTimeWarning
+from lightning_steptime.cli import main
+from lightning_steptime.faults import Guard
+from lightning_steptime.timing import clocks
+
+from harness import CLOCK
+
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", MLFLOW_DISABLE_TELEMETRY="true")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
+torch.set_num_threads(1)
+for name in ("pytorch_lightning", "lightning", "lightning.pytorch", "lightning_fabric"):
+    logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    handler = signal.getsignal(signal.SIGINT)
+    yield
+    signal.signal(signal.SIGINT, handler)  # Lightning ignores it after a Ctrl-C
+
+
+@pytest.fixture(autouse=True)
+def hand_clock(request, monkeypatch):
+    CLOCK.ns = 0
+    if not {"gpu", "real_clock"} & set(request.keywords):
+        monkeypatch.setattr(clocks, "choose_clock", lambda device, sync: clocks.HostClock(CLOCK))
+
+
+@pytest.fixture(autouse=True)
+def faults(request, monkeypatch):
+    """The guard hides our faults from users. A test that does not ask for this fixture must have none."""
+    caught = []
+    fail = Guard.fail
+    monkeypatch.setattr(Guard, "fail", lambda guard, part, error: (caught.append(error), fail(guard, part, error)))
+    yield caught
+    if caught and "faults" not in request.function.__code__.co_varnames:
+        raise caught[0]
+
+
+@pytest.fixture
+def our_warnings(recwarn):
+    return lambda: [str(warning.message) for warning in recwarn if warning.category is StepTimeWarning]
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*words):
+        capsys.readouterr()
+        status = main([str(word) for word in words])
+        return (status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def refused(cli):
+    """Runs a command that must end with one line and exit status 2, and gives that line."""
+
+    def run(*words):
+        status, out, err = cli(*words)
+        assert (status, out, err.count("\n")) == (2, "", 1), err
+        return err
+
+    return run

@@ -1,0 +1,38 @@
+"""The base case of the LR tests: 32 batches, 4 epochs, SGD at 0.1, so 128 updates."""
+
+import importlib.util
+import sys
+from types import ModuleType
+
+import pytest
+from torch.optim.lr_scheduler import LambdaLR
+
+from lightning_steptime import LRScheduleCheck
+
+from harness import Model, loader, make_trainer
+
+
+def linear_factor(total, warmup=0):
+    return lambda step: step / warmup if step < warmup else max(0.0, (total - step) / max(1, total - warmup))
+
+
+def linear(total, warmup=0):
+    return lambda optimizer: LambdaLR(optimizer, linear_factor(total, warmup))
+
+
+def checked(model, train=None, val=None, callbacks=(), check=None, ckpt_path=None, **options):
+    """Fits a model, or a model with this scheduler, and gives the findings."""
+    check = check or LRScheduleCheck()
+    trainer = make_trainer(check, *callbacks, **{"max_epochs": 4, **options})
+    model = model if isinstance(model, Model) else Model(model)
+    trainer.fit(model, loader(32, size=8) if train is None else train, val, ckpt_path=ckpt_path)
+    return check.findings
+
+
+def timm_schedulers():
+    """The real ``timm.scheduler``, without timm's own ``__init__``, which needs torchvision."""
+    if "timm.scheduler" not in sys.modules:
+        spec = importlib.util.find_spec("timm") or pytest.skip("timm is not installed")
+        sys.modules["timm"] = package = ModuleType("timm")
+        package.__path__, package.__spec__ = spec.submodule_search_locations, spec
+    return importlib.import_module("timm.scheduler")

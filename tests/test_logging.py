@@ -1,0 +1,152 @@
+import csv
+from pathlib import Path
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from lightning_steptime import StepTimeCallback
+from lightning_steptime.trainer.loop import batch_size
+
+from harness import Manual, Model, Recording, Validated, loader, make_trainer, pl, timed
+
+
+def halving(optimizer):
+    return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+
+def test_a_point_is_the_mean_of_its_window_and_the_last_window_is_logged():
+    logger = Recording()
+    timed(
+        Model(halving, forward=lambda batches: 10 * batches, backward=5), loader(5), logger=logger, log_every_n_steps=2
+    )
+    assert logger.points["steptime/forward_ms"] == [(1, 15), (3, 35), (4, 50)]
+    assert logger.points["steptime/step_ms"] == [(1, 20), (3, 40), (4, 55)]
+    assert logger.points["steptime/step_max_ms"] == [(1, 25), (3, 45), (4, 55)]
+    assert logger.values("steptime/samples_per_s") == pytest.approx([100, 50, 2 / 0.055])
+    assert logger.points["lr/CostlySGD"] == [(1, 0.05), (3, 0.0125), (4, 0.00625)]
+    assert "steptime/comm_ms" not in logger.points
+
+
+def test_epoch_totals():
+    logger = Recording()
+    timed(Validated(forward=10, validation=30), loader(3, ms=4), loader(1), logger=logger, max_epochs=2)
+    assert logger.points["steptime/epoch/forward_s"] == [(2, 0.03), (5, 0.03)]
+    assert logger.points["steptime/epoch/validation_s"] == [(2, 0.03), (5, 0.03)]
+    assert logger.points["steptime/epoch/loader_start_s"] == [(2, 0.004), (5, 0.004)]
+
+
+def test_our_interval_overrides_the_trainers():
+    logger = Recording()
+    timed(Model(), timer=StepTimeCallback(log_every_n_steps=1), logger=logger, log_every_n_steps=50)
+    assert logger.steps("steptime/step_ms") == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_the_lr_is_the_one_that_a_manual_update_used(raw):
+    logger = Recording()
+    timed(Manual(raw, scheduler=halving, step_scheduler=True), loader(3), logger=logger, log_every_n_steps=1)
+    assert logger.points["lr/CostlySGD"] == [(0, 0.1), (1, 0.05), (2, 0.025)]
+
+
+def test_an_lr_set_just_before_the_update():
+    class Warming(Model):
+        def on_before_optimizer_step(self, optimizer):
+            optimizer.param_groups[0]["lr"] = self.batches / 100
+
+    logger = Recording()
+    timed(Warming(), loader(2), logger=logger, log_every_n_steps=1)
+    assert logger.values("lr/CostlySGD") == [0.01, 0.02]
+
+
+def test_every_optimizer_and_group_has_a_key():
+    class Several(Manual):
+        def configure_optimizers(self):
+            groups = [{"params": [self.layer.weight], "name": "body"}, {"params": [self.layer.bias], "lr": 0.2}]
+            return [torch.optim.SGD(groups, 0.1), torch.optim.SGD(self.parameters(), torch.tensor(0.5))]
+
+        def training_step(self, batch, batch_idx):
+            for optimizer in self.optimizers():
+                optimizer.step()
+
+    logger = Recording()
+    timed(Several(), logger=logger)
+    lrs = {key: points for key, points in logger.points.items() if key.startswith("lr/")}
+    assert lrs == {"lr/SGD/body": [(3, 0.1)], "lr/SGD/pg2": [(3, 0.2)], "lr/SGD-1": [(3, 0.5)]}
+
+
+@pytest.mark.parametrize(
+    ("batch", "size"),
+    [
+        ({"ids": ["a", "b"], "x": (torch.ones(3, 2), torch.ones(5))}, 3),
+        (torch.tensor(1.0), 1),
+        (["only", "text"], None),
+        ([iter([torch.ones(2)])], None),
+    ],
+)
+def test_batch_size(batch, size):
+    assert batch_size(batch) == size
+
+
+@pytest.mark.parametrize("options", [{"logger": False}, {"barebones": True}])
+def test_no_logger_means_a_report_and_no_file(options, tmp_path):
+    assert timed(Model(forward=10), **options).seconds["forward"] == pytest.approx(0.04)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_progress_bar_figure_is_opt_in():
+    for wanted, shown in ((True, {"step_ms": 10}), (False, {})):
+        trainer = make_trainer(StepTimeCallback(progress_bar=wanted), enable_progress_bar=True)
+        trainer.fit(Model(forward=10), loader())
+        assert trainer.progress_bar_metrics == shown
+
+
+def tensorboard():
+    logger = pl.loggers.TensorBoardLogger("logs")
+    return logger, lambda key: [(e.step, e.value) for e in EventAccumulator(logger.log_dir).Reload().Scalars(key)]
+
+
+def csv_file():
+    logger = pl.loggers.CSVLogger("logs")
+
+    def read(key):
+        rows = csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines())
+        return [(int(row["step"]), float(row[key])) for row in rows if row[key]]
+
+    return logger, read
+
+
+def mlflow():
+    pytest.importorskip("mlflow")
+    logger = pl.loggers.MLFlowLogger(tracking_uri=f"file:{Path('mlruns').resolve()}")
+    return logger, lambda key: [(m.step, m.value) for m in logger.experiment.get_metric_history(logger.run_id, key)]
+
+
+def weights_and_biases():
+    wandb = pytest.importorskip("wandb")
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    def read(key):
+        wandb.finish()
+        data, position, points = next(Path().glob("wandb/offline-run-*/*.wandb")).read_bytes(), 7, []
+        while position < len(data):  # a 7-byte file header, then a checksum, a length and a type before each record
+            length, is_whole = int.from_bytes(data[position + 4 : position + 6], "little"), data[position + 6] == 1
+            position += 7 + length
+            items = Record.FromString(data[position - length : position]).history.item if is_whole else []
+            row = {item.key or item.nested_key[0]: item.value_json for item in items}
+            if key in row:
+                points.append((int(row["trainer/global_step"]), float(row[key])))
+        return points
+
+    return pl.loggers.WandbLogger(offline=True), read
+
+
+@pytest.mark.parametrize("make", [tensorboard, csv_file, mlflow, weights_and_biases])
+def test_real_loggers_hold_what_was_logged(make, monkeypatch):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    (logger, read), second = make(), Recording()
+    options = {"logger": [logger, second], "log_every_n_steps": 2, "accumulate_grad_batches": 2}
+    timed(Model(halving, forward=8, optimizer=4), loader(6), **options)
+    assert read("steptime/step_ms") == second.points["steptime/step_ms"] == [(1, 20), (2, 20)]
+    assert read("lr/CostlySGD") == [(1, pytest.approx(0.05)), (2, pytest.approx(0.025))]
+    assert read("steptime/epoch/forward_s") == [(2, pytest.approx(0.048))]

@@ -1,0 +1,345 @@
+import math
+
+import pytest
+import torch
+from torch.optim import lr_scheduler as schedulers
+
+from lightning_steptime import LRScheduleCheck, LRScheduleError, StepTimeCallback
+
+from harness import Manual, Model, Recording, Validated, codes, lightning, loader, make_trainer, only, pl, timed
+from schedules import checked, linear, linear_factor, timm_schedulers
+
+
+def by(factor):
+    return lambda optimizer: schedulers.LambdaLR(optimizer, factor)
+
+
+def cosine(steps, **options):
+    return lambda optimizer: schedulers.CosineAnnealingLR(optimizer, steps, **options)
+
+
+def warm_cosine(steps):
+    return lambda o: schedulers.SequentialLR(o, [schedulers.LinearLR(o, 0.1, total_iters=8), cosine(steps - 8)(o)], [8])
+
+
+def one_cycle(steps):
+    return lambda optimizer: schedulers.OneCycleLR(optimizer, 0.1, steps)
+
+
+def wave(steps, floor=0.0, clamp=True):
+    return by(lambda s: floor + (1 - floor) * (1 + math.cos(math.pi * (min(s, steps) if clamp else s) / steps)) / 2)
+
+
+WRONG = {
+    "bare": (Model(linear(128, 12), "epoch"), {}, "lr-never-finishes", ["interval"]),
+    "epochs per step": (cosine(4), {}, "lr-ends-early", ["interval"]),
+    "accumulation": (linear(128), {"accumulate_grad_batches": 4}, "lr-never-finishes", ["accumulation"]),
+    "accumulation twice": (linear(32, 3), {"accumulate_grad_batches": 2}, "lr-ends-early", ["accumulation"]),
+    "samples": (warm_cosine(1024), {}, "lr-never-finishes", ["batch_size"]),
+    "two slips": (linear(1024), {"accumulate_grad_batches": 2}, "lr-never-finishes", ["accumulation", "batch_size"]),
+    "no usual slip": (linear(75, 5), {}, "lr-ends-early", []),
+    "own cosine": (wave(75, clamp=False), {}, "lr-ends-early", []),
+    "own cosine with a floor": (wave(16, floor=0.1), {}, "lr-ends-early", ["batch_size"]),
+    "negative": (by(lambda step: 1 - step / 100), {}, "lr-ends-early", []),
+    "only warm-up": (by(lambda step: min(1, step / 1000)), {}, "lr-never-finishes", []),
+    "max_steps": (linear(128), {"max_steps": 50}, "lr-never-finishes", []),
+    "warm-up by epoch": (Model(linear(4, 1), "epoch"), {}, "lr-stuck-at-zero", ["interval"]),
+    "frequency": (Model(linear(128), frequency=2), {}, "lr-never-finishes", ["interval"]),
+}
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_a_wrong_schedule_is_named_once(name, our_warnings):
+    model, options, code, causes = WRONG[name]
+    finding = only(checked(model, **options))
+    assert (finding.code, finding.evidence["causes"]) == (code, causes)
+    assert len(our_warnings()) == 1
+
+
+LEGITIMATE = {
+    "none": None,
+    "linear": linear(128, 12),
+    "a little long": linear(135, 12),
+    "a little short": linear(122, 12),
+    "warm cosine": warm_cosine(128),
+    "one cycle": one_cycle(128),
+    "restarts": lambda o: schedulers.CosineAnnealingWarmRestarts(o, 16),
+    "own restarts": by(lambda step: (1 + math.cos(math.pi * (step % 32) / 32)) / 2),
+    "cyclic": lambda o: schedulers.CyclicLR(o, 0.01, 0.1, cycle_momentum=False),
+    "own triangle": by(lambda step: 1 - abs(step % 32 - 16) / 16),
+    "warm-up, flat, decay": by(lambda step: max(0, min(step / 10, 1, (128 - step) / 20))),
+    "flat after warm-up": lambda o: schedulers.LinearLR(o, 0.1, total_iters=16),
+    "far milestones": lambda o: schedulers.MultiStepLR(o, [1000, 2000]),
+    "near milestones": lambda o: schedulers.MultiStepLR(o, [16, 32]),
+    "step decay": lambda o: schedulers.StepLR(o, 30),
+    "exponential": lambda o: schedulers.ExponentialLR(o, 0.99),
+    "exponential to a floor": by(lambda step: max(0.001, 0.9**step)),
+    "inverse root": by(lambda step: min((step + 1) / 10, math.sqrt(10 / (step + 1)))),
+    "constant": by(lambda step: 1.0),
+    "by epoch": Model(cosine(4), "epoch"),
+    "by epoch, one less": Model(cosine(3), "epoch"),
+    "decay by epoch": Model(lambda o: schedulers.StepLR(o, 1), "epoch"),
+}
+
+
+@pytest.mark.parametrize("name", LEGITIMATE)
+def test_a_legitimate_schedule_gets_no_warning_and_is_checked(name, our_warnings):
+    findings = checked(LEGITIMATE[name])
+    assert codes(findings) == our_warnings() == []
+    assert "lr-not-checked" not in [finding.code for finding in findings]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"fast_dev_run": 3},
+        {"max_epochs": 1000, "max_time": {"seconds": 0}},
+        {"max_epochs": 1000, "callbacks": [pl.callbacks.EarlyStopping("val", patience=1)]},
+        {"callbacks": [pl.callbacks.StochasticWeightAveraging(0.01, 2)]},
+    ],
+)
+def test_runs_that_end_otherwise_get_no_warning(options):
+    assert codes(checked(Validated(linear(128, 12)), val=loader(1), **options)) == []
+
+
+def test_an_open_ended_run_is_warned_once_it_outlives_its_schedule():
+    stopping = pl.callbacks.EarlyStopping("val", patience=2)
+    finding = only(checked(Validated(linear(40)), val=loader(1), callbacks=[stopping], max_epochs=1000))
+    assert finding.code == "lr-ends-early"
+
+
+def test_the_lr_finder_is_no_part_of_the_run():
+    model, check = Model(linear(128, 12)), LRScheduleCheck()
+    model.lr = 0.1
+    trainer = make_trainer(check, max_epochs=4)
+    lightning("tuner").Tuner(trainer).lr_find(model, loader(32), num_training=20)
+    trainer.fit(model, loader(32))
+    assert check.findings == []
+    assert checked(model, callbacks=[pl.callbacks.LearningRateFinder(num_training_steps=20)]) == []
+
+
+def test_the_message():
+    finding = only(checked(linear(32, 4), accumulate_grad_batches=2))
+    assert finding.message == (
+        "The schedule ends at update 32 of 64, so half the run is at LR 0. The ratio 2.0 is the gradient accumulation."
+    )
+
+
+def test_a_crash_in_the_last_epoch_stops_the_run_before_its_first_update():
+    model, check = Model(one_cycle(4 * (32 // 3))), LRScheduleCheck(on_error="raise")
+    with pytest.raises(LRScheduleError, match="crashes after update 41 of 44, in epoch 3"):
+        checked(model, check=check, accumulate_grad_batches=3)
+    assert model.batches == 0
+    assert (check.findings[0].severity, check.findings[0].evidence["causes"]) == ("error", ["rounding"])
+    with pytest.raises(ValueError, match="Tried to step"):
+        checked(model, accumulate_grad_batches=3)
+
+
+@pytest.mark.parametrize("warmup", [0, 12])
+def test_a_stream_with_an_estimate_of_minus_one(warmup):
+    finding = only(checked(linear(-1, warmup), loader(32, sized=False)))
+    assert (finding.code, finding.evidence["causes"]) == ("lr-stuck-at-zero", ["unknown_length"])
+
+
+def test_a_stream_is_judged_after_its_first_epoch():
+    assert checked(linear(128), loader(32, sized=False)) == []
+    assert codes(checked(linear(512), loader(32, sized=False))) == ["lr-never-finishes"]
+    assert [f.code for f in checked(linear(128), loader(32, sized=False), max_epochs=1)] == ["lr-not-checked"]
+
+
+def test_an_lr_of_zero_without_a_scheduler():
+    class Idle(Model):
+        def make_optimizer(self):
+            return torch.optim.SGD(self.parameters(), 0.0)
+
+    assert codes(checked(Idle())) == ["lr-stuck-at-zero"]
+
+
+def test_a_scheduler_that_is_also_stepped_by_hand():
+    class Twice(Model):
+        def training_step(self, batch, batch_idx):
+            self.lr_schedulers().step()
+            return super().training_step(batch, batch_idx)
+
+    logger = Recording()
+    finding = only(checked(Twice(linear(128)), logger=logger, log_every_n_steps=65))
+    assert (finding.code, finding.evidence["speed"]) == ("lr-extra-steps", 2)
+    assert logger.points["lr_expected/CostlySGD"][0] == (64, pytest.approx(0.05))
+
+
+@pytest.mark.parametrize(("skipped", "expected"), [(range(5, 8), []), (range(999), ["lr-not-stepped"])])
+def test_an_override_that_skips_the_scheduler(skipped, expected):
+    class Skipping(Model):
+        def lr_scheduler_step(self, scheduler, metric):
+            if self.batches not in skipped:
+                scheduler.step()
+
+    assert codes(checked(Skipping(linear(128)))) == expected
+
+
+def test_an_lr_that_something_else_sets():
+    class Meddling(Model):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 2:
+                self.optimizers().param_groups[0]["lr"] = 0.5
+
+    finding = only(checked(Meddling(cosine(128))))
+    assert (finding.code, finding.evidence["update"], finding.evidence["lr"]) == ("lr-mismatch", 64, 0.5)
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_expect(manual):
+    def run(schedule):
+        model = Manual(scheduler=schedule, step_scheduler=True) if manual else schedule
+        check = LRScheduleCheck(expect=lambda update: 0.1 * linear_factor(128, 12)(update), ignore=["lr-ends-early"])
+        return checked(model, check=check)
+
+    assert run(linear(128, 12)) == []
+    finding = only(run(linear(64, 6)))
+    assert (finding.code, finding.evidence["speed"]) == ("lr-mismatch", 2)
+    assert "speed" not in only(run(cosine(128))).evidence
+
+
+def test_expected_lrs_share_the_live_ones_points():
+    logger, timer = Recording(), StepTimeCallback(log_every_n_steps=7)
+    model = Model(linear(20))
+    report = timed(model, loader(20), None, [LRScheduleCheck()], timer, logger=logger, accumulate_grad_batches=2)
+    assert logger.steps("lr_expected/CostlySGD") == [6, 9]
+    assert logger.points["lr_expected/CostlySGD"] == logger.points["lr/CostlySGD"]
+    assert codes(report.findings) == ["lr-never-finishes"]
+
+
+class ByHand(Manual):
+    def __init__(self, scheduler, every=1, times=1, **options):
+        super().__init__(scheduler=scheduler, interval="epoch", **options)
+        self.every, self.times = every, times
+
+    def training_step(self, batch, batch_idx):
+        super().training_step(batch, batch_idx)
+        for _ in range(self.times * (self.every != "epoch" and (batch_idx + 1) % self.every == 0)):
+            self.lr_schedulers().step()
+
+    def on_train_epoch_end(self):
+        if self.every == "epoch":
+            self.lr_schedulers().step()
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        (ByHand(linear(128)), []),
+        (ByHand(linear(128), raw_optimizer=True), []),
+        (ByHand(linear(32), every=4), []),
+        (ByHand(linear(24), every=5), []),
+        (ByHand(cosine(4), every="epoch"), []),
+        (ByHand(linear(128), times=0), ["lr-not-stepped"]),
+        (ByHand(linear(128), times=2), ["lr-extra-steps"]),
+        (ByHand(linear(64)), ["lr-ends-early"]),
+        (ByHand(linear(128), every=4), ["lr-never-finishes"]),
+        (ByHand(linear(128), every="epoch"), ["lr-never-finishes"]),
+    ],
+)
+def test_manual_optimization_is_learnt_and_then_judged(model, expected):
+    assert [finding.code for finding in checked(model)] == expected
+
+
+def test_max_steps_counts_both_optimizers():
+    class Adversarial(Manual):
+        def configure_optimizers(self):
+            optimizers = [torch.optim.SGD([parameter], 0.1) for parameter in self.parameters()]
+            return optimizers, [linear(100)(optimizers[0])]
+
+        def training_step(self, batch, batch_idx):
+            for optimizer in self.optimizers():
+                optimizer.step()
+            self.lr_schedulers().step()
+
+    finding = only(checked(Adversarial(), max_steps=100))
+    assert (finding.code, finding.evidence["causes"]) == ("lr-never-finishes", ["optimizers"])
+
+
+def resumed(first, second, epochs=8, batches=32, **options):
+    trainer = make_trainer(max_epochs=4)
+    trainer.fit(first, loader(32))
+    trainer.save_checkpoint("saved.ckpt")
+    return checked(second, loader(batches), max_epochs=epochs, ckpt_path="saved.ckpt", **options)
+
+
+def test_resuming():
+    class Faster(Model):
+        def make_optimizer(self):
+            return torch.optim.SGD(self.parameters(), 0.5)
+
+    assert resumed(Model(cosine(256)), Model(cosine(256))) == []
+    assert resumed(Model(linear(256, 9)), Model(linear(256, 9))) == []
+    assert resumed(Model(), Model()) == []
+    for findings in (
+        resumed(Model(cosine(4), "epoch"), Model(cosine(8), "epoch")),
+        resumed(Model(linear(128)), Model(linear(256))),
+        resumed(Model(linear(256)), Model(linear(128)), batches=16),
+        resumed(Model(), Faster()),
+        resumed(Model(cosine(256)), Faster(cosine(256))),
+    ):
+        assert codes(findings) == ["lr-resume-changed"]
+        assert "resume" in findings[0].evidence["causes"]
+
+
+class Growing(Model):
+    def make_optimizer(self):
+        return torch.optim.SGD([self.layer.weight], 0.1)
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.trainer.optimizers[0].add_param_group({"params": [self.layer.bias]})
+
+
+def test_a_group_added_later():
+    assert checked(Growing(lambda optimizer: schedulers.ExponentialLR(optimizer, 0.99))) == []
+    with pytest.raises(LRScheduleError, match="lr-unscheduled-group"):
+        checked(Growing(linear(128)), check=LRScheduleCheck(on_error="raise"))
+
+
+def test_what_cannot_be_replayed_is_never_a_silent_pass(capsys):
+    model = Model()
+    model.make_scheduler = by(lambda step: min(1, model.global_step / 10))
+    assert [(finding.code, finding.severity) for finding in checked(model)] == [("lr-not-checked", "note")]
+    assert "global_step" in capsys.readouterr().err
+
+
+def test_two_schedulers_on_one_optimizer():
+    class Both(Model):
+        def configure_optimizers(self):
+            optimizer = self.make_optimizer()
+            warmup = {"scheduler": schedulers.LinearLR(optimizer, 0.1, total_iters=10), "interval": "step"}
+            return [optimizer], [schedulers.ExponentialLR(optimizer, 0.5), warmup]
+
+    logger = Recording()
+    assert codes(checked(Both(), logger=logger)) == []
+    assert logger.values("lr_expected/CostlySGD")[-1] == pytest.approx(0.0125)
+
+
+@pytest.mark.parametrize(("length", "expected"), [(128, []), (64, ["lr-ends-early"]), (512, ["lr-never-finishes"])])
+def test_timm_by_update(length, expected):
+    class Timm(Model):
+        def lr_scheduler_step(self, scheduler, metric):
+            scheduler.step_update(self.global_step)
+
+    model = Timm(
+        lambda optimizer: timm_schedulers().CosineLRScheduler(optimizer, length, warmup_t=5, t_in_epochs=False)
+    )
+    assert [finding.code for finding in checked(model)] == expected
+
+
+@pytest.mark.parametrize(("in_epochs", "expected"), [(True, []), (False, ["lr-not-stepped"])])
+def test_timm_by_epoch(in_epochs, expected):
+    class Timm(Model):
+        def lr_scheduler_step(self, scheduler, metric):
+            scheduler.step(epoch=self.current_epoch)
+
+    length = 4 if in_epochs else 128
+    model = Timm(lambda o: timm_schedulers().CosineLRScheduler(o, length, t_in_epochs=in_epochs), "epoch")
+    assert codes(checked(model)) == expected
+
+
+def test_ignore():
+    assert checked(linear(75), check=LRScheduleCheck(ignore=["lr-ends-early"], on_error="raise")) == []
