@@ -41,7 +41,7 @@ WRONG = {
     "own cosine": (wave(75, clamp=False), {}, "lr-ends-early", []),
     "own cosine with a floor": (wave(16, floor=0.1), {}, "lr-ends-early", ["batch_size"]),
     "negative": (by(lambda step: 1 - step / 100), {}, "lr-ends-early", []),
-    "only warm-up": (by(lambda step: min(1, step / 1000)), {}, "lr-never-finishes", []),
+    "only warm-up": (by(lambda step: min(1, step / 700)), {}, "lr-never-finishes", []),
     "max_steps": (linear(128), {"max_steps": 50}, "lr-never-finishes", []),
     "warm-up by epoch": (Model(linear(4, 1), "epoch"), {}, "lr-stuck-at-zero", ["interval"]),
     "frequency": (Model(linear(128), frequency=2), {}, "lr-never-finishes", ["interval"]),
@@ -127,7 +127,7 @@ def test_the_message():
 
 def test_a_crash_in_the_last_epoch_stops_the_run_before_its_first_update():
     model, check = Model(one_cycle(4 * (32 // 3))), LRScheduleCheck(on_error="raise")
-    with pytest.raises(LRScheduleError, match="crashes after update 41 of 44, in epoch 3"):
+    with pytest.raises(LRScheduleError, match=r"crashes after\s+update 41 of 44, in epoch 3"):
         checked(model, check=check, accumulate_grad_batches=3)
     assert model.batches == 0
     assert (check.findings[0].severity, check.findings[0].evidence["causes"]) == ("error", ["rounding"])

@@ -112,8 +112,12 @@ def test_a_long_run_is_not_stepped_through():
 def test_a_stateful_later_stage_is_stepped_through():
     optimizer = two_groups()
     stages = [schedulers.ConstantLR(optimizer, 1.0, 3000), schedulers.MultiplicativeLR(optimizer, lambda s: 0.5)]
+    scheduler = schedulers.SequentialLR(optimizer, stages, [3000])
     with undisturbed():
-        assert Curve(schedulers.SequentialLR(optimizer, stages, [3000]), 0, 4000).at(3002)[0] == pytest.approx(0.025)
+        foreseen = Curve(scheduler, 0, 4000).at(3005)
+    for _ in range(3005):
+        scheduler.step()
+    assert foreseen == lrs(optimizer)
 
 
 class Holder:

@@ -37,10 +37,12 @@ _FIXES_IF_LONG = {
 def explain(schedule: float, run: float, plan: Plan, cadence: Cadence) -> list[str]:
     """The causes whose arithmetic turns the run's scheduler steps into the schedule's length."""
     small, large = sorted((schedule, run))
-    rounding = min(plan.epochs, small / 10)  # up to a step is lost or gained in each epoch
+    epochs = max(1, plan.epochs)
 
     def fits(factor: float) -> bool:
-        return abs(small * factor - large) <= max(0.01 * large, factor * rounding)
+        exact = large / factor
+        rounded = [parts * rounding(exact / parts) for parts in (1, epochs) for rounding in (math.floor, math.ceil)]
+        return abs(small - exact) <= 0.01 * exact or (small in rounded and abs(small - exact) <= 0.15 * exact)
 
     factors = [(cause, factor) for cause, factor in _factors(plan, cadence, schedule > run) if factor > 1.05]
     for count in (1, 2, 3):

@@ -78,8 +78,8 @@ def foresee(forecast: Forecast) -> Finding | None:
     ]
     found = [crash(forecast)]
     found += [_ends_early(forecast, horizon) or _never_finishes(forecast, horizon) for horizon in horizons if horizon]
-    if not any(horizon and horizon.position <= forecast.end for horizon in horizons):
-        found.append(_stuck_at_zero(forecast))
+    ends = [horizon.position for horizon in horizons if horizon and horizon.then != "has only warmed up"]
+    found.append(_stuck_at_zero(forecast, min(ends, default=forecast.end + 1)))
     findings = [finding for finding in found if finding]
     return next((finding for finding in findings if finding.serious), findings[0] if findings else None)
 
@@ -139,9 +139,11 @@ def _never_finishes(forecast: Forecast, horizon: Horizon) -> Finding | None:
     return replace(finding, severity="note") if is_minor else finding
 
 
-def _stuck_at_zero(forecast: Forecast) -> Finding | None:
+def _stuck_at_zero(forecast: Forecast, schedule_end: int) -> Finding | None:
+    """Before the schedule's end, that is: what comes after has a rule of its own."""
     updates = np.unique(np.linspace(forecast.plan.updates_done, forecast.updates - 1, 500).astype(int)).tolist()
-    share = float(np.mean([not any(forecast.curve.at(forecast.position_at(update)) or (1,)) for update in updates]))
+    positions = map(forecast.position_at, updates)
+    share = float(np.mean([at < schedule_end and not any(forecast.curve.at(at) or (1,)) for at in positions]))
     count = round(share * forecast.plan.updates)
     if share < WASTED_SHARE or count < min(MIN_ZERO_UPDATES, max(2, forecast.plan.updates)):
         return None
@@ -209,7 +211,7 @@ def _is_explained(finding: Finding) -> bool:
 def _unless_stopped_first(forecast: Forecast, finding: Finding) -> Finding:
     """Under early stopping or a time limit, max_epochs is often just a large number."""
     is_close = finding.evidence["scheduler_steps"] < 1.1 * finding.evidence["schedule_steps"]
-    if not forecast.plan.may_stop_early or is_close or finding.evidence["causes"]:
+    if not forecast.plan.may_stop_early or is_close or len(finding.evidence["causes"]) == 1:
         return finding
     message = f"{finding.message} That holds only if nothing stops the run before."
     return replace(finding, severity="note", message=message, evidence={**finding.evidence, "if_reached": True})

@@ -18,7 +18,7 @@ from lightning_steptime.record.ledger import ENTER, LEAVE, Span
 from lightning_steptime.record.timeline import Timeline
 from lightning_steptime.trainer.patches import Function, Patches
 from lightning_steptime.trainer.probes import COMM
-from lightning_steptime.trainer.updates import untraced
+from lightning_steptime.trainer.updates import passed_through, untraced
 
 _BACKWARD, _OPTIMIZER, _CLOSURE = Span("backward"), Span("optimizer"), Span("forward")
 _INNER_LOADER = Span("data", "inner_loader")
@@ -68,41 +68,58 @@ class TorchProbes:
         timeline = self._timeline
         wrapped = False  # while a step goes through the strategy, torch's hooks have nothing to add
 
+        @untraced
+        def mark(what: int, span: Span) -> None:
+            if get_ident() == timeline.thread:
+                timeline.mark((what, span))
+
+        @passed_through
+        def run_closure(closure: Function, *args: Any, **kwargs: Any) -> Any:
+            mark(ENTER, _CLOSURE)
+            try:
+                return closure(*args, **kwargs)
+            finally:
+                mark(LEAVE, _CLOSURE)
+
+        @untraced
         def as_forward(closure: Any) -> Any:
             if not callable(closure) or getattr(closure, "__name__", "") == "do_nothing_closure":
                 return closure
-            return timeline.spanned(_CLOSURE, closure)
+            return partial(run_closure, closure)
 
         def through_strategy(original: Function) -> Function:
-            timed = timeline.spanned(_OPTIMIZER, original)
-
+            @passed_through
             def optimizer_step(optimizer: Any, closure: Any, *args: Any, **kwargs: Any) -> Any:
                 nonlocal wrapped
                 wrapped = True
+                mark(ENTER, _OPTIMIZER)
                 try:
-                    return timed(optimizer, as_forward(closure), *args, **kwargs)
+                    return original(optimizer, as_forward(closure), *args, **kwargs)
                 finally:
+                    mark(LEAVE, _OPTIMIZER)
                     wrapped = False
 
-            return untraced(optimizer_step)
+            return optimizer_step
 
+        @untraced
         def before(optimizer: Any, args: Any, kwargs: Any) -> Any:
-            if wrapped or get_ident() != timeline.thread:
+            if wrapped:
                 return None
-            timeline.mark((ENTER, _OPTIMIZER))
+            mark(ENTER, _OPTIMIZER)
             if "closure" in kwargs:
                 return args, {**kwargs, "closure": as_forward(kwargs["closure"])}
             if len(args) > 1 and isinstance(args[1], FunctionType | MethodType | partial):
                 return (args[0], as_forward(args[1]), *args[2:]), kwargs
             return None
 
+        @untraced
         def after(optimizer: Any, args: Any, kwargs: Any) -> None:
-            if not wrapped and get_ident() == timeline.thread:
-                timeline.mark((LEAVE, _OPTIMIZER))
+            if not wrapped:
+                mark(LEAVE, _OPTIMIZER)
 
         self._patches.wrap(strategy, "optimizer_step", through_strategy)
-        self._patches.callback(register_optimizer_step_pre_hook(untraced(before)).remove)
-        self._patches.callback(register_optimizer_step_post_hook(untraced(after)).remove)
+        self._patches.callback(register_optimizer_step_pre_hook(before).remove)
+        self._patches.callback(register_optimizer_step_post_hook(after).remove)
 
     def manual_clipping(self) -> None:
         for name in ("clip_grad_norm_", "clip_grad_value_"):
@@ -124,7 +141,9 @@ class TorchProbes:
 
             return lambda *args: in_step(*args) if timeline.in_training_step else original(*args)
 
-        self._patches.wrap(dataloader.DataLoader, "__iter__", partial(timing, starts=True))
+        for kind in _with_subclasses(dataloader.DataLoader):
+            if "__iter__" in vars(kind):
+                self._patches.wrap(kind, "__iter__", partial(timing, starts=True))
         self._patches.wrap(dataloader._BaseDataLoaderIter, "__next__", timing)
         self._patches.wrap(dataloader._MultiProcessingDataLoaderIter, "_shutdown_workers", timing)
 
@@ -133,10 +152,16 @@ class TorchProbes:
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
             if package in ("pytorch_lightning", "lightning"):
                 return  # Lightning's own, as when it cycles the shorter of two loaders
+            if frame.f_code.co_name == "__iter__" and isinstance(frame.f_locals.get("self"), dataloader.DataLoader):
+                return  # a subclass that calls its parent, and was counted itself
             if package not in ("torch", "lightning_steptime", "tqdm"):
                 self.loader_starts[f"{frame.f_code.co_filename}:{line}"] += 1
                 self.loader_started = True
                 return
+
+
+def _with_subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(_with_subclasses, kind.__subclasses__()))
 
 
 def _unless_compiled(original: Function, timed: Function) -> Function:

@@ -11,19 +11,19 @@ def run_shape(trainer: Trainer, batch: int, batches_seen: int | None) -> dict[st
     """The fields of a ``Plan``. ``batches_seen`` is the length of the last whole epoch, if one has run."""
     loaders, swa = train_loaders(trainer), _callback(trainer, "StochasticWeightAveraging")
     max_epochs = trainer.max_epochs if swa is None else swa._max_epochs  # SWA adds an epoch without updates
-    schedule = _callback(trainer, "GradientAccumulationScheduler")
     timer = _callback(trainer, "Timer")
     sampler = getattr(loaders[0], "batch_sampler", None) if loaders else None
     size = getattr(sampler, "batch_size", None)
+    length = _batches_per_epoch(trainer, batches_seen)
+    # Resumed at an epoch's end under max_steps, Lightning runs one more batch of it, and counts that as an epoch.
+    lost_epochs = trainer.fit_loop.epoch_progress.current.processed - trainer.current_epoch
     return {
-        "batches_per_epoch": _batches_per_epoch(trainer, batches_seen),
-        "max_epochs": None if max_epochs in (None, -1) else max_epochs,
+        "batches_per_epoch": length,
+        "max_epochs": None if max_epochs is None or max_epochs < 0 else max_epochs - lost_epochs,
         "max_steps": None if trainer.max_steps == -1 else trainer.max_steps,
-        "accumulation": tuple(sorted(schedule.scheduling.items()))
-        if schedule
-        else ((0, trainer.accumulate_grad_batches),),
+        "accumulation": _accumulation(trainer),
         "epoch": trainer.current_epoch,
-        "batch": batch,
+        "batch": min(batch, length - 1) if length else batch,
         "updates_done": trainer.global_step,  # right under automatic optimization; else the caller converts it
         "world_size": trainer.world_size,
         "replicas": replicas(trainer),
@@ -35,10 +35,20 @@ def run_shape(trainer: Trainer, batch: int, batches_seen: int | None) -> dict[st
     }
 
 
+def _accumulation(trainer: Trainer) -> tuple[tuple[int, int], ...]:
+    schedule = _callback(trainer, "GradientAccumulationScheduler")
+    if schedule is None:
+        return ((0, trainer.accumulate_grad_batches),)
+    changes, epoch = dict(schedule.scheduling), trainer.current_epoch
+    if is_resumed(trainer):  # an epoch that is resumed in its middle skips the hook that applies the schedule
+        changes |= {epoch: trainer.accumulate_grad_batches, epoch + 1: schedule.get_accumulate_grad_batches(epoch + 1)}
+    return tuple(sorted(changes.items()))
+
+
 def _batches_per_epoch(trainer: Trainer, batches_seen: int | None) -> int | None:
     # After the sampler was injected and the limits applied: one rank's share, whoever sharded it.
     stated = trainer.num_training_batches
-    if batches_seen and not trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
+    if batches_seen and batches_seen < stated and not trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
         return batches_seen  # a stream may be shorter than it says, or than its limit
     return None if math.isinf(stated) else int(stated)
 

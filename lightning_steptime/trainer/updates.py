@@ -17,6 +17,11 @@ def untraced(function: Function) -> Function:
     return torch.compiler.disable(function)  # type: ignore[no-any-return]
 
 
+def passed_through(function: Function) -> Function:
+    """The same for a wrapper, except that the compiler still takes up what it calls."""
+    return torch.compiler.disable(function, recursive=False)  # type: ignore[no-any-return]
+
+
 def watch_updates(trainer: Trainer, patches: Patches, on_update: Callable[[Any], None]) -> None:
     """Calls ``on_update(optimizer)`` after each update of one of the Trainer's optimizers, before any scheduler."""
     thread = get_ident()
@@ -44,7 +49,7 @@ def watch_updates(trainer: Trainer, patches: Patches, on_update: Callable[[Any],
             reported(optimizer)
             return result
 
-        return watched
+        return passed_through(watched) if may_step_raw else watched
 
     # A subclass that calls its parent's step fires each hook twice; only the innermost pair is an update.
     def before_raw_step(optimizer: Any, args: Any, kwargs: Any) -> None:

@@ -1,0 +1,156 @@
+"""Each rule fires on its fault, and stays silent on the near misses."""
+
+import math
+import random
+
+import pytest
+
+from harness import codes, only
+from records import findings_of, findings_of_ranks, made_up_rows
+
+
+def every(period, **ms):
+    return lambda step: ms if step % period == period - 1 else {}
+
+
+def always(columns):
+    return lambda step: columns
+
+
+def paused(cause, bucket, period, ms):
+    return every(period, **{bucket: ms, cause: ms, f"paused/{bucket}": ms})
+
+
+FAULTS = {
+    "slow loader": ({"extra": always({"data": 10})}, "input-bound", 4.2),
+    "every fourth step waits": ({"extra": every(4, data=60)}, "input-bound", 6.2),
+    "every sixteenth waits long": ({"extra": every(16, data=400)}, "input-bound", 10.2),
+    "workers restart": ({"between": every(100, loader_start=2000)}, "loader-startup", 8),
+    "checkpoints": ({"between": every(10, checkpoint=200)}, "slow-checkpoint", 8),
+    "logger": ({"extra": every(50, logging=500)}, "slow-logging", 4),
+    "callback": ({"extra": always({"callbacks": 20, "hook/Plots.on_train_batch_end": 20})}, "slow-callback", 8),
+    "collector": ({"extra": paused("gc", "data", 40, 500)}, "gc-pauses", 5),
+    "compiler": ({"extra": paused("compile", "forward", 20, 900)}, "recompiles", 18),
+    "stall": ({"extra": every(150, forward=2000)}, "stall", 4),
+    "ramp": ({"extra": lambda step: {"optimizer": step / 400 * 30}}, "drift", 5.5),
+    "jump": ({"extra": lambda step: {"backward": 20 * (step >= 250)}}, "drift", 3),
+    "slowing loader": ({"extra": lambda step: {"data": 40 * (step >= 200)}}, "drift", 8),
+    "validation": ({"between": every(100, validation=3000)}, "slow-validation", 12),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_one_cause_gives_one_warning_with_its_cost(name):
+    rows, code, seconds = FAULTS[name]
+    finding = only(findings_of(made_up_rows(**rows)))
+    assert (finding.code, finding.seconds_lost) == (code, pytest.approx(seconds, rel=0.1))
+
+
+def varying_lengths(step):
+    length = random.Random(step).lognormvariate(0, 0.7)
+    return {"forward": 10 * length, "backward": 20 * length}
+
+
+HEALTHY = {
+    "plain": {},
+    "tiny": {"steps": 5000, "speed": lambda step: 0.05, "extra": always({"data": 0.6})},
+    "short": {"steps": 10, "extra": always({"data": 30})},
+    "a twentieth": {"steps": 4000, "extra": always({"forward": 20, "data": 1.2})},
+    "wandering machine": {"speed": lambda step: 1.1 + 0.37 * math.sin(step / 130 - 1.5)},
+    "machine slows for good": {"speed": lambda step: 1 + 1.2 * (step > 200)},
+    "long buckets preempted": {"extra": lambda step: {"forward": 6, "backward": 10} if step > 200 else {}},
+    "warm-up": {"extra": lambda step: {"forward": 9000, "data": 4000} if step == 0 else {}},
+    "first compiles": {"extra": lambda s: {"forward": 9000, "compile": 9000, "paused/forward": 9000} if s in (0, 1, 99) else {}},
+    "varying lengths": {"extra": varying_lengths},
+    "speeds up": {"extra": lambda step: {"forward": 40 * (step < 100)}},
+    "slow for a while": {"extra": lambda step: {"forward": 20 * (150 < step < 250)}},
+    "some validation": {"between": every(100, validation=1000)},
+}
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_run_has_no_warning(name, seed):
+    assert codes(findings_of(made_up_rows(**HEALTHY[name], seed=seed))) == []
+
+
+def test_two_causes_come_costliest_first():
+    rows = made_up_rows(extra=always({"data": 15}), between=every(10, checkpoint=300))
+    assert codes(findings_of(rows)) == ["slow-checkpoint", "input-bound"]
+
+
+def test_ignore():
+    assert findings_of(made_up_rows(extra=always({"data": 10})), ignore=["input-bound"]) == []
+
+
+def test_a_stall_names_its_steps():
+    assert only(findings_of(made_up_rows(extra=every(150, data=3000)))).evidence == {"bucket": "data", "steps": [149, 299]}
+
+
+@pytest.mark.parametrize(
+    ("bucket", "vital", "causes"),
+    [
+        ("optimizer", {"subnormal": (0, 0.4)}, ["subnormals"]),
+        ("forward", {"subnormal": (0, 0.4)}, []),
+        ("backward", {"graph_nodes": (20, 4000)}, ["graph_growth"]),
+        ("forward", {"hooks": (2, 400), "host_memory_mb": (500, 900)}, ["hook_growth", "memory_growth"]),
+        ("forward", {"hooks": (400, 400), "host_memory_mb": (500, 520)}, []),
+    ],
+)
+def test_drift_says_what_since_when_and_why(bucket, vital, causes):
+    vitals = [{name: values[moment] for name, values in vital.items()} for moment in (0, 1)]
+    evidence = only(findings_of(made_up_rows(extra=lambda s: {bucket: 30 * (s >= 170)}), vitals=vitals)).evidence
+    assert (evidence["bucket"], evidence["causes"]) == (bucket, causes)
+    assert evidence["since_step"] == pytest.approx(170, abs=3)
+    assert evidence["to_ms"] - evidence["from_ms"] == pytest.approx(30, rel=0.05)
+
+
+def test_subnormals_without_a_slowdown_and_unfreezing_are_no_warning():
+    assert findings_of(made_up_rows(), vitals=[{"subnormal": 0}, {"subnormal": 0.9}]) == []
+    unfrozen = made_up_rows(extra=lambda step: {"backward": 30 * (step >= 170)})
+    assert codes(findings_of(unfrozen, vitals=[{"trainable": 2}, {"trainable": 60}])) == []
+
+
+def test_drift_is_found_in_a_sample_of_a_long_run():
+    finding = only(findings_of(made_up_rows(20_000, lambda step: {"optimizer": 10 * (step >= 12_000)})))
+    assert finding.evidence["since_step"] == pytest.approx(12_000, abs=50)
+    assert finding.seconds_lost == pytest.approx(80, rel=0.05)
+
+
+def test_fixes_fit_the_settings():
+    restarting, waiting = made_up_rows(between=every(100, loader_start=2000)), made_up_rows(extra=always({"data": 10}))
+    assert "persistent_workers" in only(findings_of(restarting)).fix
+    assert "persistent_workers" not in only(findings_of(restarting, settings={"persistent_workers": [True]})).fix
+    assert "persistent_workers" not in only(findings_of(restarting, settings={"num_workers": [0]})).fix
+    assert "from 4 to as many as 8" in only(findings_of(waiting)).fix
+    assert "Raise" not in only(findings_of(waiting, settings={"cores_per_rank": 4})).fix
+
+
+def test_a_slow_loader_with_short_epochs_is_not_slow_to_start():
+    def first_batch_of_three(step):
+        return {"data": 100} if step % 3 else {}
+
+    rows = made_up_rows(extra=first_batch_of_three, between=every(3, loader_start=100))
+    assert codes(findings_of(rows, settings={"num_workers": [0]})) == ["input-bound"]
+
+
+@pytest.mark.parametrize(("settings", "severity"), [({}, "note"), ({"max_steps": 9}, "warning"), ({"checkpointing": True}, "warning")])
+def test_frozen_global_step(settings, severity):
+    [finding] = findings_of(made_up_rows(), frozen_global_step=True, settings=settings)
+    assert (finding.code, finding.severity) == ("frozen-global-step", severity)
+
+
+@pytest.mark.parametrize("slow", [0, 2])
+@pytest.mark.parametrize("bucket", ["data", "forward", "backward"])
+def test_the_rank_that_waits_is_never_blamed(slow, bucket):
+    ranks = [{bucket: 30, "comm": 1} if rank == slow else {"comm": 31} for rank in range(4)]
+    finding = only(findings_of_ranks(*ranks))
+    assert (finding.code, finding.evidence) == ("straggler", {"rank": slow, "bucket": bucket})
+    assert finding.seconds_lost == pytest.approx(12, rel=0.02)
+
+
+def test_ranks_that_are_alike():
+    assert codes(findings_of_ranks({"comm": 20}, {"comm": 21})) == ["comm-bound"]
+    assert codes(findings_of_ranks({"comm": 1, "data": 20}, {"comm": 2, "data": 19})) == ["input-bound"]
+    assert codes(findings_of_ranks({"comm": 1, "logging": 20}, {"comm": 21})) == ["slow-logging"]
+    assert codes(findings_of_ranks({"comm": 1}, {"comm": 2})) == []
