@@ -37,7 +37,7 @@ class Guard:
     """Runs our code in named parts. A part that fails is switched off, with one warning."""
 
     def __init__(self) -> None:
-        self.failed: set[str] = set()
+        self.failed: dict[str, str] = {}
 
     def run(self, part: str, function: Callable[..., T], *args: Any) -> T | None:
         if part in self.failed:
@@ -49,7 +49,8 @@ class Guard:
             return None
 
     def fail(self, part: str, error: Exception) -> None:
-        if part not in self.failed:
-            self.failed.add(part)
-            cause = printable(f"{type(error).__name__}: {error}")
+        cause = printable(f"{type(error).__name__}: {error}")
+        is_news = part not in self.failed and cause not in self.failed.values()  # one fault may break several parts
+        self.failed.setdefault(part, cause)
+        if is_news:
             warn(f"lightning-steptime switched off {part} ({cause}). Training goes on.")

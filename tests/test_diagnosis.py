@@ -60,7 +60,9 @@ HEALTHY = {
     "machine slows for good": {"speed": lambda step: 1 + 1.2 * (step > 200)},
     "long buckets preempted": {"extra": lambda step: {"forward": 6, "backward": 10} if step > 200 else {}},
     "warm-up": {"extra": lambda step: {"forward": 9000, "data": 4000} if step == 0 else {}},
-    "first compiles": {"extra": lambda s: {"forward": 9000, "compile": 9000, "paused/forward": 9000} if s in (0, 1, 99) else {}},
+    "first compiles": {
+        "extra": lambda s: {"forward": 9000, "compile": 9000, "paused/forward": 9000} if s in (0, 1, 99) else {}
+    },
     "varying lengths": {"extra": varying_lengths},
     "speeds up": {"extra": lambda step: {"forward": 40 * (step < 100)}},
     "slow for a while": {"extra": lambda step: {"forward": 20 * (150 < step < 250)}},
@@ -84,7 +86,10 @@ def test_ignore():
 
 
 def test_a_stall_names_its_steps():
-    assert only(findings_of(made_up_rows(extra=every(150, data=3000)))).evidence == {"bucket": "data", "steps": [149, 299]}
+    assert only(findings_of(made_up_rows(extra=every(150, data=3000)))).evidence == {
+        "bucket": "data",
+        "steps": [149, 299],
+    }
 
 
 @pytest.mark.parametrize(
@@ -134,7 +139,9 @@ def test_a_slow_loader_with_short_epochs_is_not_slow_to_start():
     assert codes(findings_of(rows, settings={"num_workers": [0]})) == ["input-bound"]
 
 
-@pytest.mark.parametrize(("settings", "severity"), [({}, "note"), ({"max_steps": 9}, "warning"), ({"checkpointing": True}, "warning")])
+@pytest.mark.parametrize(
+    ("settings", "severity"), [({}, "note"), ({"max_steps": 9}, "warning"), ({"checkpointing": True}, "warning")]
+)
 def test_frozen_global_step(settings, severity):
     [finding] = findings_of(made_up_rows(), frozen_global_step=True, settings=settings)
     assert (finding.code, finding.severity) == ("frozen-global-step", severity)

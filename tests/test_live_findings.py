@@ -21,8 +21,11 @@ def test_case_1_the_optimizer_slows_as_its_state_turns_subnormal():
     model = Decaying(raw_optimizer=True, forward=4, backward=6, optimizer=lambda batches: 14 if batches > 100 else 5)
     finding = only(timed(model, loader(300), logger=logger).findings)
     assert finding.evidence == {
-        "bucket": "optimizer", "causes": ["subnormals"], "since_step": 100,
-        "from_ms": pytest.approx(5), "to_ms": pytest.approx(14),
+        "bucket": "optimizer",
+        "causes": ["subnormals"],
+        "since_step": 100,
+        "from_ms": pytest.approx(5),
+        "to_ms": pytest.approx(14),
     }
     assert logger.values("steptime/optimizer_ms") == [5, 5, 14, 14, 14, 14]
     assert set(logger.values("steptime/forward_ms")) == {4}
@@ -68,7 +71,9 @@ def test_a_growing_graph_and_piling_hooks_are_seen():
             self.carried = self.carried + self.layer.bias.sum()
             return super().loss(batch) + self.carried
 
-    finding = only(timed(Leaking(forward=5, optimizer=1, backward=lambda batches: 1 + batches / 2), loader(100)).findings)
+    finding = only(
+        timed(Leaking(forward=5, optimizer=1, backward=lambda batches: 1 + batches / 2), loader(100)).findings
+    )
     assert (finding.evidence["bucket"], finding.evidence["causes"]) == ("backward", ["graph_growth", "hook_growth"])
 
 
@@ -87,7 +92,9 @@ def test_collections_are_the_collectors_and_no_stall():
 
 def test_recompiles():
     torch.compiler.reset()
-    compiled = torch.compile(lambda x: x.sin(), backend=lambda graph, inputs: spend(500) or graph.forward, dynamic=False)
+    compiled = torch.compile(
+        lambda x: x.sin(), backend=lambda graph, inputs: spend(500) or graph.forward, dynamic=False
+    )
 
     class Reshaping(Model):
         def loss(self, batch):

@@ -50,7 +50,9 @@ class LRScheduleCheck(Callback):
 
     def _expected_at(self, step: int) -> dict[str, float]:
         """For StepTimeCallback's record."""
-        return self._fit.lrs("expected", LR_EXPECTED) if self._fit and self._fit.updated_at == step else {}
+        if self._fit is None or self._fit.updated_at != step:
+            return {}
+        return self._guard.run(PART, self._fit.lrs, "expected", LR_EXPECTED) or {}
 
     def _log_every(self, steps: int) -> None:
         """StepTimeCallback's interval, so that live and expected LRs share their points."""

@@ -112,7 +112,11 @@ class StepTimeCallback(Callback):
         fit, self._fit = self._fit, None
         if fit is None:
             return
-        self._guard.run("the end of the timing", fit.end, failure)
+        try:
+            self._guard.run(TIMING, fit.close_timeline)
+        finally:
+            self._guard.run("the removal of its probes", fit.undo)
+        self._guard.run("the end of the record", fit.close_outputs, failure)
         self._report = self._guard.run("the report", fit.outputs.report) or Report()
         self._guard.run("the report's return to the launcher", self._handoff.send, fit.trainer, self._report.to_dict())
         if fit.trained and fit.trainer.is_global_zero:

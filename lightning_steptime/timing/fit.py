@@ -1,6 +1,7 @@
 """One timed fit on one rank: puts the probes in place, closes each step, and takes everything out again."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from lightning_steptime.faults import Guard
@@ -8,10 +9,9 @@ from lightning_steptime.record.buckets import LR
 from lightning_steptime.record.ledger import END, ENTER, EPOCH_END, LEAVE, START, STEP_END, Span
 from lightning_steptime.record.timeline import TIMING, Timeline
 from lightning_steptime.schedule.callback import LRScheduleCheck
-from lightning_steptime.timing import clocks, vitals
+from lightning_steptime.timing import clocks, pauses, vitals
 from lightning_steptime.timing.options import Options
 from lightning_steptime.timing.outputs import Outputs
-from lightning_steptime.timing.pauses import Pauses
 from lightning_steptime.timing.sections import sections_go_to
 from lightning_steptime.timing.torch_probes import TorchProbes
 from lightning_steptime.trainer import loop, settings
@@ -51,7 +51,7 @@ class TimedFit:
         self._fetches_inside_step = False
         self._lr_columns: dict[tuple[int, int], list[str]] = {}
 
-    def begin(self, callback: object, on_failure: Any) -> None:
+    def begin(self, callback: object, on_failure: Callable[[BaseException], None]) -> None:
         """The probes that are needed before the first step."""
         self._patches.enter_context(sections_go_to(self._timeline))
         self._loop.failure(on_failure)
@@ -59,9 +59,9 @@ class TimedFit:
         mark_actions(self.trainer, self._timeline, self._patches, self._guard, callback)
         for bucket in ("loader_start", "validation", "checkpoint", "logging"):
             self._guard.run(f"the `{bucket}` bucket", getattr(self._loop, bucket))
-        pauses = Pauses(self._timeline, self._patches)
-        self._guard.run("the watch on the collector", pauses.collector)
-        self._guard.run("the watch on torch.compile", pauses.compiler)
+        watch = pauses.Pauses(self._timeline, self._patches, self._guard)
+        self._guard.run(pauses.PART, watch.collector)
+        self._guard.run(pauses.PART, watch.compiler)
 
     def share_interval(self, steps: int) -> None:
         for check in self._checks:
@@ -163,17 +163,16 @@ class TimedFit:
         self.keep_up(wait=True)
         self._timeline.spanned(_OUR_WORK, self.outputs.log_last_point)()
 
-    def end(self, failure: BaseException | None) -> None:
-        """Runs once, on every way out, and also after a fault of ours."""
-        try:
-            self._guard.run(TIMING, self._close_timeline)
-        finally:
-            self._timeline.stop()
-            self._patches.close()
+    def undo(self) -> None:
+        self._timeline.stop()
+        self._patches.close()
+
+    def close_outputs(self, failure: BaseException | None) -> None:
+        """Also after a fault of ours, to keep what was measured before it."""
         self._guard.run("the last update of the report", self._update_facts)
         self.outputs.close(failure)
 
-    def _close_timeline(self) -> None:
+    def close_timeline(self) -> None:
         self._close_step()
         self.outputs.recorder.watch_wall_clock()
         self.outputs.keep_up(wait=True)  # frees the device's events, so that the last mark is sure to get one
@@ -189,11 +188,10 @@ class TimedFit:
             lr_findings=[vars(finding) for check in self._checks for finding in check.findings],
         )
 
-    def _guarded(self, function: Any) -> Any:
+    def _guarded(self, function: Callable[[], None]) -> Callable[[], None]:
         def guarded() -> None:
             self._guard.run(TIMING, function)
             if TIMING in self._guard.failed:  # nothing would collect further marks
-                self._timeline.stop()
-                self._patches.close()
+                self.undo()
 
         return guarded

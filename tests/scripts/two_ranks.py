@@ -1,0 +1,172 @@
+"""Runs the named scenarios on two gloo ranks, and saves what each process saw as JSON."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+from lightning_steptime import LRScheduleCheck, StepTimeCallback, load_report
+from lightning_steptime.timing.points import Points
+from lightning_steptime.timing.recorder import Recorder
+
+from harness import Model, Recording, lightning, loader, make_trainer, pl
+from schedules import linear
+
+SLOW_S = 0.05
+
+
+class Ranked(Model):
+    def __init__(self, slow=None, buffers=False, **options):
+        super().__init__(**options)
+        self.slow, self.hook_calls = slow, 0
+        if buffers:
+            self.register_buffer("statistic", torch.zeros(1))
+
+    def pay(self, name):
+        if name == self.slow and self.global_rank == 1:
+            time.sleep(SLOW_S)
+
+    def on_train_batch_end(self, *args):
+        self.pay("callbacks")
+
+    def make_optimizer(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class SlowLoader(Ranked):
+    def train_dataloader(self):
+        return loader(80, collate_fn=lambda samples: self.pay("data") or torch.stack(samples))
+
+
+class Synced(Ranked):
+    def loss(self, batch):
+        loss = super().loss(batch)
+        self.log("loss", loss, sync_dist=True)
+        return loss
+
+
+class Plateau(Ranked):
+    def on_train_epoch_end(self):
+        self.log("unsynced", 1.0 if self.global_rank else -float(self.current_epoch))
+
+    def configure_optimizers(self):
+        optimizer = self.make_optimizer()
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "unsynced"}}
+
+
+class WrongOnRankOne(Ranked):
+    def configure_optimizers(self):
+        self.make_scheduler = linear(32 if self.global_rank else 64)
+        return super().configure_optimizers()
+
+
+class Failing(Ranked):
+    def loss(self, batch):
+        if self.global_rank == 1 and self.batches == 12:
+            raise KeyError("the user's")
+        return super().loss(batch)
+
+
+class Stopping(Synced):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.trainer.should_stop = batch_idx == 6
+
+
+class Uneven(Ranked):
+    """Ranks that never synchronize may run different numbers of steps."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def on_train_start(self):
+        self.trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
+
+    def train_dataloader(self):
+        return loader(25 + 90 * self.global_rank, sized=False)
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().step()
+
+
+class Hooked(Ranked):
+    def on_fit_start(self):
+        def counting(state, bucket):
+            self.hook_calls += 1
+            return allreduce_hook(state, bucket)
+
+        self.trainer.strategy.model.register_comm_hook(None, counting)
+
+
+class Sharded(Ranked):
+    def configure_model(self):
+        torch.distributed.fsdp.fully_shard(self.layer, mesh=self.device_mesh["data_parallel"])
+
+
+class FaultOnRankOne(pl.Callback):
+    def on_train_start(self, trainer, module):
+        self.original = Recorder.watch_wall_clock
+        if trainer.global_rank == 1:
+            Recorder.watch_wall_clock = Points  # fails when called
+
+    def on_fit_end(self, trainer, module):
+        Recorder.watch_wall_clock = self.original
+
+
+def scenario(name):
+    """The model, and how it is fitted."""
+    raising = {"on_error": "raise", "max_epochs": 4, "batches": 32}
+    return {
+        "data": lambda: (SlowLoader("data"), {"batches": None}),
+        "buffers": lambda: (SlowLoader("data", buffers=True), {"batches": None}),
+        "forward": lambda: (Ranked("forward", scheduler=linear(20)), {}),
+        "synced": lambda: (Synced("forward"), {}),
+        "backward": lambda: (Hooked("backward"), {}),
+        "callbacks": lambda: (Ranked("callbacks"), {}),
+        "too-long": lambda: (Ranked(scheduler=linear(128, 12)), {"max_epochs": 4, "batches": 32}),
+        "raise": lambda: (Ranked(scheduler=linear(32, 4)), raising),
+        "raise-on-one": lambda: (WrongOnRankOne(), raising),
+        "plateau": lambda: (Plateau(), {"max_epochs": 4, "batches": 32}),
+        "plateau-raise": lambda: (Plateau(), raising | {"max_epochs": 8}),
+        "early-stop": lambda: (Stopping(), {}),
+        "uneven": lambda: (Uneven(), {"batches": None}),
+        "fault": lambda: (Ranked(), {"callbacks": [FaultOnRankOne()]}),
+        "exception": lambda: (Failing(), {}),
+        "sharded": lambda: (Sharded(), {"strategy": lightning("strategies").ModelParallelStrategy(2, 1)}),
+    }[name]()
+
+
+def run(name, strategy, world):
+    model, options = scenario(name)
+    batches, others = options.pop("batches", 80), options.pop("callbacks", [])
+    timer, check = StepTimeCallback(dirpath=name), LRScheduleCheck(on_error=options.pop("on_error", "warn"))
+    logger = Recording()
+    trainer = make_trainer(
+        timer, check, *others, **{"strategy": strategy, **world, **options}, logger=logger, log_every_n_steps=10
+    )
+    error = None
+    try:
+        trainer.fit(model, batches and loader(batches))
+    except Exception as caught:  # noqa: BLE001
+        error = type(caught).__name__
+    report = timer.report()
+    seen = {
+        "report": report.to_dict(),
+        "loaded_is_live": trainer.is_global_zero and load_report(name) == report,
+        "lr_findings": [vars(finding) for finding in check.findings],
+        "error": error,
+        "batches": model.batches,
+        "hook_calls": model.hook_calls,
+        "logged": logger.points,
+    }
+    Path(f"{name}.{trainer.global_rank}.json").write_text(json.dumps(seen))
+
+
+if __name__ == "__main__":
+    strategy, nodes, *names = sys.argv[1:]
+    for name in names:
+        run(name, strategy, {"num_nodes": int(nodes), "devices": 2 // int(nodes)})

@@ -1,0 +1,194 @@
+import json
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.tensorboard import SummaryWriter
+
+from lightning_steptime import StepTimeCallback
+
+from harness import Model, loader, make_trainer, pl
+from schedules import linear, linear_factor
+
+INTENDED = ["--schedule", "linear", "--lr", "1e-4", "--total-steps", 54_530, "--warmup-steps", 545]
+FOUNDING = {100: 3.676470441860147e-05, 200: 7.352940883720294e-05, 300: 9.989627142203972e-05}
+
+
+def curve(total=54_530, warmup=545, steps=range(49, 54_530, 50), lr=1e-4, shift=0):
+    return {step: lr * linear_factor(total, warmup)(step + shift) for step in steps}
+
+
+def as_csv(points, header="step,lr"):
+    return "\n".join([header, *(f"{step},{lr!r}" for step, lr in points.items())]) + "\n"
+
+
+def events(points, folder="run", tag="train/learning_rate", suffix=""):
+    with SummaryWriter(folder, filename_suffix=suffix) as writer:
+        for step, lr in points.items():
+            writer.add_scalar(tag, lr, step)
+            writer.add_scalar("loss", 1.0, step)
+    return folder
+
+
+@pytest.fixture
+def audit(cli):
+    def run(log, *options, intended=INTENDED):
+        if isinstance(log, dict | bytes):
+            Path("log.csv").write_bytes(log if isinstance(log, bytes) else as_csv(log).encode())
+            log = "log.csv"
+        status, out, err = cli("audit-lr", log, *intended, *options, "--json")
+        findings = json.loads(out)["findings"]
+        assert (status, err) == (any(finding["severity"] != "note" for finding in findings), "")
+        return findings
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("options", "causes"), [([], ["world_size"]), (["--world-size", 2], ["world_size"]), (["--world-size", 8], [])]
+)
+def test_founding_case_3_from_three_points(audit, options, causes):
+    [finding] = audit(FOUNDING, *options)
+    assert (finding["code"], finding["evidence"]["speed"], finding["evidence"]["causes"]) == (
+        "lr-mismatch",
+        2.0,
+        causes,
+    )
+
+
+@pytest.mark.parametrize("shift", [-1, 0, 1])
+def test_the_same_curve_in_float32_on_any_axis(audit, shift):
+    assert audit(events(curve(shift=shift))) == []
+
+
+@pytest.mark.parametrize("speed", [1 / 64, 1 / 4, 1 / 1.5, 1.25, 3, 8])
+def test_another_speed(audit, speed):
+    [finding] = audit(curve(int(54_530 / speed), int(545 / speed)))
+    assert finding["evidence"]["speed"] == pytest.approx(speed, rel=0.005)
+
+
+def test_something_else(audit):
+    assert audit(curve(lr=2e-4))[0]["evidence"]["scale"] == pytest.approx(2)
+    assert "not the intended curve at any speed" in audit(curve(warmup=5000))[0]["message"]
+    assert audit(dict.fromkeys(range(500), 0.0))[0]["severity"] == "warning"
+
+
+@pytest.mark.parametrize("steps", [[30_000], [100, 200, 300]])
+def test_points_that_cannot_decide_are_no_pass(audit, steps):
+    assert [finding["code"] for finding in audit(curve(steps=steps))] == ["lr-not-checked"]
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "warmup"),
+    [
+        ("cosine", lambda o: torch.optim.lr_scheduler.CosineAnnealingLR(o, 100), []),
+        ("one-cycle", lambda o: torch.optim.lr_scheduler.OneCycleLR(o, 0.1, 100), []),
+        (
+            "one-cycle",
+            lambda o: torch.optim.lr_scheduler.OneCycleLR(o, 0.1, 100, pct_start=0.1),
+            ["--warmup-steps", 10],
+        ),
+        ("constant", lambda o: torch.optim.lr_scheduler.LambdaLR(o, lambda s: min(1, s / 10)), ["--warmup-steps", 10]),
+        ("linear", linear(100), []),
+    ],
+)
+def test_real_runs_logs(audit, name, make, warmup):
+    loggers = [pl.loggers.TensorBoardLogger("board"), pl.loggers.CSVLogger("table")]
+    callbacks = [StepTimeCallback(), pl.callbacks.LearningRateMonitor(log_momentum=True)]
+    make_trainer(*callbacks, logger=loggers, log_every_n_steps=3).fit(Model(make), loader(99))
+    intended = ["--schedule", name, "--lr", 0.1, "--total-steps", 100, *warmup]
+    assert audit("board", intended=intended) == audit("table", intended=intended) == []
+
+
+def test_steps_repeated_after_a_restart(audit):
+    events(curve(steps=range(0, 3000, 50), lr=5e-4), suffix="a")
+    assert audit(events(curve(steps=range(0, 9000, 50)), suffix="b")) == []
+
+
+def test_a_truncated_event_file(audit):
+    [path] = Path(events(curve(27_265, 272))).iterdir()
+    path.write_bytes(path.read_bytes()[:40_001])
+    mismatch, note = audit("run")
+    assert (mismatch["evidence"]["speed"], "truncated" in note["message"]) == (2, True)
+
+
+PLAIN = as_csv(curve(steps=range(0, 54_530, 500)))
+SPREADSHEETS = {
+    "bom": PLAIN.encode("utf-8-sig"),
+    "utf-16 with tabs": PLAIN.replace(",", "\t").encode("utf-16"),
+    "semicolons and decimal commas": PLAIN.replace(",", ";").replace(".", ",").encode(),
+    "letter case and CRLF": PLAIN.upper().replace("\n", "\r\n").encode(),
+    "title and blank rows": ("My run,\n,\n\n" + PLAIN.replace("\n", "\n,\n", 3)).encode(),
+    "three digits": "\n".join(["Step,LR", *(f"{s},{lr:.2E}" for s, lr in curve().items())]).encode(),
+    "thousands": "\n".join(["step;lr", *(f"{s:,};{lr}" for s, lr in curve().items())]).encode(),
+    "TensorBoard's export": "\n".join(
+        ["Wall time,Step,Value", *(f"1.7e9,{s},{lr}" for s, lr in curve().items())]
+    ).encode(),
+    "W&B's export": "\n".join(
+        [
+            '"trainer/global_step","run-1 - _step","run-1 - lr-AdamW","run-1 - lr-AdamW__MIN"',
+            *(f'"{s}","1","{lr}","0"' for s, lr in curve().items()),
+        ]
+    ).encode(),
+}
+
+
+@pytest.mark.parametrize("name", SPREADSHEETS)
+def test_files_as_users_save_them(audit, name):
+    assert audit(SPREADSHEETS[name]) == []
+
+
+def test_several_series_are_listed_for_tag(audit, refused):
+    Path("two.csv").write_text(
+        "step,lr-Adam/pg1,lr-Adam/pg2\n" + "".join(f"{s},{lr},{lr / 2}\n" for s, lr in curve().items())
+    )
+    assert "--tag: lr-Adam/pg1, lr-Adam/pg2" in refused("audit-lr", "two.csv", *INTENDED)
+    assert audit("two.csv", "--tag", "lr-adam/pg1") == []
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("step,loss\n1,2\n", "has no LR series. Choose one with --tag: loss"),
+        ("step,lr\n1,fast\n", "line 2: 'fast' in column 'lr' is not a number"),
+        ("step,lr\n1,0,001\n", "line 2: more cells"),
+        ("step;lr\n1.000;0,1\n2.000;0,1\n", "thousands separator"),
+        ("", "no header"),
+        ("\0\1\2", "neither a CSV"),
+    ],
+)
+def test_bad_logs(refused, content, cause):
+    Path("log.csv").write_text(content)
+    assert cause in refused("audit-lr", "log.csv", *INTENDED)
+
+
+def test_bad_paths_and_options(refused):
+    with open("huge.csv", "wb") as file:
+        file.truncate(3 * 10**9)
+    Path("empty").mkdir()
+    assert "the limit is 2 GB" in refused("audit-lr", "huge.csv", *INTENDED)
+    assert "does not exist" in refused("audit-lr", "nowhere", *INTENDED)
+    assert "holds no" in refused("audit-lr", "empty", *INTENDED)
+    assert "'nan' is not a positive number" in refused("audit-lr", "huge.csv", *INTENDED, "--lr", "nan")
+    assert "must be less than" in refused("audit-lr", "huge.csv", *INTENDED, "--warmup-steps", 10**6)
+
+
+def test_the_plot(audit):
+    audit(FOUNDING, "--plot", "curve.svg")
+    assert "intended" in Path("curve.svg").read_text()
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_a_mangled_log_gives_a_verdict_or_a_clear_error(seed, cli):
+    draw = random.Random(seed)
+    path = next(Path(events(FOUNDING)).iterdir()) if seed % 3 == 0 else Path("log.csv")
+    data = bytearray(path.read_bytes() if path.exists() else as_csv(FOUNDING).encode())
+    for _ in range(draw.randint(1, 3)):
+        at = draw.randrange(len(data))
+        data[at : at + draw.randint(0, 3)] = draw.choice(
+            [b",", b'"', b"\n", b"e99", b"-", b"9" * 30, b"\xff", b"", b"inf"]
+        )
+    path.write_bytes(data)
+    status, out, err = cli("audit-lr", path, *INTENDED, "--json")
+    assert (status == 2 and err.count("\n") == 1) or (not err and "findings" in json.loads(out))

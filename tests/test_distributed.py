@@ -1,0 +1,116 @@
+"""Two real gloo processes. Waiting cannot be faked, so rank 1 really sleeps; only who is blamed is asserted."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_steptime import load_report
+
+from harness import LIGHTNING
+from launch import ROOT, finish, free_port, python, start
+
+SCRIPT = ROOT / "tests/scripts/two_ranks.py"
+
+
+def seen(name, rank=0):
+    return json.loads(Path(f"{name}.{rank}.json").read_text())
+
+
+def serious(findings):
+    return {finding["code"]: finding["evidence"] for finding in findings if finding["severity"] != "note"}
+
+
+def assert_straggler(name, bucket):
+    result = seen(name)
+    report = result["report"]
+    assert serious(report["findings"])["straggler"] == {"rank": 1, "bucket": bucket}, name
+    waiting, slow = (rank["seconds"] for rank in report["ranks"])
+    assert min(slow[bucket], waiting["comm"]) > 3 * max(waiting[name] for name in ("data", "forward", "backward")), name
+    assert result["loaded_is_live"]
+
+
+def succeed(*arguments, **options):
+    status, out, err = python(*arguments, **options)
+    assert status == 0, err
+    return out, err
+
+
+def test_the_rank_that_waits_is_never_blamed():
+    slow_in = {"data": "data", "buffers": "data", "synced": "forward", "backward": "backward", "callbacks": "callbacks"}
+    out, err = succeed(SCRIPT, "ddp", 1, *slow_in)
+    for name, bucket in slow_in.items():
+        assert_straggler(name, bucket)
+    assert out.count("lightning-steptime: 40 steps") == len(slow_in)
+    assert "switched off" not in err
+    assert seen("backward")["hook_calls"] == 40
+    logged = seen("data")["logged"]
+    assert [step for step, _ in logged["steptime/comm_ms"]] == [9, 19, 29, 39]
+    assert {rank for _, rank in logged["steptime/slowest_rank"]} == {1}
+    assert seen("data", 1)["logged"] == {}
+
+    next(Path("data").glob("*rank1*")).unlink()
+    without_shared_storage = load_report("data")
+    assert len(without_shared_storage.ranks) == 2
+    assert "rank 1 is missing" in without_shared_storage.notes[0]
+
+
+def test_nothing_hangs_and_all_ranks_stop_together():
+    names = ["too-long", "plateau", "raise", "raise-on-one", "plateau-raise", "early-stop", "uneven", "fault"]
+    _, err = succeed(SCRIPT, "ddp", 1, *names)
+    assert serious(seen("too-long")["lr_findings"])["lr-never-finishes"]["causes"] == ["world_size", "batch_size"]
+    assert serious(seen("plateau")["lr_findings"])["lr-rank-divergence"]["rank"] == 1
+    for name in ("raise", "raise-on-one"):
+        assert [(seen(name, rank)["error"], seen(name, rank)["batches"]) for rank in (0, 1)] == [
+            ("LRScheduleError", 0)
+        ] * 2
+    first, second = seen("plateau-raise"), seen("plateau-raise", 1)
+    assert first["error"] == second["error"] == "LRScheduleError"
+    assert first["batches"] == second["batches"] < 128
+    assert [rank["steps"] for rank in seen("early-stop")["report"]["ranks"]] == [7, 7]
+    assert [rank["steps"] for rank in seen("uneven")["report"]["ranks"]] == [25, 115]
+    assert (seen("fault")["batches"], seen("fault", 1)["batches"], seen("fault")["report"]["steps"]) == (40, 40, 40)
+    assert err.count("switched off") == 1
+
+
+@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
+def test_results_reach_the_launching_process(strategy):
+    if strategy == "ddp_fork" and sys.platform == "win32":
+        pytest.skip("no fork")
+    succeed(SCRIPT, strategy, 1, "forward", *["exception"] * (strategy == "ddp_fork"))
+    assert_straggler("forward", "forward")
+    assert "world_size" in serious(seen("forward")["lr_findings"])["lr-ends-early"]["causes"]
+    if strategy == "ddp_fork":
+        assert seen("exception")["error"] == "ProcessRaisedException"
+        assert seen("exception")["report"]["steps"] == 11
+
+
+def test_torchrun_and_a_sharded_strategy():
+    can_shard = LIGHTNING >= (2, 4) and hasattr(torch.distributed.fsdp, "fully_shard")
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    succeed(*launcher, SCRIPT, "ddp", 1, "forward", "raise", *["sharded"] * can_shard)
+    assert_straggler("forward", "forward")
+    assert seen("raise")["error"] == seen("raise", 1)["error"] == "LRScheduleError"
+    if can_shard:
+        report = seen("sharded")["report"]
+        assert (report["steps"], len(report["ranks"]), "comm" in report["seconds"]) == (40, 2, False)
+
+
+def test_two_nodes_and_an_exception_on_one():
+    port = str(free_port())
+    nodes = [start(SCRIPT, "ddp", 2, "too-long", "exception", NODE_RANK=str(rank), MASTER_PORT=port) for rank in (0, 1)]
+    for node in nodes:
+        finish(node)
+    causes = serious(seen("too-long")["lr_findings"])["lr-never-finishes"]["causes"]
+    assert {"world_size", "num_nodes"} <= set(causes)
+    assert len(seen("too-long")["report"]["ranks"]) == 2
+    assert seen("exception", 1)["error"] == "KeyError"
+    assert [rank["steps"] for rank in seen("exception")["report"]["ranks"]] == [11, 11]
