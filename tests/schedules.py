@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from functools import partial
 from types import ModuleType
 
 import pytest
@@ -12,12 +13,16 @@ from lightning_steptime import LRScheduleCheck
 from harness import Model, loader, make_trainer
 
 
+def _linear_factor(total, warmup, step):
+    return step / warmup if step < warmup else max(0.0, (total - step) / max(1, total - warmup))
+
+
 def linear_factor(total, warmup=0):
-    return lambda step: step / warmup if step < warmup else max(0.0, (total - step) / max(1, total - warmup))
+    return partial(_linear_factor, total, warmup)
 
 
 def linear(total, warmup=0):
-    return lambda optimizer: LambdaLR(optimizer, linear_factor(total, warmup))
+    return partial(LambdaLR, lr_lambda=linear_factor(total, warmup))
 
 
 def checked(model, train=None, val=None, callbacks=(), check=None, ckpt_path=None, **options):

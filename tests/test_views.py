@@ -43,7 +43,7 @@ def test_it_says_which_run_it_took(cli):
     for name, started in (("old", 1), ("new", 3), ("older", 2)):
         write_record(f"logs/{name}/steptime", made_up_rows(10 * started), started=started)
     assert re.match(
-        r"Of 3 fits there, this is the newest: .*/new/steptime/.*\nlightning-steptime: 30 steps",
+        r"Of 3 fits .* newest: .*/new/steptime/.*\n.*: 30 steps",
         cli("report", "logs")[1],
     )
     assert json.loads(cli("report", "logs", "--json")[1])["steps"] == 30

@@ -79,7 +79,7 @@ class Ledger:
     def _enter_outer(self, span: Span, row: Row, swallowed: frozenset[str]) -> None:
         if span is EPOCH_LOOP:
             self._stack[0] = (None, self._before, "other", None, frozenset())  # `setup` ends at the first step
-            row = self._step
+            row, swallowed = self._step, frozenset()
         elif row is self._step and span.bucket in BETWEEN_BUCKETS:
             row = self._before if span.bucket == "loader_start" else self._after
         self._stack.append((span, row, span.bucket, span.detail, swallowed.union(_SWALLOWS.get(span.bucket, ()))))

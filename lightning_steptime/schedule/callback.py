@@ -62,7 +62,7 @@ class LRScheduleCheck(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             self._end()
-            self._handoff.receive()
+            self._handoff.begin(trainer)
             self._guard, self._findings, self._started, self._stop = Guard(), [], False, None
             self._fit = self._guard.run(PART, CheckedFit, trainer, self._expect, self._ignore, self._guard)
             box = self._guard.run(mailbox.PART, mailbox.Mailbox.open, trainer, "lr")

@@ -17,7 +17,6 @@ from lightning_steptime.schedule.callback import LRScheduleCheck
 from lightning_steptime.schedule.fit import PART, CheckedFit
 from lightning_steptime.schedule.plan import Plan
 from lightning_steptime.schedule.rules import not_checked
-from lightning_steptime.trainer.patches import Patches
 from lightning_steptime.trainer.simulation import Simulation
 
 
@@ -75,9 +74,9 @@ def check_script(script: str, arguments: Sequence[str], devices: int | None, num
         others = [c for c in trainer.callbacks if not any(_is_ours(cls) for cls in type(c).__mro__)]
         trainer.callbacks = [*others, checks[-1]]
 
-    with tempfile.TemporaryDirectory() as scratch, Patches() as patches:
+    with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "output")
-        Simulation(devices, num_nodes, scratch, on_fit).install(patches)
+        Simulation(devices, num_nodes, scratch, on_fit).install()
         try:
             with _output_to(output):
                 sys.argv, sys.path[0] = [script, *arguments], str(Path(script).resolve().parent)

@@ -63,7 +63,7 @@ class StepTimeCallback(Callback):
         if stage != "fit":
             return
         self._end(None)
-        self._handoff.receive()
+        self._handoff.begin(trainer)
         self._guard, self._report, self._fit_is_ending = Guard(), Report(), False
         leader = next(callback for callback in trainer.callbacks if isinstance(callback, StepTimeCallback))  # type: ignore[attr-defined]
         self._leader = None if leader is self else leader

@@ -17,10 +17,16 @@ class Handoff:
 
     def __init__(self) -> None:
         self._name = f"lightning-steptime-{secrets.token_hex(16)}.json"
+        self._is_launched = False
         weakref.finalize(self, _discard, self._name, os.getpid())
 
+    def begin(self, trainer: Trainer) -> None:
+        """Call it in ``setup``, which runs only in the processes that train."""
+        self._is_launched = is_a(trainer.strategy.launcher, "_MultiProcessingLauncher", "_XLALauncher")
+        self.receive()  # an earlier fit's
+
     def send(self, trainer: Trainer, result: Any) -> None:
-        if trainer.local_rank == 0 and is_a(trainer.strategy.launcher, "_MultiProcessingLauncher", "_XLALauncher"):
+        if self._is_launched and trainer.local_rank == 0:
             descriptor, draft = tempfile.mkstemp()
             with os.fdopen(descriptor, "w") as file:
                 json.dump(result, file)
@@ -28,6 +34,8 @@ class Handoff:
 
     def receive(self) -> Any:
         """What a launched process has sent since the last call, or None."""
+        if self._is_launched:
+            return None
         try:
             result = json.loads(_path(self._name).read_text())
         except OSError:

@@ -16,7 +16,7 @@ def run_shape(trainer: Trainer, batch: int, batches_seen: int | None) -> dict[st
     size = getattr(sampler, "batch_size", None)
     length = _batches_per_epoch(trainer, batches_seen)
     # Resumed at an epoch's end under max_steps, Lightning runs one more batch of it, and counts that as an epoch.
-    lost_epochs = trainer.fit_loop.epoch_progress.current.processed - trainer.current_epoch
+    lost_epochs = trainer.fit_loop.epoch_progress.current.processed - trainer.current_epoch  # type: ignore[attr-defined]
     return {
         "batches_per_epoch": length,
         "max_epochs": None if max_epochs is None or max_epochs < 0 else max_epochs - lost_epochs,

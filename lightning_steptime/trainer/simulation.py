@@ -1,17 +1,19 @@
 """Makes every Trainer that a script builds rank 0 of a simulated world, on one CPU, that leaves nothing behind."""
 
+import functools
 import os
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
 from typing import Any
+from unittest.mock import MagicMock
 
 import torch
 import torch.distributed as dist
 
 from lightning_steptime.faults import InputError
 from lightning_steptime.trainer.namespaces import PACKAGES, is_a
-from lightning_steptime.trainer.patches import Function, Patches
+from lightning_steptime.trainer.patches import Function
 
 _TRACKERS = ("WandbLogger", "MLFlowLogger", "CometLogger", "NeptuneLogger", "LitLogger")
 _LOCAL_LOGGERS = ("TensorBoardLogger", "CSVLogger")
@@ -26,17 +28,17 @@ class Simulation:
         self._world_size = (devices or 1) * (num_nodes or 1)
         self._init_process_group = dist.init_process_group
 
-    def install(self, patches: Patches) -> None:
+    def install(self) -> None:
         os.environ.update(WANDB_MODE="disabled", COMET_MODE="offline")
         if self._devices:  # for scripts that work out the world for themselves
             os.environ.update(_RANK_ZERO, WORLD_SIZE=str(self._world_size), LOCAL_WORLD_SIZE=str(self._devices))
-            patches.wrap(torch.cuda, "device_count", lambda _: lambda: self._devices)
-        patches.wrap(dist, "init_process_group", lambda _: lambda *args, **kwargs: self._join(self._world_size))
+            _wrap(torch.cuda, "device_count", lambda _: lambda: self._devices)
+        _wrap(dist, "init_process_group", lambda _: lambda *args, **kwargs: self._join(self._world_size))
         for package in PACKAGES:
-            patches.wrap(package.Trainer, "__init__", self._trainer_in(package))
-            patches.wrap(package.Trainer, "fit", self._fit)
-            patches.wrap(package.Trainer, "save_checkpoint", lambda _: lambda *args, **kwargs: None)
-            self._quieten_loggers(package, patches)
+            _wrap(package.Trainer, "__init__", self._trainer_in(package))
+            _wrap(package.Trainer, "fit", self._fit)
+            _wrap(package.Trainer, "save_checkpoint", lambda _: lambda *args, **kwargs: None)
+            self._quieten_loggers(package)
 
     def _join(self, world_size: int) -> None:
         if dist.is_initialized() and dist.get_world_size() != world_size:
@@ -118,7 +120,7 @@ class Simulation:
 
         return Simulated()
 
-    def _quieten_loggers(self, package: ModuleType, patches: Patches) -> None:
+    def _quieten_loggers(self, package: ModuleType) -> None:
         """At construction already, since a script may use its logger before there is a Trainer."""
 
         def into_scratch(init: Function) -> Function:
@@ -130,15 +132,21 @@ class Simulation:
 
         loggers = import_module(f"{package.__name__}.loggers")
         for name in _LOCAL_LOGGERS:
-            patches.wrap(getattr(loggers, name), "__init__", into_scratch)
+            _wrap(getattr(loggers, name), "__init__", into_scratch)
         for name in _TRACKERS:
             if hasattr(loggers, name):
                 getattr(loggers, name).__new__ = staticmethod(lambda *_, **__: _inert_logger(package, self._scratch))
 
 
+def _wrap(owner: object, name: str, make_wrapper: Callable[[Function], Function]) -> None:
+    """With a plain function that keeps the signature, which LightningCLI reads."""
+    original = getattr(owner, name)
+    setattr(owner, name, functools.wraps(original)(make_wrapper(original)))
+
+
 def _inert_logger(package: ModuleType, scratch: str) -> Any:
     dummy = import_module(f"{package.__name__}.loggers.logger").DummyLogger
-    return type("InertLogger", (dummy,), {"save_dir": scratch, "log_dir": scratch})()
+    return type("InertLogger", (dummy,), {"save_dir": scratch, "log_dir": scratch, "experiment": MagicMock()})()
 
 
 def _count_devices(options: dict[str, Any]) -> int:
