@@ -96,11 +96,10 @@ class Curve:
         return self._jump(position) if self._jumps else self._step_to(position)
 
     def _step_to(self, position: int) -> LRs | None:
-        offset, stepped = (position - self.start) * self.groups, self._stepped
+        offset = (position - self.start) * self.groups
         try:
-            while len(self._known) <= offset and not self.failure:
-                stepped.schedulers[0].step()
-                self._known.extend(stepped.lrs())
+            if len(self._known) <= offset and not self.failure:
+                _step_through(self._stepped, (offset - len(self._known)) // self.groups + 1, self._known)
         except Exception as error:  # noqa: BLE001  (the user's scheduler failing is a result)
             self.failure = f"{type(error).__name__}: {error}"
         return tuple(self._known[offset : offset + self.groups]) or None
@@ -128,6 +127,24 @@ class Curve:
             or (ours and theirs and all(abs(a - b) <= 1e-4 * peak for a, b in zip(ours, theirs, strict=True)))
             for ours, theirs in pairs
         ) and not any(math.isnan(lr) for lrs in jumped for lr in lrs or ())
+
+
+def _step_through(shadow: Shadow, steps: int, lrs: "array[float]") -> None:
+    scheduler, groups = shadow.schedulers[0], shadow.groups
+    is_plain = type(scheduler).step is torch.optim.lr_scheduler.LRScheduler.step
+    if not is_plain or any(isinstance(group["lr"], torch.Tensor) for group in groups):
+        for _ in range(steps):
+            scheduler.step()
+            lrs.extend(shadow.lrs())
+        return
+    scheduler._get_lr_called_within_step = True
+    for _ in range(steps):  # what torch's own `step` comes to, at a third of the price
+        scheduler._step_count += 1
+        scheduler.last_epoch += 1
+        scheduler._last_lr = values = scheduler.get_lr()
+        for index, group in enumerate(groups):
+            group["lr"] = values[index]
+        lrs.extend(values)
 
 
 def _lrs_at(shadow: Shadow, scheduler: Any, position: int) -> LRs:

@@ -1,0 +1,41 @@
+import shutil
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from lightning_steptime import load_report
+
+from launch import ROOT, python
+
+
+def test_the_demo_runs_from_a_built_wheel(tmp_path):
+    pytest.importorskip("build")
+    shutil.copytree(ROOT / "lightning_steptime", "source/lightning_steptime")
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, "source")
+    status, out, err = python("-m", "build", "--wheel", "--no-isolation", "--skip-dependency-check", "source")
+    assert status == 0, out + err
+    zipfile.ZipFile(next(Path("source/dist").iterdir())).extractall("installed")
+    assert {"py.typed", "page.html"} <= {path.name for path in Path("installed").rglob("*")}
+
+    status, out, err = python("-m", "lightning_steptime", "demo", PYTHONPATH=str(tmp_path / "installed"))
+    assert status == 0, err
+    assert out.count("lightning-steptime: 256 steps") == 2
+    assert "-m tensorboard.main --logdir steptime-demo" in out
+    assert list(Path("steptime-demo/after/version_0").glob("events.out.tfevents.*"))
+    assert load_report("steptime-demo/before").seconds["data"] > load_report("steptime-demo/after").seconds["data"]
+
+
+def test_both_package_names_in_one_process_and_their_log_levels_kept():
+    pytest.importorskip("lightning")
+    code = """
+import logging, lightning.pytorch as new
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+from lightning_steptime import StepTimeCallback
+new.Trainer(callbacks=StepTimeCallback(), logger=False, accelerator="cpu")
+import pytorch_lightning as old
+old.Trainer(callbacks=StepTimeCallback(), logger=False, accelerator="cpu")
+"""
+    status, _, err = python("-c", code)
+    assert (status, "GPU available" in err) == (0, False), err
