@@ -23,7 +23,7 @@ lint: .venv/.tools
 
 # The tests need timm's schedulers only, not the torchvision that it depends on.
 .venv/.tools: .venv/.package
-	$(INSTALL) --editable '.[test,lint]'
+	$(INSTALL) --editable '.[test,trackers,lint]'
 	$(INSTALL) --no-deps timm
 	touch $@
 

@@ -50,7 +50,7 @@ class Net(pl.LightningModule):
     def loader(self, batches, ms=0, start_ms=0, workers=0):
         inputs = torch.randn(batches, self.options.get("batch", 256), 64)
         return DataLoader(
-            TensorDataset(inputs), None, num_workers=workers, persistent_workers=self.options.get("persistent", False),
+            TensorDataset(inputs), None, num_workers=workers, persistent_workers=workers > 0 and "persistent" in self.options,
             collate_fn=lambda sample: sleep(ms) or sample[0], worker_init_fn=lambda worker: sleep(start_ms),
         )
 
@@ -120,7 +120,7 @@ class SlowLogger(Discarding):
         sleep(self.ms)
 
 
-def run(model=None, data=None, trainer=None, **options):
+def run(model=None, train=None, trainer=None, **options):
     torch.compiler.reset()
     timer = steptime.StepTimeCallback(summary=False, dirpath="lightning_logs/diagnosis")
     with tempfile.TemporaryDirectory() as folder:
@@ -129,7 +129,7 @@ def run(model=None, data=None, trainer=None, **options):
         saving = [pl.callbacks.ModelCheckpoint(folder, every_n_train_steps=10)] * ("checkpoint" in options)
         settings = {"max_epochs": EPOCHS, "log_every_n_steps": 5, "enable_checkpointing": bool(saving), **WORLD}
         gc.collect()
-        make_trainer([timer, *saving], logger=logger, **settings | (trainer or {})).fit(model or Net(**options), data)
+        make_trainer([timer, *saving], logger=logger, **settings | (trainer or {})).fit(model or Net(**options), train)
     return timer.report()
 
 

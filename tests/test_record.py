@@ -86,6 +86,7 @@ def test_a_missing_rank_is_named():
         (b"step,lr\n1,0.1\n", "not a lightning-steptime record"),
         (b"", "not a lightning-steptime record"),
     ],
+    ids=["newer", "other JSON", "CSV", "empty"],
 )
 def test_refusals(content, cause):
     Path("fit0-ab-rank0.jsonl.gz").write_bytes(content)

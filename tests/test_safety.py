@@ -333,7 +333,7 @@ def test_the_tuner_is_no_part_of_the_run(capsys):
     assert not Path("record").exists()
     trainer.fit(model)
     assert_ms(timer.report(), forward=10 * 64 // model.batch_size)
-    report = timed(Tunable(forward=10), callbacks=[pl.callbacks.LearningRateFinder(num_training_steps=15)])
+    report = timed(Tunable(forward=10), callbacks=[pl.callbacks.LearningRateFinder(num_training_steps=15)], max_epochs=2)
     assert report.seconds["forward"] == pytest.approx(report.steps / 100)
     assert report.seconds["setup"] > 0
 

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from lightning_steptime.trainer.loop import replicas, train_loaders
 from lightning_steptime.trainer.namespaces import Trainer, is_a
 
@@ -48,8 +50,10 @@ def _accumulation(trainer: Trainer) -> tuple[tuple[int, int], ...]:
 def _batches_per_epoch(trainer: Trainer, batches_seen: int | None) -> int | None:
     # After the sampler was injected and the limits applied: one rank's share, whoever sharded it.
     stated = trainer.num_training_batches
-    if batches_seen and batches_seen < stated and not trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
-        return batches_seen  # a stream may be shorter than it says, or than its limit
+    streams = any(isinstance(getattr(loader, "dataset", None), IterableDataset) for loader in train_loaders(trainer))
+    is_unreliable = math.isinf(stated) or streams  # a stream may be shorter than it says, or than its limit
+    if batches_seen and is_unreliable and not trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
+        return int(min(batches_seen, stated))
     return None if math.isinf(stated) else int(stated)
 
 
