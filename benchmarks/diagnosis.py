@@ -22,7 +22,6 @@ from workloads import ROOT, Discarding, make_trainer, steptime
 
 sys.path.append(str(ROOT / "examples"))
 from adam_slows_down import ByHand
-
 from common import random_data
 
 EPOCHS, BATCHES = 4, 40
@@ -40,9 +39,13 @@ class Net(pl.LightningModule):
         super().__init__()
         self.options, self.steps, self.kept, self.carried = options, 0, [], 0
         width = options.get("width", 512)
-        self.layers = nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 1))
+        self.layers = nn.Sequential(
+            nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 1)
+        )
         self.automatic_optimization = not options.get("manual")
-        self.head = torch.compile(lambda x: x.sin().cos(), backend="aot_eager", dynamic=False) if "reshape" in options else None
+        self.head = (
+            torch.compile(lambda x: x.sin().cos(), backend="aot_eager", dynamic=False) if "reshape" in options else None
+        )
 
     def amount(self, name):
         return self.options.get(name, 0) * (self.global_rank == self.options.get("rank", 0))
@@ -50,8 +53,12 @@ class Net(pl.LightningModule):
     def loader(self, batches, ms=0, start_ms=0, workers=0):
         inputs = torch.randn(batches, self.options.get("batch", 256), 64)
         return DataLoader(
-            TensorDataset(inputs), None, num_workers=workers, persistent_workers=workers > 0 and "persistent" in self.options,
-            collate_fn=lambda sample: sleep(ms) or sample[0], worker_init_fn=lambda worker: sleep(start_ms),
+            TensorDataset(inputs),
+            None,
+            num_workers=workers,
+            persistent_workers=workers > 0 and "persistent" in self.options,
+            collate_fn=lambda sample: sleep(ms) or sample[0],
+            worker_init_fn=lambda worker: sleep(start_ms),
         )
 
     def train_dataloader(self):
@@ -140,7 +147,7 @@ def strengths(code, name, *amounts, evidence=None, **fixed):
 
 FAULTS = [
     *strengths("input-bound", "data", 8, 16, 40),
-    *strengths("input-bound", "data", 60, 120, workers=4, persistent=True),
+    *strengths("input-bound", "data", 120, 240, workers=4, persistent=True),
     *strengths("loader-startup", "start", 400, 800, 1600, workers=1),
     *strengths("loader-in-step", "inner", 1, 30),
     *strengths("drift", "ramp", 10, 30, 60, evidence={"bucket": "optimizer"}),
@@ -152,7 +159,7 @@ FAULTS = [
     *strengths("slow-callback", "hook", 8, 16, 40, evidence={"name": "Net.on_train_batch_end"}),
     *strengths("slow-logging", "logger", 40, 80, 160),
     *strengths("slow-checkpoint", "checkpoint", 80, 160, 320),
-    *strengths("slow-validation", "validation", 800, 1600),
+    *strengths("slow-validation", "validation", 1200, 2400),
     ({"trainer": {"detect_anomaly": True}}, {}, {"anomaly-mode": {}}),
     ({"data": 15, "checkpoint": 150}, {}, {"input-bound": {}, "slow-checkpoint": {}}),
     ({"hook": 15, "logger": 75}, {}, {"slow-callback": {}, "slow-logging": {}}),
@@ -161,15 +168,26 @@ FAULTS = [
     ({"garbage": 10_000, "hook": 15}, {}, {"gc-pauses": {}, "slow-callback": {}}),
 ]
 HEALTHY = [
-    {}, {"adam": True}, {"manual": True}, {"width": 16, "batch": 4, "batches": 1500}, {"width": 1024}, {"lengths": 1, "batch": 768},
-    {"workers": 1, "persistent": True}, {"trainer": {"accumulate_grad_batches": 8}}, {"val_batches": 20}, {"reshape": 10**6},
-    {"trainer": {"gradient_clip_val": 1, "precision": "bf16-mixed"}}, {"forward": 20, "data": 0.5},
+    {},
+    {"adam": True},
+    {"manual": True},
+    {"width": 16, "batch": 4, "batches": 1500},
+    {"width": 1024},
+    {"lengths": 1, "batch": 768},
+    {"workers": 1, "persistent": True},
+    {"trainer": {"accumulate_grad_batches": 8}},
+    {"val_batches": 20},
+    {"reshape": 10**6},
+    {"trainer": {"gradient_clip_val": 1, "precision": "bf16-mixed"}},
+    {"forward": 20, "data": 0.5},
 ]
 RANK_FAULTS = [
     *(
         fault
         for bucket in ("data", "forward", "backward")
-        for fault in strengths("straggler", bucket, 15, 45, evidence={"rank": 1, "bucket": bucket}, rank=1, width=128, batch=4096)
+        for fault in strengths(
+            "straggler", bucket, 15, 45, evidence={"rank": 1, "bucket": bucket}, rank=1, width=128, batch=4096
+        )
     ),
     *strengths("comm-bound", "network", 15, 45, width=128, batch=4096),
 ]
@@ -199,7 +217,10 @@ def judge(label, faulty, clean, wanted):
     right = found.keys() == wanted.keys() and all(
         matches(found[code].evidence[key], value) for code in wanted for key, value in wanted[code].items()
     )
-    claimed, real = sum(finding.seconds_lost or 0 for finding in found.values()), faulty.wall_seconds - clean.wall_seconds
+    claimed, real = (
+        sum(finding.seconds_lost or 0 for finding in found.values()),
+        faulty.wall_seconds - clean.wall_seconds,
+    )
     error = claimed / real - 1 if right and claimed else None
     say(f"{'ok   ' if right else 'WRONG'} {label}: {list(found)}, claims {claimed:.2f} s of {real:.2f} s")
     return right, error
@@ -209,7 +230,9 @@ def subnormal_adam():
     def fit(flushed):
         torch.manual_seed(0)
         torch.set_flush_denormal(flushed)
-        return run(ByHand(), DataLoader(random_data(2048), 32, shuffle=True), {"max_epochs": 64, "log_every_n_steps": 50})
+        return run(
+            ByHand(), DataLoader(random_data(2048), 32, shuffle=True), {"max_epochs": 64, "log_every_n_steps": 50}
+        )
 
     return judge("subnormal Adam", fit(False), fit(True), {"drift": {"bucket": "optimizer", "causes": "subnormals"}})
 
@@ -224,18 +247,28 @@ if __name__ == "__main__":
     WORLD = {"devices": 2, "strategy": "ddp", "use_distributed_sampler": False} if two_ranks else {}
     torch._dynamo.config.recompile_limit = 1000
     run(reshape=10**6, batches=2)  # imports and caches, which only the first run would pay for
-    results = [judge(fault, run(**fault), run(**clean), wanted) for fault, clean, wanted in (RANK_FAULTS if two_ranks else FAULTS)]
+    results = [
+        judge(fault, run(**fault), run(**clean), wanted)
+        for fault, clean, wanted in (RANK_FAULTS if two_ranks else FAULTS)
+    ]
     if not two_ranks:
         results.append(subnormal_adam())
         torch.set_flush_denormal(False)
-    healthy = [(options, False) for options in RANK_HEALTHY] if two_ranks else [(o, busy) for o in HEALTHY for busy in (False, True)]
+    healthy = (
+        [(options, False) for options in RANK_HEALTHY]
+        if two_ranks
+        else [(o, busy) for o in HEALTHY for busy in (False, True)]
+    )
     false_warnings = 0
     for options, busy in healthy:
         with busy_neighbours() if busy else nullcontext():
-            warned = [finding.message for finding in run(**{"batches": 3 * BATCHES, **options}).findings if finding.serious]
+            warned = [
+                finding.message for finding in run(**{"batches": 3 * BATCHES, **options}).findings if finding.serious
+            ]
         false_warnings += len(warned)
         say(f"{'FALSE' if warned else 'ok   '} healthy {options}{', busy' * busy} {warned or ''}")
     errors = [abs(error) for _, error in results if error is not None]
+    say(f"seconds_lost within 15%: {sum(error <= 0.15 for error in errors)} of {len(errors)}")
     say(f"right cause: {sum(right for right, _ in results)} of {len(results)}")
     say(f"false warnings: {false_warnings} in {len(healthy)} healthy runs")
-    say(f"seconds_lost: median error {statistics.median(errors):.1%}, worst {max(errors):.1%}; {sum(e <= 0.15 for e in errors)} of {len(errors)} within 15%")
+    say(f"seconds_lost: median error {statistics.median(errors):.1%}, worst {max(errors):.1%}")

@@ -20,7 +20,9 @@ def reading():
 
 with tempfile.TemporaryDirectory() as folder:
     timer, model = steptime.StepTimeCallback(summary=False), Tiny(AT, reading)
-    make_trainer([timer, steptime.LRScheduleCheck()], logger=Discarding(folder), max_epochs=301).fit(model, random_batches(1000))
+    make_trainer([timer, steptime.LRScheduleCheck()], logger=Discarding(folder), max_epochs=301).fit(
+        model, random_batches(1000)
+    )
     size = sum(file.stat().st_size for file in Path(folder).rglob("*.gz"))
 
 megabytes, seconds, ours = zip(*model.readings, strict=True)

@@ -167,5 +167,9 @@ if __name__ == "__main__":
     elif arguments.setting == "under-callgrind":
         under_callgrind(list(VARIANTS), steps)
     else:
-        peers = {"tiny": list(VARIANTS), "tensorboard": [*OURS, "Throughput+LR monitors"], "ddp": [*OURS, "LRScheduleCheck"]}
+        peers = {
+            "tiny": list(VARIANTS),
+            "tensorboard": [*OURS, "Throughput+LR monitors"],
+            "ddp": [*OURS, "LRScheduleCheck"],
+        }
         timed_rounds(peers.get(arguments.setting, OURS), arguments.setting, steps, rounds)

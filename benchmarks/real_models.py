@@ -70,8 +70,12 @@ def resnet18(folder):
     for index in range(192):
         path = Path(folder, "images", str(index % 2), f"{index}.jpg")
         path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(np.random.default_rng(index).integers(0, 128 + 127 * (index % 2), (256, 256, 3), np.uint8)).save(path)
-    images = datasets.ImageFolder(f"{folder}/images", transforms.Compose([transforms.RandomResizedCrop(64), transforms.ToTensor()]))
+        Image.fromarray(
+            np.random.default_rng(index).integers(0, 128 + 127 * (index % 2), (256, 256, 3), np.uint8)
+        ).save(path)
+    images = datasets.ImageFolder(
+        f"{folder}/images", transforms.Compose([transforms.RandomResizedCrop(64), transforms.ToTensor()])
+    )
     return Classifier(), DataLoader(images, 16, shuffle=True, num_workers=2), {"max_epochs": 4}
 
 
@@ -86,9 +90,13 @@ class Gan(pl.LightningModule):
         fake, softplus = self.generator(torch.randn(len(batch[0]), 64)), nn.functional.softplus
         losses = {
             "generator": lambda: softplus(-self.discriminator(fake)).mean(),
-            "discriminator": lambda: (softplus(self.discriminator(fake.detach())) + softplus(-self.discriminator(batch[0]))).mean(),
+            "discriminator": lambda: (
+                softplus(self.discriminator(fake.detach())) + softplus(-self.discriminator(batch[0]))
+            ).mean(),
         }
-        for (name, loss), optimizer, scheduler in zip(losses.items(), self.optimizers(), self.lr_schedulers(), strict=True):
+        for (name, loss), optimizer, scheduler in zip(
+            losses.items(), self.optimizers(), self.lr_schedulers(), strict=True
+        ):
             with steptime.section(name):
                 optimizer.zero_grad()
                 self.manual_backward(loss())
@@ -110,8 +118,13 @@ def forecasting(folder):
     from pytorch_forecasting.data.examples import generate_ar_data
 
     data = TimeSeriesDataSet(
-        generate_ar_data(timesteps=100, n_series=20), time_idx="time_idx", target="value", group_ids=["series"],
-        max_encoder_length=30, max_prediction_length=10, time_varying_unknown_reals=["value"],
+        generate_ar_data(timesteps=100, n_series=20),
+        time_idx="time_idx",
+        target="value",
+        group_ids=["series"],
+        max_encoder_length=30,
+        max_prediction_length=10,
+        time_varying_unknown_reals=["value"],
     )
     model = TemporalFusionTransformer.from_dataset(data, hidden_size=32)
     model.val_dataloader = lambda: data.to_dataloader(train=False, batch_size=32)
@@ -122,7 +135,13 @@ def profiled_seconds(profile):
     """By the profiler's own clock, from the ranges that torch and the wrappers below give it."""
     totals = defaultdict(float)
     for event in profile.profiler.kineto_results.events():
-        for prefix in ("training_step", "backward", "Optimizer.step#", "Optimizer.zero_grad#", "enumerate(DataLoader)#"):
+        for prefix in (
+            "training_step",
+            "backward",
+            "Optimizer.step#",
+            "Optimizer.zero_grad#",
+            "enumerate(DataLoader)#",
+        ):
             if event.name().startswith(prefix):
                 totals[prefix] += event.duration_ns() / 1e9
     return totals
@@ -143,7 +162,14 @@ def run(make):
         model.backward = ranged("backward", model.backward)
         timer = steptime.StepTimeCallback()
         callbacks = [timer, steptime.LRScheduleCheck()]
-        trainer = pl.Trainer(callbacks=callbacks, default_root_dir=folder, enable_progress_bar=False, enable_checkpointing=False, enable_model_summary=False, **options)
+        trainer = pl.Trainer(
+            callbacks=callbacks,
+            default_root_dir=folder,
+            enable_progress_bar=False,
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            **options,
+        )
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             trainer.fit(model, data)
     ours, theirs = timer.report().seconds, profiled_seconds(profile)
@@ -154,16 +180,19 @@ def run(make):
     else:
         forward -= backward + optimizer
     for name, seconds in (("forward", forward), ("backward", backward), ("optimizer", optimizer)):
-        print(f"{make.__name__} {name}: ours {ours[name]:.3f} s, profiler {seconds:.3f} s, {ours[name] / seconds - 1:+.1%}")
+        print(f"{make.__name__} {name}: {ours[name]:.3f} s against {seconds:.3f} s, {ours[name] / seconds - 1:+.1%}")
     loading = ours["data"] + ours["loader_start"]
-    print(f"{make.__name__} data and loader_start: ours {loading:.3f} s, profiler's fetches {theirs['enumerate(DataLoader)#']:.3f} s")
+    print(f"{make.__name__} loading: {loading:.3f} s against {theirs['enumerate(DataLoader)#']:.3f} s of fetches")
 
 
 def sum_inside_steps(profile):
     events = list(profile.profiler.kineto_results.events())
     steps = [(event.start_ns(), event.end_ns()) for event in events if event.name().startswith("Optimizer.step#")]
     closures = [event for event in events if event.name() in ("training_step", "backward")]
-    return sum(event.duration_ns() for event in closures if any(start <= event.start_ns() < end for start, end in steps)) / 1e9
+    return (
+        sum(event.duration_ns() for event in closures if any(start <= event.start_ns() < end for start, end in steps))
+        / 1e9
+    )
 
 
 if __name__ == "__main__":

@@ -34,7 +34,9 @@ MEASURED = (
 def command(*words):
     start = time.perf_counter()
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    result = subprocess.run([sys.executable, "-c", MEASURED, *map(str, words)], capture_output=True, check=True, env=environment)
+    result = subprocess.run(
+        [sys.executable, "-c", MEASURED, *map(str, words)], capture_output=True, check=True, env=environment
+    )
     assert not result.stderr, result.stderr
     return f"{time.perf_counter() - start:.2f} s, {int(result.stdout.split()[-1]) / 1000:.0f} MB"
 
@@ -44,8 +46,12 @@ def records(folder):
         writer = RecordWriter(f"{folder}/{steps}", "fit0-00", 0)
         writer.write(made_up_facts(), {})
         for start in range(0, steps, 125):  # as a 20 ms step would chunk it
-            rows = made_up_rows(125, lambda step, start=start: {"forward": 900 * (start + step == 654_321)}, seed=start)[1:]
-            writer.write({}, to_columns([row | {"step": start + row["step"], "epoch": start // 50_000} for row in rows]))
+            rows = made_up_rows(
+                125, lambda step, start=start: {"forward": 900 * (start + step == 654_321)}, seed=start
+            )[1:]
+            writer.write(
+                {}, to_columns([row | {"step": start + row["step"], "epoch": start // 50_000} for row in rows])
+            )
         writer.write({"ending": "complete"}, {}, last=True)
         print(f"report of {steps:,} steps: {command('report', f'{folder}/{steps}')}")
     page = Path(folder, "page.html")
@@ -56,7 +62,10 @@ def ranks(world=1024):
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, timeout=timedelta(seconds=10))
     peers = [Peers(Mailbox(store, "scale/", rank, world)) for rank in range(world)]
     for steps in (100, 10_000):
-        waiting, slow = (digest_of(made_up_rows(steps, lambda step, ms=ms: ms), world_size=world) for ms in ({"comm": 30}, {"comm": 1, "data": 29}))
+        waiting, slow = (
+            digest_of(made_up_rows(steps, lambda step, ms=ms: ms), world_size=world)
+            for ms in ({"comm": 30}, {"comm": 1, "data": 29})
+        )
         for rank in reversed(range(world)):
             digest = slow if rank == 700 else waiting
             digest.facts["rank"] = rank
@@ -66,7 +75,7 @@ def ranks(world=1024):
         finding = build_report(waiting, peers[0].totals).findings[0]
         print(
             f"{world:,} ranks after {steps:,} steps: merged and diagnosed in {time.perf_counter() - start:.3f} s, "
-            f"{finding.code} {finding.evidence}; a rank's totals are {len(json.dumps(asdict(waiting.rank_totals())))} bytes"
+            f"{finding.code} {finding.evidence}; sent {len(json.dumps(asdict(waiting.rank_totals())))} bytes"
         )
 
 
@@ -75,7 +84,9 @@ def plans(updates=1_000_000):
     kinds = {
         "LambdaLR": lambda o: schedulers.LambdaLR(o, lambda step: max(0, min(step / 1000, 1 - step / half))),
         "OneCycleLR": lambda o: schedulers.OneCycleLR(o, 0.1, half),
-        "SequentialLR": lambda o: schedulers.SequentialLR(o, [schedulers.LinearLR(o), schedulers.CosineAnnealingLR(o, half)], [5]),
+        "SequentialLR": lambda o: schedulers.SequentialLR(
+            o, [schedulers.LinearLR(o), schedulers.CosineAnnealingLR(o, half)], [5]
+        ),
         "MultiplicativeLR": lambda o: schedulers.MultiplicativeLR(o, lambda step: 0.999999),
     }
 
@@ -96,7 +107,10 @@ def plans(updates=1_000_000):
 def preflight():
     for nodes, devices in ((1, 2), (128, 8)) * 3:
         script = ROOT / "examples/halved_schedule.py"
-        print(f"check-lr for {nodes * devices:,} ranks: {command('check-lr', script, '--devices', devices, '--num-nodes', nodes, '--', '--fix')}")
+        print(
+            f"{nodes * devices:,} ranks:",
+            command("check-lr", script, "--devices", devices, "--num-nodes", nodes, "--", "--fix"),
+        )
 
 
 with tempfile.TemporaryDirectory() as scratch:

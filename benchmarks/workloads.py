@@ -66,7 +66,9 @@ class Tiny(pl.LightningModule):
 
 
 def random_batches(count, shape=(4, 8), **options):
-    return DataLoader(TensorDataset(torch.randn(1, *shape[1:]).expand(count * shape[0], *shape[1:])), shape[0], **options)
+    return DataLoader(
+        TensorDataset(torch.randn(1, *shape[1:]).expand(count * shape[0], *shape[1:])), shape[0], **options
+    )
 
 
 def make_trainer(callbacks=(), **options):

@@ -78,7 +78,10 @@ def check_lr(arguments: Namespace) -> int:
         expected = {"expected": curves.pop("expected")} if "expected" in curves else {}
         _plot(plot, curves, expected)
     head = {"plan": result.plan_dict()} if arguments.json else result.describe_plan()
-    return _conclude(head, result.findings, "No problem found: the schedule fits the run.")
+    verdict = "No problem found: the schedule fits the run."
+    return _conclude(
+        head, result.findings, verdict if result.has_scheduler else "configure_optimizers gives no scheduler."
+    )
 
 
 def audit_lr(arguments: Namespace) -> int:
@@ -115,7 +118,7 @@ def _plot(path: str, live: figures.Curves, expected: figures.Curves) -> None:
 
 def _write(path: str, pieces: Iterable[bytes]) -> None:
     """All of it or nothing."""
-    target = Path(path).resolve()
+    target = Path(os.path.realpath(path))
     try:
         if target.exists() and not target.is_file():  # a pipe or a device is not to be replaced; a folder fails here
             with target.open("wb") as file:

@@ -1,6 +1,8 @@
 """Our warning and error classes, and the guard that keeps a fault of ours out of the user's training."""
 
 import logging
+import signal
+import traceback
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -29,8 +31,8 @@ def warn(message: str) -> None:
         logging.getLogger(__name__).warning(message)
 
 
-def announce(finding: Finding) -> None:
-    warn(printable(f"{finding.code}: {finding.message} Fix: {finding.fix}"))
+def in_one_line(finding: Finding) -> str:
+    return printable(f"{finding.code}: {finding.message} Fix: {finding.fix}")
 
 
 class Guard:
@@ -49,8 +51,15 @@ class Guard:
             return None
 
     def fail(self, part: str, error: Exception) -> None:
+        if _from_signal_handler(error):  # such as a time limit of the user's, which only happened to strike here
+            raise error
         cause = printable(f"{type(error).__name__}: {error}")
         is_news = part not in self.failed and cause not in self.failed.values()  # one fault may break several parts
         self.failed.setdefault(part, cause)
         if is_news:
             warn(f"lightning-steptime switched off {part} ({cause}). Training goes on.")
+
+
+def _from_signal_handler(error: Exception) -> bool:
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))

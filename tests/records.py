@@ -18,7 +18,13 @@ def made_up_rows(steps=400, extra=lambda step: {}, between=lambda step: {}, spee
         ms = {name: value * speed(step) * noise.uniform(0.9, 1.1) for name, value in HEALTHY_MS.items()}
         for name, value in extra(step).items():
             ms[name] = ms.get(name, 0) + value
-        counts = {"step": step, "epoch": step // 100, "batches": 1, "samples": samples, "lr/SGD": 1 / (1 + step)}
+        counts = {
+            "step": step,
+            "epoch": step // 100,
+            "batches": ms.pop("batches", 1),
+            "samples": samples,
+            "lr/SGD": 1 / (1 + step),
+        }
         rows.append({name: round(value * 1000) for name, value in ms.items()} | counts)
         if gap := between(step):
             rows.append({name: round(value * 1000) for name, value in gap.items()})

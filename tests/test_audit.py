@@ -68,6 +68,16 @@ def test_another_speed(audit, speed):
     assert finding["evidence"]["speed"] == pytest.approx(speed, rel=0.005)
 
 
+def test_a_fixed_warm_up_with_a_wrong_total(audit):
+    evidence = audit(curve(27_265), "--world-size", 2)[0]["evidence"]
+    assert (evidence["total_steps"], evidence["causes"]) == (pytest.approx(27_265, rel=0.01), ["world_size"])
+
+
+def test_a_schedule_stepped_once_an_epoch(audit):
+    stairs = {step: 1e-4 * linear_factor(54_530, 545)(step // 500) for step in range(0, 54_530, 50)}
+    assert audit(stairs)[0]["evidence"]["causes"] == ["interval"]
+
+
 def test_something_else(audit):
     assert audit(curve(lr=2e-4))[0]["evidence"]["scale"] == pytest.approx(2)
     assert "not the intended curve at any speed" in audit(curve(warmup=5000))[0]["message"]
@@ -121,6 +131,8 @@ SPREADSHEETS = {
     "letter case and CRLF": PLAIN.upper().replace("\n", "\r\n").encode(),
     "title and blank rows": ("My run,\n,\n\n" + PLAIN.replace("\n", "\n,\n", 3)).encode(),
     "three digits": "\n".join(["Step,LR", *(f"{s},{lr:.2E}" for s, lr in curve().items())]).encode(),
+    "two digits": "\n".join(["Step,LR", *(f"{s},{lr:.1e}" for s, lr in curve().items())]).encode(),
+    "six decimals": "\n".join(["Step,LR", *(f"{s},{lr:.6f}" for s, lr in curve().items())]).encode(),
     "thousands": "\n".join(["step;lr", *(f"{s:,};{lr}" for s, lr in curve().items())]).encode(),
     "TensorBoard's export": "\n".join(
         ["Wall time,Step,Value", *(f"1.7e9,{s},{lr}" for s, lr in curve().items())]

@@ -48,6 +48,10 @@ def test_noise_is_noise(compare, after):
     assert (status, result["total"]["verdict"], verdicts(result)) == (0, "noise", {})
 
 
+def test_a_slowdown_late_in_the_run_does_not_excuse_itself(compare):
+    assert compare({}, {"extra": lambda step: {"forward": 150 * (step > 340)}}, "--fail-over", 10)[0] == 1
+
+
 def test_larger_batches_are_judged_by_the_sample(compare):
     status, result = compare({}, {"speed": lambda step: 1.5, "samples": 64}, "--fail-over", 5)
     assert (status, result["slowdown_percent"]) == (0, pytest.approx(-25, abs=1))

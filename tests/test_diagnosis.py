@@ -32,6 +32,8 @@ FAULTS = {
     "collector": ({"extra": paused("gc", "data", 40, 500)}, "gc-pauses", 5),
     "compiler": ({"extra": paused("compile", "forward", 20, 900)}, "recompiles", 18),
     "stall": ({"extra": every(150, forward=2000)}, "stall", 4),
+    "many stalls": ({"extra": every(12, forward=500)}, "stall", 16.5),
+    "more stalls than are kept": ({"steps": 11_000, "extra": every(22, forward=500)}, "stall", 250),
     "ramp": ({"extra": lambda step: {"optimizer": step / 400 * 30}}, "drift", 5.5),
     "jump": ({"extra": lambda step: {"backward": 20 * (step >= 250)}}, "drift", 3),
     "slowing loader": ({"extra": lambda step: {"data": 40 * (step >= 200)}}, "drift", 8),
@@ -64,6 +66,7 @@ HEALTHY = {
         "extra": lambda s: {"forward": 9000, "compile": 9000, "paused/forward": 9000} if s in (0, 1, 99) else {}
     },
     "varying lengths": {"extra": varying_lengths},
+    "accumulation schedule": {"extra": lambda step: {"forward": 2000, "batches": 99} if step < 6 else {}},
     "speeds up": {"extra": lambda step: {"forward": 40 * (step < 100)}},
     "slow for a while": {"extra": lambda step: {"forward": 20 * (150 < step < 250)}},
     "some validation": {"between": every(100, validation=1000)},
@@ -129,6 +132,20 @@ def test_fixes_fit_the_settings():
     assert "persistent_workers" not in only(findings_of(restarting, settings={"num_workers": [0]})).fix
     assert "from 4 to as many as 8" in only(findings_of(waiting)).fix
     assert "Raise" not in only(findings_of(waiting, settings={"cores_per_rank": 4})).fix
+
+
+def test_a_queue_that_runs_dry_is_no_drift():
+    rows = made_up_rows(120, lambda step: {"data": 35 * (step > 22)})
+    assert codes(findings_of(rows, settings={"prefetched_batches": 20})) == ["input-bound"]
+
+
+def test_callbacks_are_named_when_they_start_late_or_only_add_up():
+    late = made_up_rows(
+        extra=lambda step: dict.fromkeys(["callbacks", "hook/EMA.on_train_batch_end"], 20 * (step > 99))
+    )
+    assert only(findings_of(late)).evidence["name"] == "EMA.on_train_batch_end"
+    several = made_up_rows(extra=always({"callbacks": 12, "hook/A.on_x": 3.5, "hook/B.on_x": 4.5, "hook/C.on_x": 4}))
+    assert only(findings_of(several)).evidence["name"] == "B"
 
 
 def test_a_slow_loader_with_short_epochs_is_not_slow_to_start():

@@ -38,7 +38,9 @@ def test_python_examples(code, capsys):
     assert ("lightning-steptime: 4 steps" in capsys.readouterr().out) == ("StepTimeCallback" in code)
 
 
-@pytest.mark.parametrize("line", [line for block in blocks("bash") for line in block.splitlines() if "lightning_logs" in line])
+@pytest.mark.parametrize(
+    "line", [line for block in blocks("bash") for line in block.splitlines() if "lightning_logs" in line]
+)
 def test_commands(line, cli):
     for _ in range(2):
         make_trainer(lightning_steptime.StepTimeCallback(), logger=True).fit(Model(forward=5), loader(30))
@@ -54,7 +56,12 @@ def test_the_audit_example(cli, monkeypatch):
 @pytest.mark.real_clock
 @pytest.mark.parametrize(
     ("example", "code"),
-    [("workers_restart", "loader-startup"), ("loader_in_step", "loader-in-step"), ("negative_step", "clock-jump"), ("adam_slows_down", None)],
+    [
+        ("workers_restart", "loader-startup"),
+        ("loader_in_step", "loader-in-step"),
+        ("negative_step", "clock-jump"),
+        ("adam_slows_down", None),
+    ],
 )
 def test_the_founding_examples(example, code, monkeypatch, capsys):
     """Their faults are sleeps, far above the limits. Whether subnormals are slow depends on the processor."""

@@ -8,7 +8,7 @@ import torch
 
 from lightning_steptime import StepTimeCallback, section
 
-from harness import Manual, Model, Recording, Samples, SlowToStart, codes, loader, only, pl, spend, timed
+from harness import CostlySGD, Manual, Model, Recording, Samples, SlowToStart, codes, loader, only, pl, spend, timed
 
 
 def test_case_1_the_optimizer_slows_as_its_state_turns_subnormal():
@@ -81,7 +81,7 @@ def test_collections_are_the_collectors_and_no_stall():
     class Collecting(Model):
         def loss(self, batch):
             if self.batches % 10 == 0:
-                gc.callbacks.append(lambda phase, info: spend(250))
+                gc.callbacks.append(lambda phase, info: spend(250 * (phase == "start")))
                 gc.collect(0)
                 gc.callbacks.pop()
             return super().loss(batch)
@@ -116,6 +116,34 @@ def test_a_slow_callback_and_a_slow_hook_are_named():
 
     findings = timed(Hooked(forward=10), loader(60), callbacks=[Plots()]).findings
     assert [finding.evidence["name"] for finding in findings] == ["Plots", "Hooked.on_train_batch_start"]
+
+
+def test_a_callbacks_own_update_is_the_callbacks():
+    class Probe(pl.Callback):
+        def on_train_batch_end(self, trainer, module, *args):
+            CostlySGD(module.parameters(), lambda: spend(20)).step()
+
+    assert only(timed(Manual(forward=10), loader(60), callbacks=[Probe()]).findings).evidence["name"] == "Probe"
+
+
+def test_a_hook_that_is_slow_in_each_epoch():
+    class Mining(Model):
+        def on_train_epoch_start(self):
+            spend(1000)
+
+    finding = only(timed(Mining(forward=10), loader(300), max_epochs=2).findings)
+    assert finding.message == "Mining.on_train_epoch_start takes 1.00 s: 25% of the run."
+
+
+def test_a_slow_loader_is_not_blamed_on_its_restarts():
+    class Cycling(Model):
+        def loss(self, batch):
+            if self.batches % 2:
+                self.extra = iter(loader(2, ms=20))
+            return super().loss(next(self.extra))
+
+    assert codes(timed(Cycling(forward=5), loader(100)).findings) == ["input-bound"]
+    assert codes(timed(Model(forward=5), loader(1, ms=80), max_epochs=30).findings) == ["input-bound"]
 
 
 def test_settings_that_are_wrong():

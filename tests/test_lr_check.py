@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch.optim import lr_scheduler as schedulers
@@ -42,6 +43,11 @@ WRONG = {
     "own cosine with a floor": (wave(16, floor=0.1), {}, "lr-ends-early", ["batch_size"]),
     "negative": (by(lambda step: 1 - step / 100), {}, "lr-ends-early", []),
     "only warm-up": (by(lambda step: min(1, step / 700)), {}, "lr-never-finishes", []),
+    "undefined past its end": (by(lambda step: (1 - step / 300) ** 0.9), {}, "lr-never-finishes", []),
+    "a table": (by(([1 - step / 300 for step in range(300)]).__getitem__), {}, "lr-never-finishes", []),
+    "steep": (by(lambda step: max(0, 1 - step / 300) ** 4), {}, "lr-never-finishes", []),
+    "Noam": (by(lambda step: min((step + 1) / 700, (700 / (step + 1)) ** 0.5)), {}, "lr-never-finishes", []),
+    "epoch decay per step": (lambda o: schedulers.StepLR(o, 1, 0.1), {}, "lr-stuck-at-zero", ["interval"]),
     "max_steps": (linear(128), {"max_steps": 50}, "lr-never-finishes", []),
     "warm-up by epoch": (Model(linear(4, 1), "epoch"), {}, "lr-stuck-at-zero", ["interval"]),
     "frequency": (Model(linear(128), frequency=2), {}, "lr-never-finishes", ["interval"]),
@@ -75,6 +81,8 @@ LEGITIMATE = {
     "exponential": lambda o: schedulers.ExponentialLR(o, 0.99),
     "exponential to a floor": by(lambda step: max(0.001, 0.9**step)),
     "inverse root": by(lambda step: min((step + 1) / 10, math.sqrt(10 / (step + 1)))),
+    "down to a plateau": lambda o: schedulers.LinearLR(o, 1, 0.5, 16),
+    "stairs to a floor": by(lambda step: max(0.7 ** (step // 80), 0.01)),
     "constant": by(lambda step: 1.0),
     "by epoch": Model(cosine(4), "epoch"),
     "by epoch, one less": Model(cosine(3), "epoch"),
@@ -343,3 +351,89 @@ def test_timm_by_epoch(in_epochs, expected):
 
 def test_ignore():
     assert checked(linear(75), check=LRScheduleCheck(ignore=["lr-ends-early"], on_error="raise")) == []
+
+
+class Halving:
+    factor = 1.0
+
+    def __call__(self, step):
+        self.factor *= 0.5 if step % 30 == 29 else 1
+        return self.factor
+
+
+class Annealing(schedulers.LRScheduler):
+    def __init__(self, optimizer, model):
+        self.model = model
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        self.model.temperature = getattr(self.model, "temperature", 1) * 0.99
+        return [0.1 * self.model.temperature]
+
+
+@pytest.mark.parametrize("kind", ["object", "generator", "model"])
+def test_state_that_a_replay_would_advance_is_left_alone(kind):
+    def lrs(*callbacks):
+        halving, generator, model, logger = Halving(), np.random.default_rng(0), Model(), Recording()
+        model.make_scheduler = {
+            "object": by(lambda step: halving(step) / (1 + step)),
+            "generator": by(lambda step: generator.uniform() / (1 + step)),
+            "model": lambda optimizer: Annealing(optimizer, model),
+        }[kind]
+        timed(model, loader(40), callbacks=callbacks, logger=logger, log_every_n_steps=1)
+        return logger.values("lr/CostlySGD")
+
+    check = LRScheduleCheck()
+    assert lrs(check) == lrs()
+    assert [finding.code for finding in check.findings] == ["lr-not-checked"]
+
+
+class OwnCounter(schedulers.LRScheduler):
+    count = -1
+
+    def step(self):
+        self.count += 1
+        self.optimizer.param_groups[0]["lr"] = self.optimizer.defaults["lr"] * max(0, 1 - self.count / 128)
+
+
+class AsksItsOptimizer(schedulers.LRScheduler):
+    def get_lr(self):
+        return [0.1 + self.optimizer.cost.__code__.co_argcount]
+
+
+def test_subclasses_as_people_write_them():
+    assert checked(OwnCounter) == []
+    assert codes(checked(OwnCounter, max_epochs=8)) == ["lr-ends-early"]
+    assert [finding.code for finding in checked(AsksItsOptimizer)] == ["lr-not-checked"]
+
+
+def test_a_fractional_epoch_and_a_warm_up_in_optimizer_step_are_no_warning():
+    class Fractional(Manual):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.lr_schedulers().step(self.current_epoch + batch_idx / 32)
+
+    class Warming(Model):
+        def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+            optimizer.step(closure=closure)
+            if self.global_step < 10:
+                optimizer.param_groups[0]["lr"] = self.global_step / 100 + 0.01
+
+    assert codes(checked(Fractional(scheduler=cosine(4)))) == codes(checked(Warming(cosine(128)))) == []
+
+
+def test_a_limit_on_a_stream_is_not_its_length():
+    stream = loader(32, sized=False)
+    assert checked(linear(128), stream, limit_train_batches=100) == []
+    assert codes(checked(linear(20), stream, limit_train_batches=10)) == ["lr-ends-early"]
+
+
+def test_a_cosine_made_for_minus_one_steps():
+    finding = only(checked(cosine(-1), loader(32, sized=False), max_epochs=1))
+    assert (finding.code, finding.evidence["causes"]) == ("lr-stuck-at-zero", ["unknown_length"])
+
+
+def test_a_checkpoint_that_brings_its_own_decay():
+    def decay(gamma):
+        return Model(lambda optimizer: schedulers.StepLR(optimizer, 50, gamma))
+
+    assert "gamma is 0.5 where the script sets 0.9" in only(resumed(decay(0.5), decay(0.9))).message

@@ -62,6 +62,7 @@ def test_a_lightning_cli_script_and_its_yaml(tmp_path):
     ("source", "cause"),
     [
         ("x = 1\nraise KeyError('data')", "fails at line 2: KeyError: 'data'"),
+        ("import torch, harness\ntorch.cuda.device_count()\nharness.pl.Trainer(devices=4)", "Pass --devices 4"),
         ("print('hello')", "never calls Trainer.fit"),
         ("from harness import pl\npl.Trainer(strategy='deepspeed')", "deepspeed cannot be simulated"),
     ],

@@ -79,9 +79,9 @@ def test_torch(name, lr):
     ],
 )
 def test_transformers(name):
-    optimization = pytest.importorskip("transformers.optimization")
-    if not hasattr(optimization, "LambdaLR") or not pytest.importorskip("transformers").is_torch_available():
+    if not pytest.importorskip("transformers").is_torch_available():
         pytest.skip("this transformers needs a newer torch")
+    optimization = pytest.importorskip("transformers.optimization")
     extra = {"cosine_with_min_lr": {"min_lr": 0.001}, "warmup_stable_decay": {"num_decay_steps": 10}}.get(name)
     scheduler = optimization.get_scheduler(name, two_groups(), 5, 30, extra)
     assert_foreseen(scheduler, lambda position: scheduler.step())

@@ -333,9 +333,32 @@ def test_the_tuner_is_no_part_of_the_run(capsys):
     assert not Path("record").exists()
     trainer.fit(model)
     assert_ms(timer.report(), forward=10 * 64 // model.batch_size)
-    report = timed(Tunable(forward=10), callbacks=[pl.callbacks.LearningRateFinder(num_training_steps=15)], max_epochs=2)
+    report = timed(
+        Tunable(forward=10), callbacks=[pl.callbacks.LearningRateFinder(num_training_steps=15)], max_epochs=2
+    )
     assert report.seconds["forward"] == pytest.approx(report.steps / 100)
     assert report.seconds["setup"] > 0
+
+
+def test_the_profiler_still_decorates():
+    class Decorating(Model):
+        def loss(self, batch):
+            return self.trainer.profiler.profile("mine")(super().loss)(batch)
+
+    assert_ms(timed(Decorating(forward=10)), forward=40)
+
+
+def test_the_users_time_limit_strikes_inside_our_code_too(faults):
+    class Alarmed(Recording):
+        def log_metrics(self, metrics, step=None):
+            signal.raise_signal(signal.SIGUSR1)
+
+    model, before = Model(), signal.signal(signal.SIGUSR1, lambda *args: interrupt(TimeoutError()))
+    with pytest.raises(TimeoutError):
+        timed(model, logger=Alarmed(), log_every_n_steps=1)
+    signal.signal(signal.SIGUSR1, before)
+    assert model.batches == 1
+    assert {type(fault) for fault in faults} == {TimeoutError}
 
 
 def test_a_users_profiler_sees_what_it_would():

@@ -51,7 +51,8 @@ def test_it_says_which_run_it_took(cli):
 
 def test_neither_torch_nor_lightning_is_imported(run):
     code = (
-        "import sys; from lightning_steptime.cli import main; main(['report', 'logs']); main(['compare', 'logs', 'logs']);"
+        "import sys; from lightning_steptime.cli import main;"
+        "main(['report', 'logs']); main(['compare', 'logs', 'logs']);"
         "sys.exit(bool({'torch', 'pytorch_lightning', 'lightning', 'matplotlib'} & set(sys.modules)))"
     )
     assert python("-c", code)[0] == 0

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_steptime.diagnosis.run import NEVER_BELOW, Run, step_numbers, unpaused
+from lightning_steptime.diagnosis.run import NEVER_BELOW, Run
 from lightning_steptime.findings import Finding, Severity, duration
 from lightning_steptime.record.digest import Floats
 
@@ -54,14 +54,11 @@ class _Trend:
 
 
 def drift(run: Run) -> Iterator[Finding]:
-    sample = run.digest.step_sample
-    # Steps of another size, as under an accumulation schedule, are not comparable.
-    batches = np.nan_to_num(sample["batches"][sample["index"] > 0], nan=1)
-    sizes, counts = np.unique(batches, return_counts=True)
-    alike = batches == sizes[np.argmax(counts)]
-    if alike.sum() < _MIN_STEPS:
+    numbers, seconds_in = run.comparable(run.digest.step_sample)
+    if len(numbers) < _MIN_STEPS:
         return
-    trends = {name: _Trend.of(values[alike]) for name, values in unpaused(sample).items()}
+    steps = run.steps * len(numbers) / (len(run.digest.step_sample) - 1)
+    trends = {name: _Trend.of(values) for name, values in seconds_in.items()}
     trends = {name: trend for name, trend in trends.items() if name not in _PERIODIC and trend.late + trend.early > 0}
     step = sum(trend.early for trend in trends.values())
     costs = {}
@@ -70,7 +67,9 @@ def drift(run: Run) -> Iterator[Finding]:
             trend, [trends[other] for other in trends if other != name]
         ):
             mean_excess = float(np.maximum(trend.levels - trend.early, 0).mean())
-            costs[name] = min(mean_excess * run.steps * float(alike.mean()), run.unexplained[name])
+            costs[name] = min(mean_excess * steps, run.unexplained[name])
+    if "data" in costs and numbers[trends["data"].onset()] - numbers[0] < 2 * run.settings.get("prefetched_batches", 0):
+        del costs["data"]  # the loader was never fast enough; its queue has run dry
     seconds = sum(costs.values())
     if seconds < _MIN_SECONDS:
         return
@@ -78,17 +77,25 @@ def drift(run: Run) -> Iterator[Finding]:
         run.explain(name, cost)
     bucket = max(costs, key=costs.__getitem__)
     trend = trends[bucket]
-    since = int(step_numbers(sample)[alike][trend.onset()])
+    since = int(numbers[trend.onset()])
     final = float(trend.levels[-1])
     message = f"`{bucket}` went from {duration(trend.early)} to {duration(final)} a step, starting near step {since:,}."
     message += "".join(f" `{name}` grew too." for name in costs if name != bucket)
     evidence = {"bucket": bucket, "from_ms": trend.early * 1e3, "to_ms": final * 1e3, "since_step": since}
+    culprit = f"`{bucket}`"
+    if bucket == "callbacks" and run.hooks:
+        evidence["name"] = culprit = max(run.hooks, key=run.hooks.__getitem__)
+        message += f" The costliest is {culprit}."
     if _grew(run, "trainable", factor=1, by=1):
         message += " More parameters were unfrozen during the run, which makes a step longer."
         yield Finding("drift", "note", message, "", {**evidence, "causes": []}, seconds)
         return
     causes = dict(_causes(run, set(costs)))
-    fix = _FIXES[next(iter(causes))] if causes else f"No cause was found. Look for something in `{bucket}` that grows."
+    fix = (
+        _FIXES[next(iter(causes))]
+        if causes
+        else f"No cause was found. Look for something in {culprit} that grows, or starts late."
+    )
     severity: Severity = "warning" if seconds >= 1.4 * NEVER_BELOW * run.wall else "note"
     yield Finding(
         "drift", severity, " ".join([message, *causes.values()]), fix, {**evidence, "causes": list(causes)}, seconds

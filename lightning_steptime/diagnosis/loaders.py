@@ -12,6 +12,9 @@ _MIN_RESTARTS = 3
 def in_step(run: Run) -> Iterator[Finding]:
     starts = run.facts.get("loader_starts", {})
     seconds = min(run.seconds("restarted_loader"), run.seconds("data"))
+    restarts = run.digest.in_steps.get("loader_restart", 0)
+    if 0 < restarts < run.steps:  # the other steps show what reading alone costs
+        seconds -= restarts * (run.seconds("inner_loader") - seconds) / (run.steps - restarts)
     if sum(starts.values()) < _MIN_RESTARTS or not run.is_costly(seconds):
         return
     location = max(starts, key=starts.get)
@@ -32,6 +35,8 @@ def start_up(run: Run) -> Iterator[Finding]:
     epochs = run.digest.rows_with["loader_start"] + 1
     # The first batch of an epoch has to be made like any other, and without the help of the other workers.
     usual_wait = run.unexplained["data"] / max(1, run.steps - epochs) * max([1, *run.settings.get("num_workers", [])])
+    if run.steps <= epochs and not any(run.settings.get("num_workers", [1])):  # every batch is a first one
+        usual_wait = run.unexplained["loader_start"]
     if not any(run.settings.get("num_workers", [])) or run.is_costly(run.unexplained["data"]):
         waiting = min(run.unexplained["loader_start"], usual_wait * (epochs - 1))
         run.explain("loader_start", waiting)
@@ -77,6 +82,8 @@ def _start_up_fix(run: Run) -> str:
         return "reload_dataloaders_every_n_epochs rebuilds the loader: raise it, or make train_dataloader() cheaper."
     if any(workers and not persistent for workers, persistent in loaders):
         return "Pass persistent_workers=True to the DataLoader, so that its workers start once."
+    if any(workers for workers, _ in loaders):
+        return "No worker can fetch an epoch's first batch ahead. Make the epochs longer, or a batch cheaper to load."
     return "Do less when an epoch begins: look at the __iter__ of the data set and the sampler, and at shuffle buffers."
 
 

@@ -3,41 +3,42 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from lightning_steptime.diagnosis.run import Run
+from lightning_steptime.diagnosis.run import NEVER_BELOW, Run
 from lightning_steptime.findings import Finding, duration
-from lightning_steptime.record.buckets import HOOK, under
+from lightning_steptime.record.buckets import HOOK, MICROSECONDS
 
 
 def callbacks(run: Run) -> Iterator[Finding]:
     by_owner: dict[str, dict[str, float]] = defaultdict(dict)
-    for name in under(HOOK, run.digest.totals):
-        owner, _, hook = name.rpartition(".")
-        by_owner[name if owner == run.settings.get("module") else owner][hook] = run.recurring(HOOK + name)
-    for name, hooks in sorted(by_owner.items(), key=lambda item: (-sum(item[1].values()), item[0])):
+    for column, seconds in run.hooks.items():
+        owner = column.rpartition(".")[0]
+        by_owner[column if owner == run.settings.get("module") else owner][column] = seconds
+    together = run.unexplained["callbacks"]
+    for place, (name, hooks) in enumerate(sorted(by_owner.items(), key=lambda item: -sum(item[1].values()))):
         seconds = min(sum(hooks.values()), run.unexplained["callbacks"])
-        if not run.is_costly(seconds):
+        is_largest_of_many = place == 0 and run.is_costly(together) and seconds >= NEVER_BELOW * run.wall
+        if not (run.is_costly(seconds) or is_largest_of_many):
             return
         run.explain("callbacks", seconds)
-        hook = max(sorted(hooks), key=hooks.__getitem__)
-        where = "" if name.endswith(f".{hook}") else f", most of it in {hook}"
-        fix = "Do that work every N steps or in the background, and look for .item() and .cpu() calls in it."
-        if name.endswith("ProgressBar"):
+        column = max(hooks, key=hooks.__getitem__)
+        hook, calls = column.rpartition(".")[2], run.digest.rows_with[HOOK + column]
+        cost, fix = f"{run.per_step(seconds)} a step", "Do that work every N steps, and avoid .item() and .cpu() in it."
+        if calls < run.steps / 2:
+            cost = duration(run.after_warm_up(HOOK + column) / calls) + (" each time" if calls > 1 else "")
+            fix = "Make that work cheaper, or move it out of the training process."
+        elif name.endswith("ProgressBar"):
             fix = "Raise the progress bar's refresh_rate, or show fewer metrics in it."
-        yield Finding(
-            "slow-callback",
-            "warning",
-            f"{name} takes {run.per_step(seconds)} a step on average{where}: {run.share(seconds)}.",
-            fix,
-            {"name": name, "hook": hook},
-            seconds,
-        )
+        message = f"{name} takes {cost}{'' if name == column else f', mostly in {hook}'}: {run.share(seconds)}."
+        if not run.is_costly(seconds):
+            message += f" All callbacks and hooks together take {run.share(together)}."
+        yield Finding("slow-callback", "warning", message, fix, {"name": name, "hook": hook}, seconds)
 
 
 def logging(run: Run) -> Iterator[Finding]:
     seconds = run.unexplained["logging"]
     if run.is_costly(seconds):
         names = " and ".join(run.settings.get("loggers", [])) or "the run record"
-        every = run.settings.get("log_every_n_steps")
+        every = min(filter(None, (run.settings.get("log_every_n_steps"), run.facts.get("points_every"))), default=0)
         yield Finding(
             "slow-logging",
             "warning",
@@ -66,6 +67,8 @@ def checkpoints(run: Run) -> Iterator[Finding]:
 
 def validation(run: Run) -> Iterator[Finding]:
     seconds, count = run.unexplained["validation"], run.digest.rows_with["validation"]
+    if count and (sanity_check := run.digest.before_first_step.get("validation", 0) / MICROSECONDS):
+        seconds, count = seconds + min(sanity_check, seconds / count), count + 1
     if run.is_costly(seconds):
         yield Finding(
             "slow-validation",

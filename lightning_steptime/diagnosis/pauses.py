@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lightning_steptime.diagnosis.run import Run, step_numbers, unpaused
+from lightning_steptime.diagnosis.run import Run
 from lightning_steptime.findings import Finding, duration
 
 _MIN_RECOMPILES = 3  # a second shape, the first validation and a short last batch are no habit
@@ -44,32 +44,37 @@ def recompiles(run: Run) -> Iterator[Finding]:
 
 
 def stall(run: Run) -> Iterator[Finding]:
-    usual, slowest = unpaused(run.digest.step_sample), unpaused(run.digest.slowest)
+    (_, usual), (numbers, slowest) = run.comparable(run.digest.step_sample), run.comparable(run.digest.slowest)
     lengths = np.sum(list(usual.values()), axis=0)
+    if len(lengths) < 2:
+        return
     typical = float(np.median(lengths))
-    limit = max(_STALL_FACTOR * typical, 3 * float(np.percentile(lengths, 80)), _MIN_STALL_S)
-    stalled = {}
+    limit = max(_STALL_FACTOR * typical, 3 * float(np.percentile(lengths, 80)), _MIN_STALL_S) - typical
+    excess = {bucket: slowest[bucket] - np.median(usual[bucket]) for bucket in _STALLING}
+    costs, count = {}, 0
     for bucket in _STALLING:
-        excess = slowest[bucket] - np.median(usual[bucket])
-        chosen = excess + typical > limit
+        stalls, weight = excess[bucket][excess[bucket] > limit], 1.0
+        if len(stalls) > len(numbers) * 0.9:  # there are more than the digest keeps: estimate from the sample
+            sampled = usual[bucket] - np.median(usual[bucket])
+            if sampled[sampled > limit].sum() * run.steps / len(sampled) > stalls.sum():
+                stalls, weight = sampled[sampled > limit], run.steps / len(sampled)
         # More waits for data than this are a loader that cannot keep up; rare updates are accumulation by hand.
-        few = max(3, min(10, run.steps // 50) if bucket == "data" else run.steps // 20)
-        is_rare_update = bucket == "optimizer" and not np.median(usual[bucket])
-        if 0 < chosen.sum() <= few and not is_rare_update:
-            stalled[bucket] = (min(float(excess[chosen].sum()), run.unexplained[bucket]), chosen, excess)
-    seconds = sum(cost for cost, _, _ in stalled.values())
+        few = max(3, min(10, run.steps // 50)) if bucket == "data" else run.steps
+        if 0 < len(stalls) * weight <= few and (bucket != "optimizer" or np.median(usual[bucket])):
+            costs[bucket] = min(float(stalls.sum()) * weight, run.unexplained[bucket])
+            count += round(len(stalls) * weight)
+    seconds = sum(costs.values())
     if not run.is_costly(seconds):
         return
-    for bucket, (cost, _, _) in stalled.items():
+    for bucket, cost in costs.items():
         run.explain(bucket, cost)
-    bucket = max(stalled, key=lambda name: stalled[name][0])
-    anywhere = np.any([chosen for _, chosen, _ in stalled.values()], axis=0)
-    steps = [int(step) for step in step_numbers(run.digest.slowest)[anywhere]]
-    listed = ", ".join(map(str, steps[:5])) + (f" and {len(steps) - 5} more" if len(steps) > 5 else "")
+    bucket = max(costs, key=costs.__getitem__)
+    steps = [int(step) for step in numbers[np.any([excess[name] > limit for name in costs], axis=0)]]
+    listed = ", ".join(map(str, steps[:5])) + (f" and {count - 5:,} more" if count > 5 else "")
     yield Finding(
         "stall",
         "warning",
-        f"Step{'s' if len(steps) > 1 else ''} {listed} took up to {duration(stalled[bucket][2].max() + typical)}, "
+        f"Step{'s' if len(steps) > 1 else ''} {listed} took up to {duration(excess[bucket].max() + typical)}, "
         f"where {duration(typical)} is usual. The time went to `{bucket}`: {run.share(seconds)}.",
         "The record shows no cause. Look at what those steps share: an unusual batch, periodic work in your code, "
         "or the storage and other jobs at that time.",

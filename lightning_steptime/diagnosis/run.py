@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lightning_steptime.findings import duration
-from lightning_steptime.record.buckets import BUCKETS, MICROSECONDS, PAUSED, STEP_BUCKETS
+from lightning_steptime.record.buckets import BETWEEN_BUCKETS, BUCKETS, HOOK, MICROSECONDS, PAUSED, STEP_BUCKETS, under
 from lightning_steptime.record.digest import Digest, Floats, Kept, RankTotals
 
 NEVER_BELOW = 1 / 20
@@ -24,6 +24,10 @@ class Run:
         self.training = self.wall - self.seconds("setup")
         self.unexplained = {bucket: self.recurring(bucket) for bucket in BUCKETS}
         """Rules take out what they explain, so that one cause gives one warning."""
+        self.hooks = {name: self.recurring(HOOK + name) for name in sorted(under(HOOK, digest.totals))}
+        self.unexplained["callbacks"] = max(self.unexplained["callbacks"], sum(self.hooks.values()))
+        sizes, counts = np.unique(np.nan_to_num(digest.step_sample["batches"], nan=1), return_counts=True)
+        self._usual_batches = sizes[np.argmax(counts)] if len(sizes) else 1
 
     def seconds(self, column: str) -> float:
         return self.digest.totals.get(column, 0) / MICROSECONDS
@@ -33,10 +37,13 @@ class Run:
         return self.seconds(column) - once / MICROSECONDS
 
     def recurring(self, column: str) -> float:
-        """Seconds without pauses and without warm-up: the first step counts as no longer than an average one."""
+        """Seconds without pauses and without warm-up: the first time counts as no longer than an average one."""
         later = self.after_warm_up(column) - self.after_warm_up(PAUSED + column)
-        first = self.digest.first_step.get(column, 0) / MICROSECONDS
-        return later + min(first, later / max(1, self.steps - 1))
+        if column in BETWEEN_BUCKETS:
+            return later
+        return later + min(
+            self.seconds(column) - self.after_warm_up(column), later / max(1, self.digest.rows_with[column])
+        )
 
     def explain(self, bucket: str, seconds: float) -> None:
         self.unexplained[bucket] = max(0.0, self.unexplained[bucket] - seconds)
@@ -54,13 +61,11 @@ class Run:
     def per_step(self, seconds: float) -> str:
         return duration(seconds / self.steps)
 
+    def comparable(self, rows: Kept) -> tuple[Floats, dict[str, Floats]]:
+        """The kept steps' numbers, and each bucket's seconds in them without pauses.
 
-def unpaused(rows: Kept) -> dict[str, Floats]:
-    """Each step bucket's seconds in the kept steps after the first, without pauses."""
-    later = rows["index"] > 0
-    return {name: (rows.seconds(name) - rows.seconds(PAUSED + name))[later] for name in STEP_BUCKETS}
-
-
-def step_numbers(rows: Kept) -> Floats:
-    """The logging axis of the same steps."""
-    return np.asarray(rows["step"][rows["index"] > 0])
+        It leaves out the first step, and steps of another size, as under an accumulation schedule.
+        """
+        alike = (rows["index"] > 0) & (np.nan_to_num(rows["batches"], nan=1) == self._usual_batches)
+        seconds = {name: (rows.seconds(name) - rows.seconds(PAUSED + name))[alike] for name in STEP_BUCKETS}
+        return rows["step"][alike], seconds

@@ -7,7 +7,7 @@ from lightning_steptime.findings import Finding
 
 
 def anomaly_mode(run: Run) -> Iterator[Finding]:
-    if run.settings.get("detect_anomaly"):
+    if run.facts.get("detect_anomaly"):
         yield Finding(
             "anomaly-mode",
             "warning",

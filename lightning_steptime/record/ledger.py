@@ -12,13 +12,14 @@ ENTER, LEAVE, START, STEP_END, EPOCH_END, END, SECTION_START, SECTION_END, PAUSE
 Mark = tuple[int, Any]
 """What happened (a constant above), and its subject."""
 
-# What a bucket swallows: validation's fetches are not `data`, and a checkpoint's barrier is not `comm`.
+# What a bucket swallows: validation's fetches are not `data`, and a callback's own update is not `optimizer`.
 _TRAINING = frozenset({"data", "transfer", "forward", "backward", "comm", "optimizer"})
 _SWALLOWS = {
     "setup": frozenset(BUCKETS),
     "checkpoint": frozenset(BUCKETS),
     "validation": _TRAINING,
     "loader_start": _TRAINING,
+    "callbacks": _TRAINING - {"comm"},
 }
 
 

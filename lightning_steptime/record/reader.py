@@ -12,7 +12,7 @@ import fsspec
 
 from lightning_steptime.faults import InputError
 from lightning_steptime.record.digest import Columns, Digest
-from lightning_steptime.record.files import FORMAT, MAGIC, FileName
+from lightning_steptime.record.files import FOLDER, FORMAT, MAGIC, FileName
 
 _GZIP = 31
 _BLOCK_BYTES = 1 << 12  # small, because a block with damage in it yields nothing
@@ -136,6 +136,7 @@ def find_record(location: str | os.PathLike[str]) -> Record:
         raise InputError(f"{location!r} does not exist.")
     if filesystem.isdir(path):
         fits = _group(filesystem, filesystem.find(path, maxdepth=_SEARCH_DEPTH))
+        fits = fits or _group(filesystem, filesystem.find(f"{path}/{FOLDER}", maxdepth=1))  # a link is not followed
         if not fits:
             raise InputError(f"{location} holds no run record (steptime/fit*-rank*.jsonl.gz).")
     elif name := FileName.parse(path):

@@ -55,8 +55,8 @@ class Timeline:
         try:
             self._pending += (mark, self._stamp())
         except Exception as error:  # noqa: BLE001  (Guard.run, inlined)
-            self.stop()
             self._guard.fail(TIMING, error)
+            self.stop()
 
     def note(self, mark: Mark) -> None:
         """A mark that is no boundary. It touches no device, so it is safe from any thread."""

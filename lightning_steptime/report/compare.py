@@ -18,6 +18,7 @@ _MIN_STEPS = 8
 _BLOCKS = 10  # neighbouring steps are alike, so the error comes from the means of long blocks
 _STANDARD_ERRORS = 3
 _BETWEEN_RUNS = 0.03  # what two runs differ by, however steady each one is
+_MOST_NOISE = 0.08
 _SLOWEST_MACHINE = 1.6
 _TOTAL = "total"
 
@@ -143,7 +144,11 @@ def compare(before_record: Record, after_record: Record) -> Comparison:
 
     def change(name: str) -> Change:
         old, new = before.ms.get(name), after.ms.get(name)
-        error = math.hypot(before.errors.get(name, 0), after.errors.get(name, 0))
+        (fast, steady), (_, unsteady) = sorted(
+            (side.ms.get(name, 0), side.errors.get(name, 0)) for side in (before, after)
+        )
+        # A slowdown in part of a run makes that run look noisy, and must not excuse itself by it.
+        error = math.hypot(steady, min(unsteady, max(2 * steady, _MOST_NOISE * fast)))
         difference = (new or 0) - (old or 0)
         uncertainty = _STANDARD_ERRORS * error + (_BETWEEN_RUNS + machine) * min(old or 0, new or 0)
         is_noise = abs(difference) <= max(uncertainty, before.ms[_TOTAL] / 100)
@@ -183,8 +188,9 @@ def _common_shift(before: _Side, after: _Side) -> float:
     )
     if len(ratios) < 4 or not ((ratios > 1 + _BETWEEN_RUNS).all() or (ratios < 1 - _BETWEEN_RUNS).all()):
         return 0.0
-    typical = float(np.median(ratios))
-    return min(max(typical, 1 / typical), _SLOWEST_MACHINE) - 1
+    own_loop = after.medians.get("other", 1) / (before.medians.get("other") or 1) or 1
+    typical, own_loop = (max(ratio, 1 / ratio) for ratio in (float(np.median(ratios)), own_loop))
+    return min(typical, 1.1 * own_loop, _SLOWEST_MACHINE) - 1
 
 
 def _line(name: str, *cells: str) -> str:

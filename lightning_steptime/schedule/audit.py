@@ -60,7 +60,9 @@ def points_of(series: Series) -> Points:
         raise InputError(f"{series.name} has no finite values.")
     lrs = np.array([series.points[int(step)] for step in steps])
     # Few decimals may be rounding, or just a round number; only a small part of the LR is put down to rounding.
-    return Points(steps, lrs, 10.0 ** (1 - series.digits), min(series.last_place / 2, 0.01 * float(np.abs(lrs).max())))
+    return Points(
+        steps, lrs, 0.6 * 10.0 ** (1 - series.digits), min(series.last_place / 2, 0.03 * float(np.abs(lrs).max()))
+    )
 
 
 def audit(series: Series, schedule: Schedule, world_size: int | None) -> list[Finding]:
@@ -68,7 +70,7 @@ def audit(series: Series, schedule: Schedule, world_size: int | None) -> list[Fi
     variants = [schedule, replace(schedule, holds_floor=True)] if schedule.name == "cosine" else [schedule]
     findings = [_not_checked(f"{remark}.", "") for remark in series.remarks]
     if any(points.shift_to(variant) is not None for variant in variants):
-        return _undecided(points, schedule) + findings
+        return _undecided(points, schedule) + _outlived(points, schedule) + findings
     return [_mismatch(series, points, variants, world_size), *findings]
 
 
@@ -90,6 +92,13 @@ def _undecided(points: Points, schedule: Schedule) -> list[Finding]:
     ]
 
 
+def _outlived(points: Points, schedule: Schedule) -> list[Finding]:
+    if schedule.name == "constant" or points.updates[-1] <= 1.1 * schedule.total_steps:
+        return []
+    message = f"It is the intended curve, but the log goes on to step {points.updates[-1]:,.0f}, well past its end."
+    return [Finding("lr-ends-early", "note", message, "Make the schedule as long as the run.", {"causes": []})]
+
+
 def _mismatch(series: Series, points: Points, variants: list[Schedule], world_size: int | None) -> Finding:
     update, lr, expected = points.first_difference(variants[0])
     message = f"At step {update:,} {series.name} is {lr:.4g}, where the intended schedule has {expected:.4g}."
@@ -102,24 +111,59 @@ def _mismatch(series: Series, points: Points, variants: list[Schedule], world_si
     if speed and abs(speed - 1) < 0.02 and not scale:
         message += " Over the whole log it stays within a step or 2% of the length of the intended curve."
         return Finding("lr-mismatch", "note", message, "", {**evidence, "speed": speed})
+    length = None if speed or scale else next(filter(None, (_length_of(thinned, each) for each in variants)), None)
     if speed and abs(speed - 1) >= 0.02:
         message += f" It is the intended curve, run {describe_speed(speed)}."
-        ratio = max(speed, 1 / speed)
         evidence["speed"] = speed
-        if math.isclose(ratio, world_size or round(ratio), rel_tol=0.01) and ratio > 1.5:
-            message += f" That is the world size{'' if world_size else f', if the run had {ratio:.0f} ranks'}."
-            evidence["causes"] = ["world_size"]
-            fix = "Each rank runs only its share of the batches: divide the unsharded length by the world size."
-            if speed > 1:
-                fix = "The loader's length is already per rank: do not divide it again."
-        if series.counts_rows:
-            message += " W&B's Step counts logging calls; export against trainer/global_step to be sure."
+    elif length:
+        message += f" It has the intended warm-up, and a length of about {length:,} steps."
+        evidence["total_steps"], speed = length, variants[0].total_steps / length
+    if speed and (cause := _cause(points, speed, world_size)):
+        evidence["causes"], fix = [cause[0]], cause[2]
+        message += f" {cause[1]}"
+    if speed and series.counts_rows:
+        message += " W&B's Step counts logging calls; export against trainer/global_step to be sure."
     if scale:
         message += f" {'These points also fit' if speed else 'It is'} the intended shape at {scale:.3g} times the LR."
         evidence["scale"] = scale
     elif not speed:
         message += " It is not the intended curve at any speed."
     return Finding("lr-mismatch", "warning", message, fix, evidence)
+
+
+def _length_of(points: Points, schedule: Schedule) -> int | None:
+    """A warm-up of a fixed number of steps stays right when the total is wrong."""
+    warmup = schedule.warmup_steps or 0
+    decaying = points.updates > warmup
+    if not warmup or schedule.name == "constant" or not decaying.any():
+        return None
+    decay = replace(points, updates=points.updates[decaying] - warmup, lrs=points.lrs[decaying])
+    warming = replace(points, updates=points.updates[~decaying], lrs=points.lrs[~decaying])
+    speed = decay.speed_of(lambda updates: schedule(updates + warmup))
+    if not speed or (len(warming.lrs) and warming.shift_to(schedule) is None):
+        return None
+    return round(warmup + (schedule.total_steps - warmup) / speed)
+
+
+def _cause(points: Points, speed: float, world_size: int | None) -> tuple[str, str, str] | None:
+    """Its name, its sentence and its fix."""
+    ratio = max(speed, 1 / speed)
+    if speed < 1 and np.mean(np.diff(points.lrs) == 0) > 0.5 and points.relative_error < 1e-4:
+        return "interval", "It moves in stairs, as when it is stepped once an epoch.", 'Set "interval": "step".'
+    ranks = world_size or round(ratio)
+    is_usual = world_size is not None or ranks <= 8 or not ranks & (ranks - 1)
+    if ranks < 2 or not is_usual or not math.isclose(ratio, ranks, rel_tol=0.01):
+        return None
+    sentence = "That is the world size."
+    if world_size is None:
+        sentence = f"A world size of {ranks} would explain it, as would that much gradient accumulation."
+    if speed > 1:
+        return "world_size", sentence, "The loader's length is already per rank: do not divide it again."
+    return (
+        "world_size",
+        sentence,
+        "Each rank runs only its share of the batches: divide their number by the world size.",
+    )
 
 
 def _not_checked(message: str, fix: str) -> Finding:

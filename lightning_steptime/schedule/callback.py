@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lightning_steptime.faults import Guard, LRScheduleError, announce
+from lightning_steptime.faults import Guard, LRScheduleError, in_one_line, warn
 from lightning_steptime.findings import Finding, check_codes
 from lightning_steptime.record.buckets import LR_EXPECTED
 from lightning_steptime.schedule.fit import PART, CheckedFit
@@ -140,8 +140,8 @@ class LRScheduleCheck(Callback):
             if not finding.serious:
                 print(f"lightning-steptime: {finding}", file=sys.stderr)
             elif self._on_error == "warn":
-                announce(finding)
-        serious = "\n".join(str(finding) for finding in findings if finding.serious)
+                warn(in_one_line(finding))
+        serious = "\n".join(in_one_line(finding) for finding in findings if finding.serious)
         if serious and self._on_error == "raise":
             self._stop = serious
             if self._ranks is None:
@@ -151,7 +151,7 @@ class LRScheduleCheck(Callback):
 
     def _raise(self, message: str | None) -> None:
         if message:
-            raise LRScheduleError(f"The LR schedule is wrong.\n{message}")
+            raise LRScheduleError(message)
 
     def _send(self, fit: CheckedFit) -> None:
         self._handoff.send(fit.trainer, [vars(finding) for finding in self.findings])

@@ -50,6 +50,7 @@ def explain(schedule: float, run: float, plan: Plan, cadence: Cadence) -> list[s
             cause
             for chosen in combinations(factors, count)
             if len({"world_size" if cause == "num_nodes" else cause for cause, _ in chosen}) == count
+            and (cadence.interval == "step" or "interval" in dict(chosen))  # nothing else changes the number of epochs
             and fits(math.prod(factor for _, factor in chosen))
             for cause, _ in chosen
         ]

@@ -9,11 +9,11 @@ from lightning_steptime.findings import Finding
 from lightning_steptime.record.buckets import LR_EXPECTED
 from lightning_steptime.schedule import resume
 from lightning_steptime.schedule.expectation import Expect
-from lightning_steptime.schedule.inspection import names_in
+from lightning_steptime.schedule.inspection import names_in_hooks
 from lightning_steptime.schedule.plan import Plan
 from lightning_steptime.schedule.track import Track, configs_of
 from lightning_steptime.trainer import loggers, loop, shape
-from lightning_steptime.trainer.namespaces import Trainer, is_users
+from lightning_steptime.trainer.namespaces import Trainer
 from lightning_steptime.trainer.patches import Patches
 from lightning_steptime.trainer.updates import optimizer_name, watch_updates
 
@@ -36,7 +36,7 @@ class CheckedFit:
         self._in_batch = self._logged = False
         self._epoch = self._epoch_batches = self._whole_epochs = 0
         self._batches_seen: int | None = None
-        self._basis: tuple[Any, ...] = ()
+        self._basis: Plan | None = None
 
     def note_configuration(self) -> None:
         """Call it before a checkpoint is restored."""
@@ -45,9 +45,7 @@ class CheckedFit:
 
     def _configurations(self) -> list[resume.Configured]:
         trainer = self.trainer
-        owners = [trainer.lightning_module, *trainer.callbacks]  # type: ignore[attr-defined]
-        methods = [m for owner in owners for cls in type(owner).__mro__ if is_users(cls) for m in vars(cls).values()]
-        sets_lr = any("param_groups" in names_in(method) for method in methods if callable(method))
+        sets_lr = "param_groups" in names_in_hooks(trainer)
         configurations = []
         for optimizer in trainer.optimizers:
             schedulers = [config.scheduler for config in configs_of(trainer, optimizer)]
@@ -73,7 +71,7 @@ class CheckedFit:
     def _follow_optimizers(self, resumed: bool = False, afresh: bool = False) -> None:
         """Callbacks swap schedulers, add groups and change the loader; each calls for a new look ahead."""
         trainer, plan = self.trainer, self.plan_now()
-        basis, self._basis = self._basis, (plan.batches_per_epoch, plan.max_epochs, plan.max_steps, plan.accumulation)
+        basis, self._basis = self._basis, plan.from_the_start()
         self.plan = self.plan or plan
         known, self.tracks = {id(track.optimizer): track for track in self.tracks}, []
         for index, optimizer in enumerate(trainer.optimizers):
@@ -88,7 +86,7 @@ class CheckedFit:
                 self.tracks.append(track)
                 continue
             self.tracks.append(track)
-            self._withdraw_unknown_length(optimizer, plan)
+            self._withdraw_guesses(optimizer, plan)
             lr = optimizer.param_groups[0].get("lr")
             swapped = plan.swa_epoch is not None and plan.epoch >= plan.swa_epoch
             if not swapped:  # SWA's own schedule has no end to get wrong
@@ -100,10 +98,13 @@ class CheckedFit:
             trainer.global_step if len(trainer.optimizers) == 1 and trainer.global_step else loop.logging_step(trainer)
         )
 
-    def _withdraw_unknown_length(self, optimizer: Any, plan: Plan) -> None:
-        key = ("lr-not-checked", optimizer_name(optimizer, self.trainer.optimizers))
-        if plan.is_known() and key in self.findings and "unknown_length" in self.findings[key].evidence["causes"]:
-            del self.findings[key]
+    def _withdraw_guesses(self, optimizer: Any, plan: Plan) -> None:
+        """Notes that stood in for a verdict while the run's length was unknown."""
+        name = optimizer_name(optimizer, self.trainer.optimizers)
+        for key, finding in list(self.findings.items()):
+            is_guess = "unknown_length" in finding.evidence["causes"] or "if_reached" in finding.evidence
+            if plan.is_known() and key[1] == name and is_guess and not finding.serious:
+                del self.findings[key]
 
     def add(self, finding: Finding, optimizer: Any = None) -> None:
         """Each problem once: a finding replaces only a note with its code, and a wrong length has one finding."""

@@ -41,7 +41,7 @@ class Follower:
                 return True
         return position == self._positions[0]  # until its first step, the LR is whatever it was made with
 
-    def explain(self, live: LRs, update: int, names: Sequence[str]) -> Finding:
+    def explain(self, live: LRs, update: int, names: Sequence[str], by_lightning: bool) -> Finding:
         group = max(range(len(self.lrs)), key=lambda index: abs(live[index] - self.lrs[index]))
         used, given = live[group], self.lrs[group]
         fact = f"Update {update:,} of {names[group]} used LR {used:.4g}, where its scheduler gives {given:.4g}."
@@ -52,10 +52,10 @@ class Follower:
         scheduler = self._live[-1]
         own = tuple(map(float, getattr(scheduler, "_last_lr", ())))
         is_plain = type(scheduler).__module__.startswith("torch.") and not hasattr(scheduler, "lr_lambdas")
-        if own == live and (not is_plain or hasattr(scheduler, "T_cur")):
-            return not_checked(
-                f"The live LR of {names[group]}", "its scheduler follows something besides its step count"
-            )
+        # A scheduler that was given an epoch, or reads the run, parts from its copy without anyone's interference.
+        is_predictable = is_plain and by_lightning and not hasattr(scheduler, "T_cur")
+        if not self._is_timm and own in (live, ()) and not is_predictable:
+            return not_checked(f"The live LR of {names[group]}", "its scheduler follows more than its step count")
         fix = "Something besides the scheduler sets the LR. Remove it, or describe the whole schedule in `expect`."
         return Finding("lr-mismatch", "warning", fact, fix, evidence)
 

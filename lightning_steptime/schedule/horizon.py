@@ -1,5 +1,6 @@
 """Where a schedule means to end: by its attributes where they say, and otherwise by the shape of its curve."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -32,6 +33,7 @@ def is_periodic(scheduler: Any) -> bool:
 
 
 def declared_end(scheduler: Any) -> int | None:
+    """It is -1 for a schedule that was sized by the estimate for a loader without a length."""
     end: Any = None
     if isinstance(scheduler, lr_scheduler.SequentialLR):
         last = declared_end(scheduler._schedulers[-1])
@@ -48,7 +50,7 @@ def declared_end(scheduler: Any) -> int | None:
         end = getattr(scheduler.lr_lambdas[0], "keywords", {}).get("num_training_steps")
     elif is_timm(scheduler) and hasattr(scheduler, "get_cycle_length"):
         end = scheduler.get_cycle_length()
-    return int(end) if end is not None and 0 < end < 1e15 else None
+    return int(end) if end is not None and abs(end) < 1e15 else None
 
 
 def find_horizon(curve: Curve, group: int, run_end: int) -> Horizon | None:
@@ -62,12 +64,15 @@ def find_horizon(curve: Curve, group: int, run_end: int) -> Horizon | None:
         return lrs[group] if lrs else np.nan
 
     positions = [position for position in _grid(curve.first, run_end, curve.last) if np.isfinite(value(position))]
+    if positions and curve.failure:  # a table or a formula that gives out: find its very last position
+        rest = range(positions[-1], min(2 * positions[-1] + 2, curve.last))
+        positions = sorted({*positions, rest.start + bisect_left(rest, True, key=lambda at: np.isnan(value(at))) - 1})
     values = np.array([value(position) for position in positions])
-    if not len(values) or values.max() <= 0:
+    if len(values) < 2 or not values.max() > 0:
         return None
     end = declared_end(curve.scheduler)
-    if end is None:
-        return _by_shape(value, positions, values)
+    if end is None or end <= 0:
+        return _by_shape(value, positions, values, curve.failure != "")
     floor = value(min(max(end, curve.first), positions[-1]))
     peak = float(values[np.array(positions) <= max(end, curve.first)].max())
     climbs = end < positions[-1] and value(min(end + end // 2 + 1, positions[-1])) > floor + 0.02 * (peak - floor)
@@ -85,24 +90,28 @@ def _grid(first: int, run_end: int, last: int) -> list[int]:
     return [int(position) for position in np.unique(np.concatenate(parts).astype(np.int64)) if position <= last]
 
 
-def _by_shape(value: _Value, positions: list[int], values: Any) -> Horizon | None:
-    changes = np.diff(values)
-    falls = np.flatnonzero(changes < 0)
+def _by_shape(value: _Value, positions: list[int], values: Any, gives_out: bool) -> Horizon | None:
+    falls = np.flatnonzero(np.diff(values) < 0)
     top = int(falls[0]) if len(falls) else len(values) - 1
-    peak = float(values[top])
-    if not len(falls):
-        reached = _zoom(value, positions, int(np.argmax(values)), sign=-1)
-        is_ramp = reached < positions[-2] and _is_gradual(value, positions[0], reached)
-        return Horizon(reached, "has only warmed up", peak, peak) if is_ramp else None
+    decay = _decay(value, positions, values, top, gives_out) if len(falls) else None
+    if decay or (np.diff(values[top:]) > 0).any():
+        return decay
+    reached = _zoom(value, positions, int(np.argmax(values)), sign=-1)
+    is_ramp = reached < positions[-2] and _is_gradual(value, positions[0], reached)
+    return Horizon(reached, "has only warmed up", value(reached), value(reached)) if is_ramp else None
 
+
+def _decay(value: _Value, positions: list[int], values: Any, top: int, gives_out: bool) -> Horizon | None:
+    changes, peak = np.diff(values), float(values[top])
     rises = np.flatnonzero(changes[top:] > 0)
     descent = np.maximum(values[top : top + int(rises[0]) + 1 if len(rises) else None], 0)
     end = _zoom(lambda position: max(value(position), 0), positions, top + int(np.argmin(descent)), sign=1)
     floor = max(value(end), 0.0)
     decay_start = _zoom(value, positions, top, sign=-1, last=True)
-    halfway = value((decay_start + end) // 2)
-    # An exponential has all but reached its floor long before it touches it.
-    if end >= positions[-2] or halfway - floor < 0.1 * (peak - floor) or not _is_gradual(value, decay_start, end):
+    left_at_halfway = (value((decay_start + end) // 2) - floor) / (peak - floor)
+    # An exponential has all but reached its floor long before it touches it; and a high floor is a plateau, not an end.
+    is_an_end = left_at_halfway >= (0.25 if floor else 0.001) and floor <= peak / 4
+    if (end >= positions[-2] and not gives_out) or not is_an_end or not _is_gradual(value, decay_start, end):
         return None
     if value(end + 1) < 0 or value(end) < 0:
         return Horizon(end, "goes negative", floor, peak)
@@ -127,6 +136,6 @@ def _zoom(value: _Value, positions: list[int], index: int, sign: int, last: bool
 def _is_gradual(value: _Value, start: int, end: int) -> bool:
     """A slope or a fine staircase, rather than the few drops of a step decay."""
     levels = {value(start + (end - start) * part // 32) for part in range(33)}
-    if end - start < 8:  # too short for that; but a slope does not shrink by the same factor each time
+    if end - start < 8:  # too short for that
         return end - start >= 2 and len(levels) == end - start + 1
     return len(levels) >= 8

@@ -2,20 +2,35 @@
 
 import dis
 import inspect
+import random
 from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_steptime.trainer.namespaces import is_a
+from lightning_steptime.trainer.namespaces import Trainer, is_a, is_users
 
 LIVE_STATE = frozenset({"global_step", "current_epoch", "batch_idx", "total_batch_idx", "callback_metrics"})
 _LIVE_IN_SHARED_CODE = LIVE_STATE | {"param_groups", "last_epoch", "get_last_lr"}
-_SIDE_EFFECTS = frozenset({"append", "extend", "pop", "popleft", "update", "next", "print", "write"})
+_SIDE_EFFECTS = frozenset({"append", "extend", "pop", "popleft", "update", "next", "print", "write", "log_metrics"})
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR")
+_STATEFUL = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator, Iterator)
+_TRUSTED = (
+    "torch",
+    "numpy",
+    "pytorch_lightning",
+    "lightning",
+    "timm",
+    "argparse",
+    "collections",
+    "omegaconf",
+    "typing",
+)
 _MAX_DEPTH = 6
 _MAX_ITEMS = 256
 
@@ -44,88 +59,119 @@ def _parts(thing: Any) -> list[Any]:
         return [thing.func, *thing.args, *thing.keywords.values()]
     if isinstance(thing, MethodType):
         return [thing.__self__]
-    return (
-        [] if isinstance(thing, type | FunctionType | torch.Tensor) else list(getattr(thing, "__dict__", {}).values())
-    )
+    is_leaf = isinstance(thing, type | FunctionType | torch.Tensor)
+    return [] if is_leaf else list(getattr(thing, "__dict__", {}).values())
 
 
 def why_not_replayable(scheduler: Any) -> str | None:
+    search = _Search()
     for thing in reachable(scheduler):
-        if is_shared(thing) and not callable(thing):
+        if is_shared(thing):
             continue
-        if hasattr(thing, "optimizer") and hasattr(thing, "step") and not is_shared(thing):
+        if hasattr(thing, "optimizer") and hasattr(thing, "step"):
             if "step" in vars(thing):
                 return "its step method has been wrapped, and a copy would call the original"
             if next(iter(inspect.signature(thing.step).parameters), "").startswith("metric"):
                 return "it follows a metric, which cannot be known in advance"
-        for code, shared in _code_of(thing):
-            if reason := _unsafe(code, shared):
-                return reason
+        if isinstance(thing, FunctionType) and _ignores_its_step(thing.__code__):
+            return f"{thing.__name__} ignores the step that it is given, and takes its value from elsewhere"
+        if reason := search.visit(thing, {"step", "get_lr"}, shared=False):
+            return reason
     return None
+
+
+class _Search:
+    """Follows the names in the user's code to all that a replay may run.
+
+    An object is ``shared`` if the copy would act on the run's own: all that a closure or a global holds, and the model.
+    """
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple[int, bool, frozenset[str]], object] = {}
+
+    def visit(self, thing: Any, names: set[str], shared: bool) -> str | None:
+        """``names`` are the attributes of ``thing`` that may be used."""
+        shared = shared or is_shared(thing)
+        key = (id(thing), shared, frozenset(() if isinstance(thing, FunctionType) else names))
+        if key in self._seen or isinstance(thing, ModuleType | type | torch.Tensor | torch.optim.Optimizer):
+            return None
+        self._seen[key] = thing
+        if shared and isinstance(thing, _STATEFUL):
+            return f"it draws from a {type(thing).__name__}, which a replay would advance"
+        if isinstance(thing, FunctionType):
+            return self._function(thing, None, shared=True)
+        if isinstance(thing, MethodType):
+            return self.visit(thing.__self__, {thing.__name__}, shared)
+        if isinstance(thing, partial | list | tuple | dict):
+            return next(filter(None, (self.visit(part, names, shared) for part in _parts(thing))), None)
+        for name in sorted({*names, "__call__", "__getitem__"}):
+            if name in getattr(thing, "__dict__", ()):
+                reason = self.visit(vars(thing)[name], names, shared)
+            else:
+                method = inspect.getattr_static(type(thing), name, None)
+                method = method.fget if isinstance(method, property) else getattr(method, "__func__", method)
+                reason = self._function(method, thing, shared) if isinstance(method, FunctionType) else None
+            if reason:
+                return reason
+        return None
+
+    def _function(self, function: FunctionType, owner: object, shared: bool) -> str | None:
+        if (function.__module__ or "").partition(".")[0] in _TRUSTED:
+            return None
+        names = names_in(function)
+        if live := names & (_LIVE_IN_SHARED_CODE if shared else LIVE_STATE):
+            return f"{function.__name__} reads `{min(live)}` from the live run"
+        holds_shared = any(is_shared(part) and not isinstance(part, torch.optim.Optimizer) for part in _parts(owner))
+        if (shared and names & _SIDE_EFFECTS) or ((shared or holds_shared) and _stores(function.__code__, shared)):
+            return f"{function.__name__} has side effects, which a replay would repeat"
+        held = [*inspect.getclosurevars(function).nonlocals.values(), *(function.__defaults__ or ())]
+        held += [function.__globals__[name] for name in sorted(names) if name in function.__globals__]
+        reasons = (self.visit(value, names, shared=True) for value in held)
+        return next(filter(None, reasons), None) or self.visit(owner, names, shared)
+
+
+def _stores(code: CodeType, own_attributes_too: bool) -> bool:
+    for before, step in pairwise(dis.get_instructions(code)):
+        on_self = "self" in _operands(before)[-1:]
+        if step.opname in _STORES and (own_attributes_too or (step.opname != "STORE_SUBSCR" and not on_self)):
+            return True
+        if step.opname == "STORE_DEREF" and step.argval in code.co_freevars:
+            return True
+    return False
+
+
+def _ignores_its_step(code: CodeType) -> bool:
+    loaded = {name for step in dis.get_instructions(code) if "LOAD_" in step.opname for name in _operands(step)}
+    arguments = set(code.co_varnames[: code.co_argcount])
+    return bool(arguments and not arguments & loaded and (code.co_names or code.co_freevars))
+
+
+def _operands(step: dis.Instruction) -> tuple[Any, ...]:
+    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
 
 
 def names_in(function: Any) -> set[str]:
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return {name for part in _nested(code) for name in part.co_names} if code else set()
+    return {name for part in _nested(code) for name in part.co_names} if isinstance(code, CodeType) else set()
 
 
-def _code_of(thing: Any) -> Iterator[tuple[CodeType, bool]]:
-    """The code that a replay may run, and whether it would act on objects that the copy shares with the run."""
-    if isinstance(thing, FunctionType):
-        yield from ((code, True) for code in _called_from(thing, None, set()))
-    elif isinstance(thing, MethodType) and isinstance(thing.__func__, FunctionType):
-        shared = is_shared(thing.__self__)
-        yield from ((code, shared) for code in _called_from(thing.__func__, thing.__self__, set()))
-    elif not is_shared(thing) and not isinstance(thing, type):
-        for name in ("__call__", "step", "get_lr"):
-            if isinstance(method := getattr(type(thing), name, None), FunctionType):
-                yield from ((code, False) for code in _called_from(method, thing, set()))
+def divides(function: Any) -> bool:
+    steps = dis.get_instructions(inspect.unwrap(function))
+    return any("DIVIDE" in step.opname or step.argrepr in ("/", "//") for step in steps)
 
 
-def _called_from(function: FunctionType, owner: object, seen: set[int]) -> Iterator[CodeType]:
-    """A function's code, and that of the user's functions and methods that it names."""
-    package = (function.__module__ or "").partition(".")[0]
-    if id(function) in seen or len(seen) > 32 or package in ("torch", "numpy", "pytorch_lightning", "lightning"):
-        return
-    seen.add(id(function))
-    yield function.__code__
-    names = names_in(function)
-    held = list(inspect.getclosurevars(function).nonlocals.values())
-    held += [function.__globals__.get(name) for name in names]
-    for holder in (owner, *(value for value in held if isinstance(value, torch.nn.Module))):
-        for name in names:
-            method = inspect.getattr_static(type(holder), name, None)
-            method = method.fget if isinstance(method, property) else method
-            if isinstance(method, FunctionType):
-                yield from _called_from(method, holder, seen)
-    for value in held:
-        if isinstance(value, FunctionType):
-            yield from _called_from(value, None, seen)
-
-
-def _unsafe(code: CodeType, shared: bool) -> str | None:
-    names = {name for part in _nested(code) for name in part.co_names}
-    if live := names & (_LIVE_IN_SHARED_CODE if shared else LIVE_STATE):
-        return f"{code.co_name} reads `{min(live)}` from the live run"
-    if not shared:
-        return None
-    instructions = list(dis.get_instructions(code))
-    stores = any(
-        step.opname in _STORES or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
-        for step in instructions
-    )
-    if stores or names & _SIDE_EFFECTS:
-        return f"{code.co_name} has side effects, which a replay would repeat"
-    arguments = set(code.co_varnames[: code.co_argcount]) - {"self"}
-    loaded = {
+def names_in_hooks(trainer: Trainer) -> set[str]:
+    """The names that the user's module and callbacks use while training, as a hint of what they may do."""
+    owners = [trainer.lightning_module, *trainer.callbacks]  # type: ignore[attr-defined]
+    classes = [cls for owner in owners for cls in type(owner).__mro__ if is_users(cls)]
+    return {
         name
-        for step in instructions
-        if "LOAD_" in step.opname
-        for name in (step.argval if isinstance(step.argval, tuple) else (step.argval,))
+        for cls in classes
+        if not cls.__module__.startswith(("torch.", "lightning_steptime."))
+        for method_name, method in vars(cls).items()
+        if isinstance(method, FunctionType) and method_name not in ("__init__", "configure_optimizers")
+        for name in names_in(method)
     }
-    if arguments and not arguments & loaded and (names or code.co_freevars):
-        return f"{code.co_name} ignores the step that it is given, and takes its value from elsewhere"
-    return None
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

@@ -61,6 +61,6 @@ def _open_ended(curve: Curve, plan: Plan) -> Outlook:
         return Outlook(curve, is_complete=False)
     reason = "the run has no set end"
     if plan.batches_per_epoch is None:
-        reason = "the loader has no length, so the run's is unknown until an epoch has ended"
+        reason = "the loader has no length, and the run's is known only from its second epoch on"
     watched = horizon if horizon.declared or horizon.floor <= 0.02 * horizon.peak else None
     return Outlook(curve, rules.not_checked("The schedule's length", reason, ("unknown_length",)), False, watched)

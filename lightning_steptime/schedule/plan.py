@@ -43,6 +43,8 @@ class Plan:
     batch_size: int | None = None
     optimizers: int = 1
     may_stop_early: bool = False
+    length_is_a_limit: bool = False
+    """The loader has no length of its own, and may end before ``batches_per_epoch``."""
     swa_epoch: int | None = None
 
     def is_known(self, cadence: Cadence = Cadence()) -> bool:

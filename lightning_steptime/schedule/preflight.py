@@ -26,6 +26,7 @@ class Preflight:
     findings: list[Finding]
     curves: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
     is_manual: bool = False
+    has_scheduler: bool = True
 
     def plan_dict(self) -> dict[str, Any]:
         plan = self.plan
@@ -61,7 +62,7 @@ class _StoppingCheck(LRScheduleCheck):
         curves = {track.names[0]: track.outlook.drawn for track in fit.tracks if track.outlook and track.outlook.drawn}
         if self._expect and curves:
             curves["expected"] = [(update, float(self._expect(update))) for update, _ in next(iter(curves.values()))]
-        self.result = Preflight(fit.plan, self.findings, curves, is_manual)
+        self.result = Preflight(fit.plan, self.findings, curves, is_manual, bool(fit.trainer.lr_scheduler_configs))
         raise _Stop
 
 

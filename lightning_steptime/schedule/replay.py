@@ -1,6 +1,7 @@
 """Runs copies of the user's schedulers on an optimizer that has no parameters."""
 
 import copy
+import io
 import math
 import random
 import warnings
@@ -8,7 +9,7 @@ from array import array
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,10 @@ class NotReplayable(Exception):
 
 
 class _Bare(torch.optim.Optimizer):
-    def __init__(self, groups: list[dict[str, Any]], defaults: dict[str, Any]) -> None:
-        self.param_groups, self.defaults, self.state = groups, defaults, defaultdict(dict)
+    def __init__(self, live: Any, groups: list[dict[str, Any]]) -> None:
+        plain = (bool, int, float, str, type(None))
+        vars(self).update({name: value for name, value in vars(live).items() if isinstance(value, plain)})
+        self.param_groups, self.defaults, self.state = groups, dict(getattr(live, "defaults", {})), defaultdict(dict)
         self._opt_called = True  # or a scheduler warns that it was stepped before its optimizer
 
     def step(self, closure: Any = None) -> Any:
@@ -51,15 +54,26 @@ class Shadow:
                 memo[id(thing)] = thing
             elif isinstance(thing, torch.Tensor):
                 memo[id(thing)] = thing.detach().to("cpu", copy=True)
-        bare = _Bare(
-            [{**group, "params": []} for group in copy.deepcopy(groups, memo)], dict(getattr(live, "defaults", {}))
-        )
+        bare = _Bare(live, [{**group, "params": []} for group in copy.deepcopy(groups, memo)])
         memo[id(live)] = bare
         self.groups = bare.param_groups
         self.schedulers = copy.deepcopy(list(schedulers), memo)
 
     def lrs(self) -> LRs:
         return tuple([float(group["lr"]) for group in self.groups])
+
+
+def counts_its_steps(scheduler: Any) -> bool:
+    """Tries one step on a copy. A subclass may inherit ``last_epoch`` and keep a counter of its own."""
+    twin = Shadow([scheduler]).schedulers[0]
+    before = position_of(twin)
+    try:
+        twin.step()
+    except (AttributeError, TypeError) as error:  # it needs something that a copy, or a plain call, lacks
+        raise NotReplayable(f"a copy of it cannot be stepped ({type(error).__name__}: {error})") from error
+    except (ArithmeticError, LookupError, ValueError):  # at its very end, or short of a group: the rules' business
+        return before is not None
+    return before is not None and position_of(twin) == before + 1
 
 
 def is_timm(scheduler: object) -> bool:
@@ -166,10 +180,10 @@ def _lrs_at(shadow: Shadow, scheduler: Any, position: int) -> LRs:
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """Keeps a replay's warnings from the user, and its random draws from the run."""
+    """Keeps a replay's warnings and output from the user, and its random draws from the run."""
     python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()) as printed:
             warnings.simplefilter("ignore")
             yield
     finally:
@@ -181,3 +195,5 @@ def undisturbed() -> Iterator[None]:
         torch.set_rng_state(cpu)
     if drew:
         raise NotReplayable("it draws random numbers")
+    if printed.tell():
+        raise NotReplayable("it prints, and a replay would say everything twice")

@@ -8,6 +8,7 @@ from lightning_steptime.findings import Finding
 from lightning_steptime.schedule.horizon import declared_end, is_periodic
 from lightning_steptime.schedule.rules import Forecast, foresee
 
+_ARGUMENTS = ("step_size", "gamma", "T_0", "T_mult", "patience", "factor", "power")
 _FIX = (
     "To continue with new settings, load only the weights and start a new fit, or change the optimizer's and the "
     "scheduler's saved state in on_load_checkpoint."
@@ -16,10 +17,11 @@ _FIX = (
 
 @dataclass(frozen=True)
 class Configured:
-    """An optimizer's base LRs and its schedule's length, at one moment."""
+    """An optimizer's base LRs and its schedule's length and arguments, at one moment."""
 
     base_lrs: tuple[float, ...]
     length: int | None
+    arguments: dict[str, Any]
 
     @classmethod
     def of(cls, optimizer: Any, schedulers: list[Any], lr_is_constant: bool) -> "Configured":
@@ -27,9 +29,15 @@ class Configured:
         lrs = [
             next((group[key] for key in keys if group.get(key) is not None), None) for group in optimizer.param_groups
         ]
+        attributes = vars(schedulers[0]) if len(schedulers) == 1 else {}
+        arguments = {name: str(attributes[name]) for name in _ARGUMENTS if name in attributes}
+        if isinstance(milestones := attributes.get("milestones"), dict):
+            arguments["milestones"] = str(sorted(milestones))
         has_length = len(schedulers) == 1 and not is_periodic(schedulers[0])
         return cls(
-            tuple(float(lr) for lr in lrs if lr is not None), declared_end(schedulers[0]) if has_length else None
+            tuple(float(lr) for lr in lrs if lr is not None),
+            declared_end(schedulers[0]) if has_length else None,
+            arguments,
         )
 
 
@@ -41,6 +49,11 @@ def replaced(configured: Configured, restored: Configured) -> Finding | None:
     ][:1]
     if configured.length and restored.length and configured.length != restored.length:
         changes.append(f"the schedule has {restored.length:,} steps where the script sets {configured.length:,}")
+    changes += [
+        f"{name} is {restored.arguments[name]} where the script sets {value}"
+        for name, value in configured.arguments.items()
+        if restored.arguments.get(name, value) != value
+    ]
     if not changes:
         return None
     message = f"The checkpoint replaced the configuration: {', and '.join(changes)}."

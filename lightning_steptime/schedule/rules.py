@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_steptime.findings import Finding, Severity
 from lightning_steptime.schedule import causes
-from lightning_steptime.schedule.horizon import Horizon, find_horizon
+from lightning_steptime.schedule.horizon import Horizon, declared_end, find_horizon
 from lightning_steptime.schedule.plan import Cadence, Plan
 from lightning_steptime.schedule.replay import Curve
 
@@ -80,6 +80,7 @@ def foresee(forecast: Forecast) -> Finding | None:
     found += [_ends_early(forecast, horizon) or _never_finishes(forecast, horizon) for horizon in horizons if horizon]
     ends = [horizon.position for horizon in horizons if horizon and horizon.then != "has only warmed up"]
     found.append(_stuck_at_zero(forecast, min(ends, default=forecast.end + 1)))
+    found.append(_decays_by_the_wrong_unit(forecast) if not ends else None)
     findings = [finding for finding in found if finding]
     return next((finding for finding in findings if finding.serious), findings[0] if findings else None)
 
@@ -134,6 +135,7 @@ def _never_finishes(forecast: Forecast, horizon: Horizon) -> Finding | None:
     )
     finding = _sized_wrong(forecast, "lr-never-finishes", "warning", message, horizon.position)
     may_be_meant = not horizon.declared and horizon.then != "has only warmed up" and horizon.floor > 0.02 * horizon.peak
+    may_be_meant &= share < 0.75
     may_be_meant |= not horizon.declared and horizon.then == "climbs" and share < 0.3
     is_minor = share < _UNFINISHED_SHARE or (may_be_meant and not _is_explained(finding))
     return replace(finding, severity="note") if is_minor else finding
@@ -155,9 +157,29 @@ def _stuck_at_zero(forecast: Forecast, schedule_end: int) -> Finding | None:
     )
 
 
+def _decays_by_the_wrong_unit(forecast: Forecast) -> Finding | None:
+    """A decay that would be sensible over the epochs, and leaves nothing of the LR when it runs over the updates."""
+    curve, epochs = forecast.curve, forecast.plan.epoch + forecast.plan.epochs
+    if forecast.cadence.interval != "step" or curve.first or forecast.plan.may_stop_early:
+        return None
+    first, by_epoch, halfway = (max(curve.at(at) or (np.nan,)) for at in (0, epochs, forecast.end // 2))
+    if not (halfway < 1e-12 * first and 1e-6 * first < by_epoch < first):
+        return None
+    message = f"The LR falls from {first:.3g} to {halfway:.1g} by the middle of the run, which is as good as 0."
+    fix = 'The decay suits epochs but is stepped per update: set "interval": "epoch".'
+    return Finding("lr-stuck-at-zero", "warning", message, fix, {"causes": ["interval"]})
+
+
 def dead_schedule(curve: Curve, plan: Plan) -> Finding | None:
     """What can be said without knowing the run's length: that the LR drops to 0 at once, or after warm-up, for good."""
-    if find_horizon(curve, 0, curve.start + 1000):
+    length = declared_end(curve.scheduler)
+    if length is not None and length <= 0:
+        zeros = np.mean([not any(curve.at(curve.start + step) or (1,)) for step in range(1000)])
+        what = f"{zeros:.0%} of the updates will be at LR 0" if zeros else "the LR never decays"
+        finding = stuck_at_zero(f"The schedule was made for {length} steps, so {what}.", plan, [])
+        return finding if zeros else replace(finding, code="lr-never-finishes")
+    horizon = find_horizon(curve, 0, curve.start + 1000)
+    if horizon and horizon.then != "has only warmed up":
         return None
     ahead = [curve.start + 2**power for power in range(15)]
     if any(curve.at(ahead[-1]) or (1,)):
@@ -211,9 +233,11 @@ def _is_explained(finding: Finding) -> bool:
 def _unless_stopped_first(forecast: Forecast, finding: Finding) -> Finding:
     """Under early stopping or a time limit, max_epochs is often just a large number."""
     is_close = finding.evidence["scheduler_steps"] < 1.1 * finding.evidence["schedule_steps"]
-    if not forecast.plan.may_stop_early or is_close or len(finding.evidence["causes"]) == 1:
+    may_stop = forecast.plan.may_stop_early and len(finding.evidence["causes"]) != 1
+    if is_close or not (may_stop or forecast.plan.length_is_a_limit):
         return finding
-    message = f"{finding.message} That holds only if nothing stops the run before."
+    condition = "nothing stops the run before" if may_stop else "the stream is as long as limit_train_batches"
+    message = f"{finding.message} That holds only if {condition}."
     return replace(finding, severity="note", message=message, evidence={**finding.evidence, "if_reached": True})
 
 

@@ -107,7 +107,8 @@ def _fill(series: Series, cells: list[tuple[int, str, str]], path: Path) -> None
             f"{path}, line {cells[0][0]}: step {steps[0]} may or may not have a thousands separator. Remove it."
         )
     has_decimals = any(re.fullmatch(r"(0|\d{4,})[.,]000", step) for step in steps)
-    digits, last_place = 3, math.inf
+    # Few digits may be rounding, or just round numbers: some are taken for granted.
+    digits, last_place = (2 if all("e" in value.casefold() for _, _, value in cells) else 3), math.inf
     for line, step, value in cells:
         is_grouped = _GROUPED.fullmatch(step) and not has_decimals
         update, lr = _number(re.sub(r"\D", "", step) if is_grouped else step), _number(value)
@@ -117,7 +118,7 @@ def _fill(series: Series, cells: list[tuple[int, str, str]], path: Path) -> None
             raise InputError(f"{path}, line {line}: {value[:40]!r} in column {series.name!r} is not a number.")
         series.points[int(update)] = float(lr)
         digits = max(digits, len(lr.as_tuple().digits))
-        if "e" not in value.casefold():
+        if lr:
             last_place = min(last_place, 10.0 ** int(lr.as_tuple().exponent))
     series.digits, series.last_place = min(digits, 7), 0.0 if math.isinf(last_place) else last_place
 

@@ -8,11 +8,11 @@ from typing import Any
 from lightning_steptime.findings import Finding
 from lightning_steptime.schedule import expectation, rules
 from lightning_steptime.schedule.follower import Follower, unscheduled_group
-from lightning_steptime.schedule.inspection import LIVE_STATE, names_in, why_not_replayable
+from lightning_steptime.schedule.inspection import LIVE_STATE, divides, names_in, names_in_hooks, why_not_replayable
 from lightning_steptime.schedule.manual import Habit
 from lightning_steptime.schedule.outlook import Outlook, look_ahead
 from lightning_steptime.schedule.plan import Cadence, Plan
-from lightning_steptime.schedule.replay import LRs, NotReplayable, is_timm, position_of, undisturbed
+from lightning_steptime.schedule.replay import LRs, NotReplayable, counts_its_steps, is_timm, position_of, undisturbed
 from lightning_steptime.trainer import shape
 from lightning_steptime.trainer.namespaces import Trainer, is_users
 from lightning_steptime.trainer.updates import group_names
@@ -49,7 +49,7 @@ class Track:
         self._automatic = trainer.lightning_module.automatic_optimization
         self._first_calls = shape.scheduler_calls(trainer)
         self._cadence = self._configured_cadence()
-        self._first_position = self._positions()[0] if self.schedulers else 0
+        self._first_position, self._has_counter = 0, False
         self._ticks_per_batch = 0.0
         self._habit: Habit | None = None
         self._follower: Follower | None = None
@@ -64,27 +64,36 @@ class Track:
             self._prepare()
 
     def _prepare(self) -> None:
+        try:
+            self._check_replayable()
+            if finding := unscheduled_group(self.schedulers, self.names):
+                self._report(finding)
+                return
+        except NotReplayable as reason:
+            self._give_up(str(reason))
+            return
+        self._replayable, self._follower = True, Follower(self.schedulers, self._positions())
+        if len(self.schedulers) > 1:
+            self._report(rules.not_checked("The schedule's length", "several schedulers share one optimizer"))
+
+    def _check_replayable(self) -> None:
+        """Also switches on the checks that need only the scheduler's own count."""
+        first, hook = self.schedulers[0], self._trainer.lightning_module.lr_scheduler_step
+        if self._automatic and is_users(hook) and (divides(hook) if is_timm(first) else names_in(hook) & LIVE_STATE):
+            raise NotReplayable("lr_scheduler_step drives it in a way of its own")
         reason = next(filter(None, map(why_not_replayable, self.schedulers)), None)
-        hook = self._trainer.lightning_module.lr_scheduler_step
-        if self._automatic and is_users(hook) and not is_timm(self.schedulers[0]) and names_in(hook) & LIVE_STATE:
-            reason = reason or "lr_scheduler_step drives it in a way of its own"
-        elif not self._automatic and not is_timm(self.schedulers[0]) and None in map(position_of, self.schedulers):
+        self._has_counter = all(position_of(scheduler) is not None for scheduler in self.schedulers)
+        if not reason and not is_timm(first):
+            with undisturbed():
+                self._has_counter = all([counts_its_steps(scheduler) for scheduler in self.schedulers])  # noqa: C419
+        self._first_position = self._positions()[0]
+        self._counts_steps = self._has_counter and self._automatic and len(self.schedulers) == 1
+        if not self._automatic and (self._has_counter or is_timm(first)):
+            self._habit = Habit(self._first_position)
+        elif not self._has_counter and (not self._automatic or len(self.schedulers) > 1):
             reason = reason or "it does not say how often it has been stepped"
-        elif len(self.schedulers) > 1 and None in map(position_of, self.schedulers):
-            reason = reason or "it shares its optimizer, and does not say how often it has been stepped"
-        else:
-            counted = len(self.schedulers) == 1 and position_of(self.schedulers[0]) is not None
-            self._counts_steps = counted and self._automatic
-            self._habit = None if self._automatic else Habit(self._first_position)
         if reason:
-            self._give_up(reason)
-        elif finding := unscheduled_group(self.schedulers, self.names):
-            self._report(finding)
-        else:
-            self._replayable = True
-            self._follower = Follower(self.schedulers, self._positions())
-            if len(self.schedulers) > 1:
-                self._report(rules.not_checked("The schedule's length", "several schedulers share one optimizer"))
+            raise NotReplayable(reason)
 
     def _give_up(self, reason: str) -> None:
         self._replayable, self._follower = False, None
@@ -107,7 +116,7 @@ class Track:
         positions = []
         for scheduler in self.schedulers:
             position = getattr(scheduler, "last_epoch", None)
-            if type(position) is not int:
+            if type(position) is not int or not self._has_counter:
                 position = self._position_without_counter(scheduler)
             positions.append(position)
         return positions
@@ -116,7 +125,7 @@ class Track:
         if is_timm(scheduler):
             by_epoch = self._cadence.interval == "epoch" if self._cadence and self._automatic else scheduler.t_in_epochs
             return self._trainer.current_epoch if by_epoch else self.updates
-        position = position_of(scheduler)
+        position = position_of(scheduler) if self._has_counter else None
         return shape.scheduler_calls(self._trainer) if position is None else position
 
     def is_current(self) -> bool:
@@ -166,7 +175,8 @@ class Track:
 
     def after_update(self) -> None:
         update, groups = self.updates, self.optimizer.param_groups
-        if len(groups) == len(self.names) and not update % self._read_every:
+        # An optimizer such as Adafactor may work out its own LR, and show None.
+        if not update % self._read_every and groups[0].get("lr") is not None:
             self.live = live = tuple([float(group.get("lr") or 0) for group in groups])
             self.expected = ()
             if self._expect:
@@ -182,7 +192,9 @@ class Track:
 
     def _follow(self, follower: Follower, update: int, live: LRs) -> None:
         if not follower.check(live, self._positions(), self._tolerance) and not self._off_plan:
-            self._report(follower.explain(live, update, self.names))
+            finding = follower.explain(live, update, self.names, self._automatic)
+            is_meant = finding.code == "lr-mismatch" and shape.warms_up_by_hand(self._trainer)
+            self._report(replace(finding, severity="note") if is_meant else finding)
             self._off_plan = True
         self.expected = follower.lrs
         if self._off_plan and self._counts_steps and self.outlook:
@@ -224,7 +236,7 @@ class Track:
             self._positions()[0], self._trainer.current_epoch, self._trainer.global_step
         ):
             self._learn(self._habit, plan_now)
-        elif self._habit and self._habit.batches == _IDLE_BATCHES and self._configs[0].interval == "step":
+        elif self._habit and self._habit.batches == _IDLE_BATCHES and self._is_never_mentioned():
             self._check_idle()
         if self.outlook and (horizon := self.outlook.horizon_to_watch):
             position = self._positions()[0]
@@ -265,16 +277,14 @@ class Track:
 
     def after_epoch(self) -> None:
         """Call it once the next epoch has begun. Some users step a scheduler only every few epochs."""
-        plan, epoch = self._plan, self._trainer.current_epoch
-        if (
-            self._habit
-            and plan
-            and (
-                self._configs[0].interval == "step"
-                or epoch - plan.epoch >= max(2, ((plan.max_epochs or 20) - plan.epoch) / 2)
-            )
-        ):
-            self._check_idle()
+        if self._habit and self._plan:
+            epochs = self._trainer.current_epoch - self._plan.epoch
+            half_the_run = max(2, ((self._plan.max_epochs or 20) - self._plan.epoch) / 2)
+            if epochs >= half_the_run or self._configs[0].interval == "step":
+                self._check_idle()
+
+    def _is_never_mentioned(self) -> bool:
+        return not any("sched" in name.lower() for name in names_in_hooks(self._trainer))
 
     def _check_idle(self) -> None:
         if self._habit and self._habit.never_moved and len(self._lrs_seen) == 1:

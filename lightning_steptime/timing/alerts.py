@@ -1,6 +1,6 @@
 """Raises each serious finding once, as a Python warning, as soon as it can be trusted."""
 
-from lightning_steptime.faults import announce
+from lightning_steptime.faults import in_one_line, warn
 from lightning_steptime.findings import TIMING_CODES, Finding
 from lightning_steptime.report.model import Report
 
@@ -43,7 +43,7 @@ class Alerts:
         for key, finding in findings.items():
             if key not in self._announced:
                 self._announced.add(key)
-                announce(finding)
+                warn(in_one_line(finding))
 
 
 def _serious(report: Report) -> dict[str, Finding]:

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from lightning_steptime.faults import Guard
 from lightning_steptime.record.buckets import LR
 from lightning_steptime.record.ledger import END, ENTER, EPOCH_END, LEAVE, START, STEP_END, Span
@@ -91,7 +93,9 @@ class TimedFit:
             return False
         with Patches() as patches:  # all or nothing: a part of the waiting would be a wrong number
             LoopProbes(self.trainer, self._timeline, patches).comm()
-            TorchProbes(self._timeline, patches).backward(with_comm=True)
+            probes = TorchProbes(self._timeline, patches)
+            probes.backward(with_comm=True)
+            probes.collectives()
             self._patches.enter_context(patches.pop_all())
         return True
 
@@ -185,6 +189,8 @@ class TimedFit:
             vitals=[dict(sample) for sample in self._vitals.samples],
             loader_starts=dict(self._torch.loader_starts.most_common(3)),
             frozen_global_step=frozen,
+            detect_anomaly=torch.is_anomaly_enabled()
+            or self.outputs.recorder.digest.facts.get("detect_anomaly", False),
             lr_findings=[vars(finding) for check in self._checks for finding in check.findings],
         )
 

@@ -68,6 +68,7 @@ class Outputs:
         if trainer.is_global_zero and trainer.loggers:
             self._interval = self._options.log_every_n_steps or loggers.logging_interval(trainer)
         if self._interval:
+            self.recorder.learn(points_every=self._interval)
             self._points = Points(self._interval, loop.replicas(trainer))
             if self._options.charts:
                 self._guard.run(board.PART, board.add_charts, trainer)

@@ -5,7 +5,7 @@ These wraps are process-wide while a fit lasts. They act only in the training th
 
 import traceback
 from collections import Counter
-from functools import partial, wraps
+from functools import partial
 from threading import get_ident
 from types import FunctionType, MethodType
 from typing import Any
@@ -22,6 +22,10 @@ from lightning_steptime.trainer.updates import passed_through, untraced
 
 _BACKWARD, _OPTIMIZER, _CLOSURE = Span("backward"), Span("optimizer"), Span("forward")
 _INNER_LOADER = Span("data", "inner_loader")
+_COLLECTIVES = (
+    *("all_reduce", "all_gather", "all_gather_into_tensor", "all_gather_object", "barrier"),
+    *("broadcast", "broadcast_object_list", "gather", "gather_object", "reduce"),
+)
 
 
 class TorchProbes:
@@ -122,10 +126,15 @@ class TorchProbes:
         self._patches.callback(register_optimizer_step_post_hook(after).remove)
 
     def manual_clipping(self) -> None:
-        for name in ("clip_grad_norm_", "clip_grad_value_"):
-            original = getattr(torch.nn.utils, name)
-            self._patches.callback(setattr, torch.nn.utils, name, original)
-            setattr(torch.nn.utils, name, _unless_compiled(original, self._timeline.spanned(_OPTIMIZER, original)))
+        self._span_functions(torch.nn.utils, ("clip_grad_norm_", "clip_grad_value_"), _OPTIMIZER)
+
+    def collectives(self) -> None:
+        """Lightning's, torchmetrics' and the user's alike. DDP's own are made in C++, and are not among them."""
+        self._span_functions(torch.distributed, _COLLECTIVES, COMM)
+
+    def _span_functions(self, module: object, names: tuple[str, ...], span: Span) -> None:
+        for name in names:
+            self._patches.wrap_function(module, name, self._timeline.spanned(span, getattr(module, name)))
 
     def inner_loaders(self) -> None:
         timeline = self._timeline
@@ -162,13 +171,3 @@ class TorchProbes:
 
 def _with_subclasses(kind: type) -> set[type]:
     return {kind}.union(*map(_with_subclasses, kind.__subclasses__()))
-
-
-def _unless_compiled(original: Function, timed: Function) -> Function:
-    """A plain function, which the compiler sees through: clipping stays part of the user's graph."""
-
-    @wraps(original)
-    def either(*args: Any, **kwargs: Any) -> Any:
-        return (original if torch.compiler.is_compiling() else timed)(*args, **kwargs)
-
-    return either

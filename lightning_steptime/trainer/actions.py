@@ -46,18 +46,18 @@ class _TrainingStep(_Marked):
         self._timeline.in_training_step = False
 
 
-class _Actions(dict[str, AbstractContextManager[Any]]):
-    """Each action's context manager, worked out at its first use."""
+class _Actions(dict[str, AbstractContextManager[Any] | None]):
+    """Each of Lightning's hooks' context managers, worked out at its first use. None for any other action."""
 
     def __init__(self, trainer: Trainer, timeline: Timeline, guard: Guard, ours: object) -> None:
         self._trainer, self._timeline, self._guard, self._ours = trainer, timeline, guard, ours
 
     @untraced
-    def __missing__(self, action: str) -> AbstractContextManager[Any]:
+    def __missing__(self, action: str) -> AbstractContextManager[Any] | None:
         span = self._guard.run("the naming of hooks", self._span, action)
-        context: AbstractContextManager[Any]
+        context: AbstractContextManager[Any] | None
         if span is None:
-            context = nullcontext(action)
+            context = nullcontext() if _ACTION.fullmatch(str(action)) else None
         elif span.bucket == "forward":
             context = _TrainingStep(self._timeline, span)
         else:  # what runs inside `training_step` may be running inside a compiled function
@@ -107,13 +107,13 @@ def mark_actions(trainer: Trainer, timeline: Timeline, patches: Patches, guard: 
     def beside(profile: Function) -> Function:
         @contextmanager
         def both(action_name: str) -> Iterator[Any]:
-            with profile(action_name) as value, actions[action_name]:
+            with profile(action_name) as value, actions[action_name] or nullcontext():
                 yield value
 
         return both
 
     def instead(profile: Function) -> Function:
-        return lambda action_name: actions[action_name]
+        return lambda action_name: actions[action_name] or profile(action_name)
 
     idle = type(profiler).__name__ == "PassThroughProfiler" and not {"profile", "start", "stop"} & vars(profiler).keys()
     # The default profiler does nothing, at some length. Standing in for it pays for most of our marks.

@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from types import MethodType
 from typing import Any
 
+import torch
+
 Function = Callable[..., Any]
 
 
@@ -18,13 +20,6 @@ class _Wrap(functools.partial[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (self.__wrapped__,)
-
-    # `self.log` keeps `strategy.reduce` and refuses a later call, even in another fit, that has an unequal one.
-    def __eq__(self, other: object) -> bool:
-        return bool(self.__wrapped__ == (other.__wrapped__ if isinstance(other, _Wrap) else other))
-
-    def __hash__(self) -> int:
-        return hash(self.__wrapped__)
 
     def disarm(self) -> None:
         """Whoever still holds this wrap, or has wrapped it in turn, now reaches the original."""
@@ -41,6 +36,21 @@ class Patches(ExitStack):
         wrap.owned = name in vars(owner)
         setattr(owner, name, wrap)
         self.callback(_undo, owner, name, wrap)
+
+    def wrap_function(self, module: object, name: str, wrapper: Function) -> None:
+        """With a plain function, which ``torch.compile`` sees through; compiled code goes straight to the original."""
+        original = getattr(module, name)
+
+        @functools.wraps(original)
+        def either(*args: Any, **kwargs: Any) -> Any:
+            return (original if torch.compiler.is_compiling() else wrapper)(*args, **kwargs)
+
+        def undo() -> None:
+            if getattr(module, name) is either:
+                setattr(module, name, original)
+
+        setattr(module, name, either)
+        self.callback(undo)
 
 
 def _undo(owner: object, name: str, wrap: _Wrap) -> None:

@@ -75,6 +75,8 @@ class LoopProbes:
     def checkpoint(self) -> None:
         self._span(self._trainer, "save_checkpoint", Span("checkpoint"))
         self._span(self._trainer.strategy, "remove_checkpoint", Span("checkpoint"))
+        for logger in self._trainer.loggers:  # where a tracker uploads the file
+            self._span(logger, "after_save_checkpoint", Span("checkpoint"))
 
     def logging(self) -> None:
         for logger in self._trainer.loggers:
@@ -87,10 +89,6 @@ class LoopProbes:
 
     def comm(self) -> None:
         self._span(self._trainer.strategy.model, "_pre_forward", COMM)  # broadcasts the buffers
-        for name in ("reduce", "all_gather", "broadcast", "barrier"):  # `sync_dist=True`, for one
-            self._span(self._trainer.strategy, name, COMM, within_step=True)
-        if hasattr(self._epoch_loop, "_broadcast_sigterm_tensor"):  # since Lightning 2.5.2
-            self._span(self._epoch_loop, "_broadcast_sigterm_tensor", COMM)
 
     def _span(self, owner: object, name: str, span: Span, within_step: bool = False) -> None:
         def timed(original: Function) -> Function:

@@ -33,8 +33,10 @@ def describe(trainer: Trainer) -> dict[str, Any]:
         "loggers": [type(logger).__name__ for logger in trainer.loggers],
         "checkpointing": bool(trainer.checkpoint_callbacks),
         "async_checkpoints": is_a(getattr(trainer.strategy, "_checkpoint_io", None), "AsyncCheckpointIO"),
-        "detect_anomaly": torch.is_anomaly_enabled(),
         "reloads_loaders": bool(trainer.reload_dataloaders_every_n_epochs),  # type: ignore[attr-defined]
         "num_workers": [int(loader.num_workers) for loader in loaders],
+        "prefetched_batches": max(
+            (loader.num_workers * (loader.prefetch_factor or 0) for loader in loaders), default=0
+        ),
         "persistent_workers": [bool(loader.persistent_workers) for loader in loaders],
     }

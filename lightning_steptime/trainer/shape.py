@@ -1,12 +1,13 @@
 """The numbers that decide how long a fit is, read from the loaders and limits that Lightning will really use."""
 
 import math
+from collections.abc import Sized
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_steptime.trainer.loop import replicas, train_loaders
-from lightning_steptime.trainer.namespaces import Trainer, is_a
+from lightning_steptime.trainer.namespaces import Trainer, is_a, is_users
 
 
 def run_shape(trainer: Trainer, batch: int, batches_seen: int | None) -> dict[str, Any]:
@@ -33,8 +34,13 @@ def run_shape(trainer: Trainer, batch: int, batches_seen: int | None) -> dict[st
         "batch_size": size if isinstance(size, int) else None,
         "optimizers": len(trainer.optimizers),
         "may_stop_early": bool(_callback(trainer, "EarlyStopping") or (timer and timer.time_remaining() is not None)),
+        "length_is_a_limit": not batches_seen and length is not None and not all(map(_has_len, loaders)),
         "swa_epoch": swa.swa_start if swa else None,
     }
+
+
+def _has_len(loader: Any) -> bool:
+    return isinstance(loader.dataset if isinstance(loader, DataLoader) else loader, Sized)
 
 
 def _accumulation(trainer: Trainer) -> tuple[tuple[int, int], ...]:
@@ -76,6 +82,11 @@ def is_resumed(trainer: Trainer) -> bool:
 
 def has_lr_finder(trainer: Trainer) -> bool:
     return _callback(trainer, "LearningRateFinder") is not None
+
+
+def warms_up_by_hand(trainer: Trainer) -> bool:
+    """Lightning's own recipes for setting the LR beside a scheduler."""
+    return is_users(trainer.lightning_module.optimizer_step) or _callback(trainer, "BaseFinetuning") is not None
 
 
 def _callback(trainer: Trainer, class_name: str) -> Any:

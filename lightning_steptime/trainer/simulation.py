@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
@@ -26,19 +27,37 @@ class Simulation:
     def __init__(self, devices: int | None, num_nodes: int | None, scratch: str, on_fit: Callable[[Any], None]) -> None:
         self._devices, self._num_nodes, self._scratch, self._on_fit = devices, num_nodes, scratch, on_fit
         self._world_size = (devices or 1) * (num_nodes or 1)
+        self._counted: int | None = None
         self._init_process_group = dist.init_process_group
 
     def install(self) -> None:
         os.environ.update(WANDB_MODE="disabled", COMET_MODE="offline")
         if self._devices:  # for scripts that work out the world for themselves
             os.environ.update(_RANK_ZERO, WORLD_SIZE=str(self._world_size), LOCAL_WORLD_SIZE=str(self._devices))
-            _wrap(torch.cuda, "device_count", lambda _: lambda: self._devices)
+        _wrap(torch.cuda, "device_count", self._device_count)
         _wrap(dist, "init_process_group", lambda _: lambda *args, **kwargs: self._join(self._world_size))
+        _wrap(dist, "all_reduce", _all_reduce)
+        _wrap(
+            dist,
+            "all_gather_object",
+            lambda _: lambda into, own, group=None: into.__setitem__(slice(None), [own] * len(into)),
+        )
         for package in PACKAGES:
             _wrap(package.Trainer, "__init__", self._trainer_in(package))
             _wrap(package.Trainer, "fit", self._fit)
             _wrap(package.Trainer, "save_checkpoint", lambda _: lambda *args, **kwargs: None)
             self._quieten_loggers(package)
+
+    def _device_count(self, real: Function) -> Function:
+        def count() -> int:
+            caller = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
+            if caller in ("torch", "lightning", "lightning_fabric", "pytorch_lightning"):
+                return int(real())
+            if self._devices is None and caller != "lightning_steptime":
+                self._counted = real()
+            return self._devices or int(real())
+
+        return count
 
     def _join(self, world_size: int) -> None:
         if dist.is_initialized() and dist.get_world_size() != world_size:
@@ -73,6 +92,11 @@ class Simulation:
                 f"The strategy {name} cannot be simulated; only DDP can. Use LRScheduleCheck in the run itself."
             )
         devices, nodes = self._devices or _count_devices(options), self._num_nodes or options.get("num_nodes", 1)
+        if self._counted is not None and max(self._counted, 1) != devices:
+            raise InputError(
+                f"The script counts this machine's GPUs, but trains on {devices}. Pass --devices {devices}."
+            )
+        self._devices = devices
         plugins = options.get("plugins") or []
         plugins = [p for p in (plugins if isinstance(plugins, list) else [plugins]) if is_a(p, "CheckpointIO")]
         loggers = options.get("logger")
@@ -88,7 +112,11 @@ class Simulation:
             "num_nodes": nodes,
             "strategy": self._strategy(package) if is_distributed else "auto",
             "plugins": [*plugins, import_module(f"{package.__name__}.plugins.environments").LightningEnvironment()],
-            "precision": "32-true",
+            "precision": "32-true"
+            if "engine" in str(options.get("precision"))
+            else options.get("precision") or "32-true",
+            "limit_val_batches": 0 if options.get("limit_val_batches") == 0 else 1,  # for a validate() before the fit
+            "limit_test_batches": 1,
             "logger": loggers,
             "profiler": None,
             "sync_batchnorm": False,
@@ -114,10 +142,6 @@ class Simulation:
             def broadcast(self, obj: Any, src: int = 0) -> Any:
                 return obj
 
-            def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-                """As if every rank had rank 0's value."""
-                return tensor * self.world_size if str(reduce_op).lower().endswith("sum") else tensor
-
         return Simulated()
 
     def _quieten_loggers(self, package: ModuleType) -> None:
@@ -142,6 +166,17 @@ def _wrap(owner: object, name: str, make_wrapper: Callable[[Function], Function]
     """With a plain function that keeps the signature, which LightningCLI reads."""
     original = getattr(owner, name)
     setattr(owner, name, functools.wraps(original)(make_wrapper(original)))
+
+
+def _all_reduce(all_reduce: Function) -> Function:
+    def as_if_all_were_alike(
+        tensor: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
+    ) -> Any:
+        if op == dist.ReduceOp.SUM:
+            tensor.mul_(dist.get_world_size(group))
+        return all_reduce(tensor, op, group, async_op)
+
+    return as_if_all_were_alike
 
 
 def _inert_logger(package: ModuleType, scratch: str) -> Any:

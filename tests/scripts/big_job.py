@@ -18,7 +18,8 @@ arguments = parser.parse_args()
 
 class Job(Model):
     def configure_optimizers(self):
-        assert torch.distributed.get_world_size() == self.trainer.world_size
+        torch.distributed.all_reduce(ranks := torch.ones(1))
+        assert torch.distributed.get_world_size() == self.trainer.world_size == ranks
         return super().configure_optimizers()
 
     def training_step(self, batch, batch_idx):

@@ -44,6 +44,7 @@ class SlowLoader(Ranked):
 class Synced(Ranked):
     def loss(self, batch):
         loss = super().loss(batch)
+        torch.distributed.all_reduce(torch.ones(1))
         self.log("loss", loss, sync_dist=True)
         return loss
 
