@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements/constraints.txt
+IN_PARALLEL := --numprocesses 2 --dist worksteal
 
 .PHONY: demo test lint test-compat
 
@@ -8,7 +9,7 @@ demo: .venv/.package
 	$(BIN)/lightning-steptime demo
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest $(IN_PARALLEL)
 
 lint: .venv/.tools
 	$(BIN)/ruff check .
@@ -34,9 +35,8 @@ part = $(word $1,$(subst _, ,$*))
 test-compat: $(COMPAT:%=compat-%)
 
 compat-%: .venv-%/.tools
-	for package in pytorch_lightning lightning.pytorch; do \
-		STEPTIME_TEST_PACKAGE=$$package .venv-$*/bin/pytest --numprocesses 2 --dist worksteal || exit 1; \
-	done
+	.venv-$*/bin/pytest $(IN_PARALLEL)
+	STEPTIME_TEST_PACKAGE=lightning.pytorch .venv-$*/bin/pytest $(IN_PARALLEL)
 
 .PRECIOUS: .venv-%/.tools
 .venv-%/.tools: setup.cfg

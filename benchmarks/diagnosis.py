@@ -148,7 +148,10 @@ def strengths(code, name, *amounts, evidence=None, **fixed):
 FAULTS = [
     *strengths("input-bound", "data", 8, 16, 40),
     *strengths("input-bound", "data", 120, 240, workers=4, persistent=True),
-    *strengths("loader-startup", "start", 400, 800, 1600, workers=1),
+    *[
+        (fault, {**fault, "persistent": True}, wanted)
+        for fault, _, wanted in strengths("loader-startup", "start", 400, 800, 1600, workers=1)
+    ],
     *strengths("loader-in-step", "inner", 1, 30),
     *strengths("drift", "ramp", 10, 30, 60, evidence={"bucket": "optimizer"}),
     *strengths("drift", "graph", 10, 30, evidence={"bucket": "backward", "causes": "graph_growth"}),
@@ -164,7 +167,11 @@ FAULTS = [
     ({"data": 15, "checkpoint": 150}, {}, {"input-bound": {}, "slow-checkpoint": {}}),
     ({"hook": 15, "logger": 75}, {}, {"slow-callback": {}, "slow-logging": {}}),
     ({"ramp": 30, "data": 15}, {}, {"drift": {"bucket": "optimizer"}, "input-bound": {}}),
-    ({"start": 800, "stall": 1200, "workers": 1}, {"workers": 1}, {"loader-startup": {}, "stall": {}}),
+    (
+        {"start": 800, "stall": 1200, "workers": 1},
+        {"workers": 1, "start": 800, "persistent": True},
+        {"loader-startup": {}, "stall": {}},
+    ),
     ({"garbage": 10_000, "hook": 15}, {}, {"gc-pauses": {}, "slow-callback": {}}),
 ]
 HEALTHY = [

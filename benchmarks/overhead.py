@@ -1,17 +1,19 @@
-"""Added time per step, beside the peers, in shuffled rounds. docs/benchmarks.md has the commands."""
+"""Added time per step, beside the peers, in shuffled turns. docs/benchmarks.md has the commands."""
 
 import argparse
 import gc
 import os
 import random
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+import traceback
 from pathlib import Path
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
 from torch import nn
@@ -19,6 +21,7 @@ from torch import nn
 from workloads import Discarding, Tiny, make_trainer, random_batches, steptime
 
 WARM_UP = 20
+BATCHES = 20
 UNDER_TRACEML = any(name.startswith("TRACEML_") for name in os.environ)
 
 
@@ -65,46 +68,73 @@ def drained_clock():
     return time.perf_counter()
 
 
-def fit(variant, setting, steps):
-    """Seconds a step."""
-    if UNDER_TRACEML:
-        os.environ["TRACEML_DISABLED"] = str(int(variant != "TraceML"))
-    at = (WARM_UP, WARM_UP + steps)
-    model, data, options = Tiny(at), random_batches(at[1] + 1), VARIANTS[variant]()
-    with tempfile.TemporaryDirectory() as folder:
-        options["logger"] = Discarding(folder)
-        if setting == "tensorboard":
-            options |= {"logger": pl.loggers.TensorBoardLogger(folder), "log_every_n_steps": 1}
-        elif setting == "ddp":
+class Contestant(threading.Thread):
+    """One long fit that runs only in its turns, so that all variants meet the machine in the same moods."""
+
+    def __init__(self, variant, setting, steps, rounds, folder):
+        super().__init__(daemon=True)
+        self.variant, self.setting, self.folder = variant, setting, folder
+        self.at = range(WARM_UP, WARM_UP + steps * rounds + 1, steps)
+        self.clock = drained_clock if setting == "gpu" else time.process_time
+        self.go, self.done = threading.Semaphore(0), threading.Semaphore(0)
+        self.start()
+
+    def take_turn(self):
+        """Seconds a step."""
+        if UNDER_TRACEML:
+            os.environ["TRACEML_DISABLED"] = str(int(self.variant != "TraceML"))
+        start = self.clock()
+        self.go.release()
+        self.done.acquire()
+        return (self.clock() - start) / self.at.step
+
+    def wait_for_turn(self):
+        self.done.release()
+        self.go.acquire()
+
+    def run(self):
+        self.go.acquire()
+        try:
+            self.fit()
+        except BaseException:  # noqa: BLE001
+            traceback.print_exc()
+            os._exit(1)
+        self.done.release()
+
+    def fit(self):
+        batches, options = self.at[-1] + 1, {"logger": Discarding(self.folder), **VARIANTS[self.variant]()}
+        model, data = Tiny(self.at, self.wait_for_turn), random_batches(batches)
+        if self.setting == "tensorboard":
+            options |= {"logger": pl.loggers.TensorBoardLogger(self.folder), "log_every_n_steps": 1}
+        elif self.setting == "ddp":
             options |= {"strategy": "ddp", "devices": 2, "use_distributed_sampler": False}
-            if variant == "StepTimeCallback":  # rank 0's temporary folder may be gone before rank 1 has finished
-                options["callbacks"] = [steptime.StepTimeCallback(summary=False, dirpath="lightning_logs/overhead")]
-        elif setting == "model":
-            model, data = Tiny(at, network=convolutions()), random_batches(at[1] + 1, (16, 3, 32, 32))
-        elif setting == "gpu":
-            model, data = Spinning(at, drained_clock), random_batches(at[1] + 1, pin_memory=True)
+        elif self.setting == "model":
+            model, data = Tiny(self.at, self.wait_for_turn, convolutions()), random_batches(batches, (16, 3, 32, 32))
+        elif self.setting == "gpu":
+            model, data = Spinning(self.at, self.wait_for_turn), random_batches(batches, pin_memory=True)
             options |= {"accelerator": "cuda", "devices": 1}
         trainer = make_trainer(**options)
-        gc.collect()
         trainer.fit(model, data)
-    if variant != "TraceML":
-        assert not any("TraceML" in type(callback).__name__ for callback in trainer.callbacks)
-    return (model.readings[1] - model.readings[0]) / steps
+        assert any("TraceML" in type(each).__name__ for each in trainer.callbacks) == (self.variant == "TraceML")
 
 
 def timed_rounds(names, setting, steps, rounds):
     order, results = random.Random(0), {name: [] for name in names}
-    for _ in range(rounds):
-        for name in order.sample(names, len(names)):
-            results[name].append(fit(name, setting, steps))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        contestants = [Contestant(name, setting, steps, rounds, folder) for name in names]
+        for _ in range(rounds + 2):  # the first turn starts the fit, and the last ends it
+            for contestant in order.sample(contestants, len(names)):
+                results[contestant.variant].append(contestant.take_turn())
     if os.environ.get("LOCAL_RANK", "0") != "0":
         return
-    bare = statistics.median(results["bare"])
-    print(f"{setting}: a bare step takes {bare * 1e6:,.0f} us; {rounds} rounds of {steps} steps")
+    # Means over batches of turns, so that work done only every few hundred steps is counted.
+    batches = {name: np.reshape(turns[1:-1], (BATCHES, -1)).mean(axis=1) * 1e6 for name, turns in results.items()}
+    bare = batches["bare"].mean()
+    print(f"{setting}: a bare step takes {bare:,.0f} us; {rounds} turns of {steps} steps")
     for name in names[1:]:
-        added = [ours - theirs for ours, theirs in zip(results[name], results["bare"], strict=True)]
-        low, middle, high = (seconds * 1e6 for seconds in statistics.quantiles(added))
-        print(f"{name:24}{middle:+8.0f} us ({middle / 1e6 / bare:+.2%}); quartiles {low:+.0f} to {high:+.0f}")
+        added = batches[name] - batches["bare"]
+        error = 2 * added.std(ddof=1) / BATCHES**0.5
+        print(f"{name:24}{added.mean():+8.0f} us +- {error:.0f} ({added.mean() / bare:+.2%} +- {error / bare:.2%})")
 
 
 def count_instructions(names, steps):
@@ -152,11 +182,11 @@ def calibrate_gpu():
 
 
 if __name__ == "__main__":
-    defaults = {"tiny": (600, 40), "tensorboard": (300, 15), "ddp": (300, 20), "model": (25, 60), "gpu": (100, 15)}
+    defaults = {"tiny": (25, 600), "tensorboard": (25, 200), "ddp": (25, 200), "model": (1, 1500), "gpu": (20, 60)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("setting", choices=[*defaults, "instructions", "under-callgrind"], nargs="?", default="tiny")
     parser.add_argument("--steps", type=int)
-    parser.add_argument("--rounds", type=int)
+    parser.add_argument("--rounds", type=int, help=f"a multiple of {BATCHES}")
     arguments = parser.parse_args()
     steps, rounds = defaults.get(arguments.setting, (1024, 1))
     steps, rounds = arguments.steps or steps, arguments.rounds or rounds

@@ -42,6 +42,11 @@ class _Trend:
     def growth(self) -> float:
         return self.late / self.early if self.early else np.inf if self.late else 1.0
 
+    def mean_excess(self) -> float:
+        """Against the very beginning, since a steady rise has already lifted ``early``."""
+        start = min(self.early, float(self.values[: max(4, len(self.values) // 40)].mean()))
+        return float(np.maximum(self.levels - start, 0).mean())
+
     def onset(self) -> int:
         """The last position at which the bucket was still as fast as in the beginning."""
         rise = self.late - self.early
@@ -66,8 +71,7 @@ def drift(run: Run) -> Iterator[Finding]:
         if trend.late - trend.early > step / 10 and _outgrows(
             trend, [trends[other] for other in trends if other != name]
         ):
-            mean_excess = float(np.maximum(trend.levels - trend.early, 0).mean())
-            costs[name] = min(mean_excess * steps, run.unexplained[name])
+            costs[name] = min(trend.mean_excess() * steps, run.unexplained[name])
     if "data" in costs and numbers[trends["data"].onset()] - numbers[0] < 2 * run.settings.get("prefetched_batches", 0):
         del costs["data"]  # the loader was never fast enough; its queue has run dry
     seconds = sum(costs.values())

@@ -59,7 +59,7 @@ def start_up(run: Run) -> Iterator[Finding]:
             f"Over {epochs:,} epochs that is {run.share(each * epochs)}.",
             _start_up_fix(run),
             {"seconds_per_epoch": each, "epochs": epochs},
-            repeated,
+            repeated if _restarts_workers(run) else each * epochs,  # persistent workers still start once
         )
 
 
@@ -76,13 +76,17 @@ def input_bound(run: Run) -> Iterator[Finding]:
         )
 
 
+def _restarts_workers(run: Run) -> bool:
+    loaders = zip(run.settings.get("num_workers", []), run.settings.get("persistent_workers", []), strict=True)
+    return any(workers and not persistent for workers, persistent in loaders)
+
+
 def _start_up_fix(run: Run) -> str:
-    loaders = list(zip(run.settings.get("num_workers", []), run.settings.get("persistent_workers", []), strict=True))
     if run.settings.get("reloads_loaders"):
         return "reload_dataloaders_every_n_epochs rebuilds the loader: raise it, or make train_dataloader() cheaper."
-    if any(workers and not persistent for workers, persistent in loaders):
+    if _restarts_workers(run):
         return "Pass persistent_workers=True to the DataLoader, so that its workers start once."
-    if any(workers for workers, _ in loaders):
+    if any(run.settings.get("num_workers", [])):
         return "No worker can fetch an epoch's first batch ahead. Make the epochs longer, or a batch cheaper to load."
     return "Do less when an epoch begins: look at the __iter__ of the data set and the sampler, and at shuffle buffers."
 
