@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, dataloader
 from lightning_steptime import LRScheduleCheck, StepTimeCallback, load_report, section
 from lightning_steptime.record import digest, ledger, timeline, writer
 from lightning_steptime.schedule import fit as checked_fit
-from lightning_steptime.schedule import follower, track
+from lightning_steptime.schedule import follower, pace, track
 from lightning_steptime.timing import alerts, clocks, fit, outputs, pauses, points, recorder, torch_probes, vitals
 from lightning_steptime.trainer import probes
 
@@ -175,6 +175,7 @@ BREAKABLE = [
         timeline.Timeline,
         checked_fit.CheckedFit,
         track.Track,
+        pace.Pace,
         follower.Follower,
     )
     if name not in ("mark", "stop", "undo")

@@ -33,9 +33,11 @@ class _Trend:
 
     @classmethod
     def of(cls, values: Floats) -> "_Trend":
-        windows = np.array_split(values, min(_WINDOWS, len(values) // 4))
+        count = min(_WINDOWS, len(values) // 4)
+        size = len(values) // count
+        windows = np.sort(values[np.linspace(0, len(values) - size, count).astype(int)[:, None] + np.arange(size)])
         # A mean, since a median hides every fourth step's wait; capped, so that a stall is not a trend.
-        levels = np.array([np.minimum(part, np.percentile(part, 85, method="lower")).mean() for part in windows])
+        levels = np.minimum(windows, windows[:, [int(0.85 * (size - 1))]]).mean(axis=1)
         return cls(values, levels, float(levels[:2].mean()), float(levels[-2:].min()))
 
     @property

@@ -10,8 +10,9 @@ from lightning_steptime.record.buckets import LR_EXPECTED
 from lightning_steptime.schedule import resume
 from lightning_steptime.schedule.expectation import Expect
 from lightning_steptime.schedule.inspection import names_in_hooks
+from lightning_steptime.schedule.pace import configs_of
 from lightning_steptime.schedule.plan import Plan
-from lightning_steptime.schedule.track import Track, configs_of
+from lightning_steptime.schedule.track import Track
 from lightning_steptime.trainer import loggers, loop, shape
 from lightning_steptime.trainer.namespaces import Trainer
 from lightning_steptime.trainer.patches import Patches
@@ -80,7 +81,7 @@ class CheckedFit:
                 expect = (
                     self._expect if index == 0 and (plan.swa_epoch is None or plan.epoch < plan.swa_epoch) else None
                 )
-                updates = track.updates if track else self._updates_so_far()
+                updates = track.pace.updates if track else self._updates_so_far()
                 track = Track(trainer, optimizer, updates, partial(self.add, optimizer=optimizer), expect)
             elif basis == self._basis:
                 self.tracks.append(track)
@@ -136,8 +137,9 @@ class CheckedFit:
             self._batches_seen, self._whole_epochs = self._epoch_batches, self._whole_epochs + 1
             self._epoch, self._epoch_batches = self.trainer.current_epoch, 0
         self._follow_optimizers(afresh=shape.has_lr_finder(self.trainer))
-        for track in self.tracks if is_next else ():
-            track.after_epoch()
+        if is_next and self.plan:
+            for track in self.tracks:
+                track.pace.after_epoch(self.plan)
 
     def _after_update(self, optimizer: Any) -> None:
         if not self._in_batch:  # the LR finder's trial steps
