@@ -1,11 +1,13 @@
 """What each command does. Each imports only what it needs, since torch takes seconds to load."""
 
+import io
 import json
 import os
 import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterable
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +70,8 @@ def check_lr(arguments: Namespace) -> int:
     if arguments.plot:
         figures.require_matplotlib()
     plot = arguments.plot and os.path.abspath(arguments.plot)  # the script may change the directory
-    from lightning_steptime.schedule.preflight import check_script
+    with redirect_stderr(io.StringIO()):  # what libraries say as they load is hidden like the script's own output
+        from lightning_steptime.schedule.preflight import check_script
 
     result = check_script(arguments.script, arguments.script_args, arguments.devices, arguments.num_nodes)
     if plot and not result.curves:

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from lightning_steptime import LRScheduleCheck
 from lightning_steptime.schedule.plan import Cadence, Plan
 
-from harness import Model, Samples, make_trainer, pl
+from harness import LIGHTNING, Model, Samples, make_trainer, pl
 
 
 class Counting(Model):
@@ -52,7 +52,9 @@ def test_the_plan_is_what_a_real_trainer_does(seed):
     resumed = fit(ckpt_path=draw.choice(saved)) if saved else None
     if resumed and resumed.batches:
         assert resumed.plan.updates == resumed.updates
-        assert resumed.plan.scheduler_steps(cadence) == pytest.approx(resumed.scheduler_steps, abs=1)
+        # Resumed at an epoch's last batch, Lightning runs past its end, which shifts `frequency`; 2.0 does so twice.
+        slip = 2 if LIGHTNING < (2, 1) else 1
+        assert resumed.plan.scheduler_steps(cadence) == pytest.approx(resumed.scheduler_steps, abs=slip)
 
 
 def test_a_long_run_is_counted_without_walking_it():
