@@ -33,6 +33,7 @@ class CheckedFit:
         self.plan: Plan | None = None
         self.log_every = 0
         self.updated_at = -1
+        self._pace_every = 1
         self._configured: list[resume.Configured] = []
         self._in_batch = self._logged = False
         self._epoch = self._epoch_batches = self._whole_epochs = 0
@@ -56,6 +57,8 @@ class CheckedFit:
     def start(self) -> None:
         trainer = self.trainer
         self._epoch = trainer.current_epoch
+        # A step count can be checked at any time; a habit has to be watched in every batch.
+        self._pace_every = 8 if trainer.lightning_module.automatic_optimization else 1
         self.log_every = (self.log_every or loggers.logging_interval(trainer)) * trainer.is_global_zero
         for optimizer, old, new in zip(
             trainer.optimizers, self._configured, self._configurations() if self._configured else [], strict=False
@@ -128,8 +131,9 @@ class CheckedFit:
         self._in_batch = True
         if self.trainer.current_epoch != self._epoch or not self._epoch_batches:
             self._begin_epoch()
-        for track in self.tracks:
-            track.before_batch(self.plan_now)
+        if self._epoch_batches % self._pace_every == 0:
+            for track in self.tracks:
+                track.before_batch(self.plan_now)
 
     def _begin_epoch(self) -> None:
         is_next = self.trainer.current_epoch != self._epoch

@@ -1,13 +1,16 @@
 """Recomputes one optimizer's LRs in step with the run, and says where the live ones part from them."""
 
 import math
+from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from lightning_steptime.findings import Finding
-from lightning_steptime.schedule.replay import LRs, Shadow, is_timm, position_of, undisturbed
+from lightning_steptime.schedule.replay import LRs, Shadow, is_timm, position_of, step_through, undisturbed
 from lightning_steptime.schedule.rules import not_checked
 
+_STEPS_AHEAD = 128
 _TIMM_OFFSETS = (0, -1, 1)  # users pass timm the index just finished, or the next one
 
 
@@ -19,17 +22,32 @@ class Follower:
         self._is_timm = is_timm(schedulers[0])
         self._timm_offset = 0
         self._first = self.lrs = self._shadow.lrs()
+        self._ahead = array("d", self.lrs)
 
     def check(self, live: LRs, positions: list[int], tolerance: float) -> bool:
         """Advances to ``positions``, and tells whether the LRs there are the live ones."""
         if self._is_timm:
             return self._check_timm(live, positions[0], tolerance)
-        if positions != self._positions:
+        if len(positions) == 1:
+            self._look_up(positions[0])
+        elif positions != self._positions:
             for scheduler, old, new in zip(self._shadow.schedulers, self._positions, positions, strict=True):
                 for _ in range(new - old):
                     scheduler.step()
             self._positions, self.lrs = positions, self._shadow.lrs()
         return live == self.lrs or _close(live, self.lrs, tolerance)
+
+    def _look_up(self, position: int) -> None:
+        """One scheduler is stepped ahead in bulk, which costs a fraction of a step at a time."""
+        groups = len(self.lrs)
+        at = (position - self._positions[0]) * groups
+        if at >= len(self._ahead):
+            self._positions[0] += len(self._ahead) // groups - 1
+            self._ahead, at = self._ahead[-groups:], at - len(self._ahead) + groups
+            with suppress(ArithmeticError, LookupError, TypeError, ValueError):  # the schedule gives out ahead
+                step_through(self._shadow, at // groups + _STEPS_AHEAD, self._ahead)
+        if 0 <= at < len(self._ahead):
+            self.lrs = tuple(self._ahead[at : at + groups])
 
     def _check_timm(self, live: LRs, position: int, tolerance: float) -> bool:
         scheduler = self._shadow.schedulers[0]

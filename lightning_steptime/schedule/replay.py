@@ -113,7 +113,7 @@ class Curve:
         offset = (position - self.start) * self.groups
         try:
             if len(self._known) <= offset and not self.failure:
-                _step_through(self._stepped, (offset - len(self._known)) // self.groups + 1, self._known)
+                step_through(self._stepped, (offset - len(self._known)) // self.groups + 1, self._known)
         except Exception as error:  # noqa: BLE001  (the user's scheduler failing is a result)
             self.failure = f"{type(error).__name__}: {error}"
         return tuple(self._known[offset : offset + self.groups]) or None
@@ -143,7 +143,8 @@ class Curve:
         ) and not any(math.isnan(lr) for lrs in jumped for lr in lrs or ())
 
 
-def _step_through(shadow: Shadow, steps: int, lrs: "array[float]") -> None:
+def step_through(shadow: Shadow, steps: int, lrs: "array[float]") -> None:
+    """Appends the LRs of each of the next steps of the shadow's one scheduler."""
     scheduler, groups = shadow.schedulers[0], shadow.groups
     is_plain = type(scheduler).step is torch.optim.lr_scheduler.LRScheduler.step
     if not is_plain or any(isinstance(group["lr"], torch.Tensor) for group in groups):

@@ -37,7 +37,7 @@ class TimedFit:
         self._torch = TorchProbes(self._timeline, self._patches)
         self._vitals = vitals.Vitals(trainer, self._patches, guard)
         self._checks = [callback for callback in trainer.callbacks if isinstance(callback, LRScheduleCheck)]  # type: ignore[attr-defined]
-        self.outputs = Outputs(trainer, options, self._timeline, guard)
+        self.outputs = Outputs(trainer, options, self._timeline, guard, self._update_facts)
         self.outputs.recorder.learn(
             rank=trainer.global_rank,
             world_size=trainer.world_size,
@@ -130,7 +130,6 @@ class TimedFit:
             self._timeline.spanned(_OUR_WORK, self._guard.run)(vitals.PART, self._vitals.sample, self._steps)
         if self.outputs.is_due(self._steps, self._axis):
             self._timeline.mark((ENTER, _OUR_WORK))
-            self._update_facts()
             self.outputs.after_step(self._steps)
             self._timeline.mark((LEAVE, _OUR_WORK))
 
@@ -157,14 +156,13 @@ class TimedFit:
 
     def keep_up(self, flush: bool = False, wait: bool = False) -> None:
         """Brings the loggers up to date; the record too, if it is due or on ``flush``."""
-        self._update_facts()
         self._timeline.spanned(_OUR_WORK, self.outputs.keep_up)(flush, wait)
 
     def end_training(self) -> None:
         """The last point is logged now: by the time of ``teardown``, the user may have closed the logger."""
         if self._steps and self.trainer.is_global_zero:
             self._guard.run(vitals.PART, self._vitals.sample, self._steps)
-        self.keep_up(wait=True)
+        self.keep_up(flush=True, wait=True)
         self._timeline.spanned(_OUR_WORK, self.outputs.log_last_point)()
 
     def undo(self) -> None:

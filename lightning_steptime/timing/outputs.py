@@ -1,6 +1,7 @@
 """Where a fit's rows go, and when: the loggers, the record, the other ranks, and the user's attention."""
 
 import os
+from collections.abc import Callable
 from dataclasses import asdict
 
 from lightning_steptime.faults import Guard
@@ -23,7 +24,10 @@ _PROGRESS_BAR_NS = 250_000_000
 
 
 class Outputs:
-    def __init__(self, trainer: Trainer, options: Options, timeline: Timeline, guard: Guard) -> None:
+    def __init__(
+        self, trainer: Trainer, options: Options, timeline: Timeline, guard: Guard, update_facts: Callable[[], None]
+    ) -> None:
+        self._update_facts = update_facts
         self._trainer, self._options, self._timeline, self._guard = trainer, options, timeline, guard
         self.recorder = recorder.Recorder(guard)
         self.has_late_lrs = False
@@ -32,7 +36,7 @@ class Outputs:
         self._now = timeline.clock.now
         self._alerts = Alerts()
         self._points: Points | None = None
-        self._interval = 0
+        self._interval, self._next_collection = 0, _COLLECT_STEPS
         self._rank_keys: dict[str, float] = {}
         self._owed_step = self._collected_step = -1
         self._next_flush = self._next_review = self._next_work = self._now() + _FLUSH_NS
@@ -81,7 +85,7 @@ class Outputs:
             self._owed_step = axis
         return (
             self._owed_step > self._collected_step
-            or steps % _COLLECT_STEPS == 0
+            or steps >= self._next_collection
             or self._now() >= self._next_work
             or (self._peers is not None and (peers.posts_at(steps) or peers.reads_at(steps)))
         )
@@ -90,6 +94,7 @@ class Outputs:
         return self._now() >= self._next_flush
 
     def after_step(self, steps: int) -> None:
+        self._next_collection = steps + _COLLECT_STEPS
         posting = self._peers is not None and peers.posts_at(steps)
         reviewing = self._now() >= self._next_review
         self.keep_up(flush=posting or reviewing)
@@ -118,6 +123,7 @@ class Outputs:
         if self._options.progress_bar:
             self._show_in_progress_bar([row for row in rows if "step" in row])
         if flush or len(self.recorder.rows) >= _FLUSH_ROWS or self.flush_is_due():
+            self._update_facts()
             self.recorder.flush()
             self._next_flush = self._now() + _FLUSH_NS
 

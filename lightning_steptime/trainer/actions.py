@@ -15,9 +15,14 @@ from lightning_steptime.trainer.updates import untraced
 
 _ACTION = re.compile(r"\[(Strategy|LightningModule|LightningDataModule|Callback)\](.*)\.(\w+)", re.DOTALL)
 _STRATEGY_BUCKETS = {"training_step": "forward", "backward": "backward", "batch_to_device": "transfer"}
-_MODULE_BUCKETS = {"optimizer_step": "optimizer", "optimizer_zero_grad": "optimizer"}
 _PART_OF_TRANSFER = ("on_before_batch_transfer", "on_after_batch_transfer")
 _MAX_ACTIONS = 4096  # users may profile names of their own making
+
+
+class _Unmarked:
+    """``nullcontext`` without its two Python calls, of which a step would make thirty."""
+
+    __enter__ = __exit__ = "".format  # takes anything, and returns something false
 
 
 class _Marked:
@@ -57,7 +62,8 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
         span = self._guard.run("the naming of hooks", self._span, action)
         context: AbstractContextManager[Any] | None
         if span is None:
-            context = nullcontext() if _ACTION.fullmatch(str(action)) else None
+            is_hook = _ACTION.fullmatch(str(action)) or action == "run_training_batch"
+            context = None if not is_hook else nullcontext() if self._timeline.in_training_step else _Unmarked()  # type: ignore[assignment]
         elif span.bucket == "forward":
             context = _TrainingStep(self._timeline, span)
         else:  # what runs inside `training_step` may be running inside a compiled function
@@ -75,8 +81,13 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
             return self._callback_span(owner_name, hook)
         if kind == "Strategy":
             return Span(_STRATEGY_BUCKETS[hook]) if hook in _STRATEGY_BUCKETS else None
-        if hook in _MODULE_BUCKETS:
-            return Span(_MODULE_BUCKETS[hook])
+        # Without accumulation, zero_grad runs inside optimizer_step and needs no marks of its own.
+        accumulates = self._trainer.accumulate_grad_batches > 1 or any(
+            is_a(callback, "GradientAccumulationScheduler")
+            for callback in self._trainer.callbacks  # type: ignore[attr-defined]
+        )
+        if hook == "optimizer_step" or (hook == "optimizer_zero_grad" and accumulates):
+            return Span("optimizer")
         owner = self._trainer.lightning_module if kind == "LightningModule" else self._trainer.datamodule  # type: ignore[attr-defined]
         if not is_users(getattr(owner, hook, None)):
             return None

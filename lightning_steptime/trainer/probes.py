@@ -55,19 +55,24 @@ class LoopProbes:
         self._patches.wrap(self._epoch_loop, "on_run_start", partial(_followed_by, first_fetch_follows))
 
     def data(self) -> None:
+        loop, mark = self._epoch_loop, self._timeline.mark
+        starts, stops = loop._on_before_fetch, loop._on_after_fetch  # both or neither
+
         def before_fetch() -> None:
-            self._timeline.mark((ENTER, self._next_fetch))
+            starts()
+            mark((ENTER, self._next_fetch))
 
         def after_fetch() -> None:
-            self._timeline.mark((LEAVE, self._next_fetch))
+            mark((LEAVE, self._next_fetch))
             self._next_fetch = DATA
             self.fetches += 1
+            stops()
 
-        loop = self._epoch_loop
-        loop._on_before_fetch, loop._on_after_fetch  # noqa: B018  (both or neither)
-        for name, hook in (("_on_before_fetch", before_fetch), ("_on_after_fetch", after_fetch)):
-            shielded = untraced(hook) if fetches_inside_step(self._trainer) else hook
-            self._patches.wrap(loop, name, partial(_followed_by, shielded))
+        may_be_compiled = fetches_inside_step(self._trainer)
+        self._patches.wrap(
+            loop, "_on_before_fetch", lambda _: untraced(before_fetch) if may_be_compiled else before_fetch
+        )
+        self._patches.wrap(loop, "_on_after_fetch", lambda _: untraced(after_fetch) if may_be_compiled else after_fetch)
 
     def validation(self) -> None:
         self._span(self._epoch_loop.val_loop, "run", Span("validation"))
