@@ -12,7 +12,7 @@ from harness import Model, loader, make_trainer, pl
 from schedules import linear, linear_factor
 
 INTENDED = ["--schedule", "linear", "--lr", "1e-4", "--total-steps", 54_530, "--warmup-steps", 545]
-FOUNDING = {100: 3.676470441860147e-05, 200: 7.352940883720294e-05, 300: 9.989627142203972e-05}
+HALVED = {100: 3.676470441860147e-05, 200: 7.352940883720294e-05, 300: 9.989627142203972e-05}
 
 
 def curve(total=54_530, warmup=545, steps=range(49, 54_530, 50), lr=1e-4, shift=0):
@@ -48,8 +48,8 @@ def audit(cli):
 @pytest.mark.parametrize(
     ("options", "causes"), [([], ["world_size"]), (["--world-size", 2], ["world_size"]), (["--world-size", 8], [])]
 )
-def test_founding_case_3_from_three_points(audit, options, causes):
-    [finding] = audit(FOUNDING, *options)
+def test_the_halved_schedule_from_three_points(audit, options, causes):
+    [finding] = audit(HALVED, *options)
     assert (finding["code"], finding["evidence"]["speed"], finding["evidence"]["causes"]) == (
         "lr-mismatch",
         2.0,
@@ -187,15 +187,15 @@ def test_bad_paths_and_options(refused):
 
 
 def test_the_plot(audit):
-    audit(FOUNDING, "--plot", "curve.svg")
+    audit(HALVED, "--plot", "curve.svg")
     assert "intended" in Path("curve.svg").read_text()
 
 
 @pytest.mark.parametrize("seed", range(150))
 def test_a_mangled_log_gives_a_verdict_or_a_clear_error(seed, cli):
     draw = random.Random(seed)
-    path = next(Path(events(FOUNDING)).iterdir()) if seed % 3 == 0 else Path("log.csv")
-    data = bytearray(path.read_bytes() if path.exists() else as_csv(FOUNDING).encode())
+    path = next(Path(events(HALVED)).iterdir()) if seed % 3 == 0 else Path("log.csv")
+    data = bytearray(path.read_bytes() if path.exists() else as_csv(HALVED).encode())
     for _ in range(draw.randint(1, 3)):
         at = draw.randrange(len(data))
         data[at : at + draw.randint(0, 3)] = draw.choice(

@@ -63,7 +63,7 @@ def test_the_audit_example(cli, monkeypatch):
         ("adam_slows_down", None),
     ],
 )
-def test_the_founding_examples(example, code, monkeypatch, capsys):
+def test_the_examples(example, code, monkeypatch, capsys):
     """Their faults are sleeps, far above the limits. Whether subnormals are slow depends on the processor."""
     monkeypatch.syspath_prepend(ROOT / "examples")
 

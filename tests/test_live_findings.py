@@ -1,4 +1,4 @@
-"""The founding cases, and the probes behind findings, in a real Trainer."""
+"""Problems that users have reported, and the probes behind findings, in a real Trainer."""
 
 import gc
 import time
@@ -11,7 +11,7 @@ from lightning_steptime import StepTimeCallback, section
 from harness import CostlySGD, Manual, Model, Recording, Samples, SlowToStart, codes, loader, only, pl, spend, timed
 
 
-def test_case_1_the_optimizer_slows_as_its_state_turns_subnormal():
+def test_the_optimizer_slows_as_its_state_turns_subnormal():
     class Decaying(Manual):
         def on_train_batch_end(self, *args):
             value = 1e-42 if self.batches > 100 else 1e-3
@@ -31,14 +31,14 @@ def test_case_1_the_optimizer_slows_as_its_state_turns_subnormal():
     assert set(logger.values("steptime/forward_ms")) == {4}
 
 
-def test_case_2_an_epoch_takes_longer_than_its_batches():
+def test_an_epoch_takes_longer_than_its_batches():
     report = timed(Model(forward=10), SlowToStart(Samples(20), 2), max_epochs=5)
     assert (report.wall_seconds, report.seconds["loader_start"]) == pytest.approx((3, 2.5))
     finding = only(report.findings)
     assert (finding.code, finding.evidence["seconds_per_epoch"]) == ("loader-startup", pytest.approx(0.5))
 
 
-def test_case_4_a_loader_built_in_every_step():
+def test_a_loader_built_in_every_step():
     class Building(Model):
         def training_step(self, batch, batch_idx):
             with section("first"):
@@ -52,7 +52,7 @@ def test_case_4_a_loader_built_in_every_step():
     assert (finding.code, finding.evidence) == ("loader-in-step", {"location": f"{__file__}:{line}", "starts": 6})
 
 
-def test_case_5_a_stepped_wall_clock_changes_no_duration(monkeypatch):
+def test_a_stepped_wall_clock_changes_no_duration(monkeypatch):
     model, real = Model(forward=10), time.time
     monkeypatch.setattr(time, "time", lambda: real() - 2.67 * (model.batches > 2))
     report = timed(model)

@@ -74,7 +74,7 @@ def test_a_script_that_cannot_be_checked(source, cause):
     assert cause in err
 
 
-def test_founding_case_3_before_and_during_the_run():
+def test_the_halved_schedule_before_and_during_the_run():
     script = ROOT / "examples/halved_schedule.py"
     said = "The schedule ends at update 27,265 of 54,530, so half the run is at LR 0. The ratio 2.0 is the world size."
     status, out, _ = check_lr(script)
