@@ -72,7 +72,7 @@ def test_nothing_hangs_and_all_ranks_stop_together():
     assert [rank["steps"] for rank in seen("early-stop")["report"]["ranks"]] == [7, 7]
     assert [rank["steps"] for rank in seen("uneven")["report"]["ranks"]] == [25, 115]
     assert (seen("fault")["batches"], seen("fault", 1)["batches"], seen("fault")["report"]["steps"]) == (40, 40, 40)
-    assert err.count("switched off") == 1
+    assert err.count("switched off step timing") == 1
 
 
 @pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])

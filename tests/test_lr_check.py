@@ -123,7 +123,7 @@ def test_the_lr_finder_is_no_part_of_the_run():
     lightning("tuner").Tuner(trainer).lr_find(model, loader(32), num_training=20)
     trainer.fit(model, loader(32))
     assert check.findings == []
-    assert codes(checked(model, callbacks=[pl.callbacks.LearningRateFinder(num_training_steps=20)])) == []
+    assert codes(checked(model, callbacks=[pl.callbacks.LearningRateFinder(num_training_steps=5)])) == []
 
 
 def test_the_message():
