@@ -274,6 +274,8 @@ if __name__ == "__main__":
             ]
         false_warnings += len(warned)
         say(f"{'FALSE' if warned else 'ok   '} healthy {options}{', busy' * busy} {warned or ''}")
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        sys.exit()
     errors = [abs(error) for _, error in results if error is not None]
     say(f"seconds_lost within 15%: {sum(error <= 0.15 for error in errors)} of {len(errors)}")
     say(f"right cause: {sum(right for right, _ in results)} of {len(results)}")
