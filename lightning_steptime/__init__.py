@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_steptime.faults import InputError, LRScheduleError, StepTimeWarning
     from lightning_steptime.findings import Finding
-    from lightning_steptime.report.model import Report, load_report
+    from lightning_steptime.report.loading import load_report
+    from lightning_steptime.report.model import Report
     from lightning_steptime.schedule.callback import LRScheduleCheck
     from lightning_steptime.timing.callback import StepTimeCallback
     from lightning_steptime.timing.sections import section
@@ -32,7 +33,7 @@ _HOMES = {
     "Report": "report.model",
     "StepTimeCallback": "timing.callback",
     "StepTimeWarning": "faults",
-    "load_report": "report.model",
+    "load_report": "report.loading",
     "section": "timing.sections",
 }
 

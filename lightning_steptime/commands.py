@@ -17,7 +17,7 @@ from lightning_steptime.faults import InputError
 from lightning_steptime.findings import Finding, printable, wrap
 from lightning_steptime.record.reader import Record, find_record
 from lightning_steptime.report import figures
-from lightning_steptime.report.model import read_report, reading
+from lightning_steptime.report.loading import read_report, reading
 from lightning_steptime.report.series import read_series
 
 
@@ -88,7 +88,8 @@ def check_lr(arguments: Namespace) -> int:
 
 
 def audit_lr(arguments: Namespace) -> int:
-    from lightning_steptime.schedule.audit import Schedule, audit, points_of
+    from lightning_steptime.schedule.audit import audit, points_of
+    from lightning_steptime.schedule.intended import Schedule
     from lightning_steptime.schedule.logs import read_lrs
 
     schedule = Schedule(arguments.schedule, arguments.lr, arguments.total_steps, arguments.warmup_steps)

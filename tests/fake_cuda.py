@@ -1,5 +1,7 @@
 """An asynchronous device that keeps CUDA's documented rules, driven by the hand-advanced clock."""
 
+import weakref
+
 from harness import CLOCK
 
 
@@ -8,6 +10,7 @@ class FakeCuda:
         self.busy_until = 0
         self.capturing = False
         self.events = self.synchronizations = 0
+        self.alive = weakref.WeakSet()
 
     def launch(self, ms):
         self.busy_until = max(self.busy_until, CLOCK.ns) + round(ms * 1e6)
@@ -25,7 +28,9 @@ class FakeCuda:
 
     def Event(self, enable_timing=False):
         self.events += 1
-        return _Event(self, enable_timing)
+        event = _Event(self, enable_timing)
+        self.alive.add(event)
+        return event
 
 
 class _Event:

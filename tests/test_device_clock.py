@@ -64,6 +64,12 @@ def test_events_are_reused(cuda):
     assert cuda.events < 1500
 
 
+def test_no_event_is_left_for_the_collector_of_a_forked_worker(cuda):
+    timed(OnDevice(cuda, forward=10))
+    assert cuda.events > 0
+    assert not cuda.alive
+
+
 def test_a_full_pool_neither_grows_nor_waits_nor_misplaces_time(cuda, monkeypatch):
     monkeypatch.setattr(clocks, "POOL_SIZE", 40)
     report = timed(OnDevice(cuda, forward=10, backward=20), loader(50))

@@ -5,7 +5,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightning_steptime import StepTimeCallback
+from lightning_steptime import StepTimeCallback, load_report
 from lightning_steptime.trainer.loop import batch_size
 
 from harness import Manual, Model, Recording, Validated, loader, make_trainer, pl, timed
@@ -116,9 +116,9 @@ def csv_file():
     return logger, read
 
 
-def mlflow():
+def mlflow(**options):
     pytest.importorskip("mlflow")
-    logger = pl.loggers.MLFlowLogger(tracking_uri=f"file:{Path('mlruns').resolve()}")
+    logger = pl.loggers.MLFlowLogger(tracking_uri=f"file:{Path('mlruns').resolve()}", **options)
     return logger, lambda key: [(m.step, m.value) for m in logger.experiment.get_metric_history(logger.run_id, key)]
 
 
@@ -150,3 +150,41 @@ def test_real_loggers_hold_what_was_logged(make, monkeypatch):
     assert read("steptime/step_ms") == second.points["steptime/step_ms"] == [(1, 20), (2, 20)]
     assert read("lr/CostlySGD") == [(1, pytest.approx(0.05)), (2, pytest.approx(0.025))]
     assert read("steptime/epoch/forward_s") == [(2, pytest.approx(0.048))]
+
+
+@pytest.mark.parametrize("prefix", ["", "job"])
+@pytest.mark.parametrize("from_batch", [1, 3])
+def test_our_keys_give_way_to_the_users_in_mlflows_files(from_batch, prefix, monkeypatch):
+    class LoggingItsLR(Model):
+        def loss(self, batch):
+            if self.batches >= from_batch:
+                self.log("lr", 7.0)
+            return super().loss(batch)
+
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    logger, read = mlflow(prefix=prefix)
+    timed(LoggingItsLR(), logger=logger, log_every_n_steps=1)
+    prefix += "-" * bool(prefix)
+    assert read(f"{prefix}lr") == [(step, 7) for step in range(from_batch - 1, 4)]
+    assert read(f"{prefix}steptime-moved/lr.CostlySGD") == [(step, 0.1) for step in range(4)]
+
+
+@pytest.mark.parametrize("every", [1, 4])
+def test_a_group_added_later_has_a_key_in_mlflows_files(every, monkeypatch):
+    class Unfreezing(Model):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 2:
+                self.trainer.optimizers[0].add_param_group({"params": [torch.nn.Parameter(torch.ones(1))], "lr": 0.5})
+
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    logger, read = mlflow()
+    timed(Unfreezing(), logger=logger, log_every_n_steps=every)
+    assert read("steptime-moved/lr.CostlySGD.pg2")[-1] == (3, 0.5)
+
+
+def test_the_record_is_no_experiment_to_mlflow(monkeypatch):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    logger, _ = mlflow()
+    report = timed(Model(), logger=logger)
+    assert not Path("mlruns/steptime").exists()
+    assert load_report("mlruns") == load_report(Path("mlruns", logger.experiment_id, logger.run_id)) == report

@@ -1,5 +1,6 @@
 """We never change, hang or crash a training run, and leave nothing behind."""
 
+import _thread
 import copy
 import gc
 import inspect
@@ -10,6 +11,7 @@ import signal
 import threading
 import warnings
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -166,7 +168,6 @@ BREAKABLE = [
         points.Points,
         alerts.Alerts,
         vitals.Vitals,
-        pauses.Pauses,
         probes.LoopProbes,
         torch_probes.TorchProbes,
         digest.Digest,
@@ -179,7 +180,7 @@ BREAKABLE = [
         follower.Follower,
     )
     if name not in ("mark", "stop", "undo")
-]
+] + [(pauses, "watch_collector"), (pauses, "watch_compiler")]
 
 
 @pytest.mark.parametrize(("cls", "name"), BREAKABLE, ids=lambda value: getattr(value, "__name__", value))
@@ -266,6 +267,37 @@ def test_a_fit_that_is_cut_short_ends_as_it_would_without_us(kind, disturb, caps
     assert load_report("record") == timer.report()
     assert "The fit ended with" in capsys.readouterr().out
     assert logger.values("steptime/forward_ms") == [10]
+
+
+@pytest.mark.real_clock
+def test_a_ctrl_c_during_a_collection_is_not_lost():
+    class Collecting(Model):
+        def loss(self, batch):
+            gc.collect()  # other garbage may have finalizers, which lose the signal too
+            # The collector calls this built-in, so the signal is pending when the collection ends.
+            loop = []
+            loop.append(loop)
+            loop.append(type("Interrupting", (), {"__del__": staticmethod(_thread.interrupt_main)})())
+            del loop
+            gc.collect()
+            return super().loss(batch)
+
+    model = Collecting()
+    with suppress(SystemExit):  # Lightning exits after a Ctrl-C, from 2.4 on
+        make_trainer(*both()).fit(model, loader())
+    assert model.batches == 1
+
+
+def test_a_subclass_may_use_any_hook():
+    class Subclass(StepTimeCallback):
+        calls = 0
+
+        def on_before_backward(self, *args):
+            super().on_before_backward(*args)
+            self.calls += 1
+
+    timer = Subclass()
+    assert timed(Model(), timer=timer).steps == timer.calls == 4
 
 
 def test_everything_pickles_during_and_after_a_fit():

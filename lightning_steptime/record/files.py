@@ -6,6 +6,7 @@ from dataclasses import dataclass
 FORMAT = 1
 MAGIC = "lightning-steptime record"
 FOLDER = "steptime"
+GZIP = 31  # zlib's `wbits` for that framing
 
 _NAME = re.compile(r"(fit(\d+)-[0-9a-f]+)-rank(\d+)\.jsonl\.gz(?:\.part(\d+))?")
 

@@ -12,9 +12,8 @@ import fsspec
 
 from lightning_steptime.faults import InputError
 from lightning_steptime.record.digest import Columns, Digest
-from lightning_steptime.record.files import FOLDER, FORMAT, MAGIC, FileName
+from lightning_steptime.record.files import FOLDER, FORMAT, GZIP, MAGIC, FileName
 
-_GZIP = 31
 _BLOCK_BYTES = 1 << 12  # small, because a block with damage in it yields nothing
 _MAX_LINE_BYTES = 32 << 20
 _MAX_COLUMNS = 20_000
@@ -90,7 +89,7 @@ class RankFile:
             )
 
     def _lines(self) -> Iterator[bytes]:
-        stream = zlib.decompressobj(_GZIP)
+        stream = zlib.decompressobj(GZIP)
         unfinished = bytearray()
         self.flaw = "is damaged"
         for block in self._bytes():

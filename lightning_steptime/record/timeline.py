@@ -1,17 +1,21 @@
 """The hot path: a list of marks, turned into rows later and in bulk."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any, Protocol, TypeVar
 
 from lightning_steptime.faults import Guard
 from lightning_steptime.record.buckets import BUCKETS, HOST, Row
-from lightning_steptime.record.ledger import ENTER, LEAVE, UNPLACED, Ledger, Mark, Span
+from lightning_steptime.record.ledger import ENTER, LEAVE, PAUSE, UNPLACED, Ledger, Mark, Span
 
 T = TypeVar("T")
 
 TIMING = "step timing"
 """The guarded part without which nothing else of the callback runs."""
+
+_SHORTEST_PAUSE_US = 1000
+_MAX_PAUSE_EDGES = 1 << 15  # between two marks
 
 
 class Clock(Protocol):
@@ -25,6 +29,9 @@ class Clock(Protocol):
 
     def read(self, stamps: Sequence[Any], wait: bool) -> "Readings":
         """The times of as many leading stamps as are known; of all, if ``wait``. A ``None`` stamp has no time."""
+
+    def close(self) -> None:
+        """Frees what the clock holds on the device."""
 
 
 class Readings:
@@ -45,6 +52,9 @@ class Timeline:
         self.thread: int | None = get_ident()
         """The training thread, whose time this is; None once stopped, and in a forked child."""
         self.in_training_step = False
+        self.pause_edges: deque[tuple[str, bool, int]] = deque(maxlen=_MAX_PAUSE_EDGES)
+        """A pause's cause, whether it begins or ends, and the host's time. Any thread may append."""
+        self._pause: tuple[str, int] | None = None
         self._guard = guard
         self._stamp = clock.stamp
         self._pending: list[Any] = []  # mark, stamp, mark, stamp: flat, so that the collector has nothing to count
@@ -53,14 +63,23 @@ class Timeline:
 
     def mark(self, mark: Mark) -> None:
         try:
+            if self.pause_edges:
+                self._note_pauses()
             self._pending += (mark, self._stamp())
         except Exception as error:  # noqa: BLE001  (Guard.run, inlined)
             self._guard.fail(TIMING, error)
             self.stop()
 
-    def note(self, mark: Mark) -> None:
-        """A mark that is no boundary. It touches no device, so it is safe from any thread."""
-        self._pending += (mark, None)
+    def _note_pauses(self) -> None:
+        """Those that have ended since the last mark, as marks that are no boundary."""
+        while self.pause_edges:
+            cause, begins, now = self.pause_edges.popleft()
+            if begins:
+                self._pause = self._pause or (cause, now)  # a collection during compilation is part of it
+            elif self._pause and self._pause[0] == cause:
+                microseconds, self._pause = (now - self._pause[1]) // 1000, None
+                if microseconds >= _SHORTEST_PAUSE_US:
+                    self._pending += ((PAUSE, (cause, microseconds)), None)
 
     def spanned(self, span: Span, function: Callable[..., T]) -> Callable[..., T]:
         """``function``, with the training thread's calls to it counted as ``span``."""

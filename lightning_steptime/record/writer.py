@@ -14,9 +14,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from lightning_steptime.record.buckets import LR, LR_EXPECTED
 from lightning_steptime.record.digest import Columns
-from lightning_steptime.record.files import FORMAT, MAGIC, FileName, file_name
+from lightning_steptime.record.files import FORMAT, GZIP, MAGIC, FileName, file_name
 
-_GZIP = 31
 _UPLOAD_PATIENCE_S = 30
 _MAX_BACKLOG_BYTES = 64 << 20
 
@@ -33,7 +32,7 @@ class RecordWriter:
         self.bytes_written = 0
         self._filesystem, self._folder = fsspec.core.url_to_fs(folder)
         self._fit, self._rank = fit, rank
-        self._compressor = zlib.compressobj(4, wbits=_GZIP)
+        self._compressor = zlib.compressobj(4, wbits=GZIP)
         self._backlog = self._compress({"record": MAGIC, "format": FORMAT})
         self._parts = 0
         self._upload: Future[None] | None = None

@@ -11,7 +11,8 @@ from lightning_steptime.findings import duration, wrap
 from lightning_steptime.record.buckets import BUCKETS, STEP_BUCKETS
 from lightning_steptime.record.digest import Floats
 from lightning_steptime.record.reader import Record
-from lightning_steptime.report.model import Report, read_report
+from lightning_steptime.report.loading import read_report
+from lightning_steptime.report.model import Report
 from lightning_steptime.report.series import read_series
 
 _MIN_STEPS = 8

@@ -1,19 +1,15 @@
 """The report: built the same way from a live fit and from its record."""
 
-import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import numpy as np
 
 from lightning_steptime.diagnosis import diagnose
-from lightning_steptime.faults import InputError
 from lightning_steptime.findings import Finding
 from lightning_steptime.record.buckets import BUCKETS, HOOK, HOST, MICROSECONDS, SECTION, STEP_BUCKETS, under
 from lightning_steptime.record.digest import Digest, Floats, RankTotals
-from lightning_steptime.record.reader import Record, find_record
 from lightning_steptime.report.text import summary
 
 FORMAT = 1
@@ -79,54 +75,6 @@ def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequen
     )
 
 
-def load_report(path: str | os.PathLike[str]) -> Report:
-    """The report of the newest fit recorded under ``path``, or of the fit that one record file belongs to."""
-    return read_report(find_record(path))
-
-
-def read_report(record: Record) -> Report:
-    with reading(record):
-        lead, *rest = sorted(record.ranks)
-        digest = record.ranks[lead].digest()
-        if "rank" not in digest.facts:
-            raise InputError(f"{record.location} ends before its first chunk.")
-        peers = {totals["rank"]: RankTotals(**totals) for totals in digest.facts.get("peers", [])}
-        for rank in rest:
-            # A whole file would only repeat what its rank has sent.
-            if rank not in peers or peers[rank].file_bytes != record.ranks[rank].size:
-                try:
-                    peers[rank] = max(peers.get(rank), _read_totals(record, rank), key=lambda t: t.steps if t else -1)  # type: ignore[assignment]
-                except InputError:
-                    record.ranks[rank].flaw = "cannot be read"
-        flaws = [f"The record of rank {rank} {file.flaw}." for rank, file in record.ranks.items() if file.flaw]
-        flaws = flaws[:3] + [f"So do the records of {len(flaws) - 3} more ranks."] * (len(flaws) > 3)
-        if missing := sorted(peers.keys() - record.ranks.keys()):
-            flaws.append(f"The record of {_ranks(missing)} is missing here; the totals are those sent to rank 0.")
-        report = build_report(digest, list(peers.values()), flaws)
-        str(report)  # a fact of the wrong type fails here, rather than in the caller
-        return report
-
-
-@contextmanager
-def reading(record: Record) -> Iterator[None]:
-    """A file can be well-formed JSON and still hold anything."""
-    try:
-        with np.errstate(all="ignore"):
-            yield
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"{record.location} cannot be read: {error.strerror or error}") from error
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise InputError(f"{record.location} is damaged ({type(error).__name__}: {error}).") from error
-
-
-def _read_totals(record: Record, rank: int) -> RankTotals:
-    digest = record.ranks[rank].digest()
-    digest.facts["rank"] = rank
-    return digest.rank_totals(final="ending" in digest.facts)
-
-
 def _seconds(prefix: str, digest: Digest) -> dict[str, float]:
     return {name: total / MICROSECONDS for name, total in sorted(under(prefix, digest.totals).items())}
 
@@ -157,12 +105,12 @@ def _notes(digest: Digest, peers: Sequence[RankTotals]) -> Iterator[str]:
     elif absent := facts["world_size"] - 1 - len(peers):
         heard = {peer.rank for peer in peers}
         named = [rank for rank in range(1, min(facts["world_size"], len(peers) + 9)) if rank not in heard]
-        yield f"The numbers of {_ranks(named, absent)} are missing."
+        yield f"The numbers of {name_ranks(named, absent)} are missing."
     if ending and (behind := [peer.rank for peer in peers if not peer.final]):
-        yield f"The numbers of {_ranks(behind)} end before the run does."
+        yield f"The numbers of {name_ranks(behind)} end before the run does."
 
 
-def _ranks(numbers: Sequence[int], count: int = 0) -> str:
+def name_ranks(numbers: Sequence[int], count: int = 0) -> str:
     more = max(count, len(numbers)) - len(numbers[:4])
     listed = ", ".join(map(str, numbers[:4])) + (f" and {more} more" if more else "")
     return f"rank{'s' if len(numbers) > 1 else ''} {listed}"

@@ -7,7 +7,7 @@ import numpy as np
 from lightning_steptime.record.buckets import BUCKETS, LR, LR_EXPECTED, MICROSECONDS, STEP_BUCKETS
 from lightning_steptime.record.digest import Floats
 from lightning_steptime.record.reader import Record
-from lightning_steptime.report.model import reading
+from lightning_steptime.report.loading import reading
 
 MAX_LR_GROUPS = 4
 

@@ -8,7 +8,7 @@ from typing import Any
 from lightning_steptime.faults import InputError
 from lightning_steptime.record.buckets import BUCKETS, SECTION, SECTION_AT, STEP_BUCKETS, Row, under
 from lightning_steptime.record.reader import RankFile, Record
-from lightning_steptime.report.model import reading
+from lightning_steptime.report.loading import reading
 
 MAX_STEPS = 200_000
 """Over all ranks. More makes a file that a browser cannot load."""

@@ -1,71 +1,32 @@
 """``audit-lr``: holds a logged LR curve against the intended schedule."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from lightning_steptime.faults import InputError
 from lightning_steptime.findings import Finding
-from lightning_steptime.record.digest import Floats
-from lightning_steptime.schedule.speed import Points, describe_speed
-from lightning_steptime.schedule.tables import Series
+from lightning_steptime.schedule import causes
+from lightning_steptime.schedule.intended import Schedule
+from lightning_steptime.schedule.speed import LRPoints, describe_speed
+from lightning_steptime.schedule.tables import LoggedSeries
 
 _MAX_POINTS_FOR_A_SPEED = 100_000
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """transformers' three schedules with a linear warm-up from 0, and torch's OneCycleLR with its defaults."""
-
-    name: str
-    lr: float
-    total_steps: int
-    warmup_steps: int | None = None
-    holds_floor: bool = False
-    """Past its end a cosine climbs again, unless it is clamped."""
-
-    def __post_init__(self) -> None:
-        if self.name != "constant" and (self.warmup_steps or 0) >= self.total_steps:
-            raise InputError(f"--warmup-steps {self.warmup_steps} must be less than --total-steps {self.total_steps}.")
-
-    def __call__(self, updates: Floats) -> Floats:
-        if self.name == "one-cycle":
-            return self._one_cycle(updates)
-        warmup = self.warmup_steps or 0
-        progress = (updates - warmup) / max(1, self.total_steps - warmup)
-        factor = {
-            "constant": np.ones_like(progress),
-            "linear": np.maximum(0, 1 - progress),
-            "cosine": _half_cosine(1, 0, np.minimum(progress, 1) if self.holds_floor else progress),
-        }[self.name]
-        return self.lr * np.where(updates < warmup, updates / max(1, warmup), factor)
-
-    def _one_cycle(self, updates: Floats) -> Floats:
-        top = (0.3 * self.total_steps if self.warmup_steps is None else self.warmup_steps) - 1
-        rising = _half_cosine(self.lr / 25, self.lr, updates / max(top, 1e-9))
-        falling = _half_cosine(
-            self.lr, self.lr / 25e4, np.minimum((updates - top) / max(self.total_steps - 1 - top, 1e-9), 1)
-        )
-        return np.where(updates <= top, rising, falling)
-
-
-def _half_cosine(start: float, end: float, progress: Floats) -> Floats:
-    return np.asarray(end + (start - end) * (1 + np.cos(np.pi * progress)) / 2)
-
-
-def points_of(series: Series) -> Points:
+def points_of(series: LoggedSeries) -> LRPoints:
     steps = np.array(sorted(step for step, lr in series.points.items() if math.isfinite(lr)), dtype=float)
     if not len(steps):
         raise InputError(f"{series.name} has no finite values.")
     lrs = np.array([series.points[int(step)] for step in steps])
     # Few decimals may be rounding, or just a round number; only a small part of the LR is put down to rounding.
-    return Points(
+    return LRPoints(
         steps, lrs, 0.6 * 10.0 ** (1 - series.digits), min(series.last_place / 2, 0.03 * float(np.abs(lrs).max()))
     )
 
 
-def audit(series: Series, schedule: Schedule, world_size: int | None) -> list[Finding]:
+def audit(series: LoggedSeries, schedule: Schedule, world_size: int | None) -> list[Finding]:
     points = points_of(series)
     variants = [schedule, replace(schedule, holds_floor=True)] if schedule.name == "cosine" else [schedule]
     findings = [_not_checked(f"{remark}.", "") for remark in series.remarks]
@@ -74,7 +35,7 @@ def audit(series: Series, schedule: Schedule, world_size: int | None) -> list[Fi
     return [_mismatch(series, points, variants, world_size), *findings]
 
 
-def _undecided(points: Points, schedule: Schedule) -> list[Finding]:
+def _undecided(points: LRPoints, schedule: Schedule) -> list[Finding]:
     """The points lie on the curve. That says little if they would also lie on one of half or twice the length."""
     warmup, total = schedule.warmup_steps, schedule.total_steps
     if schedule.name == "constant":
@@ -92,14 +53,14 @@ def _undecided(points: Points, schedule: Schedule) -> list[Finding]:
     ]
 
 
-def _outlived(points: Points, schedule: Schedule) -> list[Finding]:
+def _outlived(points: LRPoints, schedule: Schedule) -> list[Finding]:
     if schedule.name == "constant" or points.updates[-1] <= 1.1 * schedule.total_steps:
         return []
     message = f"It is the intended curve, but the log goes on to step {points.updates[-1]:,.0f}, well past its end."
     return [Finding("lr-ends-early", "note", message, "Make the schedule as long as the run.", {"causes": []})]
 
 
-def _mismatch(series: Series, points: Points, variants: list[Schedule], world_size: int | None) -> Finding:
+def _mismatch(series: LoggedSeries, points: LRPoints, variants: list[Schedule], world_size: int | None) -> Finding:
     update, lr, expected = points.first_difference(variants[0])
     message = f"At step {update:,} {series.name} is {lr:.4g}, where the intended schedule has {expected:.4g}."
     evidence = {"causes": [], "update": update, "lr": lr, "expected": expected}
@@ -131,7 +92,7 @@ def _mismatch(series: Series, points: Points, variants: list[Schedule], world_si
     return Finding("lr-mismatch", "warning", message, fix, evidence)
 
 
-def _length_of(points: Points, schedule: Schedule) -> int | None:
+def _length_of(points: LRPoints, schedule: Schedule) -> int | None:
     """A warm-up of a fixed number of steps stays right when the total is wrong."""
     warmup = schedule.warmup_steps or 0
     decaying = points.updates > warmup
@@ -145,7 +106,7 @@ def _length_of(points: Points, schedule: Schedule) -> int | None:
     return round(warmup + (schedule.total_steps - warmup) / speed)
 
 
-def _cause(points: Points, speed: float, world_size: int | None) -> tuple[str, str, str] | None:
+def _cause(points: LRPoints, speed: float, world_size: int | None) -> tuple[str, str, str] | None:
     """Its name, its sentence and its fix."""
     ratio = max(speed, 1 / speed)
     if speed < 1 and np.mean(np.diff(points.lrs) == 0) > 0.5 and points.relative_error < 1e-4:
@@ -157,13 +118,7 @@ def _cause(points: Points, speed: float, world_size: int | None) -> tuple[str, s
     sentence = "That is the world size."
     if world_size is None:
         sentence = f"A world size of {ranks} would explain it, as would that much gradient accumulation."
-    if speed > 1:
-        return "world_size", sentence, "The loader's length is already per rank: do not divide it again."
-    return (
-        "world_size",
-        sentence,
-        "Each rank runs only its share of the batches: divide their number by the world size.",
-    )
+    return "world_size", sentence, causes.fix_for("world_size", too_long=speed < 1)
 
 
 def _not_checked(message: str, fix: str) -> Finding:

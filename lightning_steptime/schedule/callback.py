@@ -26,6 +26,7 @@ class LRScheduleCheck(Callback):
     def __init__(
         self, *, expect: Callable[[int], float] | None = None, on_error: str = "warn", ignore: Sequence[str] = ()
     ) -> None:
+        super().__init__()
         if expect is not None and not callable(expect):
             raise ValueError(f"LRScheduleCheck(expect={expect!r}) is not valid. Allowed: a function, or None.")
         if on_error not in ("warn", "raise"):

@@ -82,7 +82,10 @@ def describe(ratio: float, causes: list[str]) -> str:
     return f" The ratio {ratio:.1f} is {names[0]}." if names else ""
 
 
+def fix_for(cause: str, too_long: bool) -> str:
+    return (_FIXES_IF_LONG if too_long else _FIXES_IF_SHORT)[cause]
+
+
 def advise(causes: list[str], too_long: bool, steps: int) -> str:
-    fixes = _FIXES_IF_LONG if too_long else _FIXES_IF_SHORT
-    sizing = f"Size the schedule to {steps:,} steps."
-    return " ".join([*(fixes[cause] for cause in causes if cause in fixes), *[sizing] * ("interval" not in causes)])
+    sizing = [] if "interval" in causes else [f"Size the schedule to {steps:,} steps."]
+    return " ".join([*(fix_for(cause, too_long) for cause in causes), *sizing])

@@ -9,7 +9,7 @@ from lightning_steptime.findings import Finding
 from lightning_steptime.record.digest import Floats
 from lightning_steptime.schedule import causes
 from lightning_steptime.schedule.plan import Cadence, Plan
-from lightning_steptime.schedule.speed import Points, describe_speed
+from lightning_steptime.schedule.speed import LRPoints, describe_speed
 
 Expect = Callable[[int], float]
 
@@ -20,7 +20,7 @@ def mismatch(expect: Expect, updates: Sequence[int], lrs: Sequence[float], plan:
     def intended(indices: Floats) -> Floats:
         return np.array([_beyond_the_run(expect, int(index)) for index in indices])
 
-    points = Points(np.array(updates, dtype=float), np.array(lrs), TOLERANCE, TOLERANCE / 100 * max(map(abs, lrs)))
+    points = LRPoints(np.array(updates, dtype=float), np.array(lrs), TOLERANCE, TOLERANCE / 100 * max(map(abs, lrs)))
     shift = points.shift_to(intended)
     if shift == 0:
         return None

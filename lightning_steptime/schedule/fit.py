@@ -27,6 +27,7 @@ class CheckedFit:
     def __init__(self, trainer: Trainer, expect: Expect | None, ignore: tuple[str, ...], guard: Guard) -> None:
         self.trainer, self._expect, self._ignore, self._guard = trainer, expect, ignore, guard
         self.patches = Patches()
+        self._loggers = loggers.Loggers(trainer, self.patches, guard)
         self.findings: dict[tuple[str, str], Finding] = {}
         self.unannounced: list[Finding] = []
         self.tracks: list[Track] = []
@@ -182,4 +183,4 @@ class CheckedFit:
     def _log(self, step: int) -> None:
         if not self._logged and (expected := self.lrs("expected", LR_EXPECTED)):
             self._logged = True
-            loggers.write(self.trainer, self._guard, expected, step)
+            self._loggers.write(expected, step)

@@ -162,7 +162,7 @@ def divides(function: Any) -> bool:
 
 def names_in_hooks(trainer: Trainer) -> set[str]:
     """The names that the user's module and callbacks use while training, as a hint of what they may do."""
-    owners = [trainer.lightning_module, *trainer.callbacks]  # type: ignore[attr-defined]
+    owners = [trainer.lightning_module, *trainer.callbacks]
     classes = [cls for owner in owners for cls in type(owner).__mro__ if is_users(cls)]
     return {
         name

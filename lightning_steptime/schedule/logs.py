@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_steptime.faults import InputError
-from lightning_steptime.schedule.tables import Series, read_csv
+from lightning_steptime.schedule.tables import LoggedSeries, read_csv
 
 MAX_BYTES = 2 * 10**9
 
@@ -17,7 +17,7 @@ _NOT_LR = re.compile(r"lr_expected|momentum|weight_decay|__(min|max)$|^steptime/
 _MAX_SCALAR_EVENT_BYTES = 1 << 20
 
 
-def read_lrs(location: str, tag: str | None) -> Series:
+def read_lrs(location: str, tag: str | None) -> LoggedSeries:
     def wanted(name: str) -> bool:
         if tag is not None:
             return tag.casefold() in (name.casefold(), name.partition(" - ")[2].casefold())  # W&B prefixes the run
@@ -57,10 +57,10 @@ def _files(path: Path) -> list[Path]:
     return runs.get(path) or next(iter(runs.values()))
 
 
-def _read_events(files: list[Path], wanted: Any) -> list[Series]:
+def _read_events(files: list[Path], wanted: Any) -> list[LoggedSeries]:
     from tensorboard.util.tensor_util import make_ndarray
 
-    found: dict[str, Series] = {}
+    found: dict[str, LoggedSeries] = {}
     chosen: set[str] = set()
     flaws: list[str] = []
     for file in files:  # by name, which is by time: after a restart the later value of a step counts
@@ -70,7 +70,7 @@ def _read_events(files: list[Path], wanted: Any) -> list[Series]:
                 if not is_scalar and not (value.tensor.dtype in (1, 2) and not value.tensor.tensor_shape.dim):
                     continue
                 if value.tag not in found:
-                    found[value.tag] = Series(value.tag, remarks=flaws)
+                    found[value.tag] = LoggedSeries(value.tag, remarks=flaws)
                     chosen.update([value.tag] * wanted(value.tag))
                 if value.tag in chosen:
                     found[value.tag].points[event.step] = (
@@ -102,5 +102,5 @@ def _events(file: Path, flaws: list[str]) -> Iterator[Any]:
                 return
 
 
-def _listed(found: list[Series]) -> str:
+def _listed(found: list[LoggedSeries]) -> str:
     return ", ".join(series.name for series in found[:12]) + (f" and {len(found) - 12} more" if len(found) > 12 else "")

@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning_steptime.findings import Finding
 from lightning_steptime.schedule import expectation, resume, rules
+from lightning_steptime.schedule.forecast import Forecast
 from lightning_steptime.schedule.horizon import Horizon, find_horizon
 from lightning_steptime.schedule.plan import Cadence, Plan
 from lightning_steptime.schedule.replay import Curve, is_timm
@@ -39,7 +40,7 @@ def look_ahead(
     curve = Curve(scheduler, position, plan.scheduler_steps(cadence))
     if not plan.is_known() or not plan.updates:  # stepped by epoch, over a stream: its length is for later
         return _open_ended(curve, plan)
-    forecast = rules.Forecast(curve, plan, cadence, position, last_window_unsure)
+    forecast = Forecast(curve, plan, cadence, position, last_window_unsure)
     drawn = [(update, forecast.lr_at(update)) for update in forecast.sampled_updates(_DRAWN_POINTS)]
     finding = rules.foresee(forecast)
     if restored_lr is not None:

@@ -117,7 +117,7 @@ class Pace:
     def finish(self, whole_epochs: int) -> None:
         if self._is_lightnings:
             self._check_count(final=True)
-        elif (habit := self._habit) and not self._trainer.fast_dev_run:  # type: ignore[attr-defined]
+        elif (habit := self._habit) and not self._trainer.fast_dev_run:
             self._observe(habit)
             if habit.never_moved and (whole_epochs or self._configs[0].interval == "step"):
                 self._check_idle(habit)

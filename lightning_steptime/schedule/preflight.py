@@ -57,7 +57,7 @@ class _StoppingCheck(LRScheduleCheck):
         is_manual = not fit.trainer.lightning_module.automatic_optimization
         if is_manual and fit.trainer.lr_scheduler_configs:
             fit.add(not_checked("The schedule", "under manual optimization only a run shows how it is stepped"))
-        if fit.trainer.fast_dev_run:  # type: ignore[attr-defined]
+        if fit.trainer.fast_dev_run:
             fit.add(not_checked("The schedule", "fast_dev_run cuts the run short"))
         curves = {track.names[0]: track.outlook.drawn for track in fit.tracks if track.outlook and track.outlook.drawn}
         if self._expect and curves:

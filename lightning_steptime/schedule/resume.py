@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lightning_steptime.findings import Finding
+from lightning_steptime.schedule.forecast import Forecast
 from lightning_steptime.schedule.horizon import declared_end, is_periodic
-from lightning_steptime.schedule.rules import Forecast, foresee
+from lightning_steptime.schedule.rules import foresee
 
 _ARGUMENTS = ("step_size", "gamma", "T_0", "T_mult", "patience", "factor", "power")
 _FIX = (

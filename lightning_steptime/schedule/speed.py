@@ -15,7 +15,7 @@ _FASTEST = 50_000
 
 
 @dataclass(frozen=True)
-class Points:
+class LRPoints:
     updates: Floats
     lrs: Floats
     relative_error: float = 1e-6

@@ -30,7 +30,7 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}([.,'’\s]\d{3})+")  # noqa: RUF001
 
 
 @dataclass
-class Series:
+class LoggedSeries:
     name: str
     points: dict[int, float] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
@@ -42,7 +42,7 @@ class Series:
     """W&B's own `Step` counts logging calls, not updates."""
 
 
-def read_csv(path: Path, wanted: Callable[[str], bool]) -> list[Series]:
+def read_csv(path: Path, wanted: Callable[[str], bool]) -> list[LoggedSeries]:
     with path.open("rb") as raw:
         is_utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig", errors="replace", newline="") as file:
@@ -79,9 +79,9 @@ def _step_column(header: list[str]) -> int | None:
 
 def _read_rows(
     path: Path, rows: Iterator[list[str]], header: list[str], skipped: int, wanted: Callable[[str], bool]
-) -> list[Series]:
+) -> list[LoggedSeries]:
     step_column = _step_column(header) or 0
-    found = {column: Series(name) for column, name in enumerate(header) if name and column != step_column}
+    found = {column: LoggedSeries(name) for column, name in enumerate(header) if name and column != step_column}
     chosen = [column for column in found if wanted(header[column])]
     if not chosen and "wall_time" in (name.casefold().replace(" ", "_") for name in header):  # TensorBoard's export
         chosen = [column for column in found if header[column].casefold() == "value"]
@@ -100,7 +100,7 @@ def _read_rows(
     return list(found.values())
 
 
-def _fill(series: Series, cells: list[tuple[int, str, str]], path: Path) -> None:
+def _fill(series: LoggedSeries, cells: list[tuple[int, str, str]], path: Path) -> None:
     steps = [step for _, step, _ in cells]
     if steps and all(re.fullmatch(r"\d{1,3}[.,]000", step) for step in steps) and not steps[0].startswith("0"):
         raise InputError(

@@ -8,7 +8,8 @@ from typing import Any
 from lightning_steptime.findings import Finding
 from lightning_steptime.schedule import expectation, rules
 from lightning_steptime.schedule.expectation import Expect
-from lightning_steptime.schedule.follower import Follower, unscheduled_group
+from lightning_steptime.schedule.follower import Follower
+from lightning_steptime.schedule.groups import unscheduled_group
 from lightning_steptime.schedule.outlook import Outlook, look_ahead
 from lightning_steptime.schedule.pace import Pace, configs_of
 from lightning_steptime.schedule.plan import Plan
@@ -66,7 +67,7 @@ class Track:
 
     def foresee(self, plan: Plan, restored_lr: float | None = None) -> None:
         self._plan, pace, cadence = plan, self.pace, self.pace.cadence
-        if not self._follower or len(pace.schedulers) > 1 or cadence is None or self._trainer.fast_dev_run:  # type: ignore[attr-defined]
+        if not self._follower or len(pace.schedulers) > 1 or cadence is None or self._trainer.fast_dev_run:
             return
         if not pace.automatic:
             plan, cadence = pace.by_hand(plan, cadence)

@@ -5,6 +5,7 @@ import textwrap
 from typing import Any
 
 from lightning_steptime.record.buckets import STEP_BUCKETS
+from lightning_steptime.trainer.loggers import key_prefix
 from lightning_steptime.trainer.namespaces import Trainer, is_a
 
 PART = "the TensorBoard charts"
@@ -12,7 +13,7 @@ PART = "the TensorBoard charts"
 
 def add_charts(trainer: Trainer) -> None:
     for logger in _tensorboard_loggers(trainer):
-        prefix = re.escape(_prefix(logger))
+        prefix = re.escape(key_prefix(logger))
         charts = {
             "Step time by bucket (ms)": ["Multiline", [f"{prefix}steptime/{name}_ms$" for name in STEP_BUCKETS]],
             "Learning rate: live and expected": ["Multiline", [f"{prefix}lr/.*$", f"{prefix}lr_expected/.*$"]],
@@ -26,13 +27,9 @@ def add_charts(trainer: Trainer) -> None:
 def add_summary(trainer: Trainer, summary: str, step: int) -> None:
     for logger in _tensorboard_loggers(trainer):
         # Indented, it is a Markdown code block that no name inside it can close.
-        logger.experiment.add_text(f"{_prefix(logger)}steptime/summary", textwrap.indent(summary, "    "), step)
+        logger.experiment.add_text(f"{key_prefix(logger)}steptime/summary", textwrap.indent(summary, "    "), step)
         logger.experiment.flush()
 
 
 def _tensorboard_loggers(trainer: Trainer) -> list[Any]:
     return [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
-
-
-def _prefix(logger: Any) -> str:
-    return f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}" if logger._prefix else ""

@@ -40,6 +40,7 @@ class StepTimeCallback(Callback):
         progress_bar: bool = False,
         charts: bool = True,
     ) -> None:
+        super().__init__()
         self._options = Options(log_every_n_steps, sync, dirpath, summary, check_codes(ignore), progress_bar, charts)
         self._guard = Guard()
         self._handoff = Handoff()
@@ -65,7 +66,7 @@ class StepTimeCallback(Callback):
         self._end(None)
         self._handoff.begin(trainer)
         self._guard, self._report, self._fit_is_ending = Guard(), Report(), False
-        leader = next(callback for callback in trainer.callbacks if isinstance(callback, StepTimeCallback))  # type: ignore[attr-defined]
+        leader = next(callback for callback in trainer.callbacks if isinstance(callback, StepTimeCallback))
         self._leader = None if leader is self else leader
         if self._leader:
             if leader._options != self._options:
@@ -114,9 +115,10 @@ class StepTimeCallback(Callback):
             return
         try:
             self._guard.run(TIMING, fit.close_timeline)
+            self._guard.run("the last logged point", fit.outputs.log_last_point)
         finally:
             self._guard.run("the removal of its probes", fit.undo)
-        self._guard.run("the end of the record", fit.close_outputs, failure)
+        self._guard.run("the end of the record", fit.outputs.close, failure)
         self._report = self._guard.run("the report", fit.outputs.report) or Report()
         self._guard.run("the report's return to the launcher", self._handoff.send, fit.trainer, self._report.to_dict())
         if fit.trained and fit.trainer.is_global_zero:

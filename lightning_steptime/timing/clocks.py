@@ -22,6 +22,9 @@ class HostClock:
     def read(self, stamps: Sequence[Any], wait: bool) -> Readings:
         return Readings([None if stamp is None else stamp // 1000 for stamp in stamps])
 
+    def close(self) -> None:
+        """It holds nothing."""
+
 
 class BlockingClock(HostClock):
     name = "blocking"
@@ -102,6 +105,13 @@ class EventClock:
             self._after_unplaced |= stamp.unplaced
             readings.times.append(self._latest_us)
         return readings
+
+    def close(self) -> None:
+        """Left to the collector, an event might be destroyed in a loader worker forked later, which aborts it."""
+        for stamp in self._in_flight:
+            stamp.event = None
+        self._in_flight.clear()
+        self._free, self._previous_event = [], None
 
     def _poll(self) -> None:
         while self._in_flight and self._in_flight[0].event.query():

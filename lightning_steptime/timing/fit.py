@@ -14,6 +14,7 @@ from lightning_steptime.schedule.callback import LRScheduleCheck
 from lightning_steptime.timing import clocks, pauses, vitals
 from lightning_steptime.timing.options import Options
 from lightning_steptime.timing.outputs import Outputs
+from lightning_steptime.timing.recorder import Recorder
 from lightning_steptime.timing.sections import sections_go_to
 from lightning_steptime.timing.torch_probes import TorchProbes
 from lightning_steptime.trainer import loop, settings
@@ -32,13 +33,15 @@ class TimedFit:
         self.trainer, self._guard = trainer, guard
         self._patches = Patches()
         self._timeline = Timeline(clocks.choose_clock(trainer.strategy.root_device, options.sync), guard)
+        self._patches.callback(self._timeline.clock.close)
         self._timeline.mark((START, None))
         self._loop = LoopProbes(trainer, self._timeline, self._patches)
         self._torch = TorchProbes(self._timeline, self._patches)
         self._vitals = vitals.Vitals(trainer, self._patches, guard)
-        self._checks = [callback for callback in trainer.callbacks if isinstance(callback, LRScheduleCheck)]  # type: ignore[attr-defined]
-        self.outputs = Outputs(trainer, options, self._timeline, guard, self._update_facts)
-        self.outputs.recorder.learn(
+        self._checks = [callback for callback in trainer.callbacks if isinstance(callback, LRScheduleCheck)]
+        self._recorder = Recorder(guard, self._current_facts)
+        self.outputs = Outputs(trainer, options, self._timeline, self._recorder, self._patches, guard)
+        self._recorder.learn(
             rank=trainer.global_rank,
             world_size=trainer.world_size,
             started=time.time(),
@@ -61,9 +64,8 @@ class TimedFit:
         mark_actions(self.trainer, self._timeline, self._patches, self._guard, callback)
         for bucket in ("loader_start", "validation", "checkpoint", "logging"):
             self._guard.run(f"the `{bucket}` bucket", getattr(self._loop, bucket))
-        watch = pauses.Pauses(self._timeline, self._patches, self._guard)
-        self._guard.run(pauses.PART, watch.collector)
-        self._guard.run(pauses.PART, watch.compiler)
+        for watch in (pauses.watch_collector, pauses.watch_compiler):
+            self._guard.run(pauses.PART, watch, self._timeline, self._patches)
 
     def share_interval(self, steps: int) -> None:
         for check in self._checks:
@@ -85,7 +87,7 @@ class TimedFit:
             run("the `optimizer` bucket", self._torch.manual_optimizers, trainer.strategy)
             run("the timing of clipping", self._torch.manual_clipping)
         run(_LRS, watch_updates, trainer, self._patches, lambda optimizer: run(_LRS, self._after_update, optimizer))
-        self.outputs.recorder.learn(settings=run("the record of settings", settings.describe, trainer) or {})
+        self._recorder.learn(settings=run("the record of settings", settings.describe, trainer) or {})
         self.outputs.open()
 
     def _time_comm(self) -> bool:
@@ -146,7 +148,7 @@ class TimedFit:
             step.update(check._expected_at(self._axis))
         self._timeline.mark((STEP_END, step))
         self._steps, self._batches, self._samples = self._steps + 1, 0, 0
-        self.outputs.recorder.watch_wall_clock()
+        self._recorder.watch_wall_clock()
         return True
 
     def _after_epoch(self) -> None:
@@ -169,28 +171,22 @@ class TimedFit:
         self._timeline.stop()
         self._patches.close()
 
-    def close_outputs(self, failure: BaseException | None) -> None:
-        """Also after a fault of ours, to keep what was measured before it."""
-        self._guard.run("the last update of the report", self._update_facts)
-        self.outputs.close(failure)
-
     def close_timeline(self) -> None:
         self._close_step()
-        self.outputs.recorder.watch_wall_clock()
+        self._recorder.watch_wall_clock()
         self.outputs.keep_up(wait=True)  # frees the device's events, so that the last mark is sure to get one
         self._timeline.mark((END, {}))
         self.outputs.keep_up(wait=True)
 
-    def _update_facts(self) -> None:
-        frozen = self._updates > 0 and self._steps > 0 and self.trainer.global_step == self._first_global_step
-        self.outputs.recorder.learn(
-            vitals=[dict(sample) for sample in self._vitals.samples],
-            loader_starts=dict(self._torch.loader_starts.most_common(3)),
-            frozen_global_step=frozen,
-            detect_anomaly=torch.is_anomaly_enabled()
-            or self.outputs.recorder.digest.facts.get("detect_anomaly", False),
-            lr_findings=[vars(finding) for check in self._checks for finding in check.findings],
-        )
+    def _current_facts(self) -> dict[str, Any]:
+        has_updated = self._updates > 0 and self._steps > 0
+        return {
+            "vitals": [dict(sample) for sample in self._vitals.samples],
+            "loader_starts": dict(self._torch.loader_starts.most_common(3)),
+            "frozen_global_step": has_updated and self.trainer.global_step == self._first_global_step,
+            "detect_anomaly": torch.is_anomaly_enabled() or self._recorder.digest.facts.get("detect_anomaly", False),
+            "lr_findings": [vars(finding) for check in self._checks for finding in check.findings],
+        }
 
     def _guarded(self, function: Callable[[], None]) -> Callable[[], None]:
         def guarded() -> None:

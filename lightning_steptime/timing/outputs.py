@@ -1,21 +1,21 @@
 """Where a fit's rows go, and when: the loggers, the record, the other ranks, and the user's attention."""
 
 import os
-from collections.abc import Callable
 from dataclasses import asdict
 
 from lightning_steptime.faults import Guard
 from lightning_steptime.record.buckets import LR, STEP_BUCKETS, Row
 from lightning_steptime.record.files import FOLDER
 from lightning_steptime.record.timeline import TIMING, Timeline
-from lightning_steptime.record.writer import RecordWriter, name_next_fit
 from lightning_steptime.report.model import Report, build_report
-from lightning_steptime.timing import board, peers, recorder, vitals
+from lightning_steptime.timing import board, peers, vitals
 from lightning_steptime.timing.alerts import Alerts
 from lightning_steptime.timing.options import Options
 from lightning_steptime.timing.points import Point, Points
+from lightning_steptime.timing.recorder import RECORD, Recorder
 from lightning_steptime.trainer import loggers, loop, mailbox
 from lightning_steptime.trainer.namespaces import Trainer
+from lightning_steptime.trainer.patches import Patches
 
 _FLUSH_NS = 2_500_000_000  # checked between steps, so that chunks are under 5 s apart unless one step is longer
 _FLUSH_ROWS = 512
@@ -25,16 +25,14 @@ _PROGRESS_BAR_NS = 250_000_000
 
 class Outputs:
     def __init__(
-        self, trainer: Trainer, options: Options, timeline: Timeline, guard: Guard, update_facts: Callable[[], None]
+        self, trainer: Trainer, options: Options, timeline: Timeline, recorder: Recorder, patches: Patches, guard: Guard
     ) -> None:
-        self._update_facts = update_facts
         self._trainer, self._options, self._timeline, self._guard = trainer, options, timeline, guard
-        self.recorder = recorder.Recorder(guard)
+        self._recorder = recorder
         self.has_late_lrs = False
-        self.folder: str | None = None
-        self._fit_name: str | None = None
         self._now = timeline.clock.now
         self._alerts = Alerts()
+        self._loggers = loggers.Loggers(trainer, patches, guard)
         self._points: Points | None = None
         self._interval, self._next_collection = 0, _COLLECT_STEPS
         self._rank_keys: dict[str, float] = {}
@@ -42,7 +40,7 @@ class Outputs:
         self._next_flush = self._next_review = self._next_work = self._now() + _FLUSH_NS
         self._peers = guard.run(mailbox.PART, self._meet_peers)
         if trainer.is_global_zero:
-            guard.run(recorder.PART, self._choose_record)
+            guard.run(RECORD, self._choose_record)
 
     def _meet_peers(self) -> peers.Peers | None:
         box = mailbox.Mailbox.open(self._trainer, "timing")
@@ -50,33 +48,26 @@ class Outputs:
 
     def _choose_record(self) -> None:
         if self._options.dirpath is not None:
-            folder = os.fspath(self._options.dirpath)
-        elif log_dir := loop.log_dir(self._trainer):
-            folder = f"{log_dir}/{FOLDER}"
-        else:
-            return
-        self.folder, self._fit_name = folder, name_next_fit(folder)
+            self._recorder.choose_place(os.fspath(self._options.dirpath))
+        elif log_dir := loggers.log_dir(self._trainer):
+            self._recorder.choose_place(f"{log_dir}/{FOLDER}")
         if self._peers:
-            self._guard.run(mailbox.PART, self._peers.mailbox.post, "record", [folder, self._fit_name])
+            self._guard.run(mailbox.PART, self._peers.mailbox.post, "record", self._recorder.place)
 
     def open(self) -> None:
         """Called as training starts, so that a fit that trains nothing, like the Tuner's, leaves no record."""
         trainer = self._trainer
         if self._peers and not trainer.is_global_zero:
-            self.folder, self._fit_name = (
-                self._guard.run(mailbox.PART, self._peers.mailbox.read, "record") or [None] * 2
-            )
-        if self.folder and self._fit_name:
-            writer = self._guard.run(recorder.PART, RecordWriter, self.folder, self._fit_name, trainer.global_rank)
-            self.recorder.writer = writer
+            self._recorder.place = self._guard.run(mailbox.PART, self._peers.mailbox.read, "record")
+        self._recorder.open(trainer.global_rank)
         if trainer.is_global_zero and trainer.loggers:
             self._interval = self._options.log_every_n_steps or loggers.logging_interval(trainer)
         if self._interval:
-            self.recorder.learn(points_every=self._interval)
+            self._recorder.learn(points_every=self._interval)
             self._points = Points(self._interval, loop.replicas(trainer))
             if self._options.charts:
                 self._guard.run(board.PART, board.add_charts, trainer)
-        self.recorder.flush()
+        self._recorder.flush()
         self._next_review = self._next_work = self._alerts.start(self._now())
 
     def is_due(self, steps: int, axis: int) -> bool:
@@ -99,7 +90,7 @@ class Outputs:
         reviewing = self._now() >= self._next_review
         self.keep_up(flush=posting or reviewing)
         if self._peers and posting:
-            self._guard.run(mailbox.PART, self._peers.post, self.recorder.digest)
+            self._guard.run(mailbox.PART, self._peers.post, self._recorder.digest)
         if self._peers and peers.reads_at(steps) and self._trainer.is_global_zero:
             self._rank_keys = self._guard.run(mailbox.PART, self._peers.read) or {}
         if reviewing:
@@ -115,16 +106,15 @@ class Outputs:
         if self.has_late_lrs:
             for row in rows:
                 row.update({name: float(lr) for name, lr in row.items() if name.startswith(LR)})
-        self.recorder.rows += rows
+        self._recorder.rows += rows
         self._collected_step = next((int(row["step"]) for row in reversed(rows) if "step" in row), self._collected_step)
         if self._points:
             for point in self._points.add(rows):
                 self._log(point)
         if self._options.progress_bar:
             self._show_in_progress_bar([row for row in rows if "step" in row])
-        if flush or len(self.recorder.rows) >= _FLUSH_ROWS or self.flush_is_due():
-            self._update_facts()
-            self.recorder.flush()
+        if flush or len(self._recorder.rows) >= _FLUSH_ROWS or self.flush_is_due():
+            self._recorder.flush()
             self._next_flush = self._now() + _FLUSH_NS
 
     def log_last_point(self) -> None:
@@ -137,7 +127,7 @@ class Outputs:
             used = self._guard.run("the logging of memory", vitals.memory, self._trainer.strategy.root_device) or {}
             metrics |= {f"steptime/{name}": megabytes for name, megabytes in used.items()} | self._rank_keys
             self._rank_keys = {}
-        loggers.write(self._trainer, self._guard, metrics, step)
+        self._loggers.write(metrics, step)
 
     def _show_in_progress_bar(self, steps: list[Row]) -> None:
         if steps:
@@ -145,21 +135,22 @@ class Outputs:
             self._trainer.progress_bar_metrics["step_ms"] = microseconds / len(steps) / 1000
 
     def report(self) -> Report:
-        return build_report(self.recorder.digest, self._peers.totals if self._peers else [])
+        return build_report(self._recorder.digest, self._peers.totals if self._peers else [])
 
     def close(self, failure: BaseException | None) -> None:
-        run, digest = self._guard.run, self.recorder.digest
-        run("the last logged point", self.log_last_point)
+        """Also after a fault of ours, to keep what was measured before it."""
+        recorder = self._recorder
         ending = "complete" if failure is None else type(failure).__name__
-        self.recorder.learn(ending=ending, timing_failed=TIMING in self._guard.failed)
-        is_rank_zero = self._trainer.is_global_zero
-        run("the last chunk of the record", self.recorder.flush, not is_rank_zero)
+        recorder.learn(ending=ending, timing_failed=TIMING in self._guard.failed)
+        # Rank 0's record ends with the others' totals. Its rows are safe before it waits for them.
+        gathers = self._peers is not None and self._trainer.is_global_zero
+        self._guard.run("the last chunk of the record", recorder.flush, not gathers)
         if self._peers:
-            size = self.recorder.writer.bytes_written if self.recorder.writer else 0
-            run(mailbox.PART, self._peers.finish, digest.rank_totals(True, size), failure is not None)
-            self.recorder.learn(peers=[asdict(totals) for totals in self._peers.totals if totals.rank])
-        if is_rank_zero:
-            run("the last chunk of the record", self.recorder.flush, True)
+            totals = recorder.digest.rank_totals(True, recorder.bytes_written)
+            self._guard.run(mailbox.PART, self._peers.finish, totals, failure is not None)
+            recorder.learn(peers=[asdict(totals) for totals in self._peers.totals if totals.rank])
+        if gathers:
+            self._guard.run("the last chunk of the record", recorder.flush, True)
 
     def present(self, report: Report) -> None:
         """Rank 0's last words."""

@@ -1,26 +1,40 @@
 """Keeps one rank's rows and facts: in a digest for the live report, and in the record on disk."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from lightning_steptime.faults import Guard
 from lightning_steptime.record.buckets import Row
 from lightning_steptime.record.digest import Digest, to_columns
-from lightning_steptime.record.writer import RecordWriter
+from lightning_steptime.record.writer import RecordWriter, name_next_fit
 
-PART = "the run record"
+RECORD = "the run record"
 
 _CLOCK_JUMP_S = 0.5
 
 
 class Recorder:
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, guard: Guard, current_facts: Callable[[], dict[str, Any]]) -> None:
         self.digest = Digest()
         self.rows: list[Row] = []
-        self.writer: RecordWriter | None = None
-        self._guard = guard
+        self.place: tuple[str, str] | None = None
+        """The record's folder and the fit's name in it. Rank 0 chooses for all."""
+        self._writer: RecordWriter | None = None
+        self._guard, self._current_facts = guard, current_facts
         self._new_facts: dict[str, Any] = {}
         self._wall_offset = time.time() - time.monotonic()
+
+    @property
+    def bytes_written(self) -> int:
+        return self._writer.bytes_written if self._writer else 0
+
+    def choose_place(self, folder: str) -> None:
+        self.place = folder, name_next_fit(folder)
+
+    def open(self, rank: int) -> None:
+        if self.place:
+            self._writer = self._guard.run(RECORD, RecordWriter, *self.place, rank)
 
     def learn(self, **facts: Any) -> None:
         changed = {name: value for name, value in facts.items() if self.digest.facts.get(name) != value}
@@ -37,8 +51,9 @@ class Recorder:
                     self.learn(clock_jump=round(jump, 3))
 
     def flush(self, last: bool = False) -> None:
+        self.learn(**self._guard.run("the gathering of facts", self._current_facts) or {})
         columns, self.rows = to_columns(self.rows), []
         self.digest.add(columns)
-        if self.writer and (columns or self._new_facts or last):
+        if self._writer and (columns or self._new_facts or last):
             facts, self._new_facts = self._new_facts, {}
-            self._guard.run(PART, self.writer.write, facts, columns, last)
+            self._guard.run(RECORD, self._writer.write, facts, columns, last)

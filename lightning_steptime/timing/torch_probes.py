@@ -16,9 +16,8 @@ from torch.utils.data import dataloader
 
 from lightning_steptime.record.ledger import ENTER, LEAVE, Span
 from lightning_steptime.record.timeline import Timeline
-from lightning_steptime.trainer.patches import Function, Patches
+from lightning_steptime.trainer.patches import Function, Patches, passed_through, untraced
 from lightning_steptime.trainer.probes import COMM
-from lightning_steptime.trainer.updates import passed_through, untraced
 
 _BACKWARD, _OPTIMIZER, _CLOSURE = Span("backward"), Span("optimizer"), Span("forward")
 _INNER_LOADER = Span("data", "inner_loader")

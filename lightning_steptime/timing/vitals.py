@@ -10,8 +10,7 @@ import torch
 
 from lightning_steptime.faults import Guard
 from lightning_steptime.trainer.namespaces import Trainer
-from lightning_steptime.trainer.patches import Function, Patches
-from lightning_steptime.trainer.updates import untraced
+from lightning_steptime.trainer.patches import Function, Patches, untraced
 
 PART = "the search for causes of drift"
 

@@ -10,8 +10,7 @@ from lightning_steptime.record.buckets import HOOK
 from lightning_steptime.record.ledger import ENTER, LEAVE, Span
 from lightning_steptime.record.timeline import Timeline
 from lightning_steptime.trainer.namespaces import Trainer, is_a, is_users
-from lightning_steptime.trainer.patches import Function, Patches
-from lightning_steptime.trainer.updates import untraced
+from lightning_steptime.trainer.patches import Function, Patches, untraced
 
 _ACTION = re.compile(r"\[(Strategy|LightningModule|LightningDataModule|Callback)\](.*)\.(\w+)", re.DOTALL)
 _STRATEGY_BUCKETS = {"training_step": "forward", "backward": "backward", "batch_to_device": "transfer"}
@@ -83,16 +82,15 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
             return Span(_STRATEGY_BUCKETS[hook]) if hook in _STRATEGY_BUCKETS else None
         # Without accumulation, zero_grad runs inside optimizer_step and needs no marks of its own.
         accumulates = self._trainer.accumulate_grad_batches > 1 or any(
-            is_a(callback, "GradientAccumulationScheduler")
-            for callback in self._trainer.callbacks  # type: ignore[attr-defined]
+            is_a(callback, "GradientAccumulationScheduler") for callback in self._trainer.callbacks
         )
         if hook == "optimizer_step" or (hook == "optimizer_zero_grad" and accumulates):
             return Span("optimizer")
-        owner = self._trainer.lightning_module if kind == "LightningModule" else self._trainer.datamodule  # type: ignore[attr-defined]
+        owner = self._trainer.lightning_module if kind == "LightningModule" else self._trainer.datamodule
         if not is_users(getattr(owner, hook, None)):
             return None
         if hook == "train_dataloader":  # building the data set, which is not starting its loader
-            return None if self._trainer.reload_dataloaders_every_n_epochs else Span("setup")  # type: ignore[attr-defined]
+            return None if self._trainer.reload_dataloaders_every_n_epochs else Span("setup")
         if hook in _PART_OF_TRANSFER:
             return Span("transfer")
         if hook == "lr_scheduler_step" or (hook.startswith("on_") and not hook.startswith("on_validation")):
@@ -100,7 +98,7 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
         return None
 
     def _callback_span(self, state_key: str, hook: str) -> Span | None:
-        for callback in self._trainer.callbacks:  # type: ignore[attr-defined]
+        for callback in self._trainer.callbacks:
             if callback.state_key != state_key or callback is self._ours:
                 continue
             if is_a(callback, "LearningRateFinder", "BatchSizeFinder"):
@@ -113,7 +111,7 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
 
 def mark_actions(trainer: Trainer, timeline: Timeline, patches: Patches, guard: Guard, ours: object) -> None:
     actions = _Actions(trainer, timeline, guard, ours)
-    profiler = trainer.profiler  # type: ignore[attr-defined]
+    profiler = trainer.profiler
 
     def beside(profile: Function) -> Function:
         @contextmanager

@@ -11,7 +11,7 @@ from lightning_steptime.trainer.namespaces import Trainer, is_a
 
 def logging_step(trainer: Trainer) -> int:
     """The x at which ``self.log`` lands now. Unlike ``global_step``, it ticks once a step in every mode."""
-    return trainer.fit_loop.epoch_loop._batches_that_stepped
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
 
 
 def train_loaders(trainer: Trainer) -> list[Any]:
@@ -27,15 +27,6 @@ def fetches_inside_step(trainer: Trainer) -> bool:
 def replicas(trainer: Trainer) -> int:
     """How many ranks read different data. With tensor parallelism that is less than the world size."""
     return int((trainer.distributed_sampler_kwargs or {}).get("num_replicas", trainer.world_size))
-
-
-def log_dir(trainer: Trainer) -> str | None:
-    """Rank 0's ``trainer.log_dir``, without the broadcast in that property. None without a logger."""
-    if not trainer.loggers or is_a(trainer.loggers[0], "DummyLogger"):
-        return None
-    logger = trainer.loggers[0]
-    folder = logger.log_dir if is_a(logger, "TensorBoardLogger", "CSVLogger") else logger.save_dir
-    return str(folder or trainer.default_root_dir)
 
 
 def batch_size(batch: object, depth: int = 0) -> int | None:

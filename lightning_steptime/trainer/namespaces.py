@@ -4,7 +4,7 @@ import logging
 import sys
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 from lightning_utilities.core import rank_zero
 
@@ -33,21 +33,28 @@ def _import_installed() -> list[ModuleType]:
 
 PACKAGES = _import_installed()
 
-if TYPE_CHECKING:
-    from pytorch_lightning import Callback as _Base
-    from pytorch_lightning import LightningModule, Trainer
-else:
-    _Base = type("_Base", tuple(package.Callback for package in PACKAGES), {})
-    LightningModule = Trainer = Any
+# Either package's, and with the attributes that Lightning's connectors add, which its own annotations lack.
+Trainer: TypeAlias = Any
+LightningModule: TypeAlias = Any
 
-__all__ = ["PACKAGES", "Callback", "LightningModule", "Trainer", "is_a", "is_users"]
+_Base: Any = type("_Base", tuple(package.Callback for package in PACKAGES), {})
+_BATCH_HOOKS = (
+    "on_train_batch_start",
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+)
 
 
-class Callback(_Base):
+class Callback(_Base):  # type: ignore[misc]
     """A callback for either Trainer."""
 
-    # Lightning skips a hook that is not callable. Dispatching these four would cost more than all our marks.
-    on_before_zero_grad = on_before_backward = on_after_backward = on_before_optimizer_step = None  # type: ignore[assignment]
+    def __init__(self) -> None:
+        # Lightning skips a hook that is not callable. Dispatching the empty ones would cost more than all our marks.
+        for name in _BATCH_HOOKS:
+            if _is_lightnings(getattr(self, name)):
+                setattr(self, name, None)
 
 
 def is_a(thing: object, *class_names: str) -> bool:

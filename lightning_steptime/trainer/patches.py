@@ -11,6 +11,16 @@ import torch
 Function = Callable[..., Any]
 
 
+def untraced(function: Function) -> Function:
+    """For our code that a compiled function of the user's may call: it runs as it is, and is never compiled."""
+    return torch.compiler.disable(function)  # type: ignore[no-any-return]
+
+
+def passed_through(function: Function) -> Function:
+    """The same for a wrapper, except that the compiler still takes up what it calls."""
+    return torch.compiler.disable(function, recursive=False)  # type: ignore[no-any-return]
+
+
 class _Wrap(functools.partial[Any]):
     __wrapped__: Function
     owned: bool  # whether the owner itself had the attribute, rather than its class

@@ -10,8 +10,7 @@ from lightning_steptime.record.ledger import ENTER, EPOCH_LOOP, LEAVE, Span
 from lightning_steptime.record.timeline import Timeline
 from lightning_steptime.trainer.loop import fetches_inside_step
 from lightning_steptime.trainer.namespaces import Trainer
-from lightning_steptime.trainer.patches import Function, Patches
-from lightning_steptime.trainer.updates import untraced
+from lightning_steptime.trainer.patches import Function, Patches, untraced
 
 DATA, LOADER_START, COMM = Span("data"), Span("loader_start"), Span("comm")
 

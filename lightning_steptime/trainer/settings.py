@@ -29,11 +29,11 @@ def describe(trainer: Trainer) -> dict[str, Any]:
         "automatic_optimization": bool(trainer.lightning_module.automatic_optimization),
         "accumulate_grad_batches": int(trainer.accumulate_grad_batches),
         "max_steps": int(trainer.max_steps),
-        "log_every_n_steps": int(trainer.log_every_n_steps),  # type: ignore[attr-defined]
+        "log_every_n_steps": int(trainer.log_every_n_steps),
         "loggers": [type(logger).__name__ for logger in trainer.loggers],
         "checkpointing": bool(trainer.checkpoint_callbacks),
         "async_checkpoints": is_a(getattr(trainer.strategy, "_checkpoint_io", None), "AsyncCheckpointIO"),
-        "reloads_loaders": bool(trainer.reload_dataloaders_every_n_epochs),  # type: ignore[attr-defined]
+        "reloads_loaders": bool(trainer.reload_dataloaders_every_n_epochs),
         "num_workers": [int(loader.num_workers) for loader in loaders],
         "prefetched_batches": max(
             (loader.num_workers * (loader.prefetch_factor or 0) for loader in loaders), default=0

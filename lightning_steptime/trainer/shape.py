@@ -19,7 +19,7 @@ def run_shape(trainer: Trainer, batch: int, batches_seen: int | None) -> dict[st
     size = getattr(sampler, "batch_size", None)
     length = _batches_per_epoch(trainer, batches_seen)
     # Resumed at an epoch's end under max_steps, Lightning runs one more batch of it, and counts that as an epoch.
-    lost_epochs = trainer.fit_loop.epoch_progress.current.processed - trainer.current_epoch  # type: ignore[attr-defined]
+    lost_epochs = trainer.fit_loop.epoch_progress.current.processed - trainer.current_epoch
     return {
         "batches_per_epoch": length,
         "max_epochs": None if max_epochs is None or max_epochs < 0 else max_epochs - lost_epochs,
@@ -58,18 +58,18 @@ def _batches_per_epoch(trainer: Trainer, batches_seen: int | None) -> int | None
     stated = trainer.num_training_batches
     streams = any(isinstance(getattr(loader, "dataset", None), IterableDataset) for loader in train_loaders(trainer))
     is_unreliable = math.isinf(stated) or streams  # a stream may be shorter than it says, or than its limit
-    if batches_seen and is_unreliable and not trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
+    if batches_seen and is_unreliable and not trainer.reload_dataloaders_every_n_epochs:
         return int(min(batches_seen, stated))
     return None if math.isinf(stated) else int(stated)
 
 
 def batches_done_in_epoch(trainer: Trainer) -> int:
-    return int(trainer.fit_loop.epoch_loop.batch_progress.current.processed)  # type: ignore[attr-defined]
+    return int(trainer.fit_loop.epoch_loop.batch_progress.current.processed)
 
 
 def scheduler_calls(trainer: Trainer) -> int:
     """How often Lightning has called ``lr_scheduler_step``."""
-    return trainer.fit_loop.epoch_loop.scheduler_progress.total.completed
+    return int(trainer.fit_loop.epoch_loop.scheduler_progress.total.completed)
 
 
 def closes_step(trainer: Trainer) -> bool:
@@ -90,4 +90,4 @@ def warms_up_by_hand(trainer: Trainer) -> bool:
 
 
 def _callback(trainer: Trainer, class_name: str) -> Any:
-    return next((callback for callback in trainer.callbacks if is_a(callback, class_name)), None)  # type: ignore[attr-defined]
+    return next((callback for callback in trainer.callbacks if is_a(callback, class_name)), None)

@@ -9,17 +9,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lightning_steptime.trainer.namespaces import Trainer, is_users
-from lightning_steptime.trainer.patches import Function, Patches
-
-
-def untraced(function: Function) -> Function:
-    """For our code that a compiled function of the user's may call: it runs as it is, and is never compiled."""
-    return torch.compiler.disable(function)  # type: ignore[no-any-return]
-
-
-def passed_through(function: Function) -> Function:
-    """The same for a wrapper, except that the compiler still takes up what it calls."""
-    return torch.compiler.disable(function, recursive=False)  # type: ignore[no-any-return]
+from lightning_steptime.trainer.patches import Function, Patches, passed_through, untraced
 
 
 def watch_updates(trainer: Trainer, patches: Patches, on_update: Callable[[Any], None]) -> None:

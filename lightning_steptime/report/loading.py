@@ -1,0 +1,63 @@
+"""From a record's files to its report, with what is damaged or missing noted."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from lightning_steptime.faults import InputError
+from lightning_steptime.record.digest import RankTotals
+from lightning_steptime.record.reader import Record, find_record
+from lightning_steptime.report.model import Report, build_report, name_ranks
+
+
+def load_report(path: str | os.PathLike[str]) -> Report:
+    """The report of the newest fit recorded under ``path``, or of the fit that one record file belongs to."""
+    return read_report(find_record(path))
+
+
+def read_report(record: Record) -> Report:
+    with reading(record):
+        lead, *rest = sorted(record.ranks)
+        digest = record.ranks[lead].digest()
+        if "rank" not in digest.facts:
+            raise InputError(f"{record.location} ends before its first chunk.")
+        peers = {totals["rank"]: RankTotals(**totals) for totals in digest.facts.get("peers", [])}
+        for rank in rest:
+            # A whole file would only repeat what its rank has sent.
+            if rank not in peers or peers[rank].file_bytes != record.ranks[rank].size:
+                try:
+                    totals = _read_totals(record, rank)
+                except InputError:
+                    record.ranks[rank].flaw = "cannot be read"
+                    continue
+                if rank not in peers or totals.steps > peers[rank].steps:
+                    peers[rank] = totals
+        flaws = [f"The record of rank {rank} {file.flaw}." for rank, file in record.ranks.items() if file.flaw]
+        flaws = flaws[:3] + [f"So do the records of {len(flaws) - 3} more ranks."] * (len(flaws) > 3)
+        if missing := sorted(peers.keys() - record.ranks.keys()):
+            flaws.append(f"The record of {name_ranks(missing)} is missing here; the totals are those sent to rank 0.")
+        report = build_report(digest, list(peers.values()), flaws)
+        str(report)  # a fact of the wrong type fails here, rather than in the caller
+        return report
+
+
+@contextmanager
+def reading(record: Record) -> Iterator[None]:
+    """A file can be well-formed JSON and still hold anything."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"{record.location} cannot be read: {error.strerror or error}") from error
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{record.location} is damaged ({type(error).__name__}: {error}).") from error
+
+
+def _read_totals(record: Record, rank: int) -> RankTotals:
+    digest = record.ranks[rank].digest()
+    digest.facts["rank"] = rank
+    return digest.rank_totals(final="ending" in digest.facts)
