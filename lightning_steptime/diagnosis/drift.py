@@ -61,7 +61,7 @@ class _Trend:
 
 
 def drift(run: Run) -> Iterator[Finding]:
-    numbers, seconds_in = run.comparable(run.digest.step_sample)
+    numbers, seconds_in = run.sample
     if len(numbers) < _MIN_STEPS:
         return
     steps = run.steps * len(numbers) / (len(run.digest.step_sample) - 1)

@@ -44,7 +44,7 @@ def recompiles(run: Run) -> Iterator[Finding]:
 
 
 def stall(run: Run) -> Iterator[Finding]:
-    (_, usual), (numbers, slowest) = run.comparable(run.digest.step_sample), run.comparable(run.digest.slowest)
+    (_, usual), (numbers, slowest) = run.sample, run.comparable(run.digest.slowest)
     lengths = np.sum(list(usual.values()), axis=0)
     if len(lengths) < 2:
         return

@@ -28,6 +28,7 @@ class Run:
         self.unexplained["callbacks"] = max(self.unexplained["callbacks"], sum(self.hooks.values()))
         sizes, counts = np.unique(np.nan_to_num(digest.step_sample["batches"], nan=1), return_counts=True)
         self._usual_batches = sizes[np.argmax(counts)] if len(sizes) else 1
+        self.sample = self.comparable(digest.step_sample)
 
     def seconds(self, column: str) -> float:
         return self.digest.totals.get(column, 0) / MICROSECONDS

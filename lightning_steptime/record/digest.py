@@ -50,7 +50,7 @@ class Kept:
         return self._rows[:, _KEPT.index(column)]
 
     def seconds(self, column: str) -> Floats:
-        return np.nan_to_num(self[column]) / MICROSECONDS
+        return np.fmax(self[column], 0) / MICROSECONDS  # 0 for NaN
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequen
     findings.sort(
         key=lambda finding: (("error", "warning", "note").index(finding.severity), -(finding.seconds_lost or 0))
     )
-    durations = dict(_durations(digest))
+    spread = {name: np.percentile(seconds, (50, 95)) * 1e3 for name, seconds in _durations(digest)}
     return Report(
         world_size=int(facts["world_size"]),
         steps=digest.steps,
@@ -68,8 +68,8 @@ def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequen
         clock=facts["clock"],
         host_seconds=_seconds(HOST, digest),
         hooks=_seconds(HOOK, digest),
-        median_ms={name: float(np.median(values)) * 1e3 for name, values in durations.items()},
-        p95_ms={name: float(np.percentile(values, 95)) * 1e3 for name, values in durations.items()},
+        median_ms={name: float(median) for name, (median, _) in spread.items()},
+        p95_ms={name: float(p95) for name, (_, p95) in spread.items()},
         settings=dict(facts.get("settings", {})),
         notes=[*flaws, *_notes(digest, peers)],
     )

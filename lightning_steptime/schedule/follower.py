@@ -22,14 +22,16 @@ class Follower:
         self._is_timm = is_timm(schedulers[0])
         self._timm_offset = 0
         self._first = self.lrs = self._shadow.lrs()
-        self._ahead = array("d", self.lrs)
+        self._ahead: dict[int, LRs] = {}
 
     def check(self, live: LRs, positions: list[int], tolerance: float) -> bool:
         """Advances to ``positions``, and tells whether the LRs there are the live ones."""
         if self._is_timm:
             return self._check_timm(live, positions[0], tolerance)
         if len(positions) == 1:
-            self._look_up(positions[0])
+            if positions[0] not in self._ahead:
+                self._step_ahead(positions[0])
+            self.lrs = self._ahead.get(positions[0], self.lrs)
         elif positions != self._positions:
             for scheduler, old, new in zip(self._shadow.schedulers, self._positions, positions, strict=True):
                 for _ in range(new - old):
@@ -37,17 +39,15 @@ class Follower:
             self._positions, self.lrs = positions, self._shadow.lrs()
         return live == self.lrs or _close(live, self.lrs, tolerance)
 
-    def _look_up(self, position: int) -> None:
+    def _step_ahead(self, position: int) -> None:
         """One scheduler is stepped ahead in bulk, which costs a fraction of a step at a time."""
-        groups = len(self.lrs)
-        at = (position - self._positions[0]) * groups
-        if at >= len(self._ahead):
-            self._positions[0] += len(self._ahead) // groups - 1
-            self._ahead, at = self._ahead[-groups:], at - len(self._ahead) + groups
-            with suppress(ArithmeticError, LookupError, TypeError, ValueError):  # the schedule gives out ahead
-                step_through(self._shadow, at // groups + _STEPS_AHEAD, self._ahead)
-        if 0 <= at < len(self._ahead):
-            self.lrs = tuple(self._ahead[at : at + groups])
+        if position < self._positions[0]:
+            return
+        lrs = array("d", self._shadow.lrs())
+        with suppress(ArithmeticError, LookupError, TypeError, ValueError):  # the schedule gives out ahead
+            step_through(self._shadow, position - self._positions[0] + _STEPS_AHEAD, lrs)
+        self._ahead = dict(enumerate(zip(*[iter(lrs)] * len(self.lrs), strict=False), start=self._positions[0]))
+        self._positions[0] = max(self._ahead)
 
     def _check_timm(self, live: LRs, position: int, tolerance: float) -> bool:
         scheduler = self._shadow.schedulers[0]

@@ -68,12 +68,13 @@ class Pace:
             raise NotReplayable(reason)
 
     def positions(self) -> list[int]:
+        if self._is_lightnings and type(position := getattr(self.schedulers[0], "last_epoch", None)) is int:
+            return [position]  # the usual case, and asked at every update
         return list(map(self._position, self.schedulers))
 
     def _position(self, scheduler: Any) -> int:
         if self._has_counter:
-            position = getattr(scheduler, "last_epoch", None)
-            return position if type(position) is int else position_of(scheduler) or 0
+            return position_of(scheduler) or 0
         if is_timm(scheduler):
             by_epoch = self.cadence.interval == "epoch" if self.cadence and self.automatic else scheduler.t_in_epochs
             return self._trainer.current_epoch if by_epoch else self.updates

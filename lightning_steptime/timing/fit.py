@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -86,7 +87,7 @@ class TimedFit:
         if manual:
             run("the `optimizer` bucket", self._torch.manual_optimizers, trainer.strategy)
             run("the timing of clipping", self._torch.manual_clipping)
-        run(_LRS, watch_updates, trainer, self._patches, lambda optimizer: run(_LRS, self._after_update, optimizer))
+        run(_LRS, watch_updates, trainer, self._patches, partial(run, _LRS, self._after_update))
         self._recorder.learn(settings=run("the record of settings", settings.describe, trainer) or {})
         self.outputs.open()
 

@@ -1,9 +1,9 @@
 """Read-only samples of what may explain a drift. They are taken ever more rarely: about 35 times in a million steps."""
 
 import mmap
+import os
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -56,7 +56,11 @@ def memory(device: torch.device) -> dict[str, float]:
     """Megabytes in use, where that can be read cheaply."""
     used = {}
     with suppress(OSError):
-        used["host_memory_mb"] = int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE / 1e6
+        descriptor = os.open("/proc/self/statm", os.O_RDONLY)  # at a third of the price of `open`
+        try:
+            used["host_memory_mb"] = int(os.read(descriptor, 256).split()[1]) * mmap.PAGESIZE / 1e6
+        finally:
+            os.close(descriptor)
     if device.type == "cuda":
         used["device_memory_mb"] = torch.cuda.memory_allocated(device) / 1e6
     return used

@@ -31,11 +31,11 @@ def replicas(trainer: Trainer) -> int:
 
 def batch_size(batch: object, depth: int = 0) -> int | None:
     """Lightning's rule: the length of the first tensor. Only plain containers are searched; an iterator is not."""
-    if isinstance(batch, torch.Tensor):
-        return batch.size(0) if batch.ndim else 1
     parts: Iterable[object] = ()
-    if isinstance(batch, list | tuple):
+    if isinstance(batch, (list, tuple)):
         parts = batch
+    elif isinstance(batch, torch.Tensor):
+        return (batch.shape or (1,))[0]
     elif isinstance(batch, Mapping):
         parts = batch.values()
     elif dataclasses.is_dataclass(batch):
