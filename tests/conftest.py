@@ -1,6 +1,8 @@
 import logging
 import os
+import resource
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -54,6 +56,21 @@ def faults(request, monkeypatch):
 @pytest.fixture
 def our_warnings(recwarn):
     return lambda: [str(warning.message) for warning in recwarn if warning.category is StepTimeWarning]
+
+
+@pytest.fixture
+def capped():
+    """Fails the test after 20 s of CPU time, or with a MemoryError at another gigabyte."""
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    if (statm := Path("/proc/self/statm")).exists():
+        in_use = int(statm.read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**30, limits[1]))
+    handler = signal.signal(signal.SIGPROF, lambda *args: pytest.fail("over the cap on time"))
+    signal.setitimer(signal.ITIMER_PROF, 20)
+    yield
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    signal.signal(signal.SIGPROF, handler)
+    resource.setrlimit(resource.RLIMIT_AS, limits)
 
 
 @pytest.fixture

@@ -1,12 +1,13 @@
 """The base case of the LR tests: 32 batches, 4 epochs, SGD at 0.1, so 128 updates."""
 
 import importlib.util
+import math
 import sys
 from functools import partial
 from types import ModuleType
 
 import pytest
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim import lr_scheduler as schedulers
 
 from lightning_steptime import LRScheduleCheck
 
@@ -22,7 +23,7 @@ def linear_factor(total, warmup=0):
 
 
 def linear(total, warmup=0):
-    return partial(LambdaLR, lr_lambda=linear_factor(total, warmup))
+    return partial(schedulers.LambdaLR, lr_lambda=linear_factor(total, warmup))
 
 
 def checked(model, train=None, val=None, callbacks=(), check=None, ckpt_path=None, **options):
@@ -41,3 +42,23 @@ def timm_schedulers():
         sys.modules["timm"] = package = ModuleType("timm")
         package.__path__, package.__spec__ = spec.submodule_search_locations, spec
     return importlib.import_module("timm.scheduler")
+
+
+def by(factor):
+    return lambda optimizer: schedulers.LambdaLR(optimizer, factor)
+
+
+def cosine(steps, **options):
+    return lambda optimizer: schedulers.CosineAnnealingLR(optimizer, steps, **options)
+
+
+def warm_cosine(steps):
+    return lambda o: schedulers.SequentialLR(o, [schedulers.LinearLR(o, 0.1, total_iters=8), cosine(steps - 8)(o)], [8])
+
+
+def one_cycle(steps):
+    return lambda optimizer: schedulers.OneCycleLR(optimizer, 0.1, steps)
+
+
+def wave(steps, floor=0.0, clamp=True):
+    return by(lambda s: floor + (1 - floor) * (1 + math.cos(math.pi * (min(s, steps) if clamp else s) / steps)) / 2)

@@ -192,7 +192,7 @@ def test_the_plot(audit):
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_a_mangled_log_gives_a_verdict_or_a_clear_error(seed, cli):
+def test_a_mangled_log_gives_a_verdict_or_a_clear_error(seed, cli, capped):
     draw = random.Random(seed)
     path = next(Path(events(HALVED)).iterdir()) if seed % 3 == 0 else Path("log.csv")
     data = bytearray(path.read_bytes() if path.exists() else as_csv(HALVED).encode())

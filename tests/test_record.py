@@ -143,8 +143,8 @@ def mangled(value, draw):
     return draw.choice([None, "text", -1, 0, 1e308, 10**400, [], {}, [[1]], True, float("nan")])
 
 
-@pytest.mark.parametrize("seed", range(150))
-def test_a_mangled_record_gives_a_report_or_a_clear_error(seed, cli):
+@pytest.mark.parametrize("seed", range(200))
+def test_a_mangled_record_gives_a_report_or_a_clear_error(seed, cli, capped):
     draw = random.Random(seed)
     data = bytearray(the_file(SAMPLES / "format-1").read_bytes())
     if seed % 3:
@@ -158,9 +158,11 @@ def test_a_mangled_record_gives_a_report_or_a_clear_error(seed, cli):
     status, out, err = cli("report", ".", "--json", "--trace", "trace.json")
     assert (status, err.count("\n")) in ((0, 0), (2, 1))
     assert status == 2 or json.loads(out)["format"] == 1
+    status, out, err = cli("compare", ".", SAMPLES / "format-1", "--json")
+    assert (status, err.count("\n")) in ((0, 0), (2, 1))
 
 
-def test_a_decompression_bomb_is_not_unpacked():
+def test_a_decompression_bomb_is_not_unpacked(capped):
     with gzip.open("fit0-ab-rank0.jsonl.gz", "wb", compresslevel=1) as file:
         for _ in range(100):
             file.write(b"0" * 2**20)

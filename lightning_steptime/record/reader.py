@@ -64,7 +64,7 @@ class RankFile:
         try:
             next(self._chunks(), None)
             return float(self.facts["started"])
-        except (KeyError, TypeError, ValueError):
+        except (KeyError, OSError, OverflowError, TypeError, ValueError):  # reading it properly will say why
             return 0.0
 
     def _chunks(self) -> Iterator[Columns]:

@@ -1,0 +1,176 @@
+"""After a fault or a signal, training goes on or ends as it would have without us."""
+
+import _thread
+import gc
+import inspect
+import signal
+import warnings
+from contextlib import suppress
+
+import pytest
+
+from lightning_steptime import LRScheduleCheck, StepTimeCallback, load_report
+from lightning_steptime.record import digest, ledger, timeline, writer
+from lightning_steptime.schedule import fit as checked_fit
+from lightning_steptime.schedule import follower, pace, track
+from lightning_steptime.timing import alerts, clocks, fit, outputs, pauses, points, recorder, torch_probes, vitals
+from lightning_steptime.trainer import probes
+
+from harness import (
+    CLOCK,
+    Manual,
+    Model,
+    Recording,
+    assert_ms,
+    loader,
+    make_trainer,
+    timed,
+)
+from safety import both, cosine, wraps_of
+
+
+def methods(*classes):
+    return [(cls, name) for cls in classes for name, member in vars(cls).items() if inspect.isfunction(member)]
+
+
+# All but the three that contain a fault themselves; the next test fails inside `mark`.
+BREAKABLE = [
+    (cls, name)
+    for cls, name in methods(
+        fit.TimedFit,
+        outputs.Outputs,
+        recorder.Recorder,
+        points.Points,
+        alerts.Alerts,
+        vitals.Vitals,
+        probes.LoopProbes,
+        torch_probes.TorchProbes,
+        digest.Digest,
+        ledger.Ledger,
+        writer.RecordWriter,
+        timeline.Timeline,
+        checked_fit.CheckedFit,
+        track.Track,
+        pace.Pace,
+        follower.Follower,
+    )
+    if name not in ("mark", "stop", "undo")
+] + [(pauses, "watch_collector"), (pauses, "watch_compiler")]
+
+
+@pytest.mark.parametrize(("cls", "name"), BREAKABLE, ids=lambda value: getattr(value, "__name__", value))
+def test_a_fault_of_ours_never_stops_training(cls, name, monkeypatch, our_warnings, faults):
+    def broken(*args, **kwargs):
+        calls.append(name)
+        raise RuntimeError("injected")
+
+    calls = []
+    monkeypatch.setattr(cls, name, broken)
+    model = Manual(scheduler=cosine, step_scheduler=True, forward=300)
+    trainer = make_trainer(*both(), logger=Recording(), max_epochs=2)
+    before = wraps_of(trainer)
+    trainer.fit(model, loader(6))
+    assert model.batches == 12
+    assert len(our_warnings()) == bool(calls) == bool(faults)
+    assert wraps_of(trainer) == before
+
+
+def test_a_clock_that_fails_keeps_the_report_so_far(monkeypatch, our_warnings, faults):
+    model = Model(forward=1000)
+    clock = clocks.HostClock(CLOCK)
+    clock.stamp = lambda: CLOCK() + 0 // (model.batches < 20)
+    monkeypatch.setattr(clocks, "choose_clock", lambda *_: clock)
+    report = timed(model, loader(40))
+    assert (model.batches, len(our_warnings()), len(faults)) == (40, 1, 1)
+    assert 15 <= report.steps < 20
+    assert "stopped early" in report.notes[0]
+
+
+def test_a_probe_that_does_not_fit_leaves_its_bucket_absent(monkeypatch, our_warnings, faults):
+    monkeypatch.setattr(probes.LoopProbes, "data", lambda self: self._span(self._epoch_loop, "renamed", probes.DATA))
+    report = timed(Model(forward=10), loader(ms=3))
+    assert_ms(report, forward=40, other=12)
+    assert "data" not in report.seconds
+    assert len(our_warnings()) == len(faults) == 1
+
+
+def test_a_logger_that_refuses_our_keys(our_warnings, faults):
+    class Refusing(Recording):
+        def log_metrics(self, metrics, step=None):
+            raise ValueError("no slashes")
+
+    good = Recording()
+    timed(Model(), logger=[Refusing(), good], log_every_n_steps=1)
+    assert (len(good.points["steptime/step_ms"]), len(our_warnings()), len(faults)) == (4, 1, 1)
+
+
+def test_warnings_as_errors_do_not_stop_training():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "input-bound")
+        assert timed(Model(forward=10), loader(200, ms=50)).steps == 200
+
+
+def interrupt(error):
+    raise error
+
+
+@pytest.mark.parametrize("kind", [Model, Manual])
+@pytest.mark.parametrize(
+    "disturb",
+    [
+        lambda: interrupt(KeyError("mine")),
+        lambda: interrupt(KeyboardInterrupt()),
+        lambda: signal.raise_signal(signal.SIGTERM),
+    ],
+    ids=["exception", "ctrl-c", "sigterm"],
+)
+def test_a_fit_that_is_cut_short_ends_as_it_would_without_us(kind, disturb, capsys):
+    def run(*ours):
+        model = kind(forward=lambda batches: disturb() or 10 if batches == 4 else 10)
+        trainer = make_trainer(*ours, logger=logger)
+        before, outcome = wraps_of(trainer), None
+        try:
+            trainer.fit(model, loader(9))
+        except BaseException as error:  # noqa: BLE001
+            outcome = repr(error)
+        assert wraps_of(trainer) == before
+        return outcome, model.batches
+
+    logger, timer = Recording(), StepTimeCallback(dirpath="record")
+    assert run(timer, LRScheduleCheck()) == run()
+    assert timer.report().steps in (3, 4)
+    assert load_report("record") == timer.report()
+    assert "The fit ended with" in capsys.readouterr().out
+    assert logger.values("steptime/forward_ms") == [10]
+
+
+@pytest.mark.real_clock
+def test_a_ctrl_c_during_a_collection_is_not_lost():
+    class Collecting(Model):
+        def loss(self, batch):
+            gc.collect()  # other garbage may have finalizers, which lose the signal too
+            # The collector calls this built-in, so the signal is pending when the collection ends.
+            loop = []
+            loop.append(loop)
+            loop.append(type("Interrupting", (), {"__del__": staticmethod(_thread.interrupt_main)})())
+            del loop
+            gc.collect()
+            return super().loss(batch)
+
+    model = Collecting()
+    with suppress(SystemExit):  # Lightning exits after a Ctrl-C, from 2.4 on
+        make_trainer(*both()).fit(model, loader())
+    assert model.batches == 1
+
+
+def test_the_users_time_limit_strikes_inside_our_code_too(faults):
+    class Alarmed(Recording):
+        def log_metrics(self, metrics, step=None):
+            signal.raise_signal(signal.SIGUSR1)
+
+    model, before = Model(), signal.signal(signal.SIGUSR1, lambda *args: interrupt(TimeoutError()))
+    with pytest.raises(TimeoutError):
+        timed(model, logger=Alarmed(), log_every_n_steps=1)
+    signal.signal(signal.SIGUSR1, before)
+    assert model.batches == 1
+    assert {type(fault) for fault in faults} == {TimeoutError}

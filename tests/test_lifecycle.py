@@ -1,0 +1,194 @@
+"""The callbacks are made, copied, reused and put beside others, and leave nothing behind."""
+
+import copy
+import gc
+import os
+import pickle
+import threading
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_steptime import LRScheduleCheck, StepTimeCallback, section
+
+from harness import (
+    Manual,
+    Model,
+    Recording,
+    Samples,
+    Validated,
+    assert_ms,
+    lightning,
+    loader,
+    make_trainer,
+    pl,
+    timed,
+)
+from safety import both, cosine, wraps_of
+
+
+def test_a_subclass_may_use_any_hook():
+    class Subclass(StepTimeCallback):
+        calls = 0
+
+        def on_before_backward(self, *args):
+            super().on_before_backward(*args)
+            self.calls += 1
+
+    timer = Subclass()
+    assert timed(Model(), timer=timer).steps == timer.calls == 4
+
+
+def test_everything_pickles_during_and_after_a_fit():
+    trainer = make_trainer(*both(), Pickling(), logger=pl.loggers.CSVLogger("logs"))
+    trainer.fit(Plain(), loader())
+    restored = pickle.loads(pickle.dumps(trainer))
+    assert restored.callbacks[0].report() == trainer.callbacks[0].report()
+    assert trainer.callbacks[2].copies == 2
+
+
+class Plain(Model):
+    def make_optimizer(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class Pickling(pl.Callback):
+    def on_train_batch_end(self, trainer, module, *args):
+        parts = (module, trainer.callbacks, trainer.logger, trainer.profiler)
+        copies = [pickle.loads(pickle.dumps(parts)), copy.deepcopy(parts)]
+        self.copies = sum(not hasattr(parts[2].log_metrics, "disarm") for parts in copies)
+
+
+def test_fit_twice_and_one_callback_in_two_trainers():
+    timer, logger = StepTimeCallback(), Recording()
+    trainer = make_trainer(timer, logger=logger)
+    trainer.fit(Model(forward=10), loader())
+    trainer.fit_loop.max_epochs = 3
+    trainer.fit(Model(forward=20), loader())
+    assert_ms(timer.report(), forward=160)
+    assert logger.points["steptime/step_ms"] == [(3, 10), (11, 20)]
+    assert_ms(timed(Model(backward=5), timer=timer), backward=20)
+
+
+def test_two_callbacks_in_one_trainer_log_once():
+    second, logger = StepTimeCallback(summary=False), Recording()
+    report = timed(Model(forward=10), callbacks=[second], logger=logger)
+    assert (second.report(), logger.points["steptime/step_ms"]) == (report, [(3, 10)])
+
+
+def test_validate_test_and_predict_are_left_alone():
+    class Everything(Validated):
+        test_step = predict_step = lambda self, batch, batch_idx: self.pay("forward")
+
+    timer, model = StepTimeCallback(), Everything(forward=10)
+    trainer = make_trainer(timer, LRScheduleCheck())
+    trainer.fit(model, loader())
+    report = timer.report()
+    for run in (trainer.validate, trainer.test, trainer.predict):
+        run(model, loader())
+    assert timer.report() == report
+
+
+def test_the_tuner_is_no_part_of_the_run(capsys):
+    class Tunable(Model):
+        batch_size, lr = 2, 0.1
+
+        def train_dataloader(self):
+            return DataLoader(Samples(64), self.batch_size)
+
+    timer, model = StepTimeCallback(dirpath="record"), Tunable(forward=10)
+    trainer = make_trainer(timer, LRScheduleCheck())
+    tuner = lightning("tuner").Tuner(trainer)
+    tuner.scale_batch_size(model, max_trials=2)
+    tuner.lr_find(model, num_training=15)
+    assert "lightning-steptime" not in capsys.readouterr().out
+    assert not Path("record").exists()
+    trainer.fit(model)
+    assert_ms(timer.report(), forward=10 * 64 // model.batch_size)
+    report = timed(
+        Tunable(forward=10), callbacks=[pl.callbacks.LearningRateFinder(num_training_steps=15)], max_epochs=2
+    )
+    assert report.seconds["forward"] == pytest.approx(report.steps / 100)
+    assert report.seconds["setup"] > 0
+
+
+def test_the_profiler_still_decorates():
+    class Decorating(Model):
+        def loss(self, batch):
+            return self.trainer.profiler.profile("mine")(super().loss)(batch)
+
+    assert_ms(timed(Decorating(forward=10)), forward=40)
+
+
+def test_a_users_profiler_sees_what_it_would():
+    def counts(*ours):
+        profiler = pl.profilers.SimpleProfiler()
+        make_trainer(*ours, profiler=profiler).fit(Model(forward=10), loader(ms=1))
+        return {name: len(times) for name, times in profiler.recorded_durations.items() if "StepTime" not in name}
+
+    timer = StepTimeCallback()
+    assert counts(timer) == counts()
+    assert_ms(timer.report(), forward=40, data=3, loader_start=1)
+
+
+@pytest.mark.parametrize("name", ["StochasticWeightAveraging", "WeightAveraging"])
+def test_callbacks_that_copy_the_model(name):
+    kind = getattr(pl.callbacks, name, None) or pytest.skip(f"this Lightning has no {name}")
+    averaging = kind(0.01, 2) if name.startswith("Stoch") else kind()
+    report = timed(Model(cosine, forward=10), callbacks=[averaging, LRScheduleCheck()], max_epochs=3)
+    assert_ms(report, forward=120)
+    assert report.findings == []
+
+
+class SectionedSamples(Samples):
+    def __getitem__(self, index):
+        with section("worker"):
+            return next(iter(loader(1)))[0]
+
+
+def test_other_processes_and_threads_leave_no_marks():
+    class Threading(Model):
+        def loss(self, batch):
+            thread = threading.Thread(target=lambda: SectionedSamples(1)[0])
+            thread.start()
+            thread.join()
+            return super().loss(batch)
+
+    report = timed(Threading(forward=10), DataLoader(SectionedSamples(8), 2, num_workers=1))
+    assert (report.steps, report.sections, report.findings) == (4, {}, [])
+
+
+def test_a_hundred_fits_leak_nothing():
+    callbacks, trainers = both(), []
+    before = wraps_of(make_trainer()), threading.active_count(), len(os.listdir("/dev/fd"))
+    for _ in range(100):
+        trainer = make_trainer(*callbacks, logger=Recording())
+        trainer.fit(Manual(scheduler=cosine, step_scheduler=True), loader(3))
+        trainers.append(weakref.ref(trainer))
+    gc.collect()
+    assert sum(reference() is not None for reference in trainers[1:-1]) == 0
+    assert wraps_of(trainer) == before[0]
+    assert threading.active_count() <= before[1]
+    assert len(os.listdir("/dev/fd")) <= before[2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "said"),
+    [
+        (StepTimeCallback, {"sync": "cuda"}, "'cuda'.*'events' or 'blocking'"),
+        (StepTimeCallback, {"log_every_n_steps": 0}, "=0.*whole number"),
+        (StepTimeCallback, {"log_every_n_steps": 2.5}, "2.5.*whole number"),
+        (StepTimeCallback, {"dirpath": 3}, "=3.*path"),
+        (StepTimeCallback, {"summary": "no"}, "'no'.*True or False"),
+        (StepTimeCallback, {"ignore": ["drfit"]}, "'drfit'.*drift"),
+        (LRScheduleCheck, {"on_error": "stop"}, "'stop'.*'warn' or 'raise'"),
+        (LRScheduleCheck, {"expect": 0.1}, "0.1.*function"),
+        (LRScheduleCheck, {"ignore": 5}, "5.*lr-mismatch"),
+    ],
+)
+def test_a_wrong_option_is_refused_at_construction(kind, options, said):
+    with pytest.raises(ValueError, match=said):
+        kind(**options)
