@@ -6,6 +6,7 @@ import os
 import pickle
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,56 @@ def test_everything_pickles_during_and_after_a_fit():
     assert trainer.callbacks[2].copies == 2
 
 
+def test_a_lambda_as_expect_does_not_keep_a_running_trainer_from_pickling():
+    pickling = Pickling()
+    make_trainer(LRScheduleCheck(expect=lambda update: 0.1), pickling, logger=pl.loggers.CSVLogger("logs")).fit(
+        Plain(), loader()
+    )
+    assert pickling.copies == 2
+
+
+def test_a_callback_that_forwards_its_hooks_to_ours():
+    class Forwarding(pl.Callback):
+        def __init__(self, inner):
+            for name in ("setup", "on_train_start", "on_train_batch_start", "on_train_batch_end", "teardown"):
+                setattr(self, name, lambda *args, name=name, **kwargs: getattr(inner, name)(*args, **kwargs))
+
+    timer = StepTimeCallback()
+    timed(Model(), timer=timer)
+    make_trainer(Forwarding(timer)).fit(Model(forward=10), loader())
+    assert_ms(timer.report(), forward=40)
+
+
+def test_a_profiler_and_a_logger_with_signatures_of_their_own():
+    class Tagging(pl.profilers.SimpleProfiler):
+        def profile(self, action_name, tag=""):
+            return super().profile(action_name + tag)
+
+    class ByKeyword(Recording):
+        def log_metrics(self, metrics, *, step=None):
+            super().log_metrics(metrics, step)
+
+    class Profiled(Model):
+        def loss(self, batch):
+            with self.trainer.profiler.profile("mine", tag="!"):
+                return super().loss(batch)
+
+    profiler, logger = Tagging(), ByKeyword()
+    timed(Profiled(forward=10), profiler=profiler, logger=logger)
+    assert (len(profiler.recorded_durations["mine!"]), logger.values("steptime/forward_ms")) == (4, [10])
+
+
+def test_another_thread_may_read_the_report_and_writes_nothing():
+    class Polled(Model):
+        def on_train_batch_end(self, *args):
+            with ThreadPoolExecutor(1) as pool:
+                self.seen = pool.submit(timer.report).result().steps
+
+    timer, model = StepTimeCallback(), Polled(forward=1000)
+    assert timed(model, loader(5), timer=timer).steps == 5
+    assert model.seen == 4
+
+
 class Plain(Model):
     def make_optimizer(self):
         return torch.optim.SGD(self.parameters(), 0.1)
@@ -57,9 +108,26 @@ class Plain(Model):
 
 class Pickling(pl.Callback):
     def on_train_batch_end(self, trainer, module, *args):
-        parts = (module, trainer.callbacks, trainer.logger, trainer.profiler)
+        # A spawned loader worker gets the whole Trainer, if its collate_fn is a method of a data module.
+        parts = (module, trainer.callbacks, trainer.logger, trainer)
         copies = [pickle.loads(pickle.dumps(parts)), copy.deepcopy(parts)]
-        self.copies = sum(not hasattr(parts[2].log_metrics, "disarm") for parts in copies)
+        self.copies = sum(
+            logger.log_metrics.__self__ is logger and not wraps_of(twin)[0] for *_, logger, twin in copies
+        )
+
+
+def test_a_loader_class_survives_being_pickled_by_value_during_a_fit():
+    cloudpickle = pytest.importorskip("cloudpickle")
+
+    class Own(DataLoader):
+        def __iter__(self):
+            return super().__iter__()
+
+    class Sending(Model):
+        def on_train_epoch_end(self):
+            cloudpickle.loads(cloudpickle.dumps(Own))
+
+    assert timed(Sending(), Own(Samples(4), 2), max_epochs=2).steps == 4
 
 
 def test_fit_twice_and_one_callback_in_two_trainers():

@@ -166,7 +166,19 @@ def test_our_keys_give_way_to_the_users_in_mlflows_files(from_batch, prefix, mon
     timed(LoggingItsLR(), logger=logger, log_every_n_steps=1)
     prefix += "-" * bool(prefix)
     assert read(f"{prefix}lr") == [(step, 7) for step in range(from_batch - 1, 4)]
-    assert read(f"{prefix}steptime-moved/lr.CostlySGD") == [(step, 0.1) for step in range(4)]
+    assert read(f"steptime-moved/{prefix}lr.CostlySGD") == [(step, 0.1) for step in range(4)]
+
+
+def test_our_keys_give_way_to_mlflows_own_client_in_a_later_fit(monkeypatch):
+    class UsingTheClient(Model):
+        def on_train_start(self):
+            logger.experiment.log_metric(logger.run_id, "lr", 7.0)
+
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    logger, read = mlflow()
+    for model in (Model(), UsingTheClient()):
+        timed(model, logger=logger)
+    assert (read("lr"), read("steptime-moved/lr.CostlySGD")) == ([(0, 7)], [(3, 0.1), (3, 0.1)])
 
 
 @pytest.mark.parametrize("every", [1, 4])

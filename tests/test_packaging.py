@@ -39,3 +39,14 @@ old.Trainer(callbacks=StepTimeCallback(), logger=False, accelerator="cpu")
 """
     status, _, err = python("-c", code)
     assert (status, "GPU available" in err) == (0, False), err
+
+
+def test_lightning_can_be_quietened_after_we_were_imported_first():
+    code = """
+from lightning_steptime import StepTimeCallback
+import logging, pytorch_lightning
+logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
+pytorch_lightning.Trainer(callbacks=StepTimeCallback(), logger=False, accelerator="cpu")
+"""
+    status, _, err = python("-c", code)
+    assert (status, "GPU available" in err) == (0, False), err

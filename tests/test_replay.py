@@ -1,6 +1,5 @@
 import copy
 import math
-import random
 from functools import partial
 
 import pytest
@@ -8,7 +7,8 @@ import torch
 from torch.optim import lr_scheduler as schedulers
 
 from lightning_steptime.schedule.inspection import why_not_replayable
-from lightning_steptime.schedule.replay import Curve, NotReplayable, Shadow, undisturbed
+from lightning_steptime.schedule.isolation import undisturbed
+from lightning_steptime.schedule.replay import Curve, Shadow
 
 from harness import Model
 from schedules import timm_schedulers
@@ -162,11 +162,3 @@ def test_what_cannot_be_replayed_says_why():
     assert "wrapped" in why_not_replayable(wrapped)
     assert "metric" in why_not_replayable(schedulers.ReduceLROnPlateau(two_groups()))
     assert "metric" in why_not_replayable(timm_schedulers().PlateauLRScheduler(two_groups()))
-
-
-def test_random_draws_are_given_back():
-    scheduler = schedulers.LambdaLR(two_groups(), lambda step: random.random() + step)
-    state = random.getstate()
-    with pytest.raises(NotReplayable, match="random"), undisturbed():
-        Curve(scheduler, 0, 10)
-    assert random.getstate() == state

@@ -1,5 +1,6 @@
 """The callback: it adapts Lightning's hooks to a ``CheckedFit``, announces findings, and stops the ranks together."""
 
+import pickle
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,7 +27,6 @@ class LRScheduleCheck(Callback):
     def __init__(
         self, *, expect: Callable[[int], float] | None = None, on_error: str = "warn", ignore: Sequence[str] = ()
     ) -> None:
-        super().__init__()
         if expect is not None and not callable(expect):
             raise ValueError(f"LRScheduleCheck(expect={expect!r}) is not valid. Allowed: a function, or None.")
         if on_error not in ("warn", "raise"):
@@ -66,6 +66,8 @@ class LRScheduleCheck(Callback):
             self._handoff.begin(trainer)
             self._guard, self._findings, self._started, self._stop = Guard(), [], False, None
             self._fit = self._guard.run(PART, CheckedFit, trainer, self._expect, self._ignore, self._guard)
+            if self._fit:
+                self._guard.run(PART, self._fit.begin, self)
             box = self._guard.run(mailbox.PART, mailbox.Mailbox.open, trainer, "lr")
             self._ranks = Ranks(box) if box else None
 
@@ -164,4 +166,10 @@ class LRScheduleCheck(Callback):
             self._guard.run("the end of the LR check", fit.patches.close)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_fit": None, "_ranks": None}
+        state = {**vars(self), "_fit": None, "_ranks": None}
+        if self._fit:  # the whole Trainer may be on its way to a loader worker, which a lambda must not prevent
+            try:
+                pickle.dumps(self._expect)
+            except Exception:  # noqa: BLE001
+                state["_expect"] = None
+        return state

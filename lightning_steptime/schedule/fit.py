@@ -13,7 +13,8 @@ from lightning_steptime.schedule.inspection import names_in_hooks
 from lightning_steptime.schedule.pace import configs_of
 from lightning_steptime.schedule.plan import Plan
 from lightning_steptime.schedule.track import Track
-from lightning_steptime.trainer import loggers, loop, shape
+from lightning_steptime.trainer import loggers, loop, mlflow_files, shape
+from lightning_steptime.trainer.actions import skip_empty_hooks
 from lightning_steptime.trainer.namespaces import Trainer
 from lightning_steptime.trainer.patches import Patches
 from lightning_steptime.trainer.updates import optimizer_name, watch_updates
@@ -27,7 +28,6 @@ class CheckedFit:
     def __init__(self, trainer: Trainer, expect: Expect | None, ignore: tuple[str, ...], guard: Guard) -> None:
         self.trainer, self._expect, self._ignore, self._guard = trainer, expect, ignore, guard
         self.patches = Patches()
-        self._loggers = loggers.Loggers(trainer, self.patches, guard)
         self.findings: dict[tuple[str, str], Finding] = {}
         self.unannounced: list[Finding] = []
         self.tracks: list[Track] = []
@@ -40,6 +40,10 @@ class CheckedFit:
         self._epoch = self._epoch_batches = self._whole_epochs = 0
         self._batches_seen: int | None = None
         self._basis: Plan | None = None
+
+    def begin(self, callback: object) -> None:
+        skip_empty_hooks(callback, self.trainer, self.patches)
+        self._guard.run(mlflow_files.PART, mlflow_files.give_way, self.trainer, self.patches, self._guard)
 
     def note_configuration(self) -> None:
         """Call it before a checkpoint is restored."""
@@ -183,4 +187,4 @@ class CheckedFit:
     def _log(self, step: int) -> None:
         if not self._logged and (expected := self.lrs("expected", LR_EXPECTED)):
             self._logged = True
-            self._loggers.write(expected, step)
+            loggers.write(self.trainer, self._guard, expected, step)

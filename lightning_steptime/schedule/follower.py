@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from lightning_steptime.findings import Finding
+from lightning_steptime.schedule.isolation import undisturbed
 from lightning_steptime.schedule.replay import LRs, Shadow, is_timm, step_through
 from lightning_steptime.schedule.rules import not_checked
 
@@ -15,8 +16,8 @@ _TIMM_OFFSETS = (0, -1, 1)  # users pass timm the index just finished, or the ne
 
 
 class Follower:
-    def __init__(self, schedulers: Sequence[Any], positions: Sequence[int]) -> None:
-        self._live = schedulers
+    def __init__(self, schedulers: Sequence[Any], positions: Sequence[int], may_draw: bool) -> None:
+        self._live, self._may_draw = schedulers, may_draw
         self._shadow = Shadow(schedulers)
         self._positions = list(positions)
         self._is_timm = is_timm(schedulers[0])
@@ -44,7 +45,7 @@ class Follower:
         if position < self._positions[0]:
             return
         lrs = array("d", self._shadow.lrs())
-        with suppress(ArithmeticError, LookupError, TypeError, ValueError):  # the schedule gives out ahead
+        with undisturbed(self._may_draw), suppress(Exception):  # the schedule may give out past the run's end
             step_through(self._shadow, position - self._positions[0] + _STEPS_AHEAD, lrs)
         self._ahead = dict(enumerate(zip(*[iter(lrs)] * len(self.lrs), strict=False), start=self._positions[0]))
         self._positions[0] = max(self._ahead)

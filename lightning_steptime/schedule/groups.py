@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning_steptime.findings import Finding
-from lightning_steptime.schedule.replay import Shadow, is_timm, position_of, undisturbed
+from lightning_steptime.schedule.inspection import may_draw
+from lightning_steptime.schedule.isolation import undisturbed
+from lightning_steptime.schedule.replay import Shadow, is_timm, position_of
 
 
 def unscheduled_group(schedulers: Sequence[Any], names: Sequence[str]) -> Finding | None:
@@ -14,7 +16,7 @@ def unscheduled_group(schedulers: Sequence[Any], names: Sequence[str]) -> Findin
         if known is None or known >= len(names):
             continue
         outcome = ""
-        with undisturbed():
+        with undisturbed(may_draw(scheduler)):
             shadow = Shadow([scheduler])
             try:
                 if not is_timm(scheduler):

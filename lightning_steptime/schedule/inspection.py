@@ -2,11 +2,12 @@
 
 import dis
 import inspect
+import math
 import random
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,10 @@ from lightning_steptime.trainer.namespaces import Trainer, is_a, is_users
 
 LIVE_STATE = frozenset({"global_step", "current_epoch", "batch_idx", "total_batch_idx", "callback_metrics"})
 _LIVE_IN_SHARED_CODE = LIVE_STATE | {"param_groups", "last_epoch", "get_last_lr"}
-_SIDE_EFFECTS = frozenset({"append", "extend", "pop", "popleft", "update", "next", "print", "write", "log_metrics"})
+_SIDE_EFFECTS = {
+    *("append", "extend", "pop", "popleft", "update", "next"),
+    *("print", "write", "log_metrics", "debug", "info", "warning", "error"),
+}
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR")
 _STATEFUL = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator, Iterator)
 _TRUSTED = (
@@ -31,6 +35,7 @@ _TRUSTED = (
     "omegaconf",
     "typing",
 )
+_NEVER_DRAWS = ("torch.optim", "torch.nn.modules.module", "timm.scheduler", "pytorch_lightning", "lightning")
 _MAX_DEPTH = 6
 _MAX_ITEMS = 256
 
@@ -80,6 +85,21 @@ def why_not_replayable(scheduler: Any) -> str | None:
     return None
 
 
+def may_draw(scheduler: Any) -> bool:
+    """False if all the code that a replay can run has been seen, and none of it has a way to a random generator."""
+    search = _Search()
+    reasons = [search.visit(thing, {"step", "get_lr"}, False) for thing in reachable(scheduler) if not is_shared(thing)]
+    return search.met_unseen_code or any(reasons)
+
+
+def _is_unseen_code(thing: Any) -> bool:
+    if isinstance(thing, ModuleType):
+        return thing is not math
+    if isinstance(thing, BuiltinFunctionType):
+        return thing.__module__ != "math"
+    return isinstance(thing, type | torch.Tensor)
+
+
 class _Search:
     """Follows the names in the user's code to all that a replay may run.
 
@@ -88,10 +108,12 @@ class _Search:
 
     def __init__(self) -> None:
         self._seen: dict[tuple[int, bool, frozenset[str]], object] = {}
+        self.met_unseen_code = False
 
     def visit(self, thing: Any, names: set[str], shared: bool) -> str | None:
         """``names`` are the attributes of ``thing`` that may be used."""
         shared = shared or is_shared(thing)
+        self.met_unseen_code |= _is_unseen_code(thing)
         key = (id(thing), shared, frozenset(() if isinstance(thing, FunctionType) else names))
         if key in self._seen or isinstance(thing, ModuleType | type | torch.Tensor | torch.optim.Optimizer):
             return None
@@ -101,6 +123,7 @@ class _Search:
         if isinstance(thing, FunctionType):
             return self._function(thing, None, shared=True)
         if isinstance(thing, MethodType):
+            self.met_unseen_code |= not isinstance(thing.__func__, FunctionType)  # numpy's, compiled
             return self.visit(thing.__self__, {thing.__name__}, shared)
         if isinstance(thing, partial | list | tuple | dict):
             return next(filter(None, (self.visit(part, names, shared) for part in _parts(thing))), None)
@@ -117,7 +140,9 @@ class _Search:
 
     def _function(self, function: FunctionType, owner: object, shared: bool) -> str | None:
         if (function.__module__ or "").partition(".")[0] in _TRUSTED:
+            self.met_unseen_code |= not function.__module__.startswith(_NEVER_DRAWS)
             return None
+        self.met_unseen_code |= any(step.opname == "IMPORT_NAME" for step in dis.get_instructions(function))
         names = names_in(function)
         if live := names & (_LIVE_IN_SHARED_CODE if shared else LIVE_STATE):
             return f"{function.__name__} reads `{min(live)}` from the live run"

@@ -6,10 +6,18 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_steptime.findings import Finding
-from lightning_steptime.schedule.inspection import LIVE_STATE, divides, names_in, names_in_hooks, why_not_replayable
+from lightning_steptime.schedule.inspection import (
+    LIVE_STATE,
+    divides,
+    may_draw,
+    names_in,
+    names_in_hooks,
+    why_not_replayable,
+)
+from lightning_steptime.schedule.isolation import undisturbed
 from lightning_steptime.schedule.manual import Habit
 from lightning_steptime.schedule.plan import Cadence, Plan
-from lightning_steptime.schedule.replay import NotReplayable, counts_its_steps, is_timm, position_of, undisturbed
+from lightning_steptime.schedule.replay import NotReplayable, counts_its_steps, is_timm, position_of
 from lightning_steptime.schedule.rules import not_checked
 from lightning_steptime.trainer import shape
 from lightning_steptime.trainer.namespaces import Trainer, is_users
@@ -33,6 +41,7 @@ class Pace:
         self.cadence = self._configured_cadence() if self.schedulers and self.automatic else None
         """Under manual optimization, None until it has been learnt."""
         self.is_off = False
+        self.may_draw = True
         self.constant_lr: float | None = None
         """The optimizer's LR, for as long as it has had no other."""
         self._has_counter = self._is_lightnings = False
@@ -55,8 +64,9 @@ class Pace:
             raise NotReplayable("lr_scheduler_step drives it in a way of its own")
         reason = next(filter(None, map(why_not_replayable, self.schedulers)), None)
         self._has_counter = None not in map(position_of, self.schedulers)
+        self.may_draw = any(map(may_draw, self.schedulers))
         if not reason and not is_timm(first):
-            with undisturbed():
+            with undisturbed(self.may_draw):
                 self._has_counter = all(map(counts_its_steps, self.schedulers))
         self._first_position = self.positions()[0]
         self._is_lightnings = self._has_counter and self.automatic and len(self.schedulers) == 1

@@ -1,18 +1,13 @@
 """Runs copies of the user's schedulers on an optimizer that has no parameters."""
 
 import copy
-import io
 import math
-import random
-import warnings
 from array import array
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from lightning_steptime.schedule.inspection import is_shared, reachable
@@ -71,7 +66,12 @@ def counts_its_steps(scheduler: Any) -> bool:
         twin.step()
     except (AttributeError, TypeError) as error:  # it needs something that a copy, or a plain call, lacks
         raise NotReplayable(f"a copy of it cannot be stepped ({type(error).__name__}: {error})") from error
-    except (ArithmeticError, LookupError, ValueError):  # at its very end, or short of a group: the rules' business
+    except (
+        ArithmeticError,
+        AssertionError,
+        LookupError,
+        ValueError,
+    ):  # at its end, or short of a group
         return before is not None
     return before is not None and position_of(twin) == before + 1
 
@@ -177,24 +177,3 @@ def _lrs_at(shadow: Shadow, scheduler: Any, position: int) -> LRs:
             group["lr"] = group["lr"].fill_(math.nan) if isinstance(group["lr"], torch.Tensor) else math.nan
         scheduler.step(position)
     return shadow.lrs()
-
-
-@contextmanager
-def undisturbed() -> Iterator[None]:
-    """Keeps a replay's warnings and output from the user, and its random draws from the run."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        with warnings.catch_warnings(), redirect_stdout(io.StringIO()) as printed:
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        now = np.random.get_state()
-        drew = random.getstate() != python or not torch.equal(cpu, torch.get_rng_state())
-        drew = drew or not all(map(np.array_equal, numpy, now))
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-    if drew:
-        raise NotReplayable("it draws random numbers")
-    if printed.tell():
-        raise NotReplayable("it prints, and a replay would say everything twice")

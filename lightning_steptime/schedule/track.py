@@ -10,10 +10,11 @@ from lightning_steptime.schedule import expectation, rules
 from lightning_steptime.schedule.expectation import Expect
 from lightning_steptime.schedule.follower import Follower
 from lightning_steptime.schedule.groups import unscheduled_group
+from lightning_steptime.schedule.isolation import undisturbed
 from lightning_steptime.schedule.outlook import Outlook, look_ahead
 from lightning_steptime.schedule.pace import Pace, configs_of
 from lightning_steptime.schedule.plan import Plan
-from lightning_steptime.schedule.replay import LRs, NotReplayable, undisturbed
+from lightning_steptime.schedule.replay import LRs, NotReplayable
 from lightning_steptime.trainer import shape
 from lightning_steptime.trainer.namespaces import Trainer
 from lightning_steptime.trainer.updates import group_names
@@ -51,12 +52,12 @@ class Track:
         if finding := unscheduled_group(schedulers, self.names):
             self._report(finding)
             return
-        self._follower = Follower(schedulers, self.pace.positions())
+        self._follower = Follower(schedulers, self.pace.positions(), self.pace.may_draw)
         if len(schedulers) > 1:
             self._report(rules.not_checked("The schedule's length", "several schedulers share one optimizer"))
 
     def _give_up(self, reason: NotReplayable) -> None:
-        self._follower = None
+        self._follower, self.expected = None, ()
         if not self._expect:
             self._report(rules.not_checked(f"The curve of {type(self.pace.schedulers[0]).__name__}", str(reason)))
 
@@ -72,7 +73,7 @@ class Track:
         if not pace.automatic:
             plan, cadence = pace.by_hand(plan, cadence)
         try:
-            with undisturbed():
+            with undisturbed(self.pace.may_draw):
                 self.outlook = look_ahead(
                     pace.schedulers[0],
                     pace.positions()[0],
@@ -98,7 +99,7 @@ class Track:
             position = self.pace.positions()[0]
             if position > (1 + rules.WASTED_SHARE) * horizon.position + 1 and horizon.then != "has only warmed up":
                 self.outlook.horizon_to_watch = None
-                with undisturbed():
+                with undisturbed(self.pace.may_draw):
                     self._report(rules.overrun(self.outlook.curve, position, horizon))
 
     def after_update(self) -> None:
@@ -111,7 +112,10 @@ class Track:
             if self._expect:
                 self._hold_against_expect(self._expect, live[0])
             elif self._follower:
-                self._follow(self._follower, live)
+                try:
+                    self._follow(self._follower, live)
+                except NotReplayable as reason:
+                    self._give_up(reason)
             self._zeros = 0 if any(live) else self._zeros + self._read_every
             if self._zeros >= rules.MIN_ZERO_UPDATES:
                 self._check_zeros()
@@ -132,7 +136,7 @@ class Track:
             self._has_parted = True
         self.expected = follower.lrs
         if pace.is_off and self.outlook and (position := pace.planned_position()) is not None:
-            with undisturbed():
+            with undisturbed(self.pace.may_draw):
                 self.expected = self.outlook.curve.at(position) or ()
 
     def _hold_against_expect(self, expect: Expect, lr: float) -> None:

@@ -40,7 +40,6 @@ class StepTimeCallback(Callback):
         progress_bar: bool = False,
         charts: bool = True,
     ) -> None:
-        super().__init__()
         self._options = Options(log_every_n_steps, sync, dirpath, summary, check_codes(ignore), progress_bar, charts)
         self._guard = Guard()
         self._handoff = Handoff()
@@ -66,7 +65,7 @@ class StepTimeCallback(Callback):
         self._end(None)
         self._handoff.begin(trainer)
         self._guard, self._report, self._fit_is_ending = Guard(), Report(), False
-        leader = next(callback for callback in trainer.callbacks if isinstance(callback, StepTimeCallback))
+        leader = next((callback for callback in trainer.callbacks if isinstance(callback, StepTimeCallback)), self)
         self._leader = None if leader is self else leader
         if self._leader:
             if leader._options != self._options:

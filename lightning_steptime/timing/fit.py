@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -18,8 +19,8 @@ from lightning_steptime.timing.outputs import Outputs
 from lightning_steptime.timing.recorder import Recorder
 from lightning_steptime.timing.sections import sections_go_to
 from lightning_steptime.timing.torch_probes import TorchProbes
-from lightning_steptime.trainer import loop, settings
-from lightning_steptime.trainer.actions import mark_actions
+from lightning_steptime.trainer import loop, mlflow_files, settings
+from lightning_steptime.trainer.actions import mark_actions, skip_empty_hooks
 from lightning_steptime.trainer.namespaces import Trainer
 from lightning_steptime.trainer.patches import Patches
 from lightning_steptime.trainer.probes import LoopProbes
@@ -41,7 +42,7 @@ class TimedFit:
         self._vitals = vitals.Vitals(trainer, self._patches, guard)
         self._checks = [callback for callback in trainer.callbacks if isinstance(callback, LRScheduleCheck)]
         self._recorder = Recorder(guard, self._current_facts)
-        self.outputs = Outputs(trainer, options, self._timeline, self._recorder, self._patches, guard)
+        self.outputs = Outputs(trainer, options, self._timeline, self._recorder, guard)
         self._recorder.learn(
             rank=trainer.global_rank,
             world_size=trainer.world_size,
@@ -63,6 +64,8 @@ class TimedFit:
         self._loop.failure(on_failure)
         self._loop.steps(self._guarded(self._after_batch), self._guarded(self._after_epoch))
         mark_actions(self.trainer, self._timeline, self._patches, self._guard, callback)
+        skip_empty_hooks(callback, self.trainer, self._patches)
+        self._guard.run(mlflow_files.PART, mlflow_files.give_way, self.trainer, self._patches, self._guard)
         for bucket in ("loader_start", "validation", "checkpoint", "logging"):
             self._guard.run(f"the `{bucket}` bucket", getattr(self._loop, bucket))
         for watch in (pauses.watch_collector, pauses.watch_compiler):
@@ -159,7 +162,8 @@ class TimedFit:
 
     def keep_up(self, flush: bool = False, wait: bool = False) -> None:
         """Brings the loggers up to date; the record too, if it is due or on ``flush``."""
-        self._timeline.spanned(_OUR_WORK, self.outputs.keep_up)(flush, wait)
+        if get_ident() == self._timeline.thread:  # any thread may ask for the report
+            self._timeline.spanned(_OUR_WORK, self.outputs.keep_up)(flush, wait)
 
     def end_training(self) -> None:
         """The last point is logged now: by the time of ``teardown``, the user may have closed the logger."""

@@ -15,7 +15,6 @@ from lightning_steptime.timing.points import Point, Points
 from lightning_steptime.timing.recorder import RECORD, Recorder
 from lightning_steptime.trainer import loggers, loop, mailbox
 from lightning_steptime.trainer.namespaces import Trainer
-from lightning_steptime.trainer.patches import Patches
 
 _FLUSH_NS = 2_500_000_000  # checked between steps, so that chunks are under 5 s apart unless one step is longer
 _FLUSH_ROWS = 512
@@ -25,14 +24,13 @@ _PROGRESS_BAR_NS = 250_000_000
 
 class Outputs:
     def __init__(
-        self, trainer: Trainer, options: Options, timeline: Timeline, recorder: Recorder, patches: Patches, guard: Guard
+        self, trainer: Trainer, options: Options, timeline: Timeline, recorder: Recorder, guard: Guard
     ) -> None:
         self._trainer, self._options, self._timeline, self._guard = trainer, options, timeline, guard
         self._recorder = recorder
         self.has_late_lrs = False
         self._now = timeline.clock.now
         self._alerts = Alerts()
-        self._loggers = loggers.Loggers(trainer, patches, guard)
         self._points: Points | None = None
         self._interval, self._next_collection = 0, _COLLECT_STEPS
         self._rank_keys: dict[str, float] = {}
@@ -127,7 +125,7 @@ class Outputs:
             used = self._guard.run("the logging of memory", vitals.memory, self._trainer.strategy.root_device) or {}
             metrics |= {f"steptime/{name}": megabytes for name, megabytes in used.items()} | self._rank_keys
             self._rank_keys = {}
-        self._loggers.write(metrics, step)
+        loggers.write(self._trainer, self._guard, metrics, step)
 
     def _show_in_progress_bar(self, steps: list[Row]) -> None:
         if steps:
@@ -135,7 +133,8 @@ class Outputs:
             self._trainer.progress_bar_metrics["step_ms"] = microseconds / len(steps) / 1000
 
     def report(self) -> Report:
-        return build_report(self._recorder.digest, self._peers.totals if self._peers else [])
+        with self._recorder.lock:
+            return build_report(self._recorder.digest, self._peers.totals if self._peers else [])
 
     def close(self, failure: BaseException | None) -> None:
         """Also after a fault of ours, to keep what was measured before it."""

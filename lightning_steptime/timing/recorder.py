@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from threading import RLock
 from typing import Any
 
 from lightning_steptime.faults import Guard
@@ -17,6 +18,8 @@ _CLOCK_JUMP_S = 0.5
 class Recorder:
     def __init__(self, guard: Guard, current_facts: Callable[[], dict[str, Any]]) -> None:
         self.digest = Digest()
+        self.lock = RLock()
+        """Held while the digest changes, for a thread that reads it."""
         self.rows: list[Row] = []
         self.place: tuple[str, str] | None = None
         """The record's folder and the fit's name in it. Rank 0 chooses for all."""
@@ -53,7 +56,8 @@ class Recorder:
     def flush(self, last: bool = False) -> None:
         self.learn(**self._guard.run("the gathering of facts", self._current_facts) or {})
         columns, self.rows = to_columns(self.rows), []
-        self.digest.add(columns)
+        with self.lock:
+            self.digest.add(columns)
         if self._writer and (columns or self._new_facts or last):
             facts, self._new_facts = self._new_facts, {}
             self._guard.run(RECORD, self._writer.write, facts, columns, last)

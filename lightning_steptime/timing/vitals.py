@@ -4,6 +4,7 @@ import mmap
 import os
 from contextlib import suppress
 from itertools import islice
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -39,8 +40,12 @@ class Vitals:
         self.samples.append(sample)
         self.next_sample = steps + max(2, steps // 2)
 
+        thread = get_ident()
+
         def sizing(original: Function) -> Function:
             def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+                if get_ident() != thread:
+                    return original(tensors, *args, **kwargs)
                 self._graph_watch.close()
                 if nodes := self._guard.run(PART, _graph_nodes, tensors):
                     sample["graph_nodes"] = nodes

@@ -15,6 +15,13 @@ from lightning_steptime.trainer.patches import Function, Patches, untraced
 _ACTION = re.compile(r"\[(Strategy|LightningModule|LightningDataModule|Callback)\](.*)\.(\w+)", re.DOTALL)
 _STRATEGY_BUCKETS = {"training_step": "forward", "backward": "backward", "batch_to_device": "transfer"}
 _PART_OF_TRANSFER = ("on_before_batch_transfer", "on_after_batch_transfer")
+_BATCH_HOOKS = (
+    "on_train_batch_start",
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+)
 _MAX_ACTIONS = 4096  # users may profile names of their own making
 
 
@@ -115,8 +122,8 @@ def mark_actions(trainer: Trainer, timeline: Timeline, patches: Patches, guard: 
 
     def beside(profile: Function) -> Function:
         @contextmanager
-        def both(action_name: str) -> Iterator[Any]:
-            with profile(action_name) as value, actions[action_name] or nullcontext():
+        def both(*args: Any, **kwargs: Any) -> Iterator[Any]:
+            with profile(*args, **kwargs) as value, (actions[args[0]] if args else None) or nullcontext():
                 yield value
 
         return both
@@ -127,3 +134,12 @@ def mark_actions(trainer: Trainer, timeline: Timeline, patches: Patches, guard: 
     idle = type(profiler).__name__ == "PassThroughProfiler" and not {"profile", "start", "stop"} & vars(profiler).keys()
     # The default profiler does nothing, at some length. Standing in for it pays for most of our marks.
     patches.wrap(profiler, "profile", instead if idle else beside)
+
+
+def skip_empty_hooks(callback: object, trainer: Trainer, patches: Patches) -> None:
+    """Lightning skips a hook that is not callable. Dispatching our empty ones would cost more than all our marks."""
+    if any(callback is other for other in trainer.callbacks):  # else it is the user's code that calls the hooks
+        for name in _BATCH_HOOKS:
+            if not is_users(getattr(callback, name)):
+                setattr(callback, name, None)
+                patches.callback(delattr, callback, name)

@@ -28,6 +28,9 @@ def _import_installed() -> list[ModuleType]:
             logging.getLogger(name).setLevel(level)
     if users_log:
         rank_zero.log = users_log
+    elif len(packages) > 1:  # it is not known yet which one the user will import, and quieten
+        first, last = (logging.getLogger(f"{name}.utilities.rank_zero") for name in _NAMES)
+        last.addFilter(lambda record: record.levelno < logging.INFO or first.isEnabledFor(record.levelno))
     return packages
 
 
@@ -38,23 +41,10 @@ Trainer: TypeAlias = Any
 LightningModule: TypeAlias = Any
 
 _Base: Any = type("_Base", tuple(package.Callback for package in PACKAGES), {})
-_BATCH_HOOKS = (
-    "on_train_batch_start",
-    "on_before_zero_grad",
-    "on_before_backward",
-    "on_after_backward",
-    "on_before_optimizer_step",
-)
 
 
 class Callback(_Base):  # type: ignore[misc]
     """A callback for either Trainer."""
-
-    def __init__(self) -> None:
-        # Lightning skips a hook that is not callable. Dispatching the empty ones would cost more than all our marks.
-        for name in _BATCH_HOOKS:
-            if _is_lightnings(getattr(self, name)):
-                setattr(self, name, None)
 
 
 def is_a(thing: object, *class_names: str) -> bool:

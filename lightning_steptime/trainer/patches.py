@@ -1,6 +1,7 @@
 """Wraps that can always be undone, and that a copy or a pickle of their owner does not carry along."""
 
 import functools
+import operator
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import MethodType
@@ -23,13 +24,18 @@ def passed_through(function: Function) -> Function:
 
 class _Wrap(functools.partial[Any]):
     __wrapped__: Function
+    owner: object
+    attribute: str
     owned: bool  # whether the owner itself had the attribute, rather than its class
 
     def __get__(self, instance: object, owner: type | None = None) -> Function:
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (self.__wrapped__,)
+        if self.owned or isinstance(self.owner, type):
+            return operator.getitem, ([self.__wrapped__], 0)
+        # The owner's copy is still bare then, so this finds its class's method, whatever `__name__` that has.
+        return getattr, (self.owner, self.attribute)
 
     def disarm(self) -> None:
         """Whoever still holds this wrap, or has wrapped it in turn, now reaches the original."""
@@ -43,7 +49,7 @@ class Patches(ExitStack):
         original = getattr(owner, name)
         wrap = _Wrap(make_wrapper(original))
         functools.update_wrapper(wrap, original, updated=())
-        wrap.owned = name in vars(owner)
+        wrap.owner, wrap.attribute, wrap.owned = owner, name, name in vars(owner)
         setattr(owner, name, wrap)
         self.callback(_undo, owner, name, wrap)
 
