@@ -182,7 +182,7 @@ def calibrate_gpu():
 
 
 if __name__ == "__main__":
-    defaults = {"tiny": (25, 400), "tensorboard": (25, 100), "ddp": (25, 100), "model": (1, 400), "gpu": (20, 60)}
+    defaults = {"tiny": (25, 1200), "tensorboard": (25, 200), "ddp": (25, 300), "model": (1, 3000), "gpu": (20, 60)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("setting", choices=[*defaults, "instructions", "under-callgrind"], nargs="?", default="tiny")
     parser.add_argument("--steps", type=int)
