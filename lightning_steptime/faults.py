@@ -2,9 +2,13 @@
 
 import logging
 import signal
+import threading
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import CodeType
 from typing import Any, TypeVar
 
 from lightning_steptime.findings import Finding, printable
@@ -60,6 +64,29 @@ class Guard:
             warn(f"lightning-steptime switched off {part} ({cause}). Training goes on.")
 
 
+@contextmanager
+def sigterm_deferred() -> Iterator[None]:
+    """When one rank fails, the launcher terminates the others just as they are saving what they measured."""
+    handler, received = signal.getsignal(signal.SIGTERM), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda *args: received.append(args))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+        if received:
+            handler(*received[0])
+
+
 def _from_signal_handler(error: Exception) -> bool:
-    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+    handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _code_of(handler: Any) -> CodeType | None:
+    """Lightning puts SIGTERM's handlers, the user's among them, into a callable object."""
+    if isinstance(handler, partial):
+        return _code_of(handler.func)
+    return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)

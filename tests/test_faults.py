@@ -163,14 +163,38 @@ def test_a_ctrl_c_during_a_collection_is_not_lost():
     assert model.batches == 1
 
 
-def test_the_users_time_limit_strikes_inside_our_code_too(faults):
+@pytest.fixture
+def on_signal():
+    """Sets a handler that raises TimeoutError."""
+    before = {number: signal.getsignal(number) for number in (signal.SIGUSR1, signal.SIGTERM)}
+    yield lambda number: signal.signal(number, lambda *args: interrupt(TimeoutError()))
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
+def test_the_users_time_limit_strikes_inside_our_code_too(number, on_signal, faults):
     class Alarmed(Recording):
         def log_metrics(self, metrics, step=None):
-            signal.raise_signal(signal.SIGUSR1)
+            signal.raise_signal(number)
 
-    model, before = Model(), signal.signal(signal.SIGUSR1, lambda *args: interrupt(TimeoutError()))
+    model = Model()
+    on_signal(number)
     with pytest.raises(TimeoutError):
         timed(model, logger=Alarmed(), log_every_n_steps=1)
-    signal.signal(signal.SIGUSR1, before)
     assert model.batches == 1
     assert {type(fault) for fault in faults} == {TimeoutError}
+
+
+def test_a_sigterm_while_a_failed_fit_is_saved_comes_just_after(on_signal, monkeypatch):
+    def fail(batches):
+        if batches == 4:
+            monkeypatch.setattr(ledger.Ledger, "feed", lambda *args: signal.raise_signal(signal.SIGTERM) or feed(*args))
+            raise KeyError("a rank has died")
+        return 10
+
+    feed, timer = ledger.Ledger.feed, StepTimeCallback(dirpath="record")
+    on_signal(signal.SIGTERM)
+    with pytest.raises(TimeoutError):
+        timed(Model(forward=fail), timer=timer)
+    assert timer.report().steps == load_report("record").steps == 3

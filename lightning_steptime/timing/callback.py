@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
-from lightning_steptime.faults import Guard, warn
+from lightning_steptime.faults import Guard, sigterm_deferred, warn
 from lightning_steptime.findings import check_codes
 from lightning_steptime.record.timeline import TIMING
 from lightning_steptime.report.model import Report
@@ -109,9 +110,12 @@ class StepTimeCallback(Callback):
         self._end(exception)
 
     def _end(self, failure: BaseException | None) -> None:
-        fit, self._fit = self._fit, None
-        if fit is None:
-            return
+        if fit := self._fit:
+            with sigterm_deferred() if failure else nullcontext():
+                self._fit = None
+                self._close(fit, failure)
+
+    def _close(self, fit: TimedFit, failure: BaseException | None) -> None:
         try:
             self._guard.run(TIMING, fit.close_timeline)
             self._guard.run("the last logged point", fit.outputs.log_last_point)
