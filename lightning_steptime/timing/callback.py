@@ -91,7 +91,7 @@ class StepTimeCallback(Callback):
             self._guard.run(TIMING, self._fit.count_batch, batch)
 
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        if self._fit and self._guard.run(TIMING, self._fit.outputs.flush_is_due):
+        if self._fit and self._guard.run(TIMING, self._fit.outputs.save_is_due):
             self._guard.run(TIMING, self._fit.keep_up)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

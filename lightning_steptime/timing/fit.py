@@ -161,7 +161,7 @@ class TimedFit:
         self.keep_up()
 
     def keep_up(self, flush: bool = False, wait: bool = False) -> None:
-        """Brings the loggers up to date; the record too, if it is due or on ``flush``."""
+        """Brings the loggers up to date; the record if that is due; the record and the report on ``flush``."""
         if get_ident() == self._timeline.thread:  # any thread may ask for the report
             self._timeline.spanned(_OUR_WORK, self.outputs.keep_up)(flush, wait)
 

@@ -16,7 +16,7 @@ from lightning_steptime.timing.recorder import RECORD, Recorder
 from lightning_steptime.trainer import loggers, loop, mailbox
 from lightning_steptime.trainer.namespaces import Trainer
 
-_FLUSH_NS = 2_500_000_000  # checked between steps, so that chunks are under 5 s apart unless one step is longer
+_SAVE_NS = 2_500_000_000  # checked between steps, so that chunks are under 5 s apart unless one step is longer
 _FLUSH_ROWS = 512
 _COLLECT_STEPS = 64
 _PROGRESS_BAR_NS = 250_000_000
@@ -35,7 +35,7 @@ class Outputs:
         self._interval, self._next_collection = 0, _COLLECT_STEPS
         self._rank_keys: dict[str, float] = {}
         self._owed_step = self._collected_step = -1
-        self._next_flush = self._next_review = self._next_work = self._now() + _FLUSH_NS
+        self._next_save = self._next_review = self._next_work = self._now() + _SAVE_NS
         self._peers = guard.run(mailbox.PART, self._meet_peers)
         if trainer.is_global_zero:
             guard.run(RECORD, self._choose_record)
@@ -79,8 +79,8 @@ class Outputs:
             or (self._peers is not None and (peers.posts_at(steps) or peers.reads_at(steps)))
         )
 
-    def flush_is_due(self) -> bool:
-        return self._now() >= self._next_flush
+    def save_is_due(self) -> bool:
+        return self._now() >= self._next_save
 
     def after_step(self, steps: int) -> None:
         self._next_collection = steps + _COLLECT_STEPS
@@ -95,7 +95,7 @@ class Outputs:
             self._next_review = self._alerts.next_review(self._now())
             if self._trainer.is_global_zero:
                 self._guard.run("the warnings during the run", lambda: self._alerts.review(self.report()))
-        self._next_work = min(self._next_flush, self._next_review)
+        self._next_work = min(self._next_save, self._next_review)
         if self._options.progress_bar:
             self._next_work = min(self._next_work, self._now() + _PROGRESS_BAR_NS)
 
@@ -111,9 +111,10 @@ class Outputs:
                 self._log(point)
         if self._options.progress_bar:
             self._show_in_progress_bar([row for row in rows if "step" in row])
-        if flush or len(self._recorder.rows) >= _FLUSH_ROWS or self.flush_is_due():
-            self._recorder.flush()
-            self._next_flush = self._now() + _FLUSH_NS
+        flush = flush or len(self._recorder.rows) >= _FLUSH_ROWS
+        if flush or self.save_is_due():
+            (self._recorder.flush if flush else self._recorder.save)()
+            self._next_save = self._now() + _SAVE_NS
 
     def log_last_point(self) -> None:
         for point in self._points.close_window() if self._points else ():

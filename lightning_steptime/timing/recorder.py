@@ -23,6 +23,7 @@ class Recorder:
         self.rows: list[Row] = []
         self.place: tuple[str, str] | None = None
         """The record's folder and the fit's name in it. Rank 0 chooses for all."""
+        self._saved_rows = 0
         self._writer: RecordWriter | None = None
         self._guard, self._current_facts = guard, current_facts
         self._new_facts: dict[str, Any] = {}
@@ -53,11 +54,17 @@ class Recorder:
                 if abs(jump) > abs(self.digest.facts.get("clock_jump", 0)):
                     self.learn(clock_jump=round(jump, 3))
 
-    def flush(self, last: bool = False) -> None:
+    def save(self, last: bool = False) -> None:
+        """Brings the record up to date."""
         self.learn(**self._guard.run("the gathering of facts", self._current_facts) or {})
-        columns, self.rows = to_columns(self.rows), []
+        unsaved, self._saved_rows = self.rows[self._saved_rows :], len(self.rows)
+        if self._writer and (unsaved or self._new_facts or last):
+            facts, self._new_facts = self._new_facts, {}
+            self._guard.run(RECORD, self._writer.write, facts, to_columns(unsaved), last)
+
+    def flush(self, last: bool = False) -> None:
+        """The digest too. Its array work has a price per call, so it waits until it is needed."""
+        self.save(last)
+        columns, self.rows, self._saved_rows = to_columns(self.rows), [], 0
         with self.lock:
             self.digest.add(columns)
-        if self._writer and (columns or self._new_facts or last):
-            facts, self._new_facts = self._new_facts, {}
-            self._guard.run(RECORD, self._writer.write, facts, columns, last)
