@@ -111,10 +111,13 @@ class Outputs:
                 self._log(point)
         if self._options.progress_bar:
             self._show_in_progress_bar([row for row in rows if "step" in row])
-        flush = flush or len(self._recorder.rows) >= _FLUSH_ROWS
-        if flush or self.save_is_due():
-            (self._recorder.flush if flush else self._recorder.save)()
-            self._next_save = self._now() + _SAVE_NS
+        if flush or len(self._recorder.rows) >= _FLUSH_ROWS:
+            self._recorder.flush()
+        elif self.save_is_due():
+            self._recorder.save()
+        else:
+            return
+        self._next_save = self._now() + _SAVE_NS
 
     def log_last_point(self) -> None:
         for point in self._points.close_window() if self._points else ():

@@ -61,7 +61,7 @@ def memory(device: torch.device) -> dict[str, float]:
     """Megabytes in use, where that can be read cheaply."""
     used = {}
     with suppress(OSError):
-        descriptor = os.open("/proc/self/statm", os.O_RDONLY)  # at a third of the price of `open`
+        descriptor = os.open("/proc/self/statm", os.O_RDONLY)  # at half the price of `open`
         try:
             used["host_memory_mb"] = int(os.read(descriptor, 256).split()[1]) * mmap.PAGESIZE / 1e6
         finally:
