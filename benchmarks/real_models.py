@@ -155,23 +155,32 @@ def ranged(name, function):
     return wrapper
 
 
+def make_trainer(folder, callbacks, options):
+    quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
+    return pl.Trainer(callbacks=callbacks, default_root_dir=folder, **quiet, **options)
+
+
+def weights_without_us(make):
+    with tempfile.TemporaryDirectory() as folder:
+        pl.seed_everything(0)
+        model, data, options = make(folder)
+        make_trainer(folder, [], options).fit(model, data)
+    return model.state_dict()
+
+
 def run(make):
     with tempfile.TemporaryDirectory() as folder:
+        pl.seed_everything(0)
         model, data, options = make(folder)
         model.training_step = ranged("training_step", model.training_step)
         model.backward = ranged("backward", model.backward)
-        timer = steptime.StepTimeCallback()
-        callbacks = [timer, steptime.LRScheduleCheck()]
-        trainer = pl.Trainer(
-            callbacks=callbacks,
-            default_root_dir=folder,
-            enable_progress_bar=False,
-            enable_checkpointing=False,
-            enable_model_summary=False,
-            **options,
-        )
+        timer, check = steptime.StepTimeCallback(), steptime.LRScheduleCheck()
+        trainer = make_trainer(folder, [timer, check], options)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             trainer.fit(model, data)
+    weights = weights_without_us(make)
+    is_same = all(torch.equal(weights[name], tensor) for name, tensor in model.state_dict().items())
+    print(f"{make.__name__}: LR findings {[f.code for f in check.findings]}, the same weights as without us: {is_same}")
     ours, theirs = timer.report().seconds, profiled_seconds(profile)
     forward, backward, optimizer = theirs["training_step"], theirs["backward"], theirs["Optimizer.step#"]
     if model.automatic_optimization:  # a window's last batch runs inside the optimizer's step

@@ -1,4 +1,4 @@
-"""The command line's grammar and exit statuses: 0 for done, 1 for a failed check or gate, 2 for bad input."""
+"""The command line's grammar and exit statuses: 0 done, 1 a failed check or gate, 2 bad input, 3 undecided."""
 
 import argparse
 import math
@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 
 from lightning_steptime.faults import InputError
 from lightning_steptime.findings import printable
+
+_STRICT = "exit 3, not 0, if nothing is wrong but something could not be checked"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,7 +24,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal's encoding lacks
     try:
-        arguments = _parser().parse_args(words[:cut], argparse.Namespace(script_args=words[cut + 1 :]))
+        arguments, unknown = _parser().parse_known_args(words[:cut], argparse.Namespace(script_args=words[cut + 1 :]))
+        if unknown:
+            hint = "see lightning-steptime --help"
+            if arguments.command == "check-lr":
+                hint = f"the script's own go after --, as in: check-lr {arguments.script} -- {unknown[0]} ..."
+            raise InputError(f"unrecognized arguments: {' '.join(unknown)} ({hint})")
         from lightning_steptime import commands  # after parsing, so that --help is instant
 
         return int(getattr(commands, arguments.command.replace("-", "_"))(arguments))
@@ -64,9 +71,17 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("check-lr", "Execute a script up to its first step, in a simulated world, and check its LR schedule.")
     add("script", metavar="SCRIPT", help="the training script; its own arguments go after --")
+    add("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as for python -m")
     add("--devices", type=_number(int, 1), metavar="N", help="devices on each node (default: the script's)")
     add("--num-nodes", type=_number(int, 1), metavar="N", help="nodes (default: the script's)")
+    add(
+        "--dataset-length",
+        type=_number(int, 1),
+        metavar="N",
+        help="the number of samples in the data set, if the data is not on this machine",
+    )
     add("--plot", metavar="FILE", help="draw the curve to a .png, .svg or .pdf file")
+    add("--strict", action="store_true", help=_STRICT)
 
     add = command("audit-lr", "Hold a logged LR curve against the intended schedule.")
     add("path", metavar="PATH", help="a TensorBoard event folder or file, or a CSV file")
@@ -77,6 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--world-size", type=_number(int, 1), metavar="N", help="the run's number of ranks")
     add("--tag", metavar="T", help="the series, if the log has several")
     add("--plot", metavar="FILE", help="draw both curves to a .png, .svg or .pdf file")
+    add("--strict", action="store_true", help=_STRICT)
     return parser
 
 

@@ -65,32 +65,32 @@ def compare(arguments: Namespace) -> int:
 
 
 def check_lr(arguments: Namespace) -> int:
-    if not Path(arguments.script).is_file():
-        raise InputError(f"{arguments.script} is not a file.")
+    if not arguments.is_module and not Path(arguments.script).is_file():
+        hint = " For a module, pass -m." * all(map(str.isidentifier, arguments.script.removesuffix(".py").split(".")))
+        raise InputError(f"{arguments.script} is not a file.{hint * (not arguments.script.endswith('.py'))}")
     if arguments.plot:
         figures.require_matplotlib()
     plot = arguments.plot and os.path.abspath(arguments.plot)  # the script may change the directory
     with redirect_stderr(io.StringIO()):  # what libraries say as they load is hidden like the script's own output
-        from lightning_steptime.schedule.preflight import check_script
+        from lightning_steptime.schedule.preflight.script import check_script
 
-    result = check_script(arguments.script, arguments.script_args, arguments.devices, arguments.num_nodes)
+    world = arguments.devices, arguments.num_nodes, arguments.dataset_length
+    result = check_script(arguments.script, arguments.is_module, arguments.script_args, *world)
     if plot and not result.curves:
         print("lightning-steptime: no curve could be replayed, so none was drawn.", file=sys.stderr)
     elif plot:
         curves: dict[str, Any] = {name: np.array(points).T for name, points in result.curves.items()}
-        expected = {"expected": curves.pop("expected")} if "expected" in curves else {}
+        expected: dict[str, Any] = {"expected": np.array(result.expected_curve).T} if result.expected_curve else {}
         _plot(plot, curves, expected)
-    head = {"plan": result.plan_dict()} if arguments.json else result.describe_plan()
-    verdict = "No problem found: the schedule fits the run."
-    return _conclude(
-        head, result.findings, verdict if result.has_scheduler else "configure_optimizers gives no scheduler."
-    )
+    fits = "No problem found: the schedule fits the run."
+    if_none = fits if result.has_scheduler else "configure_optimizers gives no scheduler."
+    return _conclude(arguments, result.to_dict(), result.describe(), result.findings, if_none)
 
 
 def audit_lr(arguments: Namespace) -> int:
-    from lightning_steptime.schedule.audit import audit, points_of
-    from lightning_steptime.schedule.intended import Schedule
-    from lightning_steptime.schedule.logs import read_lrs
+    from lightning_steptime.schedule.audit.intended import Schedule
+    from lightning_steptime.schedule.audit.logs import read_lrs
+    from lightning_steptime.schedule.audit.rules import audit, points_of
 
     schedule = Schedule(arguments.schedule, arguments.lr, arguments.total_steps, arguments.warmup_steps)
     series = read_lrs(arguments.path, arguments.tag)
@@ -99,15 +99,19 @@ def audit_lr(arguments: Namespace) -> int:
         updates = np.unique(np.rint(np.linspace(0, max(schedule.total_steps, points.updates[-1]), 1000)))
         _plot(arguments.plot, {series.name: (points.updates, points.lrs)}, {"intended": (updates, schedule(updates))})
     read = f"Read {series.name}: {points}."
-    return _conclude({} if arguments.json else read, findings, "It is the intended curve.")
+    return _conclude(arguments, {}, [read], findings, "It is the intended curve.")
 
 
-def _conclude(head: dict[str, Any] | str, findings: list[Finding], if_none: str) -> int:
-    if isinstance(head, dict):
-        print(json.dumps({**head, "findings": [vars(finding) for finding in findings]}))
+def _conclude(
+    arguments: Namespace, data: dict[str, Any], head: list[str], findings: list[Finding], if_none: str
+) -> int:
+    is_undecided = any(finding.code == "lr-not-checked" for finding in findings)
+    verdict = "fail" if any(finding.serious for finding in findings) else "undecided" if is_undecided else "pass"
+    if arguments.json:
+        print(json.dumps({**data, "findings": [vars(finding) for finding in findings], "verdict": verdict}))
     else:
-        print("\n\n".join([wrap(head), *(map(str, findings) if findings else [if_none])]))
-    return int(any(finding.serious for finding in findings))
+        print("\n\n".join(["\n".join(map(wrap, head)), *(map(str, findings) if findings else [if_none])]))
+    return {"pass": 0, "fail": 1, "undecided": 3 if arguments.strict else 0}[verdict]
 
 
 def _say_which(record: Record, as_json: bool) -> None:

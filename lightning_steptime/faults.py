@@ -2,11 +2,12 @@
 
 import logging
 import signal
+import sys
 import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import CodeType
 from typing import Any, TypeVar
@@ -35,8 +36,14 @@ def warn(message: str) -> None:
         logging.getLogger(__name__).warning(message)
 
 
+def say(message: str) -> None:
+    """To standard error, which may be full or closed."""
+    with suppress(AttributeError, OSError, ValueError):
+        sys.stderr.write(f"lightning-steptime: {message}\n")
+
+
 def in_one_line(finding: Finding) -> str:
-    return printable(f"{finding.code}: {finding.message} Fix: {finding.fix}")
+    return printable(f"{finding.code}: {finding.message}" + f" Fix: {finding.fix}" * bool(finding.fix))
 
 
 class Guard:

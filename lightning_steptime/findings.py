@@ -35,6 +35,13 @@ LR_CODES = (
     "lr-rank-divergence",
     "lr-resume-changed",
     "lr-unscheduled-group",
+    "lr-plateau",
+    "lr-detached",
+    "lr-replaced",
+    "lr-skipped-updates",
+    "lr-explodes",
+    "lr-low-peak",
+    "lr-long-warmup",
     "lr-not-checked",
 )
 CODES = TIMING_CODES + LR_CODES
@@ -78,6 +85,10 @@ def duration(seconds: float) -> str:
             digits = 0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2
             return f"{value:.{digits}f} {unit}"
     return f"{seconds} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def printable(text: str) -> str:

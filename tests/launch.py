@@ -1,10 +1,13 @@
 """Starting real processes, on loopback."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
+import traceback
 from pathlib import Path
+from tempfile import TemporaryFile
 
 ROOT = Path(__file__).parents[1]
 
@@ -38,6 +41,25 @@ def finish(process):
     finally:
         process.kill()
     return process.returncode, out, err
+
+
+def forked(function):
+    """Like ``python``, without the seconds that importing takes. ``function`` gives the exit status."""
+    with TemporaryFile("w+") as out, TemporaryFile("w+") as err:
+        if not (pid := os.fork()):
+            status = 70
+            try:
+                signal.alarm(400)
+                os.dup2(out.fileno(), 1)
+                os.dup2(err.fileno(), 2)
+                sys.stdout, sys.stderr = out, err = [open(number, "w", buffering=1) for number in (1, 2)]  # noqa: SIM115
+                status = function()
+            except BaseException:  # noqa: BLE001
+                traceback.print_exc()
+            finally:
+                os._exit(status)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        return status, *[file.seek(0) or file.read() for file in (out, err)]
 
 
 def python(*arguments, **options):

@@ -204,3 +204,10 @@ def test_a_mangled_log_gives_a_verdict_or_a_clear_error(seed, cli, capped):
     path.write_bytes(data)
     status, out, err = cli("audit-lr", path, *INTENDED, "--json")
     assert (status == 2 and err.count("\n") == 1) or (not err and "findings" in json.loads(out))
+
+
+@pytest.mark.parametrize(("steps", "verdict", "status"), [([100], "undecided", 3), (range(0, 54_530, 50), "pass", 0)])
+def test_a_script_can_tell_undecided_from_a_pass(steps, verdict, status, cli):
+    Path("log.csv").write_text(as_csv(curve(steps=steps)))
+    lenient, strict = (cli("audit-lr", "log.csv", *INTENDED, "--json", *more) for more in ([], ["--strict"]))
+    assert (lenient[0], json.loads(lenient[1])["verdict"], strict[0]) == (0, verdict, status)

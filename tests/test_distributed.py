@@ -75,6 +75,12 @@ def test_nothing_hangs_and_all_ranks_stop_together():
     assert err.count("switched off step timing") == 1
 
 
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])
+def test_nothing_changes_under_drawn_impure_schedules(strategy):
+    succeed(SCRIPT, strategy, 1, "impure")
+    assert {same for path in Path().glob("impure.*.json") for same in json.loads(path.read_text())} == {True}
+
+
 @pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
 def test_results_reach_the_launching_process(strategy):
     if strategy == "ddp_fork" and sys.platform == "win32":

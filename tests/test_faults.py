@@ -11,8 +11,8 @@ import pytest
 
 from lightning_steptime import LRScheduleCheck, StepTimeCallback, load_report
 from lightning_steptime.record import digest, ledger, timeline, writer
-from lightning_steptime.schedule import fit as checked_fit
-from lightning_steptime.schedule import follower, pace, track
+from lightning_steptime.schedule.live import comparison, optimizer, step_count
+from lightning_steptime.schedule.live import fit as checked_fit
 from lightning_steptime.timing import alerts, clocks, fit, outputs, pauses, points, recorder, torch_probes, vitals
 from lightning_steptime.trainer import probes
 
@@ -50,9 +50,9 @@ BREAKABLE = [
         writer.RecordWriter,
         timeline.Timeline,
         checked_fit.CheckedFit,
-        track.Track,
-        pace.Pace,
-        follower.Follower,
+        optimizer.OptimizerCheck,
+        step_count.StepCount,
+        comparison.AgainstReplay,
     )
     if name not in ("mark", "stop", "undo")
 ] + [(pauses, "watch_collector"), (pauses, "watch_compiler")]

@@ -1,89 +1,208 @@
-"""A replay shows nowhere, and leaves other threads alone."""
+"""Whatever a schedule does when it is replayed, the run goes on as it would, and gets the verdict that can be had."""
 
-import logging
+import ctypes
 import math
-import random
+import multiprocessing
+import os
+import signal
+import subprocess
 import sys
+import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from random import random as draw
-from threading import Event
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from numpy.random import rand
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.optim import lr_scheduler as schedulers
+from torch.utils.tensorboard import SummaryWriter
 
-from lightning_steptime.schedule.inspection import may_draw
-from lightning_steptime.schedule.isolation import undisturbed
-from lightning_steptime.schedule.replay import Curve, NotReplayable
+from lightning_steptime import LRScheduleCheck
+from lightning_steptime.schedule.live import fit
+from lightning_steptime.schedule.predict import tables
+from lightning_steptime.schedule.replay import child
 
-from schedules import by, checked, cosine, linear, one_cycle, warm_cosine
+from harness import Model, Recording, codes, loader, only
+from schedules import by, checked, cosine, linear, linear_factor, one_cycle, timm_schedulers, warm_cosine
 
-NOISE = torch.distributions.Uniform(0.0, 1.0)
-
-
-def made(scheduler):
-    return scheduler(torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 0.1))
+PARENT = os.getpid()
 
 
-def test_random_draws_are_given_back():
-    scheduler = made(by(lambda step: random.random() + step))
-    state = random.getstate()
-    with pytest.raises(NotReplayable, match="random"), undisturbed():
-        Curve(scheduler, 0, 100)
-    assert random.getstate() == state
+def children():
+    return {pid for path in Path("/proc/self/task").glob("*/children") for pid in path.read_text().split()}
+
+
+@pytest.fixture(autouse=True)
+def no_child_is_left():
+    before = children()
+    yield
+    assert children() <= before
+
+
+def reason(findings):
+    [finding] = findings
+    assert finding.code == "lr-not-checked"
+    return finding.evidence["reason"]
+
+
+def in_a_replay(action, from_step=30, length=128):
+    """A linear schedule whose copies, and only they, do something."""
+
+    def factor(step):
+        if step >= from_step and os.getpid() != PARENT:
+            action()
+        return linear_factor(length)(step)
+
+    return by(factor)
+
+
+def spin():
+    while True:
+        pass
+
+
+MISBEHAVIOUR = {
+    "loops": (spin, "too long"),
+    "sleeps": (lambda: time.sleep(1000), "too long"),
+    "exits": (sys.exit, "SystemExit"),
+    "exits at once": (lambda: os._exit(3), "exited"),
+    "crashes": (lambda: ctypes.string_at(0), "crashed"),
+    "takes memory": (lambda: bytearray(2 << 30), "MemoryError"),
+    "signals its parent": (lambda: os.kill(PARENT, signal.SIGTERM), "another process"),
+    "starts a thread": (lambda: threading.Thread(target=int).start(), "RuntimeError"),
+}
+
+
+@pytest.mark.parametrize("name", MISBEHAVIOUR)
+def test_a_copy_that_misbehaves_within_the_run_is_not_checked(name, monkeypatch):
+    action, said = MISBEHAVIOUR[name]
+    monkeypatch.setattr(fit, "REPLAY_SECONDS", 0.5 if said == "too long" else 60)
+    model = Model(in_a_replay(action))
+    assert said in reason(checked(model))
+    assert model.batches == 128
+
+
+@pytest.mark.parametrize("name", MISBEHAVIOUR)
+def test_one_that_does_so_past_the_run_still_gets_its_verdict(name):
+    assert codes(checked(in_a_replay(MISBEHAVIOUR[name][0], 500, length=64))) == ["lr-ends-early"]
+
+
+@pytest.mark.parametrize("slow", [lambda step: 1 / 10 ** (step // 8), lambda step: sum(1 for _ in range(step))])
+@pytest.mark.parametrize(("length", "expected"), [(128, []), (64, ["lr-ends-early"]), (512, ["lr-never-finishes"])])
+def test_a_function_that_gets_slower_with_every_step(slow, length, expected):
+    findings = checked(by(lambda step: linear_factor(length)(step) + 0 * slow(step)))
+    assert [finding.code for finding in findings] == expected
+
+
+@pytest.mark.parametrize(("length", "expected"), [(128, []), (64, ["lr-ends-early"]), (1024, ["lr-never-finishes"])])
+def test_a_function_that_counts_its_own_calls(length, expected):
+    calls = []
+    findings = checked(by(lambda step: calls.append(step) or linear_factor(length)(len(calls) - 1)))
+    assert ([finding.code for finding in findings], calls) == (expected, list(range(129)))
+
+
+def test_state_far_into_a_long_run_is_not_jumped_over():
+    marks = {}
+
+    def factor(step):
+        if step == 30_000:
+            marks["decay"] = step
+        return 1 if step < 30_000 else max(0, 1 - (step - marks["decay"]) / 34_000)
+
+    class Stopping(Model):
+        def on_train_start(self):
+            self.trainer.should_stop = True
+
+    assert codes(checked(Stopping(by(factor)), max_epochs=2000)) == []
+
+
+def test_a_summary_writer_gets_each_point_once():
+    with SummaryWriter("board") as writer:
+        checked(by(lambda step: writer.add_scalar("factor", 1.0, step) or 1 - step / 40), loader(10))
+    assert [event.step for event in EventAccumulator("board").Reload().Scalars("factor")] == list(range(41))
+
+
+def test_a_patched_step_is_called_by_training_alone():
+    original = schedulers.StepLR.step
+    with mock.patch.object(schedulers.StepLR, "step", autospec=True, side_effect=original) as step:
+        checked(Model(lambda optimizer: schedulers.StepLR(optimizer, 1), "epoch"))
+    assert step.call_count == 5
+
+
+def test_no_method_of_a_scheduler_runs_for_us():
+    class Telling(schedulers.CosineAnnealingLR):
+        def __getattr__(self, name):
+            seen.append(name)
+            raise AttributeError(name)
+
+        def __eq__(self, other):
+            return seen.append("==") or self is other
+
+        def __deepcopy__(self, memo):
+            seen.append("copy")
+
+        def get_lr(self):
+            return seen.append("get_lr") or super().get_lr()
+
+    def run(**options):
+        seen.clear()
+        checked(lambda optimizer: Telling(optimizer, 128), **options)
+        return list(seen)
+
+    seen = []
+    assert run() == run(check=Inert())
+
+
+class Inert(LRScheduleCheck):
+    def setup(self, *args, **kwargs):
+        pass
+
+
+def test_expect_is_the_users_code_too():
+    calls = []
+    check = LRScheduleCheck(expect=lambda update: calls.append(update) or 0.1 * linear_factor(128)(update))
+    assert (only(checked(linear(64), check=check)).evidence["speed"], calls) == (2, [])
+
+
+def test_a_lock_that_another_thread_holds_at_the_fork():
+    lock = threading.Lock()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lock.acquire).result()
+        assert "waited for a lock" in reason(checked(in_a_replay(lock.acquire)))
 
 
 @pytest.mark.parametrize(
-    "source",
+    ("factor", "said"),
     [
-        lambda: random.random(),
-        lambda: draw(),
-        lambda: np.random.rand(),
-        lambda: rand(),
-        lambda: torch.rand(()).item(),
-        lambda: NOISE.sample().item(),
+        (lambda model: lambda step: min(1, (model.trainer.current_epoch + 1) / 2), "`current_epoch`"),
+        (lambda model: lambda step: min(1, model.batches / 10) * (1 - step / 128), "`batches`"),
+        (lambda model: lambda step: float(model.trainer.callback_metrics.get("loss", 1)), "`callback_metrics`"),
+        (lambda model: lambda step: torch.rand(()).item(), "random numbers"),
+        (lambda model: lambda step: np.random.rand(), "random numbers"),
     ],
 )
-def test_a_scheduler_with_a_way_to_a_generator_may_draw(source):
-    assert may_draw(made(by(lambda step: source() + step)))
+def test_a_schedule_that_follows_the_run_gives_no_false_alarm(factor, said):
+    model = Model()
+    model.make_scheduler = by(factor(model))
+    assert said in reason(checked(model))
 
 
 @pytest.mark.parametrize(
-    "scheduler", [cosine(9), warm_cosine(20), one_cycle(9), linear(9, 2), by(lambda step: math.cos(step / 9))]
+    "factor",
+    [lambda losses, step: min(1, len(losses) / 9), lambda losses, step: min(1, step / 9) if step < 20 else losses[-1]],
 )
-def test_the_usual_schedulers_cannot_draw(scheduler):
-    assert not may_draw(made(scheduler))
+def test_nor_does_one_that_reads_what_a_hook_will_fill(factor):
+    class Filling(Model):
+        def loss(self, batch):
+            losses.append(1.0)
+            return super().loss(batch)
 
-
-def test_another_thread_draws_prints_and_warns_as_ever(capsys, recwarn):
-    def meanwhile():
-        print("theirs")
-        warnings.warn("theirs", stacklevel=1)
-        return random.random()
-
-    with undisturbed(may_draw=False), ThreadPoolExecutor(1) as pool:
-        warnings.warn("ours", stacklevel=1)
-        drawn = pool.submit(meanwhile).result()
-    assert (capsys.readouterr().out, [str(warning.message) for warning in recwarn]) == ("theirs\n", ["theirs"])
-    assert random.random() != drawn
-
-
-def test_replays_in_two_threads_leave_output_and_warnings_as_they_were():
-    def second():
-        with undisturbed():
-            entered.set()
-            first_has_left.wait()
-
-    before, entered, first_has_left = (sys.stdout, list(warnings.filters)), Event(), Event()
-    with ThreadPoolExecutor(1) as pool:
-        with undisturbed():
-            outcome = pool.submit(second)
-            entered.wait(0.1)
-        first_has_left.set()
-        outcome.result()
-    assert (sys.stdout, warnings.filters) == before
+    losses = []
+    assert [finding.code for finding in checked(Filling(by(lambda step: factor(losses, step))))] == ["lr-not-checked"]
 
 
 def test_a_schedule_may_refuse_steps_past_the_run(recwarn):
@@ -96,11 +215,102 @@ def test_a_schedule_may_refuse_steps_past_the_run(recwarn):
     assert not [warning for warning in recwarn if warning.category is RuntimeWarning]
 
 
-def test_a_schedule_that_logs_says_it_once(caplog):
-    def announcing(step):
-        if step == 50:
-            logging.warning("warmed up")
-        return min(1, step / 50)
+def test_a_schedules_own_error_within_the_run_is_predicted():
+    def refusing(step):
+        if step > 100:
+            raise RuntimeError("over")
+        return 1 - step / 100
 
-    assert [finding.code for finding in checked(by(announcing))] == ["lr-not-checked"]
-    assert caplog.messages.count("warmed up") == 1
+    check = LRScheduleCheck()
+    with pytest.raises(RuntimeError, match="over"):
+        checked(by(refusing), check=check)
+    assert "crashes after update 101 of 128" in only(check.findings).message
+
+
+@pytest.mark.parametrize("failure", [BlockingIOError(11, "no more processes"), None])
+def test_without_a_fork_only_what_is_pure_is_checked(failure, monkeypatch):
+    monkeypatch.setattr(os, "fork", mock.Mock(side_effect=failure)) if failure else monkeypatch.delattr(os, "fork")
+    assert "cannot be isolated here" in reason(checked(linear(512)))
+    assert codes(checked(cosine(64))) == ["lr-ends-early"]
+    assert codes(checked(None, check=LRScheduleCheck(expect=lambda update: 0.2))) == ["lr-mismatch"]
+
+
+def test_pure_schedulers_need_no_child(monkeypatch):
+    class Timm(Model):
+        def lr_scheduler_step(self, scheduler, metric):
+            scheduler.step_update(self.global_step)
+
+    timm = Timm(lambda optimizer: timm_schedulers().CosineLRScheduler(optimizer, 640, t_in_epochs=False))
+    monkeypatch.setattr(os, "fork", fork := mock.Mock())
+    for model in (warm_cosine(640), one_cycle(640), timm):
+        assert checked(model, max_epochs=20) == []
+    fork.assert_not_called()
+
+
+def test_the_run_outlasts_a_replayed_table(monkeypatch):
+    class Meddling(Model):
+        def on_train_batch_start(self, batch, batch_idx):
+            if self.batches == 120:
+                self.optimizers().param_groups[0]["lr"] = 0.5
+
+    monkeypatch.setattr(tables, "MAX_TABLE_STEPS", 50)
+    logger = Recording()
+    assert only(checked(Meddling(linear(128)), logger=logger, log_every_n_steps=1)).evidence["update"] == 120
+    assert logger.values("lr_expected/CostlySGD") == pytest.approx([0.1 * (1 - step / 128) for step in range(128)])
+
+
+@pytest.fixture
+def sigchld():
+    before = signal.getsignal(signal.SIGCHLD)
+    yield lambda handler: signal.signal(signal.SIGCHLD, handler)
+    signal.signal(signal.SIGCHLD, before)
+
+
+def test_a_users_sigchld_handler_hears_of_their_children_only(sigchld):
+    def outlasting_theirs():
+        while Path(f"/proc/{theirs.pid}/stat").read_text().split()[2] != "Z":
+            pass
+        yield
+
+    sigchld(handler := mock.Mock())
+    assert codes(checked(linear(64))) == ["lr-ends-early"]
+    handler.assert_not_called()
+    with subprocess.Popen(["sleep", "0.2"]) as theirs:
+        child.run_in_child(outlasting_theirs, 60)
+        assert (handler.call_count, signal.getsignal(signal.SIGCHLD)) == (1, handler)
+
+
+def test_sigchld_may_be_ignored(sigchld):
+    sigchld(signal.SIG_IGN)
+    assert codes(checked(linear(64))) == ["lr-ends-early"]
+
+
+def test_in_a_daemonic_process_and_in_another_thread():
+    def fit_and_exit():
+        os._exit(7 * (codes(checked(linear(64))) == ["lr-ends-early"]))
+
+    daemon = multiprocessing.get_context("fork").Process(target=fit_and_exit, daemon=True)
+    daemon.start()
+    daemon.join()
+    assert daemon.exitcode == 7
+    with ThreadPoolExecutor(1) as pool:
+        assert codes(pool.submit(checked, linear(64)).result()) == ["lr-ends-early"]
+
+
+def test_a_ctrl_c_during_a_replay_is_the_users(monkeypatch):
+    monkeypatch.setattr(child, "_last_result", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        child.run_in_child(spin, math.inf)
+
+
+def test_a_full_standard_error_does_not_stop_the_run(monkeypatch):
+    with open("/dev/full", "wb", buffering=0) as full:
+        monkeypatch.setattr(sys, "stderr", mock.Mock(write=lambda text: full.write(text.encode())))
+        assert "random" in reason(checked(by(lambda step: np.random.rand())))
+
+
+def test_another_thread_warns_as_ever(recwarn):
+    with child.warnings_ignored(), ThreadPoolExecutor(1) as pool:
+        warnings.warn("ours", stacklevel=1)
+        pool.submit(warnings.warn, "theirs").result()
+    assert [str(warning.message) for warning in recwarn] == ["theirs"]

@@ -233,7 +233,7 @@ class Annealing(schedulers.LRScheduler):
 
 
 @pytest.mark.parametrize("kind", ["object", "generator", "model"])
-def test_state_that_a_replay_would_advance_is_left_alone(kind):
+def test_a_schedule_with_state_is_followed_and_left_alone(kind):
     def lrs(*callbacks):
         halving, generator, model, logger = Halving(), np.random.default_rng(0), Model(), Recording()
         model.make_scheduler = {
@@ -246,7 +246,7 @@ def test_state_that_a_replay_would_advance_is_left_alone(kind):
 
     check = LRScheduleCheck()
     assert lrs(check) == lrs()
-    assert [finding.code for finding in check.findings] == ["lr-not-checked"]
+    assert check.findings == []
 
 
 class OwnCounter(schedulers.LRScheduler):
@@ -265,7 +265,7 @@ class AsksItsOptimizer(schedulers.LRScheduler):
 def test_subclasses_as_people_write_them():
     assert checked(OwnCounter) == []
     assert codes(checked(OwnCounter, max_epochs=8)) == ["lr-ends-early"]
-    assert [finding.code for finding in checked(AsksItsOptimizer)] == ["lr-not-checked"]
+    assert checked(AsksItsOptimizer) == []
 
 
 def test_a_limit_on_a_stream_is_not_its_length():

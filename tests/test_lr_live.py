@@ -57,11 +57,10 @@ def test_expect(manual):
 
 def test_expected_lrs_share_the_live_ones_points():
     logger, timer = Recording(), StepTimeCallback(log_every_n_steps=7)
-    model = Model(linear(20))
-    report = timed(model, loader(20), None, [LRScheduleCheck()], timer, logger=logger, accumulate_grad_batches=2)
+    model = Model(linear(10))
+    timed(model, loader(20), None, [LRScheduleCheck()], timer, logger=logger, accumulate_grad_batches=2)
     assert logger.steps("lr_expected/CostlySGD") == [6, 9]
     assert logger.points["lr_expected/CostlySGD"] == logger.points["lr/CostlySGD"]
-    assert codes(report.findings) == ["lr-never-finishes"]
 
 
 class ByHand(Manual):

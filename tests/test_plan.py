@@ -6,7 +6,7 @@ from torch.optim.lr_scheduler import ExponentialLR
 from torch.utils.data import DataLoader
 
 from lightning_steptime import LRScheduleCheck
-from lightning_steptime.schedule.plan import Cadence, Plan
+from lightning_steptime.schedule.plan.counts import Cadence, Plan
 
 from harness import LIGHTNING, Model, Samples, make_trainer, pl
 

@@ -1,12 +1,15 @@
 """check-lr changes its process for good, so each test starts one."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
 
+from lightning_steptime.cli import main
+
 from harness import LIGHTNING
-from launch import ROOT, python
+from launch import ROOT, forked, python
 
 SCRIPTS = ROOT / "tests/scripts"
 CONFIG = """
@@ -24,11 +27,12 @@ trainer:
 
 
 def check_lr(*arguments):
-    return python("-m", "lightning_steptime", "check-lr", *arguments)
+    return forked(lambda: main(["check-lr", *map(str, arguments)]))
 
 
 def test_a_job_for_64_gpus_is_checked_on_one_cpu_and_leaves_nothing(tmp_path):
-    status, out, err = check_lr(SCRIPTS / "big_job.py", "--json", "--plot", "curve.png", "--", "--total", 12_510)
+    arguments = [SCRIPTS / "big_job.py", "--json", "--plot", "curve.png", "--", "--total", 12_510]
+    status, out, err = python("-m", "lightning_steptime", "check-lr", *arguments)
     result = json.loads(out)
     assert (status, err) == (1, "")
     assert result["plan"] == {"world_size": 64, "batches_per_epoch": 196, "updates": 198}
@@ -64,7 +68,9 @@ def test_a_lightning_cli_script_and_its_yaml(tmp_path):
         ("x = 1\nraise KeyError('data')", "fails at line 2: KeyError: 'data'"),
         ("import torch, harness\ntorch.cuda.device_count()\nharness.pl.Trainer(devices=4)", "Pass --devices 4"),
         ("print('hello')", "never calls Trainer.fit"),
-        ("from harness import pl\npl.Trainer(strategy='deepspeed')", "deepspeed cannot be simulated"),
+        ("from harness import pl\npl.Trainer(strategy='xla')", "xla cannot be simulated"),
+        ("open('/mnt/absent')", "pass --dataset-length N"),
+        ("import argparse\np = argparse.ArgumentParser()\np.add_argument('x')\np.parse_args()", "go after --"),
     ],
 )
 def test_a_script_that_cannot_be_checked(source, cause):
@@ -76,6 +82,7 @@ def test_a_script_that_cannot_be_checked(source, cause):
 
 def test_the_halved_schedule_before_and_during_the_run():
     script = ROOT / "examples/halved_schedule.py"
+    sys.modules.pop("common", None)
     said = "The schedule ends at update 27,265 of 54,530, so half the run is at LR 0. The ratio 2.0 is the world size."
     status, out, _ = check_lr(script)
     assert status == 1
@@ -87,3 +94,149 @@ def test_the_halved_schedule_before_and_during_the_run():
     status, _, err = python(script)
     assert status != 0
     assert said in " ".join(err.split())
+
+
+HEAD = """
+import os, torch
+from torch.utils.data import *
+from harness import *
+from schedules import *
+"""
+
+
+def checked_source(source, *arguments):
+    Path("script.py").write_text(HEAD + source)
+    status, out, err = check_lr("script.py", "--json", *arguments)
+    assert status != 2, err
+    result = json.loads(out)
+    return status, result, [finding["code"] for finding in result["findings"]]
+
+
+@pytest.mark.parametrize(("total", "status"), [(32, 0), (128, 1)])
+def test_the_plan_is_printed_pass_or_fail(total, status):
+    Path("jobs").mkdir()
+    fit = f"make_trainer(max_epochs=4, accumulate_grad_batches=2).fit(Model(linear({total}, 4)), loader(32, size=5))"
+    Path("jobs/train.py").write_text(HEAD + fit)
+    result = check_lr("-m", "jobs.train", "--devices", 2)
+    assert result[0] == status
+    assert result[1].splitlines()[1:3] == [
+        "Global batch: 20 samples (batch size 5 x 2 ranks x accumulation 2).",
+        f"CostlySGD: warm-up of 4 updates, peak LR 0.1, final LR {0.1 * (total - 31) / (total - 4):.3g}.",
+    ]
+
+
+def test_a_forgotten_double_dash(refused):
+    assert "go after --, as in: check-lr train.py -- --epochs" in refused("check-lr", "train.py", "--epochs", 3)
+    assert "pass -m" in refused("check-lr", "jobs.train")
+
+
+@pytest.mark.parametrize(
+    ("strategy", "updates"),
+    [
+        ("'fsdp'", 60),
+        ("pl.strategies.FSDPStrategy(cpu_offload=True)", 60),
+        ("'deepspeed_stage_3'", 40),
+        ("pl.strategies.DeepSpeedStrategy(stage=2)", 40),
+    ],
+)
+def test_sharded_strategies_are_counted_without_a_gpu(strategy, updates):
+    source = f"""
+where = dict(accelerator="gpu", devices=4, strategy={strategy}, precision="16-mixed")
+make_trainer(max_epochs=20, accumulate_grad_batches=4, **where).fit(Model(linear(40)), loader(40))"""
+    status, result, codes = checked_source(source)
+    assert (status, result["plan"]["updates"], codes) == (updates == 60, updates, ["lr-ends-early"] * (updates == 60))
+
+
+GAN = """
+from lightning_steptime.schedule.preflight import trial
+trial._EPOCH_S = {epoch_s}
+
+class Gan(Model):
+    automatic_optimization = False
+
+    def configure_optimizers(self):
+        optimizers = [torch.optim.SGD([parameter], 0.1) for parameter in self.parameters()]
+        return optimizers, [cosine({length})(optimizer) for optimizer in optimizers]
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        for optimizer in self.optimizers():
+            optimizer.step()
+        {in_step}
+
+    def on_train_epoch_end(self):
+        {at_end}
+
+saving = pl.callbacks.ModelCheckpoint(".", save_last=True)
+make_trainer(saving, max_epochs=8, devices=2, enable_checkpointing=True).fit(Gan(), loader(64))
+"""
+BOTH = "[scheduler.step() for scheduler in self.lr_schedulers()]"
+
+
+@pytest.mark.parametrize(
+    ("length", "in_step", "at_end", "epoch_s", "expected"),
+    [
+        (256, BOTH, "pass", 1e9, []),
+        (64, BOTH, "pass", 0, ["lr-ends-early"] * 2),
+        (64, f"batch_idx % 4 == 3 and {BOTH}", "pass", 0, []),
+        (8, "pass", BOTH, 0, []),
+        (256, f"self.trainer.is_last_batch and {BOTH}", "pass", 0, ["lr-never-finishes"] * 2),
+        (256, "self.lr_schedulers()[0].step()", "pass", 1e9, ["lr-not-stepped"]),
+        (256, "pass", "pass", 0, ["lr-not-stepped"] * 2),
+        (16, f"batch_idx % 16 == 15 and {BOTH}", "pass", 0, ["lr-not-checked"] * 2),
+        (256, f"batch.to('nowhere'), {BOTH}", "pass", 0, ["lr-not-checked"] * 2),
+    ],
+)
+def test_manual_optimization_is_tried_and_judged(length, in_step, at_end, epoch_s, expected):
+    source = GAN.format(length=length, in_step=in_step, at_end=at_end, epoch_s=epoch_s)
+    status, result, codes = checked_source(source, "--strict")
+    assert (codes, status) == (expected, 3 if "lr-not-checked" in expected else bool(expected))
+    assert expected or result["schedules"][1]["peak_lr"] == 0.1
+    assert [path.name for path in Path().iterdir()] == ["script.py"]
+
+
+@pytest.mark.parametrize(
+    ("data", "updates"),
+    [
+        ("DataLoader(Files(), 10, shuffle=True, num_workers=4)", 250),
+        ("DataLoader(random_split(Files(), [0.8, 0.2])[0], 10)", 200),
+        ("DataLoader(TensorDataset(torch.ones(3, 4)), 10)", 250),
+        ("DataLoader([], 10, shuffle=True)", 250),
+        ("DataLoader(Lines(), 10)", 250),
+    ],
+)
+def test_data_that_is_not_on_this_machine(data, updates):
+    source = f"""
+class Files(Dataset):
+    def __init__(self):
+        self.names = os.listdir("/mnt/absent")
+    def __len__(self):
+        return len(self.names)
+    def __getitem__(self, index):
+        return torch.load(self.names[index])
+
+class Lines(IterableDataset):
+    def __iter__(self):
+        return iter(open("/mnt/absent"))
+
+class Downloading(Model):
+    def prepare_data(self):
+        os.listdir("/mnt/absent")
+
+make_trainer(devices=4).fit(Downloading(linear(1000)), {data})"""
+    status, result, codes = checked_source(source, "--dataset-length", 10_000)
+    assert (status, result["plan"]["updates"], result["global_batch"], codes) == (1, updates, 40, ["lr-never-finishes"])
+
+
+def test_without_a_sandbox_the_script_is_still_judged():
+    source = "del os.fork\nmake_trainer(max_epochs=4).fit(Model(by(lambda step: max(0, 1 - step / 512))), loader(32))"
+    assert checked_source(source)[2] == ["lr-never-finishes"]
+
+
+def test_a_plateau_scheduler_before_the_run():
+    source = """
+model = Model(lambda optimizer: torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer), "epoch")
+model.cadence["monitor"] = "val_acc"
+make_trainer(max_epochs=50).fit(model, loader())"""
+    status, result, codes = checked_source(source)
+    assert (status, codes, result["findings"][0]["evidence"]["causes"]) == (0, ["lr-plateau"], ["mode"])

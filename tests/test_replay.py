@@ -1,14 +1,14 @@
 import copy
 import math
-from functools import partial
+from functools import wraps
 
 import pytest
 import torch
 from torch.optim import lr_scheduler as schedulers
 
-from lightning_steptime.schedule.inspection import why_not_replayable
-from lightning_steptime.schedule.isolation import undisturbed
-from lightning_steptime.schedule.replay import Curve, Shadow
+from lightning_steptime.schedule.replay.child import warnings_ignored
+from lightning_steptime.schedule.replay.curve import Curve
+from lightning_steptime.schedule.replay.pure import copy_of, is_pure
 
 from harness import Model
 from schedules import timm_schedulers
@@ -41,16 +41,25 @@ def lrs(optimizer):
     return tuple(float(group["lr"]) for group in optimizer.param_groups)
 
 
-def assert_foreseen(scheduler, step):
+def replayed(scheduler, steps, reach=None):
+    curve = Curve(copy_of([scheduler])[0], 0)
+    with warnings_ignored():
+        curve.step(steps, math.inf)
+        return curve, reach and curve.start_jumping(reach)
+
+
+def assert_predicted(scheduler, step, pure=True):
+    """The first steps are stepped through; the others are jumped to, wherever that proves to work."""
     before = copy.deepcopy(lrs(scheduler.optimizer))
-    assert why_not_replayable(scheduler) is None
-    with undisturbed():
-        curve = Curve(scheduler, 0, 40)
-        foreseen = [curve.at(position) for position in range(1, 41)]
+    assert is_pure([scheduler]) == pure
+    curve, jumps = replayed(scheduler, 10, reach=40)
+    curve = curve if jumps else replayed(scheduler, 40)[0]
+    with warnings_ignored():
+        predicted = [curve.at(position) for position in range(1, 41)]
     assert lrs(scheduler.optimizer) == before
     for position in range(1, 41):
         step(position)
-        assert foreseen[position - 1] == pytest.approx(lrs(scheduler.optimizer), rel=1e-4, abs=1e-7)
+        assert predicted[position - 1] == pytest.approx(lrs(scheduler.optimizer), rel=1e-4, abs=1e-7)
 
 
 def test_no_torch_scheduler_is_left_out():
@@ -61,7 +70,7 @@ def test_no_torch_scheduler_is_left_out():
 @pytest.mark.parametrize("name", TORCH)
 def test_torch(name, lr):
     scheduler = TORCH[name](two_groups(lr))
-    assert_foreseen(scheduler, lambda position: scheduler.step())
+    assert_predicted(scheduler, lambda position: scheduler.step(), pure=name not in ("LambdaLR", "MultiplicativeLR"))
 
 
 @pytest.mark.parametrize(
@@ -84,7 +93,7 @@ def test_transformers(name):
     optimization = pytest.importorskip("transformers.optimization")
     extra = {"cosine_with_min_lr": {"min_lr": 0.001}, "warmup_stable_decay": {"num_decay_steps": 10}}.get(name)
     scheduler = optimization.get_scheduler(name, two_groups(), 5, 30, extra)
-    assert_foreseen(scheduler, lambda position: scheduler.step())
+    assert_predicted(scheduler, lambda position: scheduler.step())
 
 
 @pytest.mark.parametrize(
@@ -100,65 +109,35 @@ def test_transformers(name):
 )
 def test_timm(name, options):
     scheduler = getattr(timm_schedulers(), name)(two_groups(), **options)
-    assert_foreseen(scheduler, scheduler.step)
+    assert_predicted(scheduler, scheduler.step)
 
 
 def test_a_long_run_is_not_stepped_through():
-    with undisturbed():
-        curve = Curve(schedulers.CosineAnnealingLR(two_groups(), 10**9), 0, 10**9)
-        assert curve.at(5 * 10**8) == pytest.approx((0.05, 0.01))
+    curve, _ = replayed(schedulers.CosineAnnealingLR(two_groups(), 10**9), 100, reach=10**9)
+    assert curve.at(5 * 10**8) == pytest.approx((0.05, 0.01))
 
 
-def test_a_stateful_later_stage_is_stepped_through():
+def test_a_later_stage_that_builds_on_the_last_lr_is_not_jumped_into():
     optimizer = two_groups()
     stages = [schedulers.ConstantLR(optimizer, 1.0, 3000), schedulers.MultiplicativeLR(optimizer, lambda s: 0.5)]
-    scheduler = schedulers.SequentialLR(optimizer, stages, [3000])
-    with undisturbed():
-        foreseen = Curve(scheduler, 0, 4000).at(3005)
-    for _ in range(3005):
-        scheduler.step()
-    assert foreseen == lrs(optimizer)
+    assert not replayed(schedulers.SequentialLR(optimizer, stages, [3000]), 100, reach=4000)[1]
 
 
-class Holder:
-    def __init__(self, model):
-        self.model = model
-
-    def __call__(self, step):
-        return 1 / (1 + step)
+class Subclass(schedulers.StepLR):
+    pass
 
 
-class Uncopyable(Model):
-    def __deepcopy__(self, memo):
-        raise AssertionError("the model was copied")
-
-    def factor(self, step):
-        return 1 / (1 + step)
+class Number(float):
+    pass
 
 
-@pytest.mark.parametrize("factor", [lambda m: m.factor, lambda m: partial(Uncopyable.factor, m), Holder])
-def test_the_model_is_never_copied(factor):
-    model = Uncopyable()
-    scheduler = schedulers.LambdaLR(torch.optim.SGD(model.parameters(), 0.1), factor(model))
-    assert Shadow([scheduler]).groups[0]["params"] == []
-    assert_foreseen(scheduler, lambda position: scheduler.step())
-
-
-def test_what_cannot_be_replayed_says_why():
-    model, calls = Model(), []
-
-    def counting(step):
-        calls.append(step)
-        return 1.0
-
-    def why(factor):
-        return why_not_replayable(schedulers.LambdaLR(two_groups(), factor))
-
-    wrapped = TORCH["StepLR"](two_groups())
-    wrapped.step = partial(wrapped.step)
-    assert "global_step" in why(lambda step: math.exp(-model.global_step))
-    assert "ignores the step" in why(lambda step: model.batches)
-    assert "side effects" in why(counting)
-    assert "wrapped" in why_not_replayable(wrapped)
-    assert "metric" in why_not_replayable(schedulers.ReduceLROnPlateau(two_groups()))
-    assert "metric" in why_not_replayable(timm_schedulers().PlateauLRScheduler(two_groups()))
+def test_only_a_librarys_own_code_on_plain_numbers_is_pure(monkeypatch):
+    wrapped, holding = TORCH["StepLR"](two_groups()), TORCH["StepLR"](two_groups())
+    wrapped.step, holding.model = lambda: None, Model()
+    impure = [wrapped, holding, Subclass(two_groups(), 1), schedulers.ExponentialLR(two_groups(), Number(0.9))]
+    impure.append(schedulers.CyclicLR(two_groups(), 0.01, 0.1, scale_fn=lambda cycle: 1))
+    assert [scheduler for scheduler in impure if is_pure([scheduler])] == []
+    plain, step = TORCH["StepLR"](two_groups()), schedulers.LRScheduler.step
+    assert is_pure([plain])
+    monkeypatch.setattr(schedulers.LRScheduler, "step", wraps(step)(lambda scheduler: step(scheduler)))
+    assert not is_pure([plain])

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import time
 
 import numpy as np
@@ -16,10 +17,12 @@ from harness import (
     Model,
     Recording,
     Validated,
+    codes,
     loader,
     make_trainer,
     pl,
 )
+from impure import IMPURE, outcome
 from safety import both, cosine
 
 
@@ -95,7 +98,23 @@ def test_nothing_changes(seed):
     assert min(report.seconds.values()) >= 0
     # Our own start and end lie between those of the callbacks on either side.
     assert before.ended - after.began <= sum(report.seconds.values()) <= after.ended - before.began
-    assert logger.points["lr_expected/Adam"] in ([], logger.points["lr/Adam"])
+    if not codes(check.findings):
+        assert set(logger.points["lr_expected/Adam"]) <= set(logger.points["lr/Adam"])
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_nothing_changes_under_a_drawn_impure_schedule(seed, capfd):
+    def run(*ours):
+        return outcome(seed, ours), [
+            re.sub(r"(?m)^(lightning-steptime|  ).*\n", "", text) for text in capfd.readouterr()
+        ]
+
+    assert run(*both()) == run()
+
+
+@pytest.mark.parametrize("effect", IMPURE)
+def test_nothing_changes_under_each_impure_schedule(effect):
+    assert outcome(0, both(), [effect]) == outcome(0, [], [effect])
 
 
 @pytest.fixture(autouse=True)

@@ -1,28 +1,36 @@
 """The callback: it adapts Lightning's hooks to a ``CheckedFit``, announces findings, and stops the ranks together."""
 
 import pickle
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lightning_steptime.faults import Guard, LRScheduleError, in_one_line, warn
+from lightning_steptime.faults import Guard, LRScheduleError, in_one_line, say, warn
 from lightning_steptime.findings import Finding, check_codes
-from lightning_steptime.record.buckets import LR_EXPECTED
-from lightning_steptime.schedule.fit import PART, CheckedFit
-from lightning_steptime.schedule.ranks import EVERY_N_STEPS, Ranks
+from lightning_steptime.schedule.live.fit import PART, CheckedFit
+from lightning_steptime.schedule.live.ranks import EVERY_N_STEPS, Ranks
 from lightning_steptime.trainer import loop, mailbox, shape
 from lightning_steptime.trainer.handoff import Handoff
-from lightning_steptime.trainer.namespaces import Callback, LightningModule, Trainer
+from lightning_steptime.trainer.namespaces import Callback, LightningModule, Trainer, state_without
+
+_OF_ONE_FIT = ("_guard", "_handoff", "_fit", "_ranks", "_started", "_stop")
 
 
 class LRScheduleCheck(Callback):
     """Recomputes the LR schedule for the run as it really is, and says where it is wrong.
+
+    What can be predicted is said before the first update, and the rest as it happens::
+
+        check = LRScheduleCheck(on_error="raise")
+        Trainer(callbacks=[check]).fit(model, loader)
+        check.findings
 
     Args:
         expect: The intended schedule of the first optimizer's first group, from update index (from 0) to LR.
         on_error: ``"warn"``, or ``"raise"`` to stop every rank with ``LRScheduleError`` at a warning or an error.
         ignore: Codes of findings to leave out.
     """
+
+    _is_preflight = False
 
     def __init__(
         self, *, expect: Callable[[int], float] | None = None, on_error: str = "warn", ignore: Sequence[str] = ()
@@ -32,6 +40,9 @@ class LRScheduleCheck(Callback):
         if on_error not in ("warn", "raise"):
             raise ValueError(f"LRScheduleCheck(on_error={on_error!r}) is not valid. Allowed: 'warn' or 'raise'.")
         self._expect, self._on_error, self._ignore = expect, on_error, check_codes(ignore)
+        self._forget_results()
+
+    def _forget_results(self) -> None:
         self._guard = Guard()
         self._handoff = Handoff()
         self._fit: CheckedFit | None = None
@@ -44,7 +55,7 @@ class LRScheduleCheck(Callback):
     def findings(self) -> list[Finding]:
         """What the running or the last fit has shown, each problem once."""
         if self._fit:
-            return list(self._fit.findings.values())
+            return self._fit.log.findings
         if (sent := self._handoff.receive()) is not None:
             self._findings = [Finding(**finding) for finding in sent]
         return list(self._findings)
@@ -53,7 +64,7 @@ class LRScheduleCheck(Callback):
         """For StepTimeCallback's record."""
         if self._fit is None or self._fit.updated_at != step:
             return {}
-        return self._guard.run(PART, self._fit.lrs, "expected", LR_EXPECTED) or {}
+        return self._guard.run(PART, self._fit.expected_lrs) or {}
 
     def _log_every(self, steps: int) -> None:
         """StepTimeCallback's interval, so that live and expected LRs share their points."""
@@ -65,7 +76,9 @@ class LRScheduleCheck(Callback):
             self._end()
             self._handoff.begin(trainer)
             self._guard, self._findings, self._started, self._stop = Guard(), [], False, None
-            self._fit = self._guard.run(PART, CheckedFit, trainer, self._expect, self._ignore, self._guard)
+            self._fit = self._guard.run(
+                PART, CheckedFit, trainer, self._expect, self._ignore, self._guard, self._is_preflight
+            )
             if self._fit:
                 self._guard.run(PART, self._fit.begin, self)
             box = self._guard.run(mailbox.PART, mailbox.Mailbox.open, trainer, "lr")
@@ -85,7 +98,7 @@ class LRScheduleCheck(Callback):
             if not self._started:
                 self._start(fit)
             self._guard.run(PART, fit.before_batch)
-            if fit.unannounced:
+            if fit.log.unannounced:
                 self._announce(fit)
 
     def on_train_batch_end(
@@ -93,12 +106,12 @@ class LRScheduleCheck(Callback):
     ) -> None:
         if fit := self._fit:
             self._guard.run(PART, fit.after_batch)
-            if fit.unannounced:
+            if fit.log.unannounced:
                 self._announce(fit)
             if self._ranks and shape.closes_step(trainer) and (loop.logging_step(trainer) + 1) % EVERY_N_STEPS == 0:
                 self._compare_ranks(fit, self._ranks)
                 if self._on_error == "raise":
-                    self._raise(self._guard.run(mailbox.PART, self._ranks.stop_message, loop.logging_step(trainer)))
+                    self._raise(self._guard.run(mailbox.PART, self._ranks.pass_check))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if fit := self._fit:
@@ -124,7 +137,7 @@ class LRScheduleCheck(Callback):
 
     def _compare_ranks(self, fit: CheckedFit, ranks: Ranks, final: bool = False) -> None:
         def compare() -> None:
-            if finding := ranks.compare(loop.logging_step(fit.trainer) - final, fit.lrs("live"), final):
+            if finding := ranks.compare(loop.logging_step(fit.trainer) - final, fit.live_lrs(), final):
                 fit.add(finding)
 
         self._guard.run(mailbox.PART, compare)
@@ -133,15 +146,16 @@ class LRScheduleCheck(Callback):
     def _settle(self, fit: CheckedFit, moment: str) -> None:
         self._announce(fit)
         if self._ranks and self._on_error == "raise":
-            self._raise(self._guard.run(mailbox.PART, self._ranks.agree, moment) or self._stop)
+            agreed = self._guard.run(mailbox.PART, self._ranks.agree, moment)
+            self._raise(self._stop if mailbox.PART in self._guard.failed else agreed)
 
     def _announce(self, fit: CheckedFit) -> None:
-        findings, fit.unannounced = fit.unannounced, []
+        findings, fit.log.unannounced = fit.log.unannounced, []
         if findings:  # now, since no hook of ours runs in a spawned process that crashes
             self._guard.run("the findings' return to the launcher", self._send, fit)
         for finding in findings if fit.trainer.is_global_zero else ():
             if not finding.serious:
-                print(f"lightning-steptime: {finding}", file=sys.stderr)
+                say(str(finding))
             elif self._on_error == "warn":
                 warn(in_one_line(finding))
         serious = "\n".join(in_one_line(finding) for finding in findings if finding.serious)
@@ -150,7 +164,7 @@ class LRScheduleCheck(Callback):
             if self._ranks is None:
                 self._raise(serious)
             else:
-                self._guard.run(mailbox.PART, self._ranks.ask_to_stop, loop.logging_step(fit.trainer), serious)
+                self._guard.run(mailbox.PART, self._ranks.ask_to_stop, serious)
 
     def _raise(self, message: str | None) -> None:
         if message:
@@ -166,10 +180,18 @@ class LRScheduleCheck(Callback):
             self._guard.run("the end of the LR check", fit.patches.close)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**vars(self), "_fit": None, "_ranks": None}
+        """Options and results as plain data, since ``save_hyperparameters`` puts callbacks into checkpoints."""
+        expect = self._expect
         if self._fit:  # the whole Trainer may be on its way to a loader worker, which a lambda must not prevent
             try:
-                pickle.dumps(self._expect)
+                pickle.dumps(expect)
             except Exception:  # noqa: BLE001
-                state["_expect"] = None
-        return state
+                expect = None
+        plain = {"_expect": expect, "_findings": [vars(finding) for finding in self.findings]}
+        return state_without(self, _OF_ONE_FIT) | plain | self._handoff.state()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._forget_results()
+        self.__dict__.update({name: value for name, value in state.items() if name not in _OF_ONE_FIT})
+        self._handoff.restore(state)
+        self._findings = [Finding(**found) if isinstance(found, dict) else found for found in state["_findings"]]

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import asdict
 from typing import Any
 
 from lightning_steptime.faults import Guard, sigterm_deferred, warn
@@ -12,7 +13,9 @@ from lightning_steptime.report.model import Report
 from lightning_steptime.timing.fit import TimedFit
 from lightning_steptime.timing.options import Options
 from lightning_steptime.trainer.handoff import Handoff
-from lightning_steptime.trainer.namespaces import Callback, LightningModule, Trainer
+from lightning_steptime.trainer.namespaces import Callback, LightningModule, Trainer, state_without
+
+_OF_ONE_FIT = ("_guard", "_handoff", "_fit", "_fit_is_ending", "_leader")
 
 
 class StepTimeCallback(Callback):
@@ -42,6 +45,9 @@ class StepTimeCallback(Callback):
         charts: bool = True,
     ) -> None:
         self._options = Options(log_every_n_steps, sync, dirpath, summary, check_codes(ignore), progress_bar, charts)
+        self._forget_results()
+
+    def _forget_results(self) -> None:
         self._guard = Guard()
         self._handoff = Handoff()
         self._fit: TimedFit | None = None
@@ -128,4 +134,15 @@ class StepTimeCallback(Callback):
             self._guard.run("the summary", fit.outputs.present, self._report)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_fit": None}
+        """Options and results as plain data, since ``save_hyperparameters`` puts callbacks into checkpoints."""
+        report = self._report if self._fit else self.report()
+        plain = {"_options": vars(self._options), "_report": report.to_dict()}
+        return state_without(self, _OF_ONE_FIT) | plain | self._handoff.state()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._forget_results()
+        self.__dict__.update({name: value for name, value in state.items() if name not in _OF_ONE_FIT})
+        self._handoff.restore(state)
+        # The first release pickled the objects themselves.
+        options, report = (v if isinstance(v, dict) else asdict(v) for v in (state["_options"], state["_report"]))
+        self._options, self._report = Options(**options), Report.from_dict(report)

@@ -6,6 +6,7 @@ import secrets
 import tempfile
 import weakref
 from contextlib import suppress
+from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +44,13 @@ class Handoff:
         _discard(self._name, os.getpid())
         return result
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Handoff":
-        return Handoff()
+    def state(self) -> dict[str, str]:
+        """For the owner's pickle. Only a copy on its way to a spawned process is to share the file."""
+        return {"_handoff": self._name} if get_spawning_popen() else {}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if isinstance(name := state.get("_handoff"), str):
+            self._name = name
 
 
 def _path(name: str) -> Path:

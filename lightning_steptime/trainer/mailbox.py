@@ -43,9 +43,13 @@ class Mailbox:
     def post(self, key: str, message: Any) -> None:
         self._store.set(self._prefix + key, json.dumps(message))
 
-    def post_first(self, key: str, message: Any) -> None:
-        """Posts unless any rank already has."""
-        self._store.compare_set(self._prefix + key, "", json.dumps(message))
+    def update(self, key: str, change: Callable[[Any], Any]) -> Any:
+        """Replaces the message (at first None) by ``change`` of it, atomically, and gives the new one."""
+        key = self._prefix + key
+        current = self._store.compare_set(key, "", "null").decode()
+        while (wanted := json.dumps(change(json.loads(current)))) != current:
+            current = self._store.compare_set(key, current, wanted).decode()
+        return json.loads(current)
 
     def read(self, key: str) -> Any:
         key = self._prefix + key

@@ -47,6 +47,11 @@ class Callback(_Base):  # type: ignore[misc]
     """A callback for either Trainer."""
 
 
+def state_without(callback: Callback, names: tuple[str, ...]) -> dict[str, Any]:
+    """Also without the logging methods that Lightning attaches, which would drag the whole model into a pickle."""
+    return {name: value for name, value in vars(callback).items() if name not in (*names, "log", "log_dict")}
+
+
 def is_a(thing: object, *class_names: str) -> bool:
     """``isinstance`` for Lightning's classes, in whichever package and version."""
     return any(cls.__name__ in class_names and _is_lightnings(cls) for cls in type(thing).__mro__)

@@ -22,6 +22,12 @@ def passed_through(function: Function) -> Function:
     return torch.compiler.disable(function, recursive=False)  # type: ignore[no-any-return]
 
 
+def wrap_for_good(owner: object, name: str, make_wrapper: Callable[[Function], Function]) -> None:
+    """For a process that will not train. It is a plain function that keeps the signature, which LightningCLI reads."""
+    original = getattr(owner, name)
+    setattr(owner, name, functools.wraps(original)(make_wrapper(original)))
+
+
 class _Wrap(functools.partial[Any]):
     __wrapped__: Function
     owner: object

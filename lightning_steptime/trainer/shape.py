@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sized
+from pathlib import PurePath
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -36,6 +37,8 @@ def run_shape(trainer: Trainer, batch: int, batches_seen: int | None) -> dict[st
         "may_stop_early": bool(_callback(trainer, "EarlyStopping") or (timer and timer.time_remaining() is not None)),
         "length_is_a_limit": not batches_seen and length is not None and not all(map(_has_len, loaders)),
         "swa_epoch": swa.swa_start if swa else None,
+        "updates_on_short_window": not trainer.strategy.handles_gradient_accumulation,
+        "is_manual": not trainer.lightning_module.automatic_optimization,
     }
 
 
@@ -76,8 +79,16 @@ def closes_step(trainer: Trainer) -> bool:
     return not trainer.fit_loop.epoch_loop._should_accumulate()
 
 
+def end_epoch_after_this_batch(trainer: Trainer) -> None:
+    """With its validation. Call it as the batch starts."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    progress.is_last_batch, trainer.val_check_batch = True, progress.current.ready
+
+
 def is_resumed(trainer: Trainer) -> bool:
-    return trainer.ckpt_path is not None
+    """The Tuner's callbacks also leave the path of the checkpoint with which they undo their trial steps."""
+    name = PurePath(str(trainer.ckpt_path)).name
+    return trainer.ckpt_path is not None and not name.startswith((".lr_find_", ".scale_batch_size_"))
 
 
 def has_lr_finder(trainer: Trainer) -> bool:
@@ -87,6 +98,16 @@ def has_lr_finder(trainer: Trainer) -> bool:
 def warms_up_by_hand(trainer: Trainer) -> bool:
     """Lightning's own recipes for setting the LR beside a scheduler."""
     return is_users(trainer.lightning_module.optimizer_step) or _callback(trainer, "BaseFinetuning") is not None
+
+
+def monitors_of(trainer: Trainer, class_name: str, metric: str | None) -> list[Any]:
+    """The EarlyStopping or ModelCheckpoint callbacks that follow this metric."""
+    return [c for c in trainer.callbacks if is_a(c, class_name) and metric and c.monitor == metric]
+
+
+def name_of_logged(trainer: Trainer, value: object) -> str | None:
+    """Reading ``trainer.callback_metrics`` would compute and sync what is pending."""
+    return next((name for name, logged in trainer._logger_connector._callback_metrics.items() if logged is value), None)
 
 
 def _callback(trainer: Trainer, class_name: str) -> Any:

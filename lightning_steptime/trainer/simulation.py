@@ -1,20 +1,23 @@
 """Makes every Trainer that a script builds rank 0 of a simulated world, on one CPU, that leaves nothing behind."""
 
-import functools
+import copy
+import json
 import os
 import sys
 from collections.abc import Callable
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 from unittest.mock import MagicMock
 
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
 from lightning_steptime.faults import InputError
 from lightning_steptime.trainer.namespaces import PACKAGES, is_a
-from lightning_steptime.trainer.patches import Function
+from lightning_steptime.trainer.patches import Function, wrap_for_good
 
 _TRACKERS = ("WandbLogger", "MLFlowLogger", "CometLogger", "NeptuneLogger", "LitLogger")
 _LOCAL_LOGGERS = ("TensorBoardLogger", "CSVLogger")
@@ -34,19 +37,23 @@ class Simulation:
         os.environ.update(WANDB_MODE="disabled", COMET_MODE="offline")
         if self._devices:  # for scripts that work out the world for themselves
             os.environ.update(_RANK_ZERO, WORLD_SIZE=str(self._world_size), LOCAL_WORLD_SIZE=str(self._devices))
-        _wrap(torch.cuda, "device_count", self._device_count)
-        _wrap(dist, "init_process_group", lambda _: lambda *args, **kwargs: self._join(self._world_size))
-        _wrap(dist, "all_reduce", _all_reduce)
-        _wrap(
+        wrap_for_good(torch.cuda, "device_count", self._device_count)
+        wrap_for_good(dist, "init_process_group", lambda _: lambda *args, **kwargs: self._join(self._world_size))
+        wrap_for_good(DataLoader, "_get_iterator", _without_workers)
+        wrap_for_good(dist, "all_reduce", _all_reduce)
+        wrap_for_good(
             dist,
             "all_gather_object",
             lambda _: lambda into, own, group=None: into.__setitem__(slice(None), [own] * len(into)),
         )
         for package in PACKAGES:
-            _wrap(package.Trainer, "__init__", self._trainer_in(package))
-            _wrap(package.Trainer, "fit", self._fit)
-            _wrap(package.Trainer, "save_checkpoint", lambda _: lambda *args, **kwargs: None)
+            wrap_for_good(package.Trainer, "__init__", self._trainer_in(package))
+            wrap_for_good(package.Trainer, "fit", self._fit)
+            wrap_for_good(package.Trainer, "save_checkpoint", lambda _: lambda *args, **kwargs: None)
             self._quieten_loggers(package)
+            strategies = import_module(f"{package.__name__}.strategies")
+            for name in ("FSDPStrategy", "DeepSpeedStrategy"):  # they would ask for a GPU, or for deepspeed
+                wrap_for_good(getattr(strategies, name), "__init__", _keep_config_only)
 
     def _device_count(self, real: Function) -> Function:
         def count() -> int:
@@ -85,11 +92,13 @@ class Simulation:
     def _rewrite(self, package: ModuleType, options: dict[str, Any]) -> dict[str, Any]:
         strategy = options.get("strategy", "auto")
         name = strategy if isinstance(strategy, str) else type(strategy).__name__
-        if not (
-            name.lower().startswith("ddp") and (isinstance(strategy, str) or name == "DDPStrategy")
-        ) and name not in ("auto", "single_device", "SingleDeviceStrategy"):
+        is_deepspeed = name.startswith("deepspeed") or is_a(strategy, "DeepSpeedStrategy")
+        is_parallel = (
+            is_deepspeed or name.startswith(("ddp", "fsdp")) or name == "DDPStrategy" or is_a(strategy, "FSDPStrategy")
+        )
+        if not is_parallel and name not in ("auto", "single_device", "SingleDeviceStrategy"):
             raise InputError(
-                f"The strategy {name} cannot be simulated; only DDP can. Use LRScheduleCheck in the run itself."
+                f"The strategy {name} cannot be simulated; DDP, FSDP and DeepSpeed can. Use LRScheduleCheck in the run."
             )
         devices, nodes = self._devices or _count_devices(options), self._num_nodes or options.get("num_nodes", 1)
         if self._counted is not None and max(self._counted, 1) != devices:
@@ -105,12 +114,12 @@ class Simulation:
                 logger if type(logger).__name__ in _LOCAL_LOGGERS else _inert_logger(package, self._scratch)
                 for logger in (loggers if isinstance(loggers, list | tuple) else [loggers])
             ]
-        is_distributed = devices * nodes > 1 or name.lower().startswith("ddp")
+        is_distributed = devices * nodes > 1 or is_parallel
         return options | {
             "accelerator": "cpu",
             "devices": devices,
             "num_nodes": nodes,
-            "strategy": self._strategy(package) if is_distributed else "auto",
+            "strategy": self._strategy(package, is_deepspeed, strategy) if is_distributed else "auto",
             "plugins": [*plugins, import_module(f"{package.__name__}.plugins.environments").LightningEnvironment()],
             "precision": "32-true"
             if "engine" in str(options.get("precision"))
@@ -123,11 +132,14 @@ class Simulation:
             "num_sanity_val_steps": 0,
         }
 
-    def _strategy(self, package: ModuleType) -> Any:
+    def _strategy(self, package: ModuleType, is_deepspeed: bool, replaced: object) -> Any:
         join = self._join
 
         class Simulated(import_module(f"{package.__name__}.strategies").DDPStrategy):  # type: ignore[misc]
             """Shards the data as DDP does, but launches nothing and wraps nothing."""
+
+            handles_gradient_accumulation = is_deepspeed
+            config = getattr(replaced, "config", None)
 
             def _configure_launcher(self) -> None:
                 self._launcher = None
@@ -156,16 +168,31 @@ class Simulation:
 
         loggers = import_module(f"{package.__name__}.loggers")
         for name in _LOCAL_LOGGERS:
-            _wrap(getattr(loggers, name), "__init__", into_scratch)
+            wrap_for_good(getattr(loggers, name), "__init__", into_scratch)
         for name in _TRACKERS:
             if hasattr(loggers, name):
                 getattr(loggers, name).__new__ = staticmethod(lambda *_, **__: _inert_logger(package, self._scratch))
 
 
-def _wrap(owner: object, name: str, make_wrapper: Callable[[Function], Function]) -> None:
-    """With a plain function that keeps the signature, which LightningCLI reads."""
-    original = getattr(owner, name)
-    setattr(owner, name, functools.wraps(original)(make_wrapper(original)))
+def _keep_config_only(init: Function) -> Function:
+    def keeping(strategy: Any, *args: Any, config: Any = None, **kwargs: Any) -> None:
+        is_path = isinstance(config, str | os.PathLike)
+        strategy.config = json.loads(Path(config).read_bytes()) if is_path else config or {}
+
+    return keeping
+
+
+def has_deepspeed_scheduler(trainer: Any) -> bool:
+    return "scheduler" in (getattr(trainer.strategy, "config", None) or ())
+
+
+def _without_workers(get_iterator: Function) -> Function:
+    def in_this_process(loader: Any) -> Any:
+        alone = copy.copy(loader)
+        vars(alone).update(num_workers=0, timeout=0, pin_memory=False)
+        return get_iterator(alone)
+
+    return in_this_process
 
 
 def _all_reduce(all_reduce: Function) -> Function:

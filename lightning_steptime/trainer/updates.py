@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from lightning_steptime.trainer import shape
 from lightning_steptime.trainer.namespaces import Trainer, is_users
 from lightning_steptime.trainer.patches import Function, Patches, passed_through, untraced
 
@@ -26,6 +27,8 @@ def watch_updates(trainer: Trainer, patches: Patches, on_update: Callable[[Any],
 
     module = trainer.lightning_module
     may_step_raw = not module.automatic_optimization or is_users(module.optimizer_step)
+    # DeepSpeed is called for each batch, and updates only at the end of an accumulation window.
+    accumulates_itself = module.automatic_optimization and trainer.strategy.handles_gradient_accumulation
     reported = report if may_step_raw else on_update
 
     def watching(optimizer_step: Function) -> Function:
@@ -36,7 +39,8 @@ def watch_updates(trainer: Trainer, patches: Patches, on_update: Callable[[Any],
                 result = optimizer_step(optimizer, *args, **kwargs)
             finally:
                 through_strategy = False
-            reported(optimizer)
+            if not accumulates_itself or shape.closes_step(trainer):
+                reported(optimizer)
             return result
 
         return passed_through(watched) if may_step_raw else watched

@@ -1,6 +1,7 @@
 """Runs the named scenarios on two gloo ranks, and saves what each process saw as JSON."""
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -13,6 +14,8 @@ from lightning_steptime.timing.points import Points
 from lightning_steptime.timing.recorder import Recorder
 
 from harness import Model, Recording, lightning, loader, make_trainer, pl
+from impure import outcome
+from safety import both
 from schedules import linear
 
 SLOW_S = 0.05
@@ -167,7 +170,19 @@ def run(name, strategy, world):
     Path(f"{name}.{trainer.global_rank}.json").write_text(json.dumps(seen))
 
 
+def run_impure(strategy, world):
+    """Under ddp_fork and ddp_spawn the weights are in shared memory, and under ddp the ranks' sockets are open."""
+    same = [
+        outcome(seed, both(), strategy=strategy, **world) == outcome(seed, [], strategy=strategy, **world)
+        for seed in range(6 if strategy == "ddp" else 1)
+    ]
+    Path(f"impure.{os.environ.get('LOCAL_RANK', 0)}.json").write_text(json.dumps(same))
+
+
 if __name__ == "__main__":
     strategy, nodes, *names = sys.argv[1:]
     for name in names:
+        if name == "impure":
+            run_impure(strategy, {"devices": 2})
+            continue
         run(name, strategy, {"num_nodes": int(nodes), "devices": 2 // int(nodes)})

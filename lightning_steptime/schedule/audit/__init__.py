@@ -1,0 +1,1 @@
+"""``audit-lr``: a logged LR curve against the intended one."""

@@ -1,0 +1,106 @@
+"""Finds the LR series in a log: TensorBoard events, or a CSV file."""
+
+import re
+import struct
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lightning_steptime.faults import InputError
+from lightning_steptime.schedule.audit.tables import LoggedSeries, read_csv
+
+MAX_BYTES = 2 * 10**9
+
+_LR = re.compile(r"(?<![a-z])(lrs?|learning[ _-]?rate)(?![a-z])", re.IGNORECASE)
+_NOT_LR = re.compile(r"lr_expected|momentum|weight_decay|__(min|max)$|^steptime/", re.IGNORECASE)
+_MAX_SCALAR_EVENT_BYTES = 1 << 20
+
+
+def read_lrs(location: str, tag: str | None) -> LoggedSeries:
+    def wanted(name: str) -> bool:
+        if tag is not None:
+            return tag.casefold() in (name.casefold(), name.partition(" - ")[2].casefold())  # W&B prefixes the run
+        return bool(_LR.search(name)) and not _NOT_LR.search(name)
+
+    try:
+        files = _files(Path(location))
+        size = sum(file.stat().st_size for file in files)
+        if size > MAX_BYTES:
+            raise InputError(f"{location} has {size / 1e9:.1f} GB, and the limit is {MAX_BYTES / 1e9:.0f} GB.")
+        found = _read_events(files, wanted) if "tfevents" in files[0].name else read_csv(files[0], wanted)
+    except OSError as error:
+        raise InputError(f"{location} cannot be read: {error.strerror}.") from error
+    candidates = [series for series in found if series.points]
+    if len(candidates) > 1 and any(series.points != candidates[0].points for series in candidates):
+        raise InputError(f"{location} has several LR series. Choose one with --tag: {_listed(candidates)}.")
+    if not candidates:
+        what = "LR series" if tag is None else f"values for {tag!r}"
+        raise InputError(f"{location} has no {what}." + (f" Choose one with --tag: {_listed(found)}." if found else ""))
+    return candidates[0]
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    if path.is_file():
+        return [path]
+    runs: dict[Path, list[Path]] = defaultdict(list)
+    for pattern in ("*tfevents*", "metrics.csv", "*.csv"):
+        found = sorted(file for file in path.rglob(pattern) if file.is_file() and file.parent.name != "steptime-charts")
+        for file in found if not runs else ():
+            runs[file.parent if "tfevents" in pattern else file].append(file)
+    if not runs:
+        raise InputError(f"{path} holds no TensorBoard events and no CSV file.")
+    if path not in runs and len(runs) > 1:
+        raise InputError(f"{path} holds {len(runs)} runs. Name one: {', '.join(map(str, list(runs)[:8]))}.")
+    return runs.get(path) or next(iter(runs.values()))
+
+
+def _read_events(files: list[Path], wanted: Any) -> list[LoggedSeries]:
+    from tensorboard.util.tensor_util import make_ndarray
+
+    found: dict[str, LoggedSeries] = {}
+    chosen: set[str] = set()
+    flaws: list[str] = []
+    for file in files:  # by name, which is by time: after a restart the later value of a step counts
+        for event in _events(file, flaws):
+            for value in event.summary.value:
+                is_scalar = value.HasField("simple_value")
+                if not is_scalar and not (value.tensor.dtype in (1, 2) and not value.tensor.tensor_shape.dim):
+                    continue
+                if value.tag not in found:
+                    found[value.tag] = LoggedSeries(value.tag, remarks=flaws)
+                    chosen.update([value.tag] * wanted(value.tag))
+                if value.tag in chosen:
+                    found[value.tag].points[event.step] = (
+                        value.simple_value if is_scalar else float(make_ndarray(value.tensor))
+                    )
+    if not found:
+        raise InputError(f"{files[0]} holds no scalars{', or is no TensorBoard event file' if flaws else ''}.")
+    return list(found.values())
+
+
+def _events(file: Path, flaws: list[str]) -> Iterator[Any]:
+    """TensorBoard's own loader does not tell a cut-off file from a whole one, and checksums at Python's speed."""
+    from google.protobuf.message import DecodeError
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    size = file.stat().st_size
+    with file.open("rb") as stream:
+        while header := stream.read(12):  # a length and its checksum; then the event and its checksum
+            length = struct.unpack("<Q", header[:8])[0] if len(header) == 12 else 0
+            try:
+                if not 0 < length <= size - stream.tell() - 4:
+                    raise DecodeError
+                if length > _MAX_SCALAR_EVENT_BYTES:
+                    stream.seek(length + 4, 1)
+                else:
+                    yield Event.FromString(stream.read(length + 4)[:-4])
+            except DecodeError:
+                flaws.append(f"{file.name} is truncated or damaged; it was read as far as it goes")
+                return
+
+
+def _listed(found: list[LoggedSeries]) -> str:
+    return ", ".join(series.name for series in found[:12]) + (f" and {len(found) - 12} more" if len(found) > 12 else "")

@@ -1,0 +1,125 @@
+"""Holds a logged LR curve against the intended schedule."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from lightning_steptime.faults import InputError
+from lightning_steptime.findings import Finding
+from lightning_steptime.schedule.audit.intended import Schedule
+from lightning_steptime.schedule.audit.tables import LoggedSeries
+from lightning_steptime.schedule.plan import causes
+from lightning_steptime.schedule.plan.speed import LRPoints, describe_speed
+
+_MAX_POINTS_FOR_A_SPEED = 100_000
+
+
+def points_of(series: LoggedSeries) -> LRPoints:
+    steps = np.array(sorted(step for step, lr in series.points.items() if math.isfinite(lr)), dtype=float)
+    if not len(steps):
+        raise InputError(f"{series.name} has no finite values.")
+    lrs = np.array([series.points[int(step)] for step in steps])
+    # Few decimals may be rounding, or just a round number; only a small part of the LR is put down to rounding.
+    return LRPoints(
+        steps, lrs, 0.6 * 10.0 ** (1 - series.digits), min(series.last_place / 2, 0.03 * float(np.abs(lrs).max()))
+    )
+
+
+def audit(series: LoggedSeries, schedule: Schedule, world_size: int | None) -> list[Finding]:
+    points = points_of(series)
+    variants = [schedule, replace(schedule, holds_floor=True)] if schedule.name == "cosine" else [schedule]
+    findings = [_not_checked(f"{remark}.", "") for remark in series.remarks]
+    if any(points.shift_to(variant) is not None for variant in variants):
+        return _undecided(points, schedule) + _outlived(points, schedule) + findings
+    return [_mismatch(series, points, variants, world_size), *findings]
+
+
+def _undecided(points: LRPoints, schedule: Schedule) -> list[Finding]:
+    """The points lie on the curve. That says little if they would also lie on one of half or twice the length."""
+    warmup, total = schedule.warmup_steps, schedule.total_steps
+    if schedule.name == "constant":
+        rivals = [replace(schedule, warmup_steps=warmup // 2)] if warmup and warmup > 2 else []
+    else:
+        rivals = [replace(schedule, total_steps=2 * total)]
+    if len(points.lrs) > 1 and all(points.shift_to(rival) is None for rival in rivals):
+        return []
+    part = "warm-up" if schedule.name == "constant" else "length"
+    return [
+        _not_checked(
+            f"The log cannot decide the question: with {points}, it fits a schedule of another {part} as well.",
+            "Audit a log with points from the warm-up and from the decay.",
+        )
+    ]
+
+
+def _outlived(points: LRPoints, schedule: Schedule) -> list[Finding]:
+    if schedule.name == "constant" or points.updates[-1] <= 1.1 * schedule.total_steps:
+        return []
+    message = f"It is the intended curve, but the log goes on to step {points.updates[-1]:,.0f}, well past its end."
+    return [Finding("lr-ends-early", "note", message, "Make the schedule as long as the run.", {"causes": []})]
+
+
+def _mismatch(series: LoggedSeries, points: LRPoints, variants: list[Schedule], world_size: int | None) -> Finding:
+    update, lr, expected = points.first_difference(variants[0])
+    message = f"At step {update:,} {series.name} is {lr:.4g}, where the intended schedule has {expected:.4g}."
+    evidence = {"causes": [], "update": update, "lr": lr, "expected": expected}
+    fix = "Compare the scheduler's kind, base LR, warm-up and length with the intended ones."
+    every = len(points.lrs) // _MAX_POINTS_FOR_A_SPEED + 1
+    thinned = replace(points, updates=points.updates[::every], lrs=points.lrs[::every])
+    speed = next(filter(None, (thinned.speed_of(variant, [world_size or 1]) for variant in variants)), None)
+    scale = points.scale_of(variants[0])
+    if speed and abs(speed - 1) < 0.02 and not scale:
+        message += " Over the whole log it stays within a step or 2% of the length of the intended curve."
+        return Finding("lr-mismatch", "note", message, "", {**evidence, "speed": speed})
+    length = None if speed or scale else next(filter(None, (_length_of(thinned, each) for each in variants)), None)
+    if speed and abs(speed - 1) >= 0.02:
+        message += f" It is the intended curve, run {describe_speed(speed)}."
+        evidence["speed"] = speed
+    elif length:
+        message += f" It has the intended warm-up, and a length of about {length:,} steps."
+        evidence["total_steps"], speed = length, variants[0].total_steps / length
+    if speed and (cause := _cause(points, speed, world_size)):
+        evidence["causes"], fix = [cause[0]], cause[2]
+        message += f" {cause[1]}"
+    if speed and series.counts_rows:
+        message += " W&B's Step counts logging calls; export against trainer/global_step to be sure."
+    if scale:
+        message += f" {'These points also fit' if speed else 'It is'} the intended shape at {scale:.3g} times the LR."
+        evidence["scale"] = scale
+    elif not speed:
+        message += " It is not the intended curve at any speed."
+    return Finding("lr-mismatch", "warning", message, fix, evidence)
+
+
+def _length_of(points: LRPoints, schedule: Schedule) -> int | None:
+    """A warm-up of a fixed number of steps stays right when the total is wrong."""
+    warmup = schedule.warmup_steps or 0
+    decaying = points.updates > warmup
+    if not warmup or schedule.name == "constant" or not decaying.any():
+        return None
+    decay = replace(points, updates=points.updates[decaying] - warmup, lrs=points.lrs[decaying])
+    warming = replace(points, updates=points.updates[~decaying], lrs=points.lrs[~decaying])
+    speed = decay.speed_of(lambda updates: schedule(updates + warmup))
+    if not speed or (len(warming.lrs) and warming.shift_to(schedule) is None):
+        return None
+    return round(warmup + (schedule.total_steps - warmup) / speed)
+
+
+def _cause(points: LRPoints, speed: float, world_size: int | None) -> tuple[str, str, str] | None:
+    """Its name, its sentence and its fix."""
+    ratio = max(speed, 1 / speed)
+    if speed < 1 and np.mean(np.diff(points.lrs) == 0) > 0.5 and points.relative_error < 1e-4:
+        return "interval", "It moves in stairs, as when it is stepped once an epoch.", 'Set "interval": "step".'
+    ranks = world_size or round(ratio)
+    is_usual = world_size is not None or ranks <= 8 or not ranks & (ranks - 1)
+    if ranks < 2 or not is_usual or not math.isclose(ratio, ranks, rel_tol=0.01):
+        return None
+    sentence = "That is the world size."
+    if world_size is None:
+        sentence = f"A world size of {ranks} would explain it, as would that much gradient accumulation."
+    return "world_size", sentence, causes.fix_for("world_size", too_long=speed < 1)
+
+
+def _not_checked(message: str, fix: str) -> Finding:
+    return Finding("lr-not-checked", "note", message, fix, {"causes": []})

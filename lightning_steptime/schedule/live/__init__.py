@@ -1,0 +1,1 @@
+"""What only the running fit shows of its LRs."""

@@ -1,0 +1,96 @@
+"""Holds an optimizer's real LRs against what its schedulers should give, and says why they differ."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from lightning_steptime.findings import Finding
+from lightning_steptime.schedule.predict.notices import detached, not_checked
+from lightning_steptime.schedule.predict.tables import LRTable, next_steps
+from lightning_steptime.schedule.replay.replayer import Replayer
+from lightning_steptime.schedule.replay.schedulers import (
+    LRs,
+    drives,
+    has_torchs_step,
+    is_timm,
+    last_lrs,
+    position_of,
+    state_of,
+    with_inner,
+)
+
+_TIMM_OFFSETS = (0, -1, 1)  # users pass timm the index just finished, or the next one
+
+
+class AgainstReplay:
+    """Looks the LRs up in a replayed table, and has the next one made when the run reaches its end."""
+
+    def __init__(self, scheduler: Any, table: LRTable, replayer: Replayer) -> None:
+        self._scheduler, self._table, self._replayer = scheduler, table, replayer
+        self._is_timm, self._offset = is_timm(scheduler), 0
+
+    def expected(self, position: int, live: LRs, tolerance: float) -> LRs:
+        """``live`` is empty if it was not read. Raises ``NotReplayable``."""
+        if not self._table.at(position + self._is_timm):
+            self._table = self._replayer.run([self._scheduler], partial(next_steps, position))
+        if self._is_timm and live:
+            offsets = (self._offset, *_TIMM_OFFSETS)
+            fitting = (by for by in offsets if agree(live, self._table.at(max(0, position + by)), tolerance))
+            self._offset = next(fitting, self._offset)
+        return self._table.at(max(0, position + self._offset))
+
+
+class AgainstLastLRs:
+    """Takes each scheduler's own word for the LRs that it set. That needs no replay."""
+
+    def __init__(self, schedulers: Sequence[Any]) -> None:
+        self._schedulers = schedulers
+        self._positions = list(map(position_of, schedulers))
+        self._moved: list[Any] = []
+
+    def expected(self, position: int, live: LRs, tolerance: float) -> LRs:
+        positions = list(map(position_of, self._schedulers))
+        if positions != self._positions:
+            pairs = zip(self._schedulers, positions, self._positions, strict=True)
+            self._moved, self._positions = [scheduler for scheduler, new, old in pairs if new != old], positions
+        given = [last_lrs(scheduler) for scheduler in self._moved] if live else []
+        return next((lrs for lrs in given if agree(live, lrs, tolerance)), given[-1] if given else ())
+
+
+def agree(live: LRs, expected: LRs, tolerance: float) -> bool:
+    pairs = zip(live, expected, strict=False)
+    return bool(expected) and all(math.isclose(a, b, rel_tol=tolerance, abs_tol=1e-15) for a, b in pairs)
+
+
+def explain(
+    scheduler: Any, optimizer: Any, live: LRs, expected: LRs, update: int, names: Sequence[str], by_lightning: bool
+) -> Finding:
+    name = type(scheduler).__name__
+    if not all(drives(inner, optimizer) for inner in with_inner([scheduler])):
+        return detached(name, live[0], is_inner=True)
+    group = max(range(min(len(live), len(expected))), key=lambda index: abs(live[index] - expected[index]))
+    used, given = live[group], expected[group]
+    fact = f"Update {update:,} of {names[group]} used LR {used:.4g}, where its scheduler gives {given:.4g}."
+    state = state_of(scheduler)
+    # A scheduler that was given an epoch, or reads the run, parts from its copy without anyone's interference.
+    is_plain = type(scheduler).__module__.startswith("torch.") and not {"lr_lambdas", "T_cur"} & state.keys()
+    is_predictable = is_plain and by_lightning and has_torchs_step(scheduler)
+    if not is_timm(scheduler) and last_lrs(scheduler) in (live, ()) and not is_predictable:
+        return not_checked(f"The live LR of {names[group]}", "its scheduler follows more than its step count")
+    fix = "Something besides the scheduler sets the LR. Remove it, or describe the whole schedule in `expect`."
+    return Finding("lr-mismatch", "warning", fact, fix, {"causes": [], "update": update, "lr": used, "expected": given})
+
+
+def timm_not_stepped(mismatch: Finding) -> Finding:
+    fix = "Call the scheduler's step(epoch) if it has t_in_epochs=True, and step_update(updates) if not."
+    return Finding("lr-not-stepped", "warning", f"{mismatch.message} The LR has not moved.", fix, mismatch.evidence)
+
+
+def was_reset(scheduler: Any, before: int, after: int, update: int) -> Finding:
+    message = (
+        f"{type(scheduler).__name__} was reset: before update {update:,} it went from step {before:,} back to step "
+        f"{after:,}, so that part of the schedule runs again."
+    )
+    fix = "Remove the code that reloads its state, sets its last_epoch or passes an index to its step()."
+    return Finding("lr-replaced", "warning", message, fix, {"causes": ["reset"], "update": update})

@@ -1,0 +1,160 @@
+"""The user's ``expect`` function, held against predicted and live LRs. It is the user's code, so it runs in a child."""
+
+import math
+import time
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from lightning_steptime.findings import Finding
+from lightning_steptime.record.digest import Floats
+from lightning_steptime.schedule.plan import causes
+from lightning_steptime.schedule.plan.counts import Cadence, Plan
+from lightning_steptime.schedule.plan.speed import LRPoints, describe_speed
+from lightning_steptime.schedule.predict.notices import not_checked
+from lightning_steptime.schedule.predict.tables import CHILD_TABLE_S, MAX_TABLE_STEPS
+from lightning_steptime.schedule.replay.child import NoIsolation, NotReplayable
+from lightning_steptime.schedule.replay.replayer import Replay, Replayer
+
+T = TypeVar("T")
+
+Expect = Callable[[int], float]
+Points = Sequence[tuple[int, float]]
+
+_TOLERANCE = 1e-4  # float32, and recursive formulas against closed ones
+_POINTS_FOR_A_SPEED = 24
+
+
+class ExpectCheck:
+    """Compares one LR with ``expect`` at each update."""
+
+    def __init__(self, expect: Expect, replayer: Replayer, report: Callable[[Finding], object]) -> None:
+        self._expect, self._replayer, self._report = expect, replayer, report
+        self._start, self._lrs = 0, array("d")
+        self._differing: list[tuple[int, float]] = []
+        self._is_off = self._has_parted = False
+        self._is_isolated = True
+        self._shift = 0
+        self.curve: Points = ()
+        """The expected LRs at the updates of the last prediction."""
+
+    def at(self, update: int) -> float | None:
+        if not 0 <= update - self._start < len(self._lrs) and not self._is_off:
+            try:
+                self._lrs = self._run(partial(_next_values, self._expect, update))
+                self._start = update
+            except NotReplayable as reason:
+                self._is_off, self._lrs = True, array("d")
+                self._report(not_checked("The LR against `expect`", str(reason)))
+        return self._lrs[update - self._start] if self._lrs else None
+
+    def compare_predicted(self, points: Points, plan: Plan) -> Finding | None:
+        if not points or self.at(points[0][0]) is None or not self._is_isolated:
+            return None
+        try:
+            self.curve, finding = self._run(partial(_mismatches, self._expect, points, plan, "will use"))
+        except NotReplayable:  # each update is still compared as it is made
+            return None
+        return finding
+
+    def compare_live(self, update: int, lr: float, plan: Plan) -> None:
+        expected = self.at(max(0, update + self._shift))
+        if expected is None or self._has_parted:
+            return
+        if self._differing or not math.isclose(lr, expected, rel_tol=_TOLERANCE, abs_tol=1e-12):
+            self._differing.append((update, lr))
+            if len(self._differing) >= _POINTS_FOR_A_SPEED:
+                self.conclude(plan)
+
+    def conclude(self, plan: Plan) -> None:
+        """Judges the updates since the first that differed."""
+        points, self._differing = self._differing, []
+        if not points:
+            return
+        try:
+            finding = self._run(partial(_mismatches, self._expect, points, plan, "used"))[1]
+        except NotReplayable as reason:
+            finding = not_checked("The LR against `expect`", str(reason))
+        if finding:
+            self._report(finding)
+        self._has_parted = bool(finding and "shift" not in finding.evidence)
+        self._shift = finding.evidence.get("shift", 0) if finding else self._shift
+
+    def _run(self, work: Callable[[Replay | None], Iterator[T]]) -> T:
+        if self._is_isolated:
+            try:
+                return self._replayer.run([], work)
+            except NoIsolation:
+                self._is_isolated = False
+        # The user gave us the function to call. Without a child, that is done only for the updates that are made.
+        return next(work(None))
+
+
+def _next_values(expect: Expect, start: int, replay: Replay | None) -> Iterator["array[float]"]:
+    try:
+        lrs = array("d", [expect(start)])
+    except Exception as error:
+        raise NotReplayable(f"at update {start:,} it raised {type(error).__name__}: {error}") from error
+    deadline = time.monotonic() + CHILD_TABLE_S
+    for count in (64, 2048, MAX_TABLE_STEPS):
+        yield lrs
+        while len(lrs) < count and time.monotonic() < deadline:
+            if math.isnan(lr := _or_nan(expect, start + len(lrs))):
+                break
+            lrs.append(lr)
+    yield lrs
+
+
+def _mismatches(
+    expect: Expect, given: Points, plan: Plan, verb: str, replay: Replay | None
+) -> Iterator[tuple[Points, Finding | None]]:
+    """First that the curves differ, and then, after a search far beyond the run, by what speed."""
+
+    def intended(indices: Floats) -> Floats:
+        return np.array([_or_nan(expect, int(index)) for index in indices])
+
+    updates, lrs = np.array(given, dtype=float).T
+    points = LRPoints(updates, lrs, _TOLERANCE, _TOLERANCE / 100 * float(np.abs(lrs).max()))
+    curve = list(zip(updates.astype(int).tolist(), intended(updates).tolist(), strict=True))
+    shift = points.shift_to(intended)
+    if shift == 0:
+        yield curve, None
+        return
+    update, lr, expected = points.first_difference(intended)
+    message = f"Update {update:,} {verb} LR {lr:.4g}, where {expected:.4g} is expected."
+    evidence = {"causes": [], "update": update, "lr": lr, "expected": expected if math.isfinite(expected) else None}
+    if shift:
+        message += f" It is the expected curve, one update {'ahead' if shift > 0 else 'behind'}."
+        yield (
+            curve,
+            Finding("lr-mismatch", "note", message, "Count updates from 0 in both.", {**evidence, "shift": shift}),
+        )
+        return
+    fix = "Compare the scheduler's arguments with the intended schedule, and look for code that sets the LR."
+    finding = Finding("lr-mismatch", "warning", message, fix, evidence)
+    yield curve, finding
+    speed = points.speed_of(intended, [plan.replicas, plan.num_nodes, plan.accumulation[0][1]])
+    if speed is not None and speed != 1:
+        yield curve, _at_speed(finding, speed, plan.from_the_start())
+
+
+def _at_speed(finding: Finding, speed: float, plan: Plan) -> Finding:
+    found, sentence, fix = causes.Explanation([], "", finding.fix)
+    if plan.is_known() and plan.updates:
+        found, sentence, fix = causes.explain(plan.updates / speed, plan.updates, plan, Cadence())
+        if speed < 1 and math.isclose(1 / speed, plan.updates / plan.epochs, rel_tol=0.05):
+            found, sentence, fix = causes.explain(plan.updates, plan.epochs, plan, Cadence("epoch"))
+    message = f"{finding.message} It is the expected curve, run {describe_speed(speed)}.{sentence}"
+    return replace(finding, message=message, fix=fix, evidence={**finding.evidence, "speed": speed, "causes": found})
+
+
+def _or_nan(expect: Expect, update: int) -> float:
+    """Beyond the run, a table or a formula may have no answer."""
+    try:
+        return float(expect(update))
+    except Exception:  # noqa: BLE001
+        return math.nan

@@ -1,0 +1,239 @@
+"""One checked fit on one rank: keeps a check for each optimizer in use, and logs the expected LRs."""
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+from torch.optim.swa_utils import SWALR
+
+from lightning_steptime.faults import Guard
+from lightning_steptime.findings import Finding
+from lightning_steptime.record.buckets import LR_EXPECTED
+from lightning_steptime.schedule.live.expect import Expect, ExpectCheck
+from lightning_steptime.schedule.live.log import FindingLog
+from lightning_steptime.schedule.live.optimizer import OptimizerCheck
+from lightning_steptime.schedule.live.plateau import watch_plateau_steps
+from lightning_steptime.schedule.live.scaler import ScalerCheck
+from lightning_steptime.schedule.live.step_count import configs_of
+from lightning_steptime.schedule.plan.counts import Plan
+from lightning_steptime.schedule.predict import resume
+from lightning_steptime.schedule.predict.notices import detached
+from lightning_steptime.schedule.replay.replayer import Replayer
+from lightning_steptime.schedule.replay.schedulers import drives, lrs_of, optimizer_of
+from lightning_steptime.trainer import loggers, loop, mlflow_files, shape
+from lightning_steptime.trainer.actions import skip_empty_hooks
+from lightning_steptime.trainer.namespaces import Trainer
+from lightning_steptime.trainer.patches import Patches
+from lightning_steptime.trainer.progress import names_in_hooks
+from lightning_steptime.trainer.updates import optimizer_name, watch_updates
+
+PART = "the LR check"
+
+REPLAY_SECONDS = 4.0
+"""For all of the user's schedule code together."""
+_PREFLIGHT_REPLAY_SECONDS = 20.0
+
+
+class CheckedFit:
+    """The LR check's state for one call of ``fit``."""
+
+    def __init__(
+        self, trainer: Trainer, expect: Expect | None, ignore: tuple[str, ...], guard: Guard, is_preflight: bool = False
+    ) -> None:
+        self.trainer, self._expect, self._guard, self._is_preflight = trainer, expect, guard, is_preflight
+        self.patches = Patches()
+        self.log = FindingLog(ignore, expect is not None)
+        self.checks: list[OptimizerCheck] = []
+        self.plan: Plan | None = None
+        """As training began."""
+        self.log_every = 0
+        self.updated_at = -1
+        self.batches_seen: int | None = None
+        """The length of the last whole epoch."""
+        self._count_every = 1
+        self._configured: list[resume.Configured] = []
+        self._configured_schedulers: list[tuple[Any, list[Any]]] = []
+        self._replayers: dict[int | str, Replayer] = defaultdict(self._make_replayer)
+        self._expect_check: ExpectCheck | None = None
+        self._scaler_check: ScalerCheck | None = None
+        self._detached: list[Any] = []
+        self._in_batch = self._logged = self._watches_plateaus = False
+        self._epoch = self._epoch_batches = self._whole_epochs = 0
+        self._whole_plan: Plan | None = None
+
+    def begin(self, callback: object) -> None:
+        skip_empty_hooks(callback, self.trainer, self.patches)
+        self._guard.run(mlflow_files.PART, mlflow_files.give_way, self.trainer, self.patches, self._guard)
+
+    def note_configuration(self) -> None:
+        """Call it before a checkpoint is restored."""
+        self._configured_schedulers = [(optimizer, self._schedulers_of(optimizer)) for optimizer in self._optimizers()]
+        if shape.is_resumed(self.trainer):
+            self._configured = self._configurations()
+
+    def _optimizers(self) -> list[Any]:
+        """Where ``configure_optimizers`` gives None, Lightning makes one without groups."""
+        return [optimizer for optimizer in self.trainer.optimizers if optimizer.param_groups]
+
+    def _schedulers_of(self, optimizer: Any) -> list[Any]:
+        return [config.scheduler for config in configs_of(self.trainer, optimizer)]
+
+    def _configurations(self) -> list[resume.Configured]:
+        sets_lr = "param_groups" in names_in_hooks(self.trainer)
+        pairs = [(optimizer, self._schedulers_of(optimizer)) for optimizer in self._optimizers()]
+        return [resume.Configured.of(optimizer, used, not used and not sets_lr) for optimizer, used in pairs]
+
+    def start(self) -> None:
+        trainer = self.trainer
+        self._epoch = trainer.current_epoch
+        # Lightning's count can be checked at any time; the user's own steps have to be watched in every batch.
+        self._count_every = 8 if trainer.lightning_module.automatic_optimization else 1
+        self.log_every = (self.log_every or loggers.logging_interval(trainer)) * trainer.is_global_zero
+        restored = self._configurations() if self._configured else []
+        for optimizer, old, new in zip(self._optimizers(), self._configured, restored, strict=False):
+            if finding := resume.replaced(old, new):
+                self.add(finding, optimizer)
+        if self._expect and self._optimizers():
+            report = partial(self.add, optimizer=self._optimizers()[0])
+            self._expect_check = ExpectCheck(self._expect, self._replayers["expect"], report)
+        self._renew_checks(is_resumed=bool(self._configured))
+        guarded = partial(self._guard.run, PART)
+        watch_updates(trainer, self.patches, partial(guarded, self._after_update))
+        if scaler := getattr(trainer.precision_plugin, "scaler", None):
+            self._scaler_check = ScalerCheck(scaler, self.patches, self.add, guarded)
+
+    def _make_replayer(self) -> Replayer:
+        """Each optimizer, and ``expect``, has its share of the time, so one that hangs leaves the others theirs."""
+        shares = len(self._optimizers()) + bool(self._expect)
+        seconds = _PREFLIGHT_REPLAY_SECONDS if self._is_preflight else REPLAY_SECONDS
+        return Replayer(self.trainer, seconds / shares, self._is_preflight)
+
+    def plan_now(self) -> Plan:
+        batch = shape.batches_done_in_epoch(self.trainer) if self.plan or self._configured else 0
+        return Plan(**shape.run_shape(self.trainer, batch, self.batches_seen))
+
+    def _renew_checks(self, is_resumed: bool = False, afresh: bool = False) -> None:
+        """Callbacks swap schedulers, add groups and change the loader; each calls for a new prediction."""
+        plan, optimizers = self.plan_now(), self._optimizers()
+        has_changed, self._whole_plan = self._whole_plan != plan.from_the_start(), plan.from_the_start()
+        self.plan = self.plan or plan
+        known, self.checks = {id(check.optimizer): check for check in self.checks}, []
+        for index, optimizer in enumerate(optimizers):
+            check = old = known.get(id(optimizer))
+            if check is None or afresh or not check.is_current():
+                check = self._make_check(index, optimizer, plan, old.count.updates if old else self._updates_so_far())
+            self.checks.append(check)
+            if check is not old or has_changed:
+                if plan.is_known():
+                    self.log.withdraw_guesses(optimizer_name(optimizer, self.trainer.optimizers))
+                check.predict(plan, is_resumed)
+                if check.preface:
+                    self.add(Finding("lr-replaced", "note", check.preface, "", {"causes": ["swapped"]}), optimizer)
+                    check.preface = ""
+        schedulers = (config.scheduler for config in self.trainer.lr_scheduler_configs)
+        self._detached = [s for s in schedulers if optimizers and not any(drives(s, o) for o in optimizers)]
+
+    def _make_check(self, index: int, optimizer: Any, plan: Plan, updates: int) -> OptimizerCheck:
+        expect = self._expect_check if index == 0 and (plan.swa_epoch is None or plan.epoch < plan.swa_epoch) else None
+        report = partial(self.add, optimizer=optimizer)
+        check = OptimizerCheck(self.trainer, optimizer, updates, self._replayers[index], report, expect)
+        for owner, configured in self._configured_schedulers:
+            new = [s for s in check.schedulers if not any(s is c for c in configured) and type(s) is not SWALR]
+            if owner is optimizer and configured and new:
+                check.preface = (
+                    f"From update {updates:,} on, the scheduler in use, {type(new[0]).__name__}, is not the "
+                    f"{type(configured[0]).__name__} that configure_optimizers gave: something replaced it."
+                )
+        if check.plateaus and not self._watches_plateaus:
+            self._watches_plateaus = True
+            watch_plateau_steps(self.patches, partial(self._guard.run, PART, self._after_plateau_step))
+        return check
+
+    def _updates_so_far(self) -> int:
+        trainer = self.trainer
+        has_one = len(trainer.optimizers) == 1
+        return trainer.global_step if has_one and trainer.global_step else loop.logging_step(trainer)
+
+    def add(self, finding: Finding, optimizer: Any = None) -> bool:
+        optimizers = self.trainer.optimizers
+        name = "" if optimizer is None else optimizer_name(optimizer, optimizers)
+        return self.log.add(finding, name, len(optimizers) > 1)
+
+    def before_batch(self) -> None:
+        self._in_batch = True
+        if self.trainer.current_epoch != self._epoch or not self._epoch_batches:
+            self._begin_epoch()
+        if self._epoch_batches % self._count_every == 0:
+            if not all(check.is_current() for check in self.checks):
+                self._renew_checks()
+            self._check_detached()
+            for check in self.checks:
+                check.before_batch(self.plan_now)
+
+    def _begin_epoch(self) -> None:
+        is_next = self.trainer.current_epoch != self._epoch
+        if is_next:
+            self.batches_seen, self._whole_epochs = self._epoch_batches, self._whole_epochs + 1
+            self._epoch, self._epoch_batches = self.trainer.current_epoch, 0
+        self._renew_checks(afresh=is_next and shape.has_lr_finder(self.trainer))
+        if is_next and self.plan:
+            for check in self.checks:
+                check.count.after_epoch(self.plan)
+            if self._scaler_check:
+                self._scaler_check.judge()
+
+    def _check_detached(self) -> None:
+        """Only once its LR has left the real one: a wrapper may be copying it over."""
+        for scheduler in self._detached:
+            real = [lrs_of(check.optimizer) for check in self.checks]
+            if lrs_of(optimizer_of(scheduler)) not in real:
+                check = next((check for check in self.checks if not check.schedulers), self.checks[0])
+                self.add(detached(type(scheduler).__name__, lrs_of(check.optimizer)[0], False), check.optimizer)
+                self._detached = []
+
+    def _after_update(self, optimizer: Any) -> None:
+        if not self._in_batch:  # the LR finder's trial steps
+            return
+        for check in self.checks:
+            if check.optimizer is optimizer:
+                if not check.after_update():
+                    self._renew_checks()
+                    self._after_update(optimizer)
+                self.updated_at, self._logged = loop.logging_step(self.trainer), False
+                return
+
+    def _after_plateau_step(self, scheduler: Any, metric: Any) -> None:
+        for plateau in (plateau for check in self.checks for plateau in check.plateaus):
+            if plateau.scheduler is scheduler:
+                plateau.after_step(metric)
+
+    def after_batch(self) -> None:
+        self._in_batch = False
+        self._epoch_batches = shape.batches_done_in_epoch(self.trainer)
+        step = loop.logging_step(self.trainer)
+        if self.log_every and (step + 1) % self.log_every == 0 and shape.closes_step(self.trainer):
+            self._log(step)
+
+    def finish(self) -> None:
+        ended_an_epoch = self.plan is not None and self._epoch_batches == self.plan.batches_per_epoch
+        self._check_detached()
+        for check in self.checks:
+            check.finish(self._whole_epochs + ended_an_epoch)
+        if self._scaler_check:
+            self._scaler_check.judge()
+        if self.log_every:
+            self._log(max(self.updated_at, loop.logging_step(self.trainer) - 1))
+
+    def live_lrs(self) -> dict[str, float]:
+        """Of each optimizer's last update."""
+        return {name: lr for check in self.checks for name, lr in zip(check.names, check.live, strict=False)}
+
+    def expected_lrs(self) -> dict[str, float]:
+        """The same, by logged key."""
+        pairs = (pair for check in self.checks for pair in zip(check.names, check.expected, strict=False))
+        return {LR_EXPECTED + name: lr for name, lr in pairs}
+
+    def _log(self, step: int) -> None:
+        if not self._logged and (expected := self.expected_lrs()):
+            self._logged = True
+            loggers.write(self.trainer, self._guard, expected, step)

@@ -1,0 +1,49 @@
+"""The findings of one fit, each problem once."""
+
+from dataclasses import replace
+
+from lightning_steptime.findings import Finding
+
+_WRONG_LENGTH = ("lr-ends-early", "lr-never-finishes", "lr-stuck-at-zero")
+_EXPLAIN_A_WRONG_LENGTH = (*_WRONG_LENGTH, "lr-resume-changed", "lr-extra-steps", "lr-replaced")
+_COUNT_ON = ("lr-plateau", "lr-skipped-updates")  # said once, and kept with their latest numbers
+
+
+class FindingLog:
+    """Keeps findings by their code and optimizer, and tells which have not been announced yet."""
+
+    def __init__(self, ignore: tuple[str, ...], has_expect: bool) -> None:
+        self._ignore, self._has_expect = ignore, has_expect
+        self._findings: dict[tuple[str, str, str], Finding] = {}
+        self.unannounced: list[Finding] = []
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self._findings.values())
+
+    def add(self, finding: Finding, optimizer: str = "", is_one_of_several: bool = False) -> bool:
+        """A finding replaces only a note with its code, and a wrong length has one finding. False if it is ignored."""
+        if finding.code in self._ignore:
+            return False
+        if optimizer:
+            message = f"{optimizer}: {finding.message}" if is_one_of_several else finding.message
+            finding = replace(finding, message=message, evidence={**finding.evidence, "optimizer": optimizer})
+        cause = finding.evidence["causes"][0] if finding.code == "lr-plateau" else ""
+        rivals: tuple[str, ...] = (finding.code,)
+        if finding.code in _WRONG_LENGTH:
+            rivals = _EXPLAIN_A_WRONG_LENGTH + ("lr-mismatch",) * self._has_expect
+        earlier = [old for code in rivals if (old := self._findings.get((code, optimizer, cause)))]
+        is_new = not any(old.serious or (old.code == finding.code and not finding.serious) for old in earlier)
+        is_new |= finding.severity == "error" and all(old.severity != "error" for old in earlier)
+        if is_new:
+            self.unannounced.append(finding)
+        if is_new or (finding.code in _COUNT_ON and finding.serious):
+            self._findings[finding.code, optimizer, cause] = finding
+        return True
+
+    def withdraw_guesses(self, optimizer: str) -> None:
+        """Notes that stood in for a verdict while the run's length was unknown."""
+        for key, finding in list(self._findings.items()):
+            is_guess = "unknown_length" in finding.evidence["causes"] or "if_reached" in finding.evidence
+            if key[1] == optimizer and is_guess and not finding.serious:
+                del self._findings[key]

@@ -1,0 +1,253 @@
+"""One optimizer's LRs through a fit: predicted, and then compared at each update."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from lightning_steptime.findings import Finding
+from lightning_steptime.schedule.live import comparison
+from lightning_steptime.schedule.live.expect import ExpectCheck
+from lightning_steptime.schedule.live.plateau import PlateauCheck
+from lightning_steptime.schedule.live.step_count import StepCount, configs_of
+from lightning_steptime.schedule.plan.counts import Cadence, Plan
+from lightning_steptime.schedule.predict import length, level
+from lightning_steptime.schedule.predict.groups import unscheduled_group
+from lightning_steptime.schedule.predict.notices import USE_EXPECT, not_checked
+from lightning_steptime.schedule.predict.prediction import Prediction, Question, predict
+from lightning_steptime.schedule.predict.tables import LRTable, next_steps
+from lightning_steptime.schedule.replay.child import NotReplayable
+from lightning_steptime.schedule.replay.replayer import Replayer
+from lightning_steptime.schedule.replay.schedulers import LRs, has_torchs_step, is_timm, lrs_of, plateau_in, position_of
+from lightning_steptime.trainer import shape
+from lightning_steptime.trainer.namespaces import Trainer
+from lightning_steptime.trainer.updates import group_names
+
+_DEVICE_LR_EVERY = 20  # reading an LR that lives on a GPU waits for it
+_SHOWN_BY_THE_CURVE = ("lr-mismatch", "lr-extra-steps", "lr-plateau")
+
+
+class OptimizerCheck:
+    """Checks one optimizer for as long as it keeps its schedulers and parameter groups."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        optimizer: Any,
+        updates: int,
+        replayer: Replayer,
+        report: Callable[[Finding], bool],
+        expect: ExpectCheck | None,
+    ) -> None:
+        self._trainer, self._replayer, self._add, self.expect = trainer, replayer, report, expect
+        self.optimizer, self.names = optimizer, group_names(optimizer, trainer.optimizers)
+        configs = configs_of(trainer, optimizer)
+        self.schedulers = [config.scheduler for config in configs]
+        self.count = StepCount(trainer, configs, updates, self._report)
+        self.plateaus = [
+            PlateauCheck(trainer, c, report, replayer.is_preflight) for c in configs if plateau_in(c.scheduler)
+        ]
+        self.live: LRs = ()
+        self.expected: LRs = ()
+        self.prediction: Prediction | None = None
+        self.preface = ""
+        """What a serious prediction is to begin with."""
+        self._plan: Plan | None = None
+        self._source: comparison.AgainstReplay | comparison.AgainstLastLRs | None = None
+        self._can_replay = len(configs) == 1 and not self.plateaus
+        self._follows_a_metric = any(config.reduce_on_plateau for config in configs)
+        self._has_begun = self._has_parted = self._is_wrong = False
+        self._position = self._zeros = 0
+        lr = optimizer.param_groups[0].get("lr")
+        self._tolerance = 1e-9 if isinstance(lr, float) else 1e-3
+        self._read_every = _DEVICE_LR_EVERY if getattr(lr, "is_cuda", False) else 1
+
+    def is_current(self) -> bool:
+        """False once the user's code has swapped or detached a scheduler, or added a parameter group."""
+        now = [id(config.scheduler) for config in configs_of(self._trainer, self.optimizer)]
+        return now == list(map(id, self.schedulers)) and len(self.optimizer.param_groups) == len(self.names)
+
+    def predict(self, plan: Plan, is_resumed: bool = False) -> None:
+        """Call it first of all, and again whenever the plan changes."""
+        self._plan, self._is_wrong = plan, False
+        if not self.schedulers:
+            return
+        # SWA's own schedule has no end to get wrong.
+        is_judged = not self._trainer.fast_dev_run and (plan.swa_epoch is None or plan.epoch < plan.swa_epoch)
+        stepped = self.count.as_stepped(plan) if is_judged else None
+        try:
+            if not self._has_begun:
+                self._examine()
+            if self._can_replay and stepped:
+                self._predict(*stepped, is_resumed)
+            elif self._can_replay and not self._has_begun:
+                self._use(self._replayer.run(self.schedulers, partial(next_steps, self.count.position())))
+        except NotReplayable as reason:
+            self._give_up(reason)
+        if not self._has_begun:
+            self._begin(all(self._keeps_count(scheduler) for scheduler in self.schedulers))
+        if stepped:
+            for plateau in self.plateaus:
+                plateau.predict(*stepped)
+
+    def _examine(self) -> None:
+        """Raises ``NotReplayable`` where no replay need be tried."""
+        if len(self.plateaus) == len(self.schedulers):
+            return
+        if self.plateaus or self._follows_a_metric:
+            raise NotReplayable("the LR also follows a metric, which cannot be known in advance")
+        if self.count.is_driven_otherwise():
+            self._begin(has_counter=False)
+            raise NotReplayable("lr_scheduler_step drives it in a way of its own")
+        if finding := unscheduled_group(self._replayer, self.schedulers, self.names):
+            self._report(finding)
+            self._can_replay = False
+        elif len(self.schedulers) > 1:
+            self._trust_last_lrs()
+            self._report(not_checked("The schedule's length", "several schedulers share one optimizer", USE_EXPECT))
+
+    def _keeps_count(self, scheduler: Any) -> bool:
+        """As far as can be told without a replay."""
+        return position_of(scheduler) is not None and has_torchs_step(scheduler)
+
+    def _begin(self, has_counter: bool) -> None:
+        self._has_begun = True
+        self.count.begin(has_counter)
+        self._position = self.count.position()
+
+    def _use(self, table: LRTable) -> None:
+        if not self._has_begun:
+            self._begin(table.counts_its_steps)
+        if not (self.count.automatic or table.counts_its_steps or is_timm(self.schedulers[0])):
+            raise NotReplayable("it does not say how often it has been stepped")
+        self._source = comparison.AgainstReplay(self.schedulers[0], table, self._replayer)
+
+    def _predict(self, plan: Plan, cadence: Cadence, is_resumed: bool) -> None:
+        question = Question(plan, cadence, self.count.position(), is_resumed)
+        self.prediction = prediction = predict(self._replayer, self.schedulers[0], question)
+        self._use(prediction.table)
+        findings = prediction.findings
+        if self.expect and self.count.automatic and all(finding.severity != "error" for finding in findings):
+            mismatch = self.expect.compare_predicted(prediction.points[: prediction.points_before_swa], plan)
+            findings = [mismatch] if mismatch and (mismatch.serious or not findings) else findings
+        for finding in findings:
+            if cadence.times > 1 and finding.code == "lr-ends-early" and finding.serious:
+                message = f"The scheduler is stepped {cadence.times} times in a row. {finding.message}"
+                finding = replace(finding, code="lr-extra-steps", message=message, fix="Step it once in each place.")
+                self._is_wrong = True
+            if finding.serious and self.preface:
+                finding, self.preface = replace(finding, message=f"{self.preface} {finding.message}"), ""
+            self._report(finding)
+
+    def _give_up(self, reason: NotReplayable) -> None:
+        self._can_replay, self._source = False, None
+        if not self._follows_a_metric:
+            self._trust_last_lrs()
+        if not self.expect:
+            fix = USE_EXPECT * (self.optimizer is self._trainer.optimizers[0] and not self._follows_a_metric)
+            name = type(next(s for s in self.schedulers if not plateau_in(s))).__name__
+            self._report(not_checked(f"The curve of {name}", str(reason), fix))
+
+    def _trust_last_lrs(self) -> None:
+        if all(map(self._keeps_count, self.schedulers)):
+            self._source = comparison.AgainstLastLRs(self.schedulers)
+
+    def _report(self, finding: Finding) -> None:
+        is_kept = self._add(finding)
+        self._is_wrong |= is_kept and finding.serious and finding.code not in _SHOWN_BY_THE_CURVE
+
+    def before_batch(self, plan_now: Callable[[], Plan]) -> None:
+        self._notice_reset()
+        if self.count.before_batch():
+            self.predict(plan_now())
+        if self.prediction and (end := self.prediction.end_to_watch) and end.then != "has only warmed up":
+            position = self.count.position()
+            if position > (1 + length.WASTED_SHARE) * end.position + 1 and self.live:
+                self.prediction.end_to_watch = None
+                self._report(length.outlived(end, position, self.live[0]))
+
+    def _notice_reset(self) -> int:
+        """Gives the scheduler's position."""
+        before, position = self._position, self.count.position()
+        self._position = position
+        if position < before and self.count.has_counter and not self.count.is_wrong:
+            self.count.is_wrong = self._has_parted = True
+            if has_torchs_step(self.schedulers[0]):
+                self._report(comparison.was_reset(self.schedulers[0], before, position, self.count.updates))
+            else:
+                self._report(not_checked(f"The live LR of {self.names[0]}", "its scheduler's count started again"))
+            self._source, self.expected = None, ()
+        return position
+
+    def after_update(self) -> bool:
+        """False, with nothing counted, if this check has to be made anew."""
+        count, groups = self.count, self.optimizer.param_groups
+        if len(groups) != len(self.names):
+            return False
+        is_read = not count.updates % self._read_every and groups[0].get("lr") is not None
+        live = lrs_of(self.optimizer) if is_read else ()
+        if self.expect:
+            self.expected = () if (lr := self.expect.at(count.updates)) is None else (lr,)
+            if live and self._plan and not count.is_wrong:
+                self.expect.compare_live(count.updates, live[0], self._plan)
+        elif self._source and not self._compare(live):
+            return False
+        if live:
+            if live != self.live:
+                count.constant_lr, self.live = None if self.live else live[0], live
+            self._zeros = 0 if any(live) else self._zeros + self._read_every
+            if self._zeros >= level.MIN_ZERO_UPDATES:
+                self._check_zeros()
+        count.updates += 1
+        return True
+
+    def _compare(self, live: LRs) -> bool:
+        count, position = self.count, self._notice_reset()
+        try:
+            expected = self._source.expected(position, live, self._tolerance) if self._source else ()
+        except NotReplayable as reason:
+            self._give_up(reason)
+            expected = ()
+        if live and expected and live != expected and not comparison.agree(live, expected, self._tolerance):
+            if not self.is_current():
+                return False
+            if not (self._has_parted or count.is_wrong):
+                self._report_difference(live, expected)
+        # The logged curve is what the LR should be. Where the schedule is wrong, that is not the schedule itself.
+        if self._is_wrong:
+            resized = self.prediction and self.prediction.resized
+            expected = resized.at(count.updates, position) if resized else ()
+        elif count.is_wrong:
+            expected = self.prediction.table.at(count.planned_position()) if self.prediction else ()
+        self.expected = expected if self._can_replay or len(self.schedulers) > 1 else ()
+        return True
+
+    def _report_difference(self, live: LRs, expected: LRs) -> None:
+        count, scheduler = self.count, self.schedulers[-1]
+        finding = comparison.explain(
+            scheduler, self.optimizer, live, expected, count.updates, self.names, count.automatic
+        )
+        if is_timm(scheduler) and finding.code == "lr-mismatch":
+            if not count.has_moved:  # until its first step, the LR is whatever it was made with
+                return
+            if live[0] == count.constant_lr:
+                finding = comparison.timm_not_stepped(finding)
+        is_meant = finding.code == "lr-mismatch" and shape.warms_up_by_hand(self._trainer)
+        self._report(replace(finding, severity="note") if is_meant else finding)
+        self._has_parted = True
+
+    def _check_zeros(self) -> None:
+        prediction, plan = self.prediction, self._plan
+        was_predicted = prediction and (prediction.is_complete or prediction.findings) and not self._has_parted
+        if plan and not was_predicted and not (self.expect and self.expected and not any(self.expected)):
+            limit = min(1000, length.WASTED_SHARE * plan.updates) if plan.is_known() else 100
+            if limit <= self._zeros < max(limit, level.MIN_ZERO_UPDATES) + self._read_every:
+                message = f"The last {self._zeros:,} updates of {self.names[0]} were at LR 0."
+                self._report(level.stuck_at_zero(message, plan))
+
+    def finish(self, whole_epochs: int) -> None:
+        if self.expect and self._plan:
+            self.expect.conclude(self._plan)
+        self.count.finish(whole_epochs)
+        for plateau in self.plateaus:
+            plateau.finish()

@@ -1,0 +1,188 @@
+"""ReduceLROnPlateau follows a metric and cannot be replayed, so it is judged by its settings and its input."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from lightning_steptime.findings import Finding, Severity, counted
+from lightning_steptime.schedule.plan.counts import Cadence, Plan
+from lightning_steptime.schedule.predict.notices import not_checked
+from lightning_steptime.schedule.replay.schedulers import plateau_in, state_of
+from lightning_steptime.trainer import shape
+from lightning_steptime.trainer.namespaces import Trainer, is_users
+from lightning_steptime.trainer.patches import Function, Patches, untraced
+
+_LOWER_IS_BETTER = re.compile(
+    r"loss|error|perplexity|distance|\b(err|r?mse|mae|mape|wer|cer|ppl|nll|fid|bpc|bpd|l1|l2)\b"
+)
+_HIGHER_IS_BETTER = re.compile(
+    r"accuracy|precision|recall|reward|\b(acc|f1|auc|auroc|m?iou|dice|m?ap|psnr|ssim|bleu|rouge|r2|ndcg|mrr|mcc)\d*\b"
+)
+_NEGATED = re.compile(r"\b(neg|negative|minus|inv|inverse)\b|^-")
+_VALUES_WITH_A_NAME, _VALUES_WITHOUT = 3, 4
+_MIN_EQUAL_VALUES = 4
+_PATIENCE_MEANT_AS_OFF = 1000  # pytorch-forecasting's default, for one
+
+
+def watch_plateau_steps(patches: Patches, on_step: Callable[[Any, Any], None]) -> None:
+    """On the class, since a wrap on a scheduler itself would be saved in its ``state_dict``."""
+
+    def watching(step: Function) -> Function:
+        def watched(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+            result = step(scheduler, *args, **kwargs)
+            on_step(scheduler, args[0] if args else kwargs.get("metrics"))
+            return result
+
+        return untraced(watched)
+
+    patches.wrap(ReduceLROnPlateau, "step", watching)
+
+
+def usual_mode(metric: str | None) -> str | None:
+    """The mode that the metric's name suggests."""
+    words = re.sub(r"[_/@]", " ", (metric or "").lower())
+    if _NEGATED.search(words):
+        return None
+    return "min" if _LOWER_IS_BETTER.search(words) else "max" if _HIGHER_IS_BETTER.search(words) else None
+
+
+class PlateauCheck:
+    """Checks one plateau scheduler for the wrong mode, a stale metric, and a patience that is never reached."""
+
+    def __init__(self, trainer: Trainer, config: Any, report: Callable[[Finding], object], is_preflight: bool) -> None:
+        self._trainer, self._config, self._report, self._is_preflight = trainer, config, report, is_preflight
+        self.scheduler = plateau_in(config.scheduler)
+        self._state = state_of(self.scheduler)
+        self._first_position = self._state["last_epoch"]
+        self._is_lightnings = trainer.lightning_module.automatic_optimization
+        self._metric: str | None = config.monitor
+        self._given: Any = None
+        self._first = self._last = 0.0
+        self._steps = self._values = self._worsenings = self._repeats = self._last_repeats = 0
+        self._is_same_object = False
+        self._said_mode = self._knows_the_period = False
+
+    def predict(self, plan: Plan, cadence: Cadence) -> None:
+        trainer, patience, mode = self._trainer, self._state["patience"], self._state["mode"]
+        if self._is_lightnings:
+            cadence = Cadence(self._config.interval, self._config.frequency)
+        if self._is_lightnings and not is_users(trainer.lightning_module.lr_scheduler_step):
+            self._check_mode_by_name(mode)
+        # The first step only sets the best value, and the last changes nothing: two steps are too few for any patience.
+        if plan.is_known(cadence) and 2 < (steps := plan.from_the_start().scheduler_steps(cadence)) <= patience + 1:
+            fact = f"its patience is {patience:,}, and the whole run steps it {counted(steps, 'time')}"
+            fix = f"Set patience to {steps // 3 - 1} or so."
+            severity: Severity = "note" if patience >= _PATIENCE_MEANT_AS_OFF else "warning"
+            self._say("patience", f"The plateau scheduler can never lower the LR: {fact}.", fix, severity)
+        needed = (patience + 1) * cadence.frequency
+        once_an_epoch = cadence.interval == "epoch" and trainer.check_val_every_n_epoch == 1 and not trainer.min_epochs
+        once_an_epoch &= patience < _PATIENCE_MEANT_AS_OFF
+        for stopping in shape.monitors_of(trainer, "EarlyStopping", self._metric) if once_an_epoch else ():
+            if stopping.mode == mode and stopping.patience <= needed:
+                message = (
+                    f"EarlyStopping ends the run after {counted(stopping.patience, 'check')} without improvement, and "
+                    f"the plateau scheduler lowers the LR only after {counted(needed, 'epoch')}."
+                )
+                fix = f"Set EarlyStopping's patience to {2 * needed} or more."
+                self._say("patience", message, fix)
+
+    def _check_mode_by_name(self, mode: str) -> None:
+        """Before the metric has a value, that takes a second witness: the name might be that of its negative."""
+        callbacks = [
+            callback
+            for kind in ("ModelCheckpoint", "EarlyStopping")
+            for callback in shape.monitors_of(self._trainer, kind, self._metric)
+        ]
+        if (usual := usual_mode(self._metric)) not in (None, mode):
+            message = f'The plateau scheduler has mode="{mode}" on {self._metric}, whose name suggests "{usual}".'
+            if witness := next((callback for callback in callbacks if callback.mode == usual), None):
+                self._say("mode", f'{message} {type(witness).__name__} has "{usual}" too.', f'Set mode="{usual}".')
+            elif self._is_preflight:  # the run itself waits for the values
+                self._say("mode", message, f'Unless you log its negative, set mode="{usual}".', "note")
+
+    def after_step(self, given: Any) -> None:
+        value = float(given.detach() if isinstance(given, torch.Tensor) else given)
+        self._metric = self._metric or shape.name_of_logged(self._trainer, given)
+        is_repeat = self._steps > 0 and value == self._last
+        self._steps += 1
+        if is_repeat:
+            self._repeats += 1
+            self._is_same_object &= _is_same_object(given, self._given)
+        else:
+            self._check_staleness(has_changed=True)
+            self._last_repeats, self._repeats, self._is_same_object = self._repeats, 1, True
+            self._check_direction(value)
+        self._given, self._last = given, value
+        if self._repeats == self._state["patience"] + 2:  # one value alone has just lowered the LR
+            self._check_staleness(has_changed=False)
+
+    def _check_staleness(self, has_changed: bool) -> None:
+        """A metric may also stand still, so equal values are not enough. They must be one object, or be periodic."""
+        repeats, patience = self._repeats, self._state["patience"]
+        is_periodic = has_changed and repeats == self._last_repeats >= _MIN_EQUAL_VALUES
+        is_periodic &= self._steps > 2 * (self._trainer.current_epoch + 1)
+        if self._knows_the_period or repeats < patience + 2 or not (self._is_same_object or is_periodic):
+            return
+        self._knows_the_period = has_changed
+        name = self._metric or "its metric"
+        times = (
+            f"{repeats:,} times for each new value" if has_changed else f"{repeats:,} times on one and the same value"
+        )
+        message = (
+            f"The plateau scheduler is stepped {times} of {name}. Each repeat counts as no improvement, and its "
+            f"patience is {patience:,}, so it lowers the LR whatever the metric does."
+        )
+        config, every = self._config, self._trainer.check_val_every_n_epoch
+        if not self._is_lightnings:
+            fix = "Step it once for each new value, such as in on_validation_epoch_end."
+        elif config.interval == "epoch" and (has_changed or (every or 1) > 1):
+            fix = f'Set "frequency": {repeats * config.frequency if has_changed else every}.'
+        else:
+            fix = 'Set "interval": "epoch"' + (
+                f' and "frequency": {every}.' if (every or 1) * config.frequency > 1 else "."
+            )
+        self._say("stale_metric", message, fix, steps_per_value=repeats)
+
+    def _check_direction(self, value: float) -> None:
+        mode = self._state["mode"]
+        sign = 1 if mode == "min" else -1
+        self._values += 1
+        if self._values == 1:
+            self._first = value
+            return
+        self._worsenings += sign * (value - self._last) > 0
+        usual, changes = usual_mode(self._metric), self._values - 1
+        if usual is None:  # it may as well be a loss that diverges, so more is asked
+            is_wrong = self._values >= max(_VALUES_WITHOUT, self._state["patience"] + 2) and self._worsenings == changes
+        else:
+            is_wrong = usual != mode and self._values >= _VALUES_WITH_A_NAME and self._worsenings > 0.6 * changes
+            is_wrong &= sign * (value - self._first) > 0
+        if is_wrong and not self._said_mode:
+            other, moved = ("max", "risen") if mode == "min" else ("min", "fallen")
+            message = (
+                f"{self._metric or 'The metric'} has {moved} from {self._first:.4g} to {value:.4g}, and with "
+                f'mode="{mode}" the plateau scheduler takes that for getting worse. '
+                + ("It lowers the LR while the metric improves." if usual else "If it is improving, the mode is wrong.")
+            )
+            self._say("mode", message, f'Set mode="{other}".')
+
+    def finish(self) -> None:
+        if not self._steps and self._state["last_epoch"] != self._first_position:
+            self._report(not_checked(type(self.scheduler).__name__, "it has a step method of its own"))
+        else:
+            self._check_staleness(has_changed=False)
+
+    def _say(self, cause: str, message: str, fix: str, severity: Severity = "warning", **evidence: Any) -> None:
+        self._said_mode |= cause == "mode" and severity != "note"
+        self._report(
+            Finding("lr-plateau", severity, message, fix, {"causes": [cause], "metric": self._metric, **evidence})
+        )
+
+
+def _is_same_object(given: Any, before: Any) -> bool:
+    if isinstance(given, torch.Tensor) and isinstance(before, torch.Tensor):
+        return given.data_ptr() == before.data_ptr()  # Lightning detaches what it has cached
+    return given is before and type(given) is not int

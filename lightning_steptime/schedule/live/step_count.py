@@ -1,0 +1,183 @@
+"""Where one optimizer's schedulers stand, and whether they are stepped as often as they should be."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from lightning_steptime.findings import Finding, counted
+from lightning_steptime.schedule.live.manual import ManualSteps
+from lightning_steptime.schedule.plan.counts import Cadence, Plan
+from lightning_steptime.schedule.predict.notices import not_checked
+from lightning_steptime.schedule.replay.schedulers import drives, is_timm, position_of, state_of
+from lightning_steptime.trainer import progress, shape
+from lightning_steptime.trainer.namespaces import Trainer, is_users
+
+_IDLE_BATCHES = 50
+
+
+def configs_of(trainer: Trainer, optimizer: Any) -> list[Any]:
+    """In the order in which Lightning steps them."""
+    configs = [config for config in trainer.lr_scheduler_configs if drives(config.scheduler, optimizer)]
+    return sorted(configs, key=lambda config: config.interval == "epoch")
+
+
+class StepCount:
+    """Counts one optimizer's updates and its first scheduler's steps."""
+
+    def __init__(self, trainer: Trainer, configs: list[Any], updates: int, report: Callable[[Finding], object]) -> None:
+        self._trainer, self._configs, self._report = trainer, configs, report
+        self._scheduler = configs[0].scheduler if configs else None
+        self._state = state_of(self._scheduler)
+        self.updates = updates
+        self.automatic = trainer.lightning_module.automatic_optimization
+        self.cadence = self._configured_cadence() if configs else None
+        """Under manual optimization, None until it has been learnt."""
+        self.is_wrong = self.is_idle = False
+        self.constant_lr: float | None = None
+        """The optimizer's LR, for as long as it has had no other."""
+        self.has_counter = self._is_lightnings = False
+        self._first_position, self._first_calls = 0, shape.scheduler_calls(trainer)
+        self._manual: ManualSteps | None = None
+        self._ticks_per_batch = float(len(trainer.optimizers))
+
+    def _configured_cadence(self) -> Cadence | None:
+        config = self._configs[0]
+        if not is_timm(self._scheduler):
+            return Cadence(config.interval, config.frequency) if self.automatic else None
+        names = progress.names_in(self._trainer.lightning_module.lr_scheduler_step)
+        by_epoch = self._state["t_in_epochs"] and (
+            config.interval == "epoch" or "current_epoch" in names or not self.automatic
+        )
+        return Cadence("epoch" if by_epoch else "step")
+
+    def is_driven_otherwise(self) -> bool:
+        """Whether the user's ``lr_scheduler_step`` seems to do more than take one step."""
+        hook = self._trainer.lightning_module.lr_scheduler_step
+        if not (self.automatic and is_users(hook)):
+            return False
+        if is_timm(self._scheduler):
+            return progress.divides(hook)
+        return bool(progress.names_in(hook) & {*progress.TRAINER_PROGRESS, *progress.LOOP_PROGRESS})
+
+    def begin(self, has_counter: bool) -> None:
+        """``has_counter`` says whether the scheduler's ``last_epoch`` counts its steps."""
+        self.has_counter = has_counter
+        self._first_position = self.position()
+        self._is_lightnings = has_counter and self.automatic and len(self._trainer.lr_scheduler_configs) == 1
+        if not self.automatic and has_counter:
+            self._manual = ManualSteps(self._first_position)
+
+    @property
+    def is_learning(self) -> bool:
+        return self._manual is not None
+
+    def position(self) -> int:
+        if self.has_counter:
+            position = self._state.get("last_epoch")
+            return position if type(position) is int else position_of(self._scheduler) or 0
+        if is_timm(self._scheduler):
+            return self._trainer.current_epoch if self.cadence == Cadence("epoch") else self.updates
+        return shape.scheduler_calls(self._trainer)
+
+    @property
+    def has_moved(self) -> bool:
+        return self.position() != self._first_position
+
+    def planned_position(self) -> int:
+        """Where Lightning's own calls alone would have brought the scheduler."""
+        return self._first_position + shape.scheduler_calls(self._trainer) - self._first_calls
+
+    def as_stepped(self, plan: Plan) -> tuple[Plan, Cadence] | None:
+        """Under manual optimization: the same run with an update for each scheduler step, and max_steps in those."""
+        if self.automatic or self.cadence is None:
+            return (plan, self.cadence) if self.cadence else None
+        cadence = self.cadence
+        window = cadence.frequency if cadence.interval == "step" else 1
+        done = self.position() if window > 1 and cadence.times == 1 else self.updates
+        ticks = self._ticks_per_batch * window
+        limit = done + math.ceil((plan.max_steps - plan.updates_done) / ticks) if plan.max_steps and ticks else None
+        plan = replace(plan, accumulation=((0, window),), updates_done=done, max_steps=limit)
+        return plan, replace(cadence, frequency=cadence.frequency // window)
+
+    def before_batch(self) -> bool:
+        """True once, when the cadence has been learnt."""
+        if self._is_lightnings:
+            self.check_count()
+        elif manual := self._manual:
+            if self._observe(manual):
+                return self._learn(manual)
+            if manual.batches == _IDLE_BATCHES and not self.hooks_mention_a_scheduler():
+                self.check_idle()
+        return False
+
+    def hooks_mention_a_scheduler(self) -> bool:
+        return any("sched" in name.lower() for name in progress.names_in_hooks(self._trainer))
+
+    def after_epoch(self, plan: Plan) -> None:
+        """Call it once the next epoch has begun. Some users step a scheduler only every few epochs."""
+        half_the_run = max(2, ((plan.max_epochs or 20) - plan.epoch) / 2)
+        is_overdue = self._trainer.current_epoch - plan.epoch >= half_the_run
+        if self._manual and (is_overdue or self._configs[0].interval == "step"):
+            self.check_idle()
+
+    def finish(self, whole_epochs: int) -> None:
+        if self._is_lightnings:
+            self.check_count(final=True)
+        elif (manual := self._manual) and not self._trainer.fast_dev_run:
+            self._observe(manual)
+            if manual.never_moved and (whole_epochs or self._configs[0].interval == "step"):
+                self.check_idle()
+            else:
+                reason = "the run ended before it showed how often the scheduler is stepped"
+                self._report(not_checked("The schedule's length", reason))
+
+    def _observe(self, manual: ManualSteps) -> bool:
+        return manual.observe(self.position(), self._trainer.current_epoch, self._trainer.global_step)
+
+    def _learn(self, manual: ManualSteps) -> bool:
+        if pattern := manual.pattern():
+            self._manual, (self.cadence, self._ticks_per_batch) = None, pattern
+        elif manual.is_irregular:
+            self._manual = None
+            self._report(not_checked("The schedule's length", "the scheduler is stepped at irregular intervals"))
+        return pattern is not None
+
+    def check_count(self, final: bool = False) -> None:
+        made, planned = self.position() - self._first_position, self.planned_position() - self._first_position
+        if made == planned or self.is_wrong:
+            return
+        by_epoch = self._configs[0].interval == "epoch"
+        # Users skip the scheduler when the gradient scaler skips an update, as it does at first.
+        allowed = 25 if getattr(self._trainer.precision_plugin, "scaler", None) and not final else 1 if by_epoch else 4
+        if made - planned > (not by_epoch) and planned:
+            code, fix = "lr-extra-steps", "Lightning steps the scheduler itself: remove your own call to its step()."
+        elif planned - made > max(allowed, planned / 4):
+            code, fix = "lr-not-stepped", "Look for code that replaces the scheduler's step(), or sets its last_epoch."
+            if is_users(self._trainer.lightning_module.lr_scheduler_step):
+                fix = "Call scheduler.step() in lr_scheduler_step, or remove that override."
+        else:
+            return
+        self.is_wrong = True
+        message = f"{self._name} has been stepped {counted(made, 'time')} where the plan says {planned:,}."
+        self._report(Finding(code, "warning", message, fix, {"causes": [], "speed": made / planned}))
+
+    def check_idle(self) -> bool:
+        """Whether a scheduler that is the user's to step was found never to have moved."""
+        if not (self._manual and self._manual.never_moved and self.constant_lr is not None):
+            return False
+        message = (
+            f"{self._name} has not been stepped in {self._manual.batches - 1:,} batches, so the LR has stayed at "
+            f"{self.constant_lr:.3g}. Under manual optimization Lightning steps no scheduler."
+        )
+        configs, config = self._trainer.lr_scheduler_configs, self._configs[0]
+        index = next(index for index, other in enumerate(configs) if other.scheduler is self._scheduler)
+        call = f"self.lr_schedulers(){f'[{index}]' * (len(configs) > 1)}.step({'metric' * config.reduce_on_plateau})"
+        fix = f"Call {call} after the optimizer's step if it counts updates, or in on_train_epoch_end if epochs."
+        self._report(Finding("lr-not-stepped", "warning", message, fix, {"causes": []}))
+        self.is_idle = True
+        return True
+
+    @property
+    def _name(self) -> str:
+        return type(self._scheduler).__name__

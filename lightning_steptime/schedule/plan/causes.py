@@ -1,0 +1,138 @@
+"""Which of the usual slips explain why a schedule's length is not the run's."""
+
+import math
+from collections.abc import Iterator
+from itertools import combinations
+from typing import NamedTuple
+
+from lightning_steptime.schedule.plan.counts import Cadence, Plan
+
+_OF_THE_WORLD = ("world_size", "num_nodes", "devices")
+_FIXES_IF_SHORT = {
+    "world_size": "The loader's length is already per rank: do not divide it again.",
+    "num_nodes": "The loader's length already allows for every node: do not divide it again.",
+    "devices": "The loader's length already allows for every device: do not divide it again.",
+    "accumulation": "Divide the number of batches by the accumulation only once.",
+    "batch_size": "The loader's length already counts batches: do not divide it by the batch size.",
+    "interval": 'The schedule counts epochs but is stepped per update: set "interval": "epoch".',
+    "optimizers": "Step each scheduler once for each update of its own optimizer.",
+    "rounding": "Round each epoch's updates up: a short last batch and a short last accumulation window both count.",
+}
+_FIXES_IF_LONG = {
+    "world_size": "Each rank runs only its share of the batches, and the loader is sharded after train_dataloader() "
+    "returns: divide its length by the world size.",
+    "num_nodes": "The world size counts the devices of all nodes: divide by it, in place of the devices of one.",
+    "devices": "The world size counts the devices of all nodes: divide by it, in place of the number of nodes.",
+    "accumulation": "The scheduler steps once for each update: divide the number of batches by the accumulation.",
+    "batch_size": "The schedule counts samples: divide by the batch size.",
+    "interval": 'The schedule counts updates but is stepped per epoch: return {"scheduler": ..., "interval": "step"}.',
+    "optimizers": "global_step, and so max_steps, counts the updates of all optimizers: divide by their number.",
+    "rounding": "Count each epoch's updates as the loader does: drop_last leaves out the short batch.",
+}
+
+
+class Explanation(NamedTuple):
+    """Every cause whose arithmetic fits, a sentence that says so (or nothing), and one fix."""
+
+    causes: list[str]
+    sentence: str
+    fix: str
+
+
+class _Factor(NamedTuple):
+    cause: str
+    value: float
+    name: str
+    fix: str
+
+
+def fix_for(cause: str, too_long: bool) -> str:
+    return (_FIXES_IF_LONG if too_long else _FIXES_IF_SHORT)[cause]
+
+
+def interval_fix(plan: Plan, too_long: bool) -> str:
+    if not plan.is_manual:
+        return fix_for("interval", too_long)
+    if too_long:
+        return "The schedule counts updates but is stepped per epoch: step it in training_step, after each update."
+    return "The schedule counts epochs but is stepped per update: step it in on_train_epoch_end."
+
+
+def explain(length: float, steps: int, plan: Plan, cadence: Cadence) -> Explanation:
+    """``length`` is the schedule's, and ``steps`` is how often the whole run steps the scheduler."""
+    small, large = sorted((length, steps))
+    too_long, resize = length > steps, f"Size the schedule to {steps:,} steps."
+    options = _products(small, large, plan, cadence, too_long) if small > 0 else []
+    if not options:
+        by_batches = cadence.interval == "step" and plan.batches_per_epoch is not None
+        if not (by_batches and 0 < large - small <= plan.epochs * cadence.times):
+            return Explanation([], "", resize)
+        fix = fix_for("rounding", too_long)
+        if too_long and not plan.updates_on_short_window:
+            fix = "This strategy makes no update from an epoch's short last accumulation window."
+        return Explanation(["rounding"], "", f"{fix} {resize}")
+    names = dict.fromkeys(" times ".join(factor.name for factor in option) for option in options)
+    is_exact = all(abs(math.prod(factor.value for factor in option) - large / small) < 0.05 for option in options)
+    sentence = f" The ratio {large / small:.1f} is {'about ' * (not is_exact)}{', or '.join(names)}."
+    causes = list(dict.fromkeys(factor.cause for option in options for factor in option))
+    # Of several explanations only one is true, and the length itself is the fix that is right for any of them.
+    chosen = next((option for option in options if "interval" in (f.cause for f in option)), options[0])
+    if interval := next((factor for factor in chosen if factor.cause == "interval"), None):
+        steps = round(steps * interval.value if too_long else steps / interval.value)
+        return Explanation(
+            causes, sentence, interval.fix + f" Size the schedule to {steps:,} steps." * (len(chosen) > 1)
+        )
+    fixes = [factor.fix for factor in chosen if len(names) == 1]
+    return Explanation(causes, sentence, " ".join([*fixes, resize]))
+
+
+def _products(small: float, large: float, plan: Plan, cadence: Cadence, too_long: bool) -> list[tuple[_Factor, ...]]:
+    """Those of the fewest factors that turn one count into the other."""
+
+    def fits(factor: float) -> bool:
+        exact = large / factor
+        parts = (1, max(1, plan.epochs))
+        rounded = [count * rounding(exact / count) for count in parts for rounding in (math.floor, math.ceil)]
+        return abs(small - exact) <= 0.01 * exact or (small in rounded and abs(small - exact) <= 0.15 * exact)
+
+    factors = [factor for factor in dict.fromkeys(_factors(plan, cadence, too_long)) if factor.value > 1.05]
+    for count in (1, 2, 3):
+        options = [
+            option
+            for option in combinations(factors, count)
+            if len({"world" if factor.cause in _OF_THE_WORLD else factor.cause for factor in option}) == count
+            # Nothing else changes the number of epochs.
+            and (cadence.interval == "step" or any(factor.cause == "interval" for factor in option))
+            and fits(math.prod(factor.value for factor in option))
+        ]
+        if options:
+            return options
+    return []
+
+
+def _factors(plan: Plan, cadence: Cadence, too_long: bool) -> Iterator[_Factor]:
+    def factor(cause: str, value: float, name: str, fix: str = "") -> _Factor:
+        return _Factor(cause, value, name, fix or fix_for(cause, too_long))
+
+    if cadence.interval == "step" or too_long:
+        yield factor("world_size", plan.world_size, "the world size")
+        if plan.replicas != plan.world_size:
+            yield factor("world_size", plan.replicas, "the number of data-parallel replicas")
+        yield factor("num_nodes", plan.num_nodes, "the number of nodes")
+        if plan.num_nodes > 1 and plan.num_nodes**2 != plan.world_size:
+            yield factor("devices", plan.world_size / plan.num_nodes, "the number of devices on a node")
+        for window in (plan.batches / max(1, plan.updates), plan.accumulation[-1][1]):
+            if plan.is_manual:
+                name = "the number of batches between the scheduler's steps"
+                yield factor("accumulation", window, name, "Count the scheduler's steps, not the batches.")
+            else:
+                yield factor("accumulation", window, "the gradient accumulation")
+        yield factor("batch_size", plan.batch_size or 1, "the batch size")
+        if plan.max_steps if too_long else cadence.times == plan.optimizers:
+            yield factor("optimizers", plan.optimizers, "the number of optimizers")
+    if plan.batches_per_epoch is not None and too_long == (cadence.interval == "epoch"):
+        updates = plan.updates / max(1, plan.epochs)
+        yield factor("interval", updates, "the number of updates in an epoch", interval_fix(plan, too_long))
+    if too_long and cadence.frequency > 1:
+        fix = "Step the scheduler in every epoch." if plan.is_manual else 'Set "frequency": 1.'
+        yield factor("interval", cadence.frequency, "the scheduler's frequency", fix)

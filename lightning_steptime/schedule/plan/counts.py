@@ -1,0 +1,128 @@
+"""How many updates and scheduler steps a run will really make. All counts are per rank."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Cadence:
+    """A scheduler is stepped ``times`` times at every ``frequency``-th batch or epoch."""
+
+    interval: str = "step"
+    frequency: int = 1
+    times: int = 1
+
+
+class _Stretch(NamedTuple):
+    """Consecutive epochs that each run the batches after ``start``, up to and including ``stop``."""
+
+    first_epoch: int
+    epochs: int
+    start: int
+    stop: int
+    accumulation: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is left of a run. A limit of None is no limit; a length of None is unknown."""
+
+    batches_per_epoch: int | None
+    max_epochs: int | None
+    max_steps: int | None = None
+    accumulation: tuple[tuple[int, int], ...] = ((0, 1),)
+    """From which epoch on, how many batches make an update."""
+    epoch: int = 0
+    batch: int = 0
+    updates_done: int = 0
+    world_size: int = 1
+    replicas: int = 1
+    num_nodes: int = 1
+    batch_size: int | None = None
+    optimizers: int = 1
+    may_stop_early: bool = False
+    length_is_a_limit: bool = False
+    """The loader has no length of its own, and may end before ``batches_per_epoch``."""
+    swa_epoch: int | None = None
+    updates_on_short_window: bool = True
+    """Whether the batches left over at an epoch's end make an update. Under DeepSpeed they do not."""
+    is_manual: bool = False
+
+    def is_known(self, cadence: Cadence = Cadence()) -> bool:
+        if self.batches_per_epoch is not None:
+            return self.max_epochs is not None or self.max_steps is not None
+        if cadence.interval == "epoch":
+            return self.max_epochs is not None and self.max_steps is None
+        return self.max_steps is not None and self.max_epochs is None
+
+    @property
+    def updates(self) -> int:
+        return sum(part.epochs * self._updates(part.start, part.stop, part.accumulation) for part in self._stretches())
+
+    @property
+    def batches(self) -> int:
+        return sum(part.epochs * (part.stop - part.start) for part in self._stretches())
+
+    @property
+    def epochs(self) -> int:
+        return sum(part.epochs for part in self._stretches())
+
+    def scheduler_steps(self, cadence: Cadence) -> int:
+        steps, every = 0, cadence.frequency
+        for first_epoch, epochs, start, stop, accumulation in self._stretches():
+            if cadence.interval == "epoch":
+                steps += ((first_epoch + epochs) // every - first_epoch // every) * (stop == self._length)
+            else:
+                # Lightning holds `frequency` against the batch's number in its epoch, and only when it updates.
+                period = math.lcm(every, accumulation)
+                short_window = self._ends_in_short_window(stop, accumulation) and stop % every == 0
+                steps += epochs * (stop // period - start // period + short_window)
+        return steps * cadence.times
+
+    def accumulation_in(self, epoch: int) -> int:
+        return max(change for change in self.accumulation if change[0] <= epoch)[1]
+
+    def after(self, updates: int) -> "Plan":
+        """The same run, stopped after so many more updates."""
+        limit = self.updates_done + updates
+        return replace(self, max_steps=limit if self.max_steps is None else min(limit, self.max_steps))
+
+    def from_the_start(self) -> "Plan":
+        return replace(self, epoch=0, batch=0, updates_done=0)
+
+    @property
+    def _length(self) -> int:
+        if self.batches_per_epoch is not None:
+            return self.batches_per_epoch
+        return 1 if self.max_steps is None else 1 << 62  # what `is_known` allows does not depend on it
+
+    def _updates(self, start: int, stop: int, accumulation: int) -> int:
+        return stop // accumulation - start // accumulation + self._ends_in_short_window(stop, accumulation)
+
+    def _ends_in_short_window(self, stop: int, accumulation: int) -> bool:
+        return self.updates_on_short_window and stop == self._length and stop % accumulation != 0
+
+    def _stretches(self) -> Iterator[_Stretch]:
+        if self.max_epochs is None and self.max_steps is None:
+            raise ValueError("the run has no end")
+        epoch, start, length = self.epoch, self.batch, self._length
+        left = math.inf if self.max_steps is None else self.max_steps - self.updates_done
+        last_epoch = math.inf if self.max_epochs is None else self.max_epochs
+        while epoch < last_epoch and left > 0 and length:
+            if start >= length:
+                epoch, start = epoch + 1, 0
+                continue
+            accumulation = self.accumulation_in(epoch)
+            each = self._updates(start, length, accumulation)
+            if left < each:
+                yield _Stretch(epoch, 1, start, (start // accumulation + int(left)) * accumulation, accumulation)
+                return
+            until = min([last_epoch, *(first for first, _ in self.accumulation if first > epoch)])
+            until = min(until, epoch + left // each) if each and left < math.inf else until
+            if until == math.inf:  # no epoch ever completes an update
+                return
+            epochs = 1 if start else int(until - epoch)
+            yield _Stretch(epoch, epochs, start, length, accumulation)
+            epoch, start, left = epoch + epochs, 0, left - epochs * each

@@ -1,0 +1,119 @@
+"""Where a schedule means to end: by its attributes where they say, and otherwise by the shape of its curve."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal
+
+import numpy as np
+
+from lightning_steptime.schedule.replay.curve import Curve
+from lightning_steptime.schedule.replay.schedulers import declared_length, is_periodic
+
+_Value = Callable[[int], float]
+
+
+@dataclass(frozen=True)
+class ScheduleEnd:
+    """The scheduler step at which a schedule is over, and what the LR does from there on."""
+
+    position: int
+    then: Literal["stays", "climbs", "goes negative", "has only warmed up"]
+    floor: float
+    peak: float
+    declared: bool = False
+    """The scheduler's own attributes say so, rather than the shape of its curve."""
+
+
+def find_end(curve: Curve, group: int, run_end: int) -> ScheduleEnd | None:
+    """None for a schedule that has no end: a constant, a step decay, an exponential, a cycle."""
+    if is_periodic(curve.scheduler):
+        return None
+
+    @cache
+    def value(position: int) -> float:
+        lrs = curve.at(position)
+        return lrs[group] if lrs else np.nan
+
+    positions = [position for position in _grid(curve.first, run_end, curve.last) if np.isfinite(value(position))]
+    if positions and curve.failure:  # a table or a formula that gives out: find its very last position
+        rest = range(positions[-1], min(2 * positions[-1] + 2, curve.last))
+        positions = sorted({*positions, rest.start + bisect_left(rest, True, key=lambda at: np.isnan(value(at))) - 1})
+    values = np.array([value(position) for position in positions])
+    if len(values) < 2 or not values.max() > 0:
+        return None
+    end = declared_length(curve.scheduler)
+    if end is None or end <= 0:
+        return _by_shape(value, positions, values, curve.failure != "")
+    floor = value(max(end, curve.first)) if end <= positions[-1] else min(values[-1], 0.0)
+    peak = float(values[np.array(positions) <= max(end, curve.first)].max())
+    climbs = end < positions[-1] and value(min(end + end // 2 + 1, positions[-1])) > floor + 0.02 * (peak - floor)
+    return ScheduleEnd(end, "climbs" if climbs else "stays", max(floor, 0.0), peak, declared=True)
+
+
+def _grid(first: int, run_end: int, last: int) -> list[int]:
+    """Every position at first, a thousand over the run, and then ever wider apart."""
+    far = min(last, max(run_end, 1) * 10**6)
+    parts = [
+        np.arange(first, first + 256),
+        np.linspace(first, run_end, 1024),
+        first + np.geomspace(1, max(2, far - first), 1024),
+    ]
+    return [int(position) for position in np.unique(np.concatenate(parts).astype(np.int64)) if position <= last]
+
+
+def _by_shape(value: _Value, positions: list[int], values: Any, gives_out: bool) -> ScheduleEnd | None:
+    falls = np.flatnonzero(np.diff(values) < 0)
+    top = int(falls[0]) if len(falls) else len(values) - 1
+    decay = _decay(value, positions, values, top, gives_out) if len(falls) else None
+    if decay or (np.diff(values[top:]) > 0).any():
+        return decay
+    reached = zoom(value, positions, int(np.argmax(values)), sign=-1)
+    is_ramp = reached < positions[-2] and _is_gradual(value, positions[0], reached)
+    return ScheduleEnd(reached, "has only warmed up", value(reached), value(reached)) if is_ramp else None
+
+
+def _decay(value: _Value, positions: list[int], values: Any, top: int, gives_out: bool) -> ScheduleEnd | None:
+    changes, peak = np.diff(values), float(values[top])
+    rises = np.flatnonzero(changes[top:] > 0)
+    descent = np.maximum(values[top : top + int(rises[0]) + 1 if len(rises) else None], 0)
+    end = zoom(lambda position: max(value(position), 0), positions, top + int(np.argmin(descent)), sign=1)
+    floor = max(value(end), 0.0)
+    decay_start = zoom(value, positions, top, sign=-1, last=True)
+    left_at_halfway = (value((decay_start + end) // 2) - floor) / (peak - floor)
+    # An exponential has all but reached its floor long before it touches it; and a high floor is a plateau, not an end.
+    is_an_end = left_at_halfway >= (0.25 if floor else 0.001) and floor <= peak / 4
+    if (end >= positions[-2] and not gives_out) or not is_an_end or not _is_gradual(value, decay_start, end):
+        return None
+    if value(end + 1) < 0 or value(end) < 0:
+        return ScheduleEnd(end, "goes negative", floor, peak)
+    if not len(rises):
+        return ScheduleEnd(end, "stays", floor, peak)
+    restarts = value(end + 1) - floor > 2 * (value(end - 2) - floor) or value(end + 1) == floor
+    rose_as_long_as_it_fell = decay_start - positions[0] > 0.4 * (end - positions[0])
+    half = max(1, (end - decay_start) // 2)  # a cosine climbs as it fell; noise does not
+    is_mirrored = value(end - half + 1) <= value(end + half) <= value(max(positions[0], end - half - 1))
+    is_mirrored |= abs(value(end + half) - value(end - half)) <= 0.1 * (peak - floor)
+    return (
+        ScheduleEnd(end, "climbs", floor, peak) if is_mirrored and not (restarts or rose_as_long_as_it_fell) else None
+    )
+
+
+def zoom(value: _Value, positions: list[int], index: int, sign: int, last: bool = False) -> int:
+    """The exact position of the first (or last) minimum of ``sign * value`` around one point of the grid."""
+    while True:
+        low, high = positions[max(index - 1, 0)], positions[min(index + 1, len(positions) - 1)]
+        if high - low <= 2:
+            return positions[index]
+        positions = sorted({low + (high - low) * part // 32 for part in range(33)} | {positions[index]})
+        values = np.array([sign * value(position) for position in positions])
+        index = int(np.flatnonzero(values == np.nanmin(values))[-1 if last else 0])
+
+
+def _is_gradual(value: _Value, start: int, end: int) -> bool:
+    """A slope or a fine staircase, rather than the few drops of a step decay."""
+    levels = {value(start + (end - start) * part // 32) for part in range(33)}
+    if end - start < 8:  # too short for that
+        return end - start >= 2 and len(levels) == end - start + 1
+    return len(levels) >= 8

@@ -1,0 +1,141 @@
+"""Rules on a schedule's length against the run's."""
+
+from bisect import bisect_left
+from dataclasses import replace
+from typing import Any
+
+from lightning_steptime.findings import Finding, Severity, counted
+from lightning_steptime.schedule.plan import causes
+from lightning_steptime.schedule.predict.ending import ScheduleEnd
+from lightning_steptime.schedule.predict.run import ScheduledRun
+
+WASTED_SHARE = 0.1
+"""A warning needs this share of the run past the schedule's end, or at LR 0."""
+_UNFINISHED_SHARE = 0.15
+_NOTED_SHARE = 0.02
+
+
+def wrong_length(run: ScheduledRun) -> Finding | None:
+    found = [_never_stepped(run), _crash(run)]
+    found += [_ends_early(run, end) or _never_finishes(run, end) for end in run.ends if end]
+    return worst(found)
+
+
+def worst(findings: list[Finding | None]) -> Finding | None:
+    """One slip can show in several ways, and gets one finding: the first serious one."""
+    return min(filter(None, findings), key=lambda finding: not finding.serious, default=None)
+
+
+def _never_stepped(run: ScheduledRun) -> Finding | None:
+    plan, cadence = run.plan, run.cadence
+    if run.furthest or plan.updates < 2:
+        return None
+    name, batches = type(run.curve.scheduler).__name__, plan.batches_per_epoch
+    severity: Severity = "warning"
+    if cadence.interval == "step" and batches and cadence.frequency > batches:
+        why = f"its frequency, {cadence.frequency:,}, is held against the batch's number in an epoch of {batches:,}"
+    elif cadence.interval == "step":
+        why = f"no update falls on a batch whose number in its epoch is a multiple of {cadence.frequency:,}"
+    elif cadence.frequency > 1:
+        why = f"its frequency is {cadence.frequency:,} epochs, and the run has {plan.epochs:,}"
+    else:
+        why, severity = "it is stepped at an epoch's end, and max_steps ends the run before the first", "note"
+    fix = 'Set "frequency": 1.' if cadence.frequency > 1 else 'If it counts updates, set "interval": "step".'
+    message = f"{name} will never be stepped: {why}. The LR stays at {run.lr_at(plan.updates_done):.3g}."
+    return Finding("lr-not-stepped", severity, message, fix, {"causes": ["interval"]})
+
+
+def _crash(run: ScheduledRun) -> Finding | None:
+    curve, positions = run.curve, range(run.position + 1, run.last_position + 1)
+    if not positions or curve.at(run.last_position) is not None:
+        return None
+    length = positions[bisect_left(positions, True, key=lambda position: curve.at(position) is None)] - 1
+    curve.recomputed(length + 1)  # for the text of the failure just there
+    update = run.update_at(length + 1)
+    epoch = run.plan.epoch + run.plan.after(update - run.plan.updates_done).epochs - 1
+    message = (
+        f"The schedule has {counted(length, 'step')} and the run makes {run.last_position:,}, so training crashes "
+        f"after update {update:,} of {run.updates:,}, in epoch {max(epoch, 0)} ({curve.failure.rstrip('.')})."
+    )
+    return _unless_stopped_first(run, _sized_wrong(run, "lr-ends-early", "error", message, length, crashes=True))
+
+
+def _ends_early(run: ScheduledRun, end: ScheduleEnd) -> Finding | None:
+    update = run.update_at(end.position)
+    share = 1 - update / run.updates
+    if run.last_position - end.position <= 1 or share < _NOTED_SHARE or end.then == "has only warmed up":
+        return None
+    part = "half the run" if 0.495 < share < 0.505 else f"{share:.0%} of the run"
+    is_spent = end.floor <= 0.02 * end.peak
+    consequence = {
+        "stays": f"so {part} is at LR {0 if end.floor < 1e-9 * end.peak else end.floor:.3g}",
+        "climbs": f"and in the remaining {part.removesuffix(' the run').removesuffix(' of')} the LR climbs again",
+        "goes negative": f"so {part} is at a negative LR",
+    }[end.then]
+    message = f"The schedule ends at update {update:,} of {run.updates:,}, {consequence}."
+    finding = _sized_wrong(run, "lr-ends-early", "warning", message, end.position)
+    # A hand-written curve that settles well above 0, or swings many times, may be meant so.
+    may_be_meant = not end.declared and (not is_spent or (end.then == "climbs" and share > 2 / 3))
+    is_minor = share < WASTED_SHARE and end.then != "goes negative"
+    if is_minor or (may_be_meant and not _is_explained(finding)):
+        return replace(finding, severity="note")
+    return _unless_stopped_first(run, finding)
+
+
+def _never_finishes(run: ScheduledRun, end: ScheduleEnd) -> Finding | None:
+    share = 1 - run.furthest / max(1, end.position)
+    if end.position - run.furthest <= 1 or share < _NOTED_SHARE:
+        return None
+    is_warmup, last_lr = end.then == "has only warmed up", run.lr_at(run.updates - 1)
+    message = (
+        f"The run steps the scheduler {counted(run.furthest, 'time')} and "
+        f"{'its warm-up' if is_warmup else 'the schedule'} has {end.position:,} steps"
+    )
+    if last_lr > 0 and end is run.ends[0]:
+        message += f", so the run ends at LR {last_lr:.3g}"
+        message += f", not {end.floor:.3g}" * (
+            end.position <= run.curve.last and f"{end.floor:.3g}" != f"{last_lr:.3g}"
+        )
+    finding = _sized_wrong(run, "lr-never-finishes", "warning", f"{message}.", end.position)
+    if is_warmup and "interval" not in finding.evidence["causes"]:
+        finding = replace(finding, fix=f"Shorten the warm-up to {counted(max(1, run.furthest // 10), 'step')} or so.")
+    may_be_meant = not end.declared and not is_warmup and end.floor > 0.02 * end.peak and share < 0.75
+    may_be_meant |= not end.declared and end.then == "climbs" and share < 0.3
+    is_minor = share < _UNFINISHED_SHARE or (may_be_meant and not _is_explained(finding))
+    return replace(finding, severity="note") if is_minor else finding
+
+
+def _sized_wrong(run: ScheduledRun, code: str, severity: Severity, message: str, length: int, **more: Any) -> Finding:
+    found, sentence, fix = causes.explain(length, run.furthest, run.plan.from_the_start(), run.cadence)
+    if not run.furthest and run.cadence.interval == "epoch":  # max_steps ends the run within its first epoch
+        found, fix = ["interval"], causes.interval_fix(run.plan, too_long=True)
+        fix += f" Size the schedule to {run.updates:,} steps." * (length != run.updates)
+    counts = {"schedule_steps": length, "scheduler_steps": run.furthest, "updates": run.updates}
+    return Finding(code, severity, message + sentence, fix, {"causes": found, **counts, **more})
+
+
+def _is_explained(finding: Finding) -> bool:
+    return bool(set(finding.evidence["causes"]) - {"rounding"})
+
+
+def _unless_stopped_first(run: ScheduledRun, finding: Finding) -> Finding:
+    """Under early stopping or a time limit, max_epochs is often just a large number."""
+    is_close = finding.evidence["scheduler_steps"] < 1.1 * finding.evidence["schedule_steps"]
+    may_stop = run.plan.may_stop_early and len(finding.evidence["causes"]) != 1
+    if is_close or not (may_stop or run.plan.length_is_a_limit):
+        return finding
+    condition = "nothing stops the run before" if may_stop else "the stream is as long as limit_train_batches"
+    message = f"{finding.message} That holds only if {condition}."
+    return replace(finding, severity="note", message=message, evidence={**finding.evidence, "if_reached": True})
+
+
+def outlived(end: ScheduleEnd, position: int, lr: float) -> Finding:
+    """For a run whose end is open, once it has in fact outlived its schedule."""
+    return Finding(
+        "lr-ends-early",
+        "warning",
+        f"The schedule ended at its step {end.position:,}, and the run is still going at step {position:,}, "
+        f"at LR {lr:.3g}.",
+        "Make the schedule as long as the run may be, or stop the run when it ends.",
+        {"causes": [], "schedule_steps": end.position, "scheduler_steps": position},
+    )

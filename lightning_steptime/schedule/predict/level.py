@@ -1,0 +1,142 @@
+"""Rules on how high the LR is: at 0, far too high, far too low, or still rising late in the run."""
+
+from bisect import bisect_left
+from dataclasses import replace
+
+import numpy as np
+
+from lightning_steptime.findings import Finding, counted
+from lightning_steptime.schedule.plan import causes
+from lightning_steptime.schedule.plan.counts import Plan
+from lightning_steptime.schedule.predict.ending import find_end
+from lightning_steptime.schedule.predict.length import WASTED_SHARE
+from lightning_steptime.schedule.predict.run import ScheduledRun
+from lightning_steptime.schedule.replay.curve import Curve
+from lightning_steptime.schedule.replay.schedulers import declared_length, is_periodic, state_of
+
+MIN_ZERO_UPDATES = 10
+_EXPLODED_LR, _EXPLODED_FACTOR = 10.0, 100
+_LOW_PEAK_FACTOR = 0.01
+_LONG_WARMUP_SHARE = 0.5
+
+
+def zero_updates(run: ScheduledRun, length: Finding | None) -> Finding | None:
+    """Before the schedule's end, unless that is all of them. ``length`` is the finding on its length, if any."""
+    plan = run.plan
+    updates = np.unique(np.linspace(plan.updates_done, run.updates - 1, 200).astype(int)).tolist()
+    zeros = [at for at in map(run.position_at, updates) if not any(run.curve.at(at) or (1,))]
+    over_at = min((end.position for end in run.ends if end and end.then != "has only warmed up"), default=np.inf)
+    share = sum(at < over_at for at in zeros) / len(updates)
+    count = round(share * plan.updates)
+    if share < WASTED_SHARE or count < min(MIN_ZERO_UPDATES, max(2, plan.updates)):
+        return None
+    by_epoch = run.cadence.interval == "epoch" and any(run.curve.at(run.position + 1) or (0,))
+    by_epoch &= not any(run.curve.at(run.position) or (1,))
+    if share < 1:
+        message = f"{count:,} of the run's {plan.updates:,} updates will be at LR 0."
+        return stuck_at_zero(message, plan, by_epoch, run.curve)
+    message = f"Nothing will be learned: all {plan.updates:,} updates will be at LR 0."
+    if length and length.serious:
+        return Finding("lr-stuck-at-zero", "warning", f"{message} {length.message}", length.fix, length.evidence)
+    return stuck_at_zero(message, plan, by_epoch, run.curve)
+
+
+def stuck_at_zero(message: str, plan: Plan, by_epoch: bool = False, curve: Curve | None = None) -> Finding:
+    """``curve`` is None where the schedule was not replayed."""
+    found, fix = [], "Check the schedule's warm-up and length, and the optimizer's base LR."
+    if by_epoch:
+        found = ["interval"]
+        message += " The warm-up starts from 0 and is stepped once an epoch."
+        fix = "Start the warm-up above 0. If the schedule counts updates, "
+        fix += "step it after each." if plan.is_manual else 'set "interval": "step" instead.'
+    elif curve and plan.batches_per_epoch is None and plan.max_steps is None and _base_lr(curve):
+        found = ["unknown_length"]
+        message += " The loader has no length, so estimated_stepping_batches is max_steps, which is -1 unless set."
+        fix = "Set Trainer(max_steps=...), or give the data set a __len__."
+    return Finding("lr-stuck-at-zero", "warning", message, fix, {"causes": found})
+
+
+def decays_by_the_wrong_unit(run: ScheduledRun) -> Finding | None:
+    """A decay that would be sensible over the epochs, and leaves nothing of the LR when it runs over the updates."""
+    curve, epochs = run.curve, run.plan.epoch + run.plan.epochs
+    has_end = any(end and end.then != "has only warmed up" for end in run.ends)
+    if has_end or run.cadence.interval != "step" or curve.first or run.plan.may_stop_early:
+        return None
+    first, by_epoch, halfway = (max(curve.at(at) or (np.nan,)) for at in (0, epochs, run.last_position // 2))
+    if not (halfway < 1e-12 * first and 1e-6 * first < by_epoch < first):
+        return None
+    message = f"The LR falls from {first:.3g} to {halfway:.1g} by the middle of the run, which is as good as 0."
+    return Finding(
+        "lr-stuck-at-zero", "warning", message, causes.interval_fix(run.plan, False), {"causes": ["interval"]}
+    )
+
+
+def dead_schedule(curve: Curve, plan: Plan) -> Finding | None:
+    """What can be said without knowing the run's length: that the LR drops to 0 at once, or after warm-up, for good."""
+    length = declared_length(curve.scheduler)
+    if length is not None and length <= 0:
+        zeros = np.mean([not any(curve.at(curve.start + step) or (1,)) for step in range(1000)])
+        what = f"{zeros:.0%} of the updates will be at LR 0" if zeros else "the LR never decays"
+        finding = stuck_at_zero(f"The schedule was made for {length} steps, so {what}.", plan, curve=curve)
+        return finding if zeros else replace(finding, code="lr-never-finishes")
+    end = find_end(curve, 0, curve.start + 1000)
+    if end and end.then != "has only warmed up":
+        return None
+    ahead = [min(curve.start + 2**power, curve.last) for power in range(15)]
+    if any(curve.at(ahead[-1]) or (1,)):
+        return None
+    first = bisect_left(range(ahead[-1]), True, lo=curve.start + 1, key=lambda at: not any(curve.at(at) or (1,)))
+    before = max(curve.at(first - 1) or (0,))
+    if before < max(max(curve.at(position) or (0,)) for position in ahead):
+        return None  # it decays until it underflows
+    when = f"from the scheduler's step {first:,} on" if before else "at every update"
+    return stuck_at_zero(f"The LR is 0 {when}.", plan, curve=curve)
+
+
+def explodes(run: ScheduledRun) -> Finding | None:
+    first = max(_base_lr(run.curve), run.lr_at(run.plan.updates_done))
+    limit = max(_EXPLODED_LR, _EXPLODED_FACTOR * first)
+    update = next((update for update, lr in run.points if lr > 1.5 * limit), None)  # a range test may end just at it
+    if update is None or not first:
+        return None
+    message = (
+        f"The LR explodes: from {first:.3g} it is over {limit:.3g} by update {update:,}, and reaches {run.peak_lr:.3g}."
+    )
+    gamma = state_of(run.curve.scheduler).get("gamma")
+    fix = "Check the schedule's factor: it multiplies the optimizer's base LR."
+    if isinstance(gamma, int | float) and gamma > 1:
+        fix = f"gamma is {gamma:g}, and the LR is multiplied by it: set it below 1."
+    return Finding("lr-explodes", "warning", message, fix, {"causes": [], "peak_lr": min(run.peak_lr, 1e308)})
+
+
+def low_peak(run: ScheduledRun) -> Finding | None:
+    """A function that returns an LR, where LambdaLR wants a factor."""
+    base, peak = _base_lr(run.curve), run.peak_lr
+    has_peaked = run.position == 0 and run.warmup_updates < 0.9 * run.updates and run.furthest > 1
+    if "lr_lambdas" not in state_of(run.curve.scheduler) or not (has_peaked and 0 < base < 0.5 and peak > 0):
+        return None
+    is_squared = 0.9 < peak / base**2 < 1.1
+    if not is_squared and peak > _LOW_PEAK_FACTOR * base:
+        return None
+    which = "squared" if is_squared else f"times {peak / base:.3g}"
+    message = f"The peak LR is {peak:.3g}, which is the base LR, {base:.3g}, {which}."
+    fix = "LambdaLR multiplies the base LR by what the function returns. If that is an LR, set the optimizer's lr to 1."
+    return Finding("lr-low-peak", "note", message, fix, {"causes": [], "peak_lr": peak, "base_lr": base})
+
+
+def long_warmup(run: ScheduledRun) -> Finding | None:
+    warmup = run.warmup_updates
+    if (
+        warmup <= _LONG_WARMUP_SHARE * run.updates
+        or run.position
+        or run.furthest < 4
+        or is_periodic(run.curve.scheduler)
+    ):
+        return None
+    message = f"The warm-up takes {warmup:,} of the run's {run.updates:,} updates, or {warmup / run.updates:.0%}."
+    fix = f"If that is not meant, shorten it to {counted(max(1, run.furthest // 10), 'step')} or so."
+    return Finding("lr-long-warmup", "note", message, fix, {"causes": [], "warmup_updates": warmup})
+
+
+def _base_lr(curve: Curve) -> float:
+    return float(curve.scheduler.optimizer.param_groups[0].get("initial_lr", curve.stepped[0]))

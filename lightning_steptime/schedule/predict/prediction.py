@@ -1,0 +1,183 @@
+"""Replays one scheduler over the rest of the plan, and judges that. The result is plain data."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from lightning_steptime.findings import Finding
+from lightning_steptime.schedule.plan.counts import Cadence, Plan
+from lightning_steptime.schedule.predict import length, level, resume
+from lightning_steptime.schedule.predict.ending import ScheduleEnd, find_end
+from lightning_steptime.schedule.predict.notices import detached, not_checked
+from lightning_steptime.schedule.predict.run import ScheduledRun
+from lightning_steptime.schedule.predict.tables import LRTable, ResizedSchedule
+from lightning_steptime.schedule.replay.child import NotReplayable
+from lightning_steptime.schedule.replay.curve import Curve
+from lightning_steptime.schedule.replay.replayer import Replay, Replayer
+from lightning_steptime.schedule.replay.schedulers import declared_length, is_timm, state_of
+
+_OPEN_ENDED_STEPS = 5000
+_STEPS_BEFORE_JUMPING = 2000
+_MORE_STEPS_S = 0.03
+_STEPS_PAST_THE_RUN_S = 0.5
+
+
+@dataclass(frozen=True)
+class Question:
+    """The run that a scheduler is to be judged for."""
+
+    plan: Plan
+    cadence: Cadence
+    position_if_uncounted: int
+    is_resumed: bool = False
+
+
+@dataclass
+class Prediction:
+    """What lies ahead under one scheduler. Its LRs are those of the first parameter group."""
+
+    table: LRTable
+    findings: list[Finding] = field(default_factory=list)
+    is_complete: bool = False
+    """The run's length was known, and all of it was replayed."""
+    end_to_watch: ScheduleEnd | None = None
+    """Where the run's end is open, outliving the schedule can only be seen when it happens."""
+    points: list[tuple[int, float]] = field(default_factory=list)
+    points_before_swa: int = 0
+    warmup_updates: int = 0
+    peak_lr: float = 0.0
+    resized: ResizedSchedule | None = None
+    needs_stepping: bool = False
+
+
+def predict(replayer: Replayer, scheduler: Any, question: Question) -> Prediction:
+    """Raises ``NotReplayable``."""
+    prediction = replayer.run([scheduler], partial(_by_jumping, question))
+    if prediction.needs_stepping:  # the jumps have spoilt that copy's state
+        with suppress(NotReplayable):
+            return replayer.run([scheduler], partial(_by_stepping, question))
+    return prediction
+
+
+def _steps_needed(question: Question, scheduler: Any) -> int:
+    plan, cadence = question.plan, question.cadence
+    return max(1, plan.scheduler_steps(cadence) if plan.is_known(cadence) else _OPEN_ENDED_STEPS) + is_timm(scheduler)
+
+
+def _by_jumping(question: Question, replay: Replay) -> Iterator[Prediction]:
+    """The verdict on the run itself comes first, since the user's code may do anything beyond it."""
+    if replay.has_shared_state:
+        yield from _by_stepping(question, replay)
+        return
+    curve = Curve(replay.schedulers[0], question.position_if_uncounted)
+    needed = _steps_needed(question, curve.scheduler)
+    curve.step(min(needed, _STEPS_BEFORE_JUMPING), replay.deadline)
+    if not replay.is_pure:  # the longer the table, the later the run needs another child
+        curve.step(needed, time.monotonic() + _MORE_STEPS_S)
+    is_stepped_through = curve.steps >= needed or bool(curve.failure)
+    run_end = curve.start + needed
+    if not is_stepped_through:
+        can_jump = curve.has_positions and curve.start_jumping(run_end)
+        if not can_jump or (curve.at(run_end) is None and not replay.is_pure):  # a skipped step may be the cause
+            yield replace(_too_long(curve), needs_stepping=True)
+            return
+    if not replay.is_pure:
+        prediction = _judge(curve, question, replay)
+        yield prediction
+    if curve.has_positions and curve.start_jumping(curve.furthest_quick_jump(run_end)):
+        yield _judge(curve, question, replay)
+    else:
+        yield replace(
+            _too_long(curve) if replay.is_pure else prediction, needs_stepping=is_stepped_through or replay.is_pure
+        )
+
+
+def _by_stepping(question: Question, replay: Replay) -> Iterator[Prediction]:
+    curve = Curve(replay.schedulers[0], question.position_if_uncounted)
+    needed = _steps_needed(question, curve.scheduler)
+    curve.step(needed, replay.deadline)
+    if curve.steps < needed and not curve.failure:
+        yield _too_long(curve)
+        return
+    yield _judge(curve, question, replay)
+    with suppress(NotReplayable):
+        curve.step(
+            min(max(4 * needed, 20_000), 200_000), min(replay.deadline, time.monotonic() + _STEPS_PAST_THE_RUN_S)
+        )
+    yield _judge(curve, question, replay)
+
+
+def _too_long(curve: Curve) -> Prediction:
+    reason = f"it has to be replayed step by step, and there was time for {curve.steps:,} steps"
+    return Prediction(LRTable.of(curve), [not_checked("The schedule's length", reason)])
+
+
+def _judge(curve: Curve, question: Question, replay: Replay) -> Prediction:
+    plan, scheduler, prediction = question.plan, curve.scheduler, Prediction(LRTable.of(curve))
+    position = question.position_if_uncounted if is_timm(scheduler) else curve.start
+    if not replay.is_pure:
+        _refuse_if_it_follows_the_run(curve, position + _steps_needed(question, scheduler) - is_timm(scheduler))
+    if curve.steps_elsewhere > 1:
+        return replace(prediction, findings=[detached(type(scheduler).__name__, curve.stepped[-curve.groups], True)])
+    if not plan.is_known() or not plan.updates:
+        return _judge_open_ended(curve, plan, prediction)
+    run = ScheduledRun(curve, plan, question.cadence, position)
+    finding = wrong_length = length.wrong_length(run)
+    zeros = level.zero_updates(run, wrong_length)
+    if zeros and not any(lr for _, lr in run.points) and not (finding and finding.severity == "error"):
+        finding = zeros
+    finding = length.worst([finding, zeros, level.decays_by_the_wrong_unit(run), level.explodes(run)])
+    if question.is_resumed:
+        finding = resume.after_resume(run, finding, None if is_timm(scheduler) else curve.stepped[0])
+    is_serious = finding is not None and finding.serious
+    notes = [] if is_serious else [level.low_peak(run), level.long_warmup(run)]
+    return replace(
+        prediction,
+        findings=list(filter(None, [finding, *notes])),
+        is_complete=True,
+        end_to_watch=run.ends[0] if finding and finding.evidence.get("if_reached") else None,
+        points=run.points,
+        points_before_swa=sum(update < run.update_at(run.last_position + 1) for update in dict(run.points))
+        if plan.swa_epoch is not None
+        else len(run.points),
+        warmup_updates=run.warmup_updates,
+        peak_lr=run.peak_lr,
+        resized=ResizedSchedule.of(run, finding.evidence.get("schedule_steps")) if finding and is_serious else None,
+    )
+
+
+def _judge_open_ended(curve: Curve, plan: Plan, prediction: Prediction) -> Prediction:
+    if dead := level.dead_schedule(curve, plan):
+        return replace(prediction, findings=[dead])
+    end = find_end(curve, 0, curve.start + _OPEN_ENDED_STEPS)
+    if end is None:
+        return prediction
+    reason = "the run has no set end"
+    if plan.batches_per_epoch is None:
+        reason = "the loader has no length, and the run's is known only from its second epoch on"
+    fix = "Set Trainer(max_steps=..., max_epochs=-1) to have it checked at the start."
+    note = not_checked("The schedule's length", reason, fix, ("unknown_length",))
+    return replace(
+        prediction, findings=[note], end_to_watch=end if end.declared or end.floor <= 0.02 * end.peak else None
+    )
+
+
+def _refuse_if_it_follows_the_run(curve: Curve, run_end: int) -> None:
+    """The copy sees the run as it is now, so code that reads a loss or a counter gives a flat curve, or fails."""
+    lrs = curve.stepped[:: curve.groups]
+    if curve.failure and curve.start + curve.steps < run_end and not curve.jumps:
+        if lrs[-1] >= max(lrs) and declared_length(curve.scheduler) is None:  # a schedule that is over has decayed
+            raise NotReplayable(f"at step {curve.start + curve.steps + 1:,} its copy raised {curve.failure}")
+    elif not any(lrs[1:]) and any(map(_ignores_its_step, state_of(curve.scheduler).get("lr_lambdas", ()))):
+        raise NotReplayable("its function ignores the step that it is given, and takes its value from elsewhere")
+
+
+def _ignores_its_step(function: Any) -> bool:
+    try:
+        function(object())
+    except Exception:  # noqa: BLE001
+        return False
+    return True

@@ -1,0 +1,115 @@
+"""What a checkpoint did to the schedule that the script configured."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lightning_steptime.findings import Finding
+from lightning_steptime.schedule.predict.length import wrong_length
+from lightning_steptime.schedule.predict.run import ScheduledRun
+from lightning_steptime.schedule.replay.schedulers import declared_length, is_periodic, state_of
+
+_ARGUMENTS = ("step_size", "gamma", "T_0", "T_mult", "patience", "factor", "power")
+_FIX = (
+    "To continue with new settings, load only the weights and start a new fit, or change the optimizer's and the "
+    "scheduler's saved state in on_load_checkpoint."
+)
+
+
+@dataclass(frozen=True)
+class Configured:
+    """An optimizer's base LRs and its schedule's length and arguments, at one moment."""
+
+    base_lrs: tuple[float, ...]
+    length: int | None
+    arguments: dict[str, Any]
+
+    @classmethod
+    def of(cls, optimizer: Any, schedulers: list[Any], lr_is_constant: bool) -> "Configured":
+        keys = ("max_lr", "initial_lr", "lr") if lr_is_constant else ("max_lr", "initial_lr")
+        lrs = [
+            next((group[key] for key in keys if group.get(key) is not None), None) for group in optimizer.param_groups
+        ]
+        attributes = state_of(schedulers[0]) if len(schedulers) == 1 else {}
+        arguments = {
+            name: str(attributes[name]) for name in _ARGUMENTS if isinstance(attributes.get(name), int | float)
+        }
+        if isinstance(milestones := attributes.get("milestones"), dict):
+            arguments["milestones"] = str(sorted(milestones))
+        has_length = len(schedulers) == 1 and not is_periodic(schedulers[0])
+        return cls(
+            tuple(float(lr) for lr in lrs if lr is not None),
+            declared_length(schedulers[0]) if has_length else None,
+            arguments,
+        )
+
+
+def replaced(configured: Configured, restored: Configured) -> Finding | None:
+    changes = [
+        f"the base LR is {new:.3g} where the script sets {old:.3g}"
+        for old, new in zip(configured.base_lrs, restored.base_lrs, strict=False)
+        if not math.isclose(old, new, rel_tol=1e-5)
+    ][:1]
+    if configured.length and restored.length and configured.length != restored.length:
+        changes.append(f"the schedule has {restored.length:,} steps where the script sets {configured.length:,}")
+    changes += [
+        f"{name} is {restored.arguments[name]} where the script sets {value}"
+        for name, value in configured.arguments.items()
+        if restored.arguments.get(name, value) != value
+    ]
+    if not changes:
+        return None
+    message = f"The checkpoint replaced the configuration: {', and '.join(changes)}."
+    evidence = {"causes": ["resume"], "configured": _plain(configured), "restored": _plain(restored)}
+    return Finding("lr-resume-changed", "warning", message, _FIX, evidence)
+
+
+def after_resume(run: ScheduledRun, finding: Finding | None, restored_lr: float | None) -> Finding | None:
+    """Blames the resume for ``finding`` where a fresh run would not have it, and looks for a jump in the LR."""
+    done, fresh_plan = run.plan.updates_done, run.plan.from_the_start()
+    due = fresh_plan.after(done).scheduler_steps(run.cadence)
+    if run.position == 0 and due > 0 and run.curve.counts_its_steps and len({lr for _, lr in run.points}) > 1:
+        return _starts_again(run, finding, due)
+    if finding and finding.serious and "schedule_steps" in finding.evidence:
+        evidence = {**finding.evidence, "causes": [*finding.evidence["causes"], "resume"]}
+        if run.position >= finding.evidence["schedule_steps"] and not finding.evidence["causes"]:
+            message = f"The checkpoint was saved at scheduler step {run.position:,}, when the schedule was over."
+            return Finding("lr-resume-changed", finding.severity, f"{message} {finding.message}", _FIX, evidence)
+        fresh = finding if run.curve.first else wrong_length(replace(run, plan=fresh_plan, position=0))
+        if fresh and fresh.serious:
+            return replace(finding, evidence=evidence)
+        message = (
+            f"The schedule would fit a fresh run, but not one that resumes in epoch {run.plan.epoch} at scheduler step "
+            f"{run.position:,}. {finding.message}"
+        )
+        fix = f"Size the schedule to {run.furthest:,} steps, or load only the weights and start a new fit."
+        return Finding("lr-resume-changed", finding.severity, message, fix, {**evidence, "causes": ["resume"]})
+    lrs = run.curve.recomputed(run.position)
+    if restored_lr is not None and lrs and abs((lr := lrs[0]) - restored_lr) > 0.05 * max(run.peak_lr, restored_lr):
+        message = (
+            f"The schedule has changed since the checkpoint: at its step {run.position:,} the LR jumps from "
+            f"{restored_lr:.3g} to {lr:.3g}."
+        )
+        return Finding("lr-resume-changed", "warning", message, _FIX, {"causes": ["resume"]})
+    return finding
+
+
+def _starts_again(run: ScheduledRun, finding: Finding | None, due: int) -> Finding:
+    first, second = (run.curve.at(position) or (0,) for position in (1, 2))  # at 0 it has the checkpoint's LR
+    again = "its warm-up repeats" if first[0] < second[0] else "it starts again"
+    message = (
+        f"The run resumes with {run.plan.updates_done:,} updates done, but the scheduler is at step 0, not {due:,}, "
+        f"so {again}. The checkpoint did not restore its state."
+    )
+    fix = (
+        "Resume from a checkpoint that holds the scheduler's state under `lr_schedulers`, or step the scheduler "
+        f"{due:,} times in on_train_start."
+    )
+    end = run.ends[0]
+    fits_the_rest = end is not None and end.then != "has only warmed up" and not (finding and finding.serious)
+    evidence = {"causes": ["resume"], "updates_done": run.plan.updates_done, "position": 0}
+    return Finding("lr-resume-changed", "note" if fits_the_rest else "warning", message, fix, evidence)
+
+
+def _plain(configured: Configured) -> dict[str, Any]:
+    return {"base_lrs": list(configured.base_lrs), "length": configured.length}

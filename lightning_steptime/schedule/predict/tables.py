@@ -1,0 +1,84 @@
+"""Replayed LRs as plain data, for the running fit to look up."""
+
+import time
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_steptime.schedule.predict.run import ScheduledRun
+from lightning_steptime.schedule.replay.child import NotReplayable
+from lightning_steptime.schedule.replay.curve import Curve
+from lightning_steptime.schedule.replay.replayer import Replay
+from lightning_steptime.schedule.replay.schedulers import LRs
+
+MAX_TABLE_STEPS = 50_000
+CHILD_TABLE_S = 0.1
+_PURE_TABLE_STEPS = 256  # about a millisecond
+
+
+@dataclass(frozen=True)
+class LRTable:
+    """A scheduler's LRs at consecutive positions."""
+
+    start: int
+    groups: int
+    lrs: "array[float]"
+    counts_its_steps: bool
+
+    @classmethod
+    def of(cls, curve: Curve) -> "LRTable":
+        return cls(curve.start, curve.groups, curve.stepped[: MAX_TABLE_STEPS * curve.groups], curve.counts_its_steps)
+
+    def at(self, position: int) -> LRs:
+        """Empty outside the table."""
+        offset = (position - self.start) * self.groups
+        return tuple(self.lrs[offset : offset + self.groups]) if offset >= 0 else ()
+
+
+def next_steps(position_if_uncounted: int, replay: Replay) -> Iterator[LRTable]:
+    """The table from where the scheduler stands now."""
+    curve = Curve(replay.schedulers[0], position_if_uncounted)
+    curve.step(3, replay.deadline)
+    if curve.failure and not curve.steps and not replay.is_pure:
+        raise NotReplayable(f"its copy raised {curve.failure}")
+    if replay.is_pure:
+        curve.step(_PURE_TABLE_STEPS, replay.deadline)
+    elif not replay.has_shared_state:
+        deadline = time.monotonic() + CHILD_TABLE_S
+        for steps in (64, 2048, MAX_TABLE_STEPS):  # the user's code may do anything past the run's end
+            yield LRTable.of(curve)
+            curve.step(steps, deadline)
+    yield LRTable.of(curve)
+
+
+@dataclass(frozen=True)
+class ResizedSchedule:
+    """A schedule of the wrong length as it would be with the right one."""
+
+    positions: list[int]
+    lrs: list[LRs]
+    run_length: int
+    by_update: bool
+    """Whether ``run_length`` counts updates, rather than the scheduler's steps."""
+
+    @classmethod
+    def of(cls, run: ScheduledRun, length: int | None) -> "ResizedSchedule | None":
+        if not length or (run.curve.first > 0 and run.position > 0):
+            return None
+        spread = [*np.linspace(0, length, 500), *np.geomspace(1, length, 200)]
+        known = {at: lrs for at in np.unique(np.rint(spread)).astype(int).tolist() if (lrs := run.curve.at(at))}
+        if length not in known:
+            return None
+        by_update = run.cadence.interval == "epoch"
+        return cls(list(known), list(known.values()), run.updates if by_update else run.furthest, by_update)
+
+    def at(self, update: int, position: int) -> LRs:
+        wanted = (update if self.by_update else position) * self.positions[-1] // max(1, self.run_length)
+        index = bisect_right(self.positions, wanted)
+        if index == len(self.positions):
+            return self.lrs[-1]
+        part = (wanted - self.positions[index - 1]) / (self.positions[index] - self.positions[index - 1])
+        return tuple([low + (high - low) * part for low, high in zip(*self.lrs[index - 1 : index + 1], strict=True)])

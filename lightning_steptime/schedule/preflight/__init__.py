@@ -1,0 +1,1 @@
+"""``check-lr``: a script's schedule, judged before the job is queued."""

@@ -1,0 +1,105 @@
+"""What ``check-lr`` has found out, and the plan as a person wants to see it before queueing."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_steptime.findings import Finding, counted
+from lightning_steptime.schedule.live.expect import Points
+from lightning_steptime.schedule.live.fit import CheckedFit
+from lightning_steptime.schedule.live.optimizer import OptimizerCheck
+from lightning_steptime.schedule.plan.counts import Plan
+from lightning_steptime.schedule.replay.schedulers import lrs_of
+
+
+@dataclass
+class ScheduleSummary:
+    """One optimizer's LR over the run, in its first parameter group. None is not known."""
+
+    name: str
+    warmup_updates: int | None = None
+    peak_lr: float | None = None
+    final_lr: float | None = None
+
+    @classmethod
+    def of(cls, check: OptimizerCheck) -> "ScheduleSummary":
+        name, prediction, lr = check.names[0], check.prediction, lrs_of(check.optimizer)[0]
+        if not check.schedulers:
+            return cls(name, 0, lr, lr)
+        if len(check.plateaus) == len(check.schedulers):
+            return cls(name, 0, lr)
+        if prediction and prediction.points:
+            return cls(name, prediction.warmup_updates, prediction.peak_lr, prediction.points[-1][1])
+        return cls(name)
+
+    def __str__(self) -> str:
+        if self.warmup_updates is None:
+            return f"{self.name}: the warm-up, peak LR and final LR are not known."
+        warmup = f"warm-up of {counted(self.warmup_updates, 'update')}" if self.warmup_updates else "no warm-up"
+        final = "set by a metric" if self.final_lr is None else f"{self.final_lr:.3g}"
+        return f"{self.name}: {warmup}, peak LR {self.peak_lr:.3g}, final LR {final}."
+
+
+@dataclass
+class Preflight:
+    """The verdict on a script."""
+
+    plan: Plan
+    findings: list[Finding]
+    schedules: list[ScheduleSummary]
+    curves: dict[str, Points]
+    expected_curve: Points
+    has_scheduler: bool
+
+    @classmethod
+    def of(cls, fit: CheckedFit, plan: Plan) -> "Preflight":
+        curves: dict[str, Points] = {c.names[0]: c.prediction.points for c in fit.checks if c.prediction}
+        return cls(
+            plan,
+            fit.log.findings,
+            [ScheduleSummary.of(check) for check in fit.checks],
+            {name: points for name, points in curves.items() if points},
+            next((check.expect.curve for check in fit.checks if check.expect), ()),
+            bool(fit.trainer.lr_scheduler_configs),
+        )
+
+    @property
+    def _updates(self) -> int | None:
+        return self.plan.updates_done + self.plan.updates if self.plan.is_known() else None
+
+    @property
+    def _accumulation(self) -> int:
+        return self.plan.accumulation_in(self.plan.epoch)
+
+    @property
+    def _global_batch(self) -> int | None:
+        return self.plan.batch_size and self.plan.batch_size * self.plan.replicas * self._accumulation
+
+    def to_dict(self) -> dict[str, Any]:
+        plan = self.plan
+        return {
+            "plan": {
+                "world_size": plan.world_size,
+                "batches_per_epoch": plan.batches_per_epoch,
+                "updates": self._updates,
+            },
+            "global_batch": self._global_batch,
+            "schedules": [vars(schedule) for schedule in self.schedules],
+        }
+
+    def describe(self) -> list[str]:
+        plan = self.plan
+        nodes = f" on {plan.num_nodes:,} nodes" if plan.num_nodes > 1 else ""
+        batches = "an unknown number of" if plan.batches_per_epoch is None else f"{plan.batches_per_epoch:,}"
+        updates = "an unknown number of updates" if self._updates is None else counted(self._updates, "update")
+        global_batch = "not known, since the loader has no batch_size"
+        if self._global_batch:
+            parts = [f"batch size {plan.batch_size:,}", counted(plan.replicas, "rank")]
+            parts += [f"accumulation {self._accumulation}"] * (len(plan.accumulation) > 1 or self._accumulation > 1)
+            global_batch = f"{counted(self._global_batch, 'sample')} ({' x '.join(parts)})"
+            global_batch += ", at first" * (len({window for _, window in plan.accumulation}) > 1)
+        return [
+            f"Plan: {counted(plan.world_size, 'rank')}{nodes}, {batches} batches an epoch on each, "
+            f"{updates}{' if each batch makes one' * plan.is_manual}.",
+            f"Global batch: {global_batch}.",
+            *map(str, self.schedules),
+        ]

@@ -1,0 +1,77 @@
+"""Under manual optimization only training shows how the schedulers are stepped, so ``check-lr`` trains a little."""
+
+import copy
+import time
+
+from lightning_steptime.schedule.live.fit import CheckedFit
+from lightning_steptime.schedule.plan.counts import Plan
+from lightning_steptime.schedule.predict.notices import not_checked
+from lightning_steptime.schedule.replay.schedulers import lrs_of
+from lightning_steptime.trainer import shape
+from lightning_steptime.trainer.namespaces import is_a
+
+_EPOCH_S = 5.0
+_MIN_BATCHES = 5
+_MAX_S = 60.0
+_MAX_EPOCHS = 10
+
+
+class TrialRun:
+    """Trains until each scheduler has shown its cadence, then puts them back and judges the run from its start."""
+
+    def __init__(self, fit: CheckedFit, plan: Plan) -> None:
+        self._fit, self._trainer, self._plan = fit, fit.trainer, plan
+        self._checks = [check for check in fit.checks if check.count.is_learning]
+        self._waiting = list(self._checks)
+        self._saved = [(s, copy.deepcopy(s.state_dict())) for check in self._checks for s in check.schedulers]
+        self._lrs = [lrs_of(check.optimizer) for check in self._checks]
+        self._positions = [check.count.position() for check in self._checks]
+        self._began = self._epoch_began = time.monotonic()
+        self._epoch, self._batches, self._epoch_batches = plan.epoch, 0, 0
+        self._has_cut = False
+        # A checkpoint callback would delete or link files that a real run has written.
+        self._trainer.callbacks = [callback for callback in self._trainer.callbacks if not is_a(callback, "Checkpoint")]
+
+    def before_batch(self) -> bool:
+        """False once there is nothing more to be learnt."""
+        is_next_epoch = self._trainer.current_epoch != self._epoch
+        if is_next_epoch:
+            self._epoch, self._epoch_batches, self._epoch_began = self._trainer.current_epoch, 0, time.monotonic()
+            self._positions = [check.count.position() for check in self._checks]
+        for check, lrs in zip(self._checks, self._lrs, strict=True):
+            check.count.constant_lr = lrs[0] if lrs_of(check.optimizer) == lrs else None
+            check.count.before_batch()
+            if is_next_epoch and not self._has_cut:
+                check.count.after_epoch(self._plan)
+        self._batches, self._epoch_batches = self._batches + 1, self._epoch_batches + 1
+        self._waiting = [check for check in self._checks if check.count.is_learning and not check.count.is_idle]
+        now = time.monotonic()
+        is_moving = any(
+            c.count.position() != at for c, at in zip(self._checks, self._positions, strict=True) if c in self._waiting
+        )
+        is_long = self._has_cut or now - self._epoch_began > _EPOCH_S
+        if is_long and self._epoch_batches >= _MIN_BATCHES and not is_moving:
+            shape.end_epoch_after_this_batch(self._trainer)  # to see what happens at its end
+            self._has_cut = True
+        return bool(self._waiting) and now - self._began < _MAX_S and self._epoch - self._plan.epoch < _MAX_EPOCHS
+
+    def conclude(self, failure: str = "", has_ended: bool = False) -> None:
+        for check in self._waiting if has_ended else ():
+            if not check.count.before_batch() and not self._has_cut:
+                check.count.check_idle()
+        for scheduler, state in self._saved:
+            scheduler.load_state_dict(state)
+        for check, lrs in zip(self._checks, self._lrs, strict=True):
+            count = check.count
+            for group, lr in zip(check.optimizer.param_groups, lrs, strict=False):
+                group["lr"] = lr
+            if (
+                count.is_learning
+                and not count.is_idle
+                and (failure or count.hooks_mention_a_scheduler() or not count.check_idle())
+            ):
+                reason = failure or f"{self._batches:,} trial batches did not show how often the scheduler is stepped"
+                fix = "LRScheduleCheck judges it in the run itself."
+                self._fit.add(not_checked("The schedule's length", reason, fix), check.optimizer)
+            if count.cadence:
+                check.predict(self._plan)

@@ -1,0 +1,1 @@
+"""Runs a scheduler ahead of the training, where it cannot affect it."""

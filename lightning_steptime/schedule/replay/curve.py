@@ -1,0 +1,189 @@
+"""The LRs at each position of one scheduler, ahead of the run."""
+
+import dis
+import math
+import time
+from array import array
+from bisect import bisect_right
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.optim import lr_scheduler
+
+from lightning_steptime.schedule.replay.child import NotReplayable
+from lightning_steptime.schedule.replay.schedulers import LRs, drives, is_timm, lrs_of, position_of, with_inner
+
+_FURTHEST = 10**13
+_JUMPS_TO_PROVE = 256
+_QUICK_JUMP_S = 0.0002
+
+
+class Curve:
+    """Steps a copy of a scheduler in order, so that one with state is right. If it then proves to be a function of
+    its position alone, the curve jumps to any other position; the copy cannot be stepped after that."""
+
+    def __init__(self, scheduler: Any, position_if_uncounted: int) -> None:
+        self.scheduler, self.groups = scheduler, len(scheduler.optimizer.param_groups)
+        self.stepped = array("d", lrs_of(scheduler.optimizer))
+        """The LRs of each group at ``start``, and after each step."""
+        self.failure = ""
+        """What the scheduler raised, where ``at`` gave None."""
+        self.jumps = False
+        self.steps_elsewhere = 0
+        """How many steps moved only the LR of some other optimizer."""
+        self._uncounted, self._counter = position_if_uncounted, position_of(scheduler)
+        self._others = [s.optimizer for s in with_inner([scheduler]) if not drives(s, scheduler.optimizer)]
+        self._jumped: dict[int, LRs | None] = {}
+        self._reach = 0
+        if is_timm(scheduler):  # users pass it the index just finished, or the next one
+            self._uncounted = max(0, position_if_uncounted - 1)
+            self.stepped = array("d", self._compute(self._uncounted) or self.stepped)
+
+    @property
+    def counts_its_steps(self) -> bool:
+        """A subclass may inherit ``last_epoch`` and keep a counter of its own."""
+        return self._counter is not None
+
+    @property
+    def has_positions(self) -> bool:
+        return self.counts_its_steps or is_timm(self.scheduler)
+
+    @property
+    def start(self) -> int:
+        return self._uncounted if self._counter is None else self._counter
+
+    @property
+    def steps(self) -> int:
+        return len(self.stepped) // self.groups - 1
+
+    @property
+    def first(self) -> int:
+        return 0 if self.jumps else self.start
+
+    @property
+    def last(self) -> int:
+        """The furthest position that may be asked for."""
+        return max(self._reach, self.start + self.steps + bool(self.failure))
+
+    def at(self, position: int) -> LRs | None:
+        offset = (position - self.start) * self.groups
+        if 0 <= offset < len(self.stepped):
+            return tuple(self.stepped[offset : offset + self.groups])
+        return self._jump(position) if self.jumps and position <= self.last else None
+
+    def recomputed(self, position: int) -> LRs | None:
+        """At ``start``, ``at`` gives the optimizer's LRs, which may have come from elsewhere."""
+        return self._jump(position) if self.jumps else None
+
+    def step(self, total: int, deadline: float) -> None:
+        """Until it has been stepped ``total`` times, fails, or runs out of time."""
+        scheduler, optimizer, by_position = self.scheduler, self.scheduler.optimizer, is_timm(self.scheduler)
+        for done in range(self.steps + 1, 0 if self.failure else total + 1):
+            elsewhere = self._others and list(map(lrs_of, self._others))
+            try:
+                _step_timm(scheduler, self.start + done) if by_position else scheduler.step()
+                lrs = lrs_of(optimizer)
+            except BaseException as error:  # noqa: BLE001
+                self._fail(error)
+                return
+            if elsewhere and lrs == self.at(self.start + done - 1):
+                self.steps_elsewhere += elsewhere != list(map(lrs_of, self._others))
+            self.stepped.extend(lrs[: self.groups])
+            if self._counter is not None and position_of(scheduler) != self._counter + done:
+                self._counter = None
+            if time.monotonic() > deadline:
+                return
+
+    def start_jumping(self, reach: int) -> bool:
+        """Goes as far as ``reach`` and back, which gives away any state, and compares with what stepping gave."""
+        failure, every = self.failure, self.steps // _JUMPS_TO_PROVE + 1
+        far = [self.start + (reach - self.start) * part // 8 for part in range(1, 9)]
+        near = range(self.start + self.steps, self.start, -every)
+        given = [self._compute(position) for position in far]
+        expected = [*map(self.at, near), *given]
+        again = [self._compute(position) for position in (*near, *far)]
+        tolerance = 1e-4 * max(map(abs, self.stepped))
+        self.jumps = len(near) > 0 and all(
+            ours == theirs
+            or (ours and theirs and all(abs(a - b) <= tolerance for a, b in zip(ours, theirs, strict=True)))
+            for ours, theirs in zip(expected, again, strict=True)
+        )
+        self.failure, self._reach = (self.failure, reach) if self.jumps else (failure, 0)
+        return self.jumps
+
+    def furthest_quick_jump(self, known: int) -> int:
+        """Doubles ``known`` for as long as a jump stays quick: some functions take longer with every step."""
+
+        def seconds(position: int) -> float:
+            began = time.perf_counter()
+            self._compute(position)
+            return time.perf_counter() - began
+
+        failure = self.failure
+        with suppress(NotReplayable):
+            slow = max(_QUICK_JUMP_S, 5 * min(seconds(known) for _ in range(3)))
+            while known < _FURTHEST and any(seconds(2 * known + 1) < slow for _ in range(3)):  # others may interrupt
+                known = 2 * known + 1
+        self.failure = failure
+        return known
+
+    def _jump(self, position: int) -> LRs | None:
+        if position not in self._jumped:
+            self._jumped[position] = self._compute(position)
+        return self._jumped[position]
+
+    def _compute(self, position: int) -> LRs | None:
+        try:
+            return _jump_to(self.scheduler, position)
+        except BaseException as error:  # noqa: BLE001
+            self._fail(error)
+            return None
+
+    def _fail(self, error: BaseException) -> None:
+        described = type(error).__name__
+        with suppress(Exception):
+            described += f": {error}"[:200] * bool(str(error))
+        if isinstance(error, KeyboardInterrupt):
+            raise error
+        if isinstance(error, PermissionError):
+            raise NotReplayable("it writes a file, or uses another process or the network")
+        if not _would_be_raised_in_the_run(error):
+            raise NotReplayable(f"its copy raised {described}")
+        self.failure = described
+
+
+def _would_be_raised_in_the_run(error: BaseException) -> bool:
+    """As opposed to what comes from the sandbox, a missing GPU, or something that the run has yet to set."""
+    if isinstance(error, ArithmeticError | AssertionError | LookupError | StopIteration | TypeError | ValueError):
+        return True
+    innermost = error.__traceback__
+    while innermost and innermost.tb_next:
+        innermost = innermost.tb_next
+    if innermost is None or not isinstance(error, Exception) or isinstance(error, OSError):
+        return False
+    frame = innermost.tb_frame
+    is_on_purpose = dis.opname[frame.f_code.co_code[innermost.tb_lasti]] == "RAISE_VARARGS"
+    return is_on_purpose and not str(frame.f_globals.get("__name__")).startswith("torch")
+
+
+def _step_timm(scheduler: Any, position: int) -> None:
+    (scheduler.step if scheduler.t_in_epochs else scheduler.step_update)(position)
+
+
+def _jump_to(scheduler: Any, position: int) -> LRs:
+    groups = scheduler.optimizer.param_groups
+    if is_timm(scheduler):
+        _step_timm(scheduler, position)
+    elif isinstance(scheduler, lr_scheduler.SequentialLR):
+        stage = bisect_right(scheduler._milestones, position)
+        return _jump_to(scheduler._schedulers[stage], position - [0, *scheduler._milestones][stage])
+    elif isinstance(scheduler, lr_scheduler.ChainedScheduler):
+        bases = [float(group["initial_lr"]) for group in groups]
+        links = zip(*(_jump_to(link, position) for link in scheduler._schedulers), strict=True)
+        return tuple(base and base * math.prod(lr / base for lr in lrs) for base, lrs in zip(bases, links, strict=True))
+    else:
+        for group in groups:  # a scheduler that builds on the last LR gives itself away
+            group["lr"] = group["lr"].fill_(math.nan) if isinstance(group["lr"], torch.Tensor) else math.nan
+        scheduler.step(position)
+    return lrs_of(scheduler.optimizer)

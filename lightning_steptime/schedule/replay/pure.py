@@ -1,0 +1,99 @@
+"""Schedulers that are pure by construction: a library's own classes and functions, holding plain numbers.
+
+A copy of one can be run in the training process. Anything that is not recognised here counts as the user's code.
+"""
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_steptime.schedule.replay.schedulers import optimizer_of, state_of, with_inner
+
+_LIBRARIES = ("torch.optim.lr_scheduler", "torch.optim.swa_utils", "timm.scheduler.", "transformers.optimization")
+_PLAIN = (bool, int, float, str, type(None), np.float64, np.float32, np.int64, torch.Tensor)
+
+
+def is_pure(schedulers: Sequence[Any]) -> bool:
+    optimizer, known = optimizer_of(schedulers[0]), with_inner(schedulers)
+    accepted = {id(optimizer), *map(id, known)}
+
+    def is_plain(value: Any) -> bool:
+        kind = type(value)
+        if kind in (list, tuple):
+            return all(map(is_plain, value))
+        if kind in (dict, Counter):
+            return is_plain([*value, *value.values()])
+        if kind is partial:
+            return is_plain([value.func, value.args, value.keywords])
+        if kind is MethodType:
+            return is_plain([value.__func__, value.__self__])
+        if kind is FunctionType:
+            return _is_librarys(value) and not value.__closure__
+        return kind in _PLAIN or id(value) in accepted
+
+    states = [state_of(scheduler) for scheduler in known]
+    return (
+        all(_is_librarys_class(type(scheduler)) for scheduler in known)
+        and not any(state.get("verbose") for state in states)  # torch before 2.7 would print
+        and is_plain([*states, *_settings(optimizer), state_of(optimizer).get("defaults")])
+    )
+
+
+def _is_librarys(function: Any) -> bool:
+    """By its globals, since ``functools.wraps`` lends a patch the original's module."""
+    return type(function) is FunctionType and function.__globals__.get("__name__", "").startswith(_LIBRARIES)
+
+
+def _is_librarys_class(kind: type) -> bool:
+    bases = [base for base in kind.__mro__ if base.__module__ not in ("builtins", "abc")]
+    members = (
+        member.__func__ if type(member) is staticmethod else member.fget if type(member) is property else member
+        for base in bases
+        for member in vars(base).values()
+    )
+    return all(base.__module__.startswith(_LIBRARIES) for base in bases) and all(
+        map(_is_librarys, filter(callable, members))
+    )
+
+
+class _EmptyOptimizer(torch.optim.Optimizer):
+    """Holds another optimizer's settings, and no parameters."""
+
+    def __init__(self, groups: list[dict[str, Any]], defaults: dict[str, Any]) -> None:
+        self.param_groups, self.defaults, self.state = groups, defaults, defaultdict(dict)
+
+
+def copy_of(schedulers: Sequence[Any], shared: Sequence[object] = ()) -> list[Any]:
+    """On an optimizer of their own. Only of pure schedulers is it a true copy: functions and ``shared`` are not."""
+    optimizer = optimizer_of(schedulers[0])
+    memo: dict[int, Any] = {id(tensor): private for _, _, tensor, private in private_tensors(schedulers)}
+    memo |= {id(thing): thing for thing in shared}
+    groups = [{**group, "params": []} for group in copy.deepcopy(_settings(optimizer), memo)]
+    memo[id(optimizer)] = _EmptyOptimizer(groups, dict(state_of(optimizer).get("defaults", {})))
+    return copy.deepcopy(list(schedulers), memo)
+
+
+def private_tensors(schedulers: Sequence[Any]) -> Iterator[tuple[Any, Any, torch.Tensor, torch.Tensor]]:
+    """Each LR tensor's container and key, the tensor, and a copy of it on the CPU: a replay may not use the GPU."""
+    copies: dict[int, torch.Tensor] = {}
+    containers: list[Any] = [*optimizer_of(schedulers[0]).param_groups, *map(state_of, with_inner(schedulers))]
+    containers += [v for c in containers for key, v in c.items() if type(v) is list and key != "params"]
+    for container in containers:
+        for key, value in list(enumerate(container) if type(container) is list else container.items()):
+            if type(value) is torch.Tensor:
+                if id(value) not in copies:
+                    copies[id(value)] = value.detach().to("cpu", copy=True)
+                yield container, key, value, copies[id(value)]
+
+
+def _settings(optimizer: Any) -> list[dict[str, Any]]:
+    return [
+        {key: value for key, value in group.items() if key not in ("params", "param_names")}
+        for group in optimizer.param_groups
+    ]

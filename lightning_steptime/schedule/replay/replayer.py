@@ -1,0 +1,115 @@
+"""Chooses where a replay runs, and keeps all replays together within a small part of the run's time."""
+
+import random
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from lightning_steptime.schedule.replay.child import NoIsolation, NotReplayable, run_in_child, warnings_ignored
+from lightning_steptime.schedule.replay.pure import copy_of, is_pure, private_tensors
+from lightning_steptime.trainer.namespaces import Trainer
+from lightning_steptime.trainer.progress import report_reads_of_progress
+
+T = TypeVar("T")
+
+Work = Callable[["Replay"], Iterator[T]]
+"""It may do anything to the schedulers that it is given. Each result that it yields replaces the one before."""
+
+_SHARE_OF_RUN = 0.01
+_MIN_SECONDS = 0.1
+
+
+@dataclass
+class Replay:
+    """Copies of one optimizer's schedulers, for one piece of work."""
+
+    schedulers: Sequence[Any]
+    deadline: float
+    is_pure: bool = False
+    has_shared_state: bool = False
+    """The copies share their closures with the originals, so there is no second try."""
+    progress_read: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._generators = None if self.is_pure else _generator_states()
+
+    def check(self) -> None:
+        """Raises if what has run so far would not go the same way in the real run."""
+        if self.progress_read:
+            raise NotReplayable(f"it reads `{self.progress_read[0]}`, which changes as the run goes on")
+        if self._generators and self._generators != _generator_states():
+            raise NotReplayable("it draws random numbers")
+
+
+class Replayer:
+    """Replays pure schedulers here, on a copy, and all others in a child.
+
+    Children get ``seconds`` in all, which come back at a hundredth of the time that passes. Where there can be no
+    child, only ``check-lr``, which has no training to protect, replays the user's code.
+    """
+
+    def __init__(self, trainer: Trainer, seconds: float, is_preflight: bool = False) -> None:
+        self._trainer, self.is_preflight = trainer, is_preflight
+        self._most = self._left = seconds
+        self._last_used = time.monotonic()
+
+    def run(self, schedulers: Sequence[Any], work: Work[T]) -> T:
+        """Without schedulers, ``work`` runs other code of the user's."""
+        began = time.monotonic()
+        seconds = min(self._most, self._left + _SHARE_OF_RUN * (began - self._last_used))
+        if schedulers and is_pure(schedulers):
+            return _run_here(work, Replay(copy_of(schedulers), began + self._most, is_pure=True))
+        if seconds < _MIN_SECONDS:
+            raise NotReplayable("replaying it would take too much of the run's time")
+        try:
+            return self._run_in_child(schedulers, work, seconds)
+        except NoIsolation:
+            if not self.is_preflight:
+                raise
+            copies = schedulers and copy_of(schedulers, [self._trainer, self._trainer.lightning_module])
+            return _run_here(work, self._watched(copies, began + seconds, has_shared_state=True))
+        finally:
+            self._last_used = time.monotonic()
+            self._left = seconds - (self._last_used - began)
+
+    def _run_in_child(self, schedulers: Sequence[Any], work: Work[T], seconds: float) -> T:
+        # This list also keeps the originals alive in the child, where freeing a GPU tensor is not safe.
+        tensors = list(private_tensors(schedulers)) if schedulers else []
+        deadline = time.monotonic() + 0.9 * seconds  # the rest is for sending what there is by then
+
+        def in_child() -> Iterator[T]:
+            for container, key, _, private in tensors:
+                container[key] = private
+            return _checked(work, self._watched(schedulers, deadline))
+
+        return run_in_child(in_child, seconds)
+
+    def _watched(self, schedulers: Sequence[Any], deadline: float, has_shared_state: bool = False) -> Replay:
+        replay = Replay(schedulers, deadline, has_shared_state=has_shared_state)
+        report_reads_of_progress(self._trainer, replay.progress_read.append)
+        return replay
+
+
+def _checked(work: Work[T], replay: Replay) -> Iterator[T]:
+    try:
+        for result in work(replay):
+            replay.check()
+            yield result
+    except NotReplayable:
+        replay.check()  # the deeper reason, if there is one
+        raise
+
+
+def _run_here(work: Work[T], replay: Replay) -> T:
+    with warnings_ignored():
+        return deque(_checked(work, replay), maxlen=1)[0]
+
+
+def _generator_states() -> tuple[Any, ...]:
+    _, keys, *position = np.random.get_state()
+    return random.getstate(), bytes(keys), position, torch.get_rng_state().numpy().tobytes()  # type: ignore[arg-type]

@@ -1,0 +1,110 @@
+"""Cuts a forked child off from all that it shares with its parent, so that it can only compute and read files.
+
+The kernel enforces it: system calls are refused unless they are on the list here, whether Python or C makes them.
+"""
+
+import ctypes
+import errno
+import gc
+import mmap
+import os
+import platform
+import signal
+import struct
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+MEMORY_CAP_BYTES = 1 << 30
+
+_ARCHITECTURES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}  # the column below, and AUDIT_ARCH
+_ALLOWED_CALLS = {
+    "read": (0, 63),
+    "pread64": (17, 67),
+    "lseek": (8, 62),
+    "close": (3, 57),
+    "write": (1, 64),
+    "writev": (20, 66),
+    "stat": (4, 79),
+    "lstat": (6, 79),
+    "fstat": (5, 80),
+    "newfstatat": (262, 79),
+    "statx": (332, 291),
+    "getcwd": (79, 17),
+    "getdents64": (217, 61),
+    "readlink": (89, 78),
+    "access": (21, 48),
+    "brk": (12, 214),
+    "mmap": (9, 222),
+    "munmap": (11, 215),
+    "mremap": (25, 216),
+    "mprotect": (10, 226),
+    "clock_gettime": (228, 113),
+    "clock_nanosleep": (230, 115),
+    "pselect6": (270, 72),
+    "sched_yield": (24, 124),
+    "getpid": (39, 172),
+    "gettid": (186, 178),
+    "getrandom": (318, 278),
+    "sched_getaffinity": (204, 123),
+    "rt_sigreturn": (15, 139),
+    "exit_group": (231, 94),
+}
+_OPENAT, _FUTEX = (257, 56), (202, 98)
+_FUTEX_COMMAND, _FUTEX_WAKE = 0x7F, 1
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _SECCOMP_MODE_FILTER = 1, 4, 22, 38, 2
+
+
+def is_supported() -> bool:
+    return sys.platform == "linux" and hasattr(os, "fork") and platform.machine() in _ARCHITECTURES
+
+
+def enter(keep: int) -> None:
+    """Call it in the child. ``keep`` is the one descriptor that still leads somewhere. Raises ``OSError``."""
+    import resource  # Windows has none
+
+    gc.freeze()  # the parent's garbage may have finalizers
+    null = os.open(os.devnull, os.O_WRONLY)  # so that reading fails, rather than finds an end of file
+    for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {keep, null}:
+        os.dup2(null, descriptor)
+    sys.stdout = sys.stderr = open(null, "w", errors="replace")  # noqa: SIM115
+    with suppress(OSError):  # if memory runs out, the kernel is to choose this process
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if not 0 <= limit <= in_use + MEMORY_CAP_BYTES:
+        resource.setrlimit(resource.RLIMIT_AS, (in_use + MEMORY_CAP_BYTES,) * 2)
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        addresses, rights = line.split(maxsplit=2)[:2]
+        if rights[1::2] == b"ws":  # writable and shared: a write now ends the child
+            start, end = (int(address, 16) for address in addresses.split(b"-"))
+            _call("mprotect", start, end - start, mmap.PROT_READ)
+    program = ctypes.create_string_buffer(code := _seccomp_program(*_ARCHITECTURES[platform.machine()]))
+    header = ctypes.create_string_buffer(struct.pack("HP", len(code) // 8, ctypes.addressof(program)))
+    _call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    _call("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)  # a crash leaves no core file
+    _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    _call("prctl", _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.addressof(header), 0, 0)
+
+
+def _call(name: str, *arguments: int) -> None:
+    if getattr(ctypes.CDLL(None, use_errno=True), name)(*map(ctypes.c_ulong, arguments)):
+        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
+
+
+def _seccomp_program(column: int, architecture: int) -> bytes:
+    """Classic BPF over ``struct seccomp_data``. A jump is the number of instructions to skip if true, and if false."""
+    load, bit_and, jump_if_equal, result = 0x20, 0x54, 0x15, 0x06
+    allow, refuse = (result, 0, 0, 0x7FFF0000), (result, 0, 0, 0x50000 | errno.EPERM)
+
+    def allow_if(call: tuple[int, int], argument: int, mask: int, value: int) -> list[tuple[int, int, int, int]]:
+        test = [(load, 0, 0, 16 + 8 * argument), (bit_and, 0, 0, mask), (jump_if_equal, 0, 1, value), allow, refuse]
+        return [(jump_if_equal, 0, len(test), call[column]), *test]
+
+    program = [(load, 0, 0, 4), (jump_if_equal, 1, 0, architecture), refuse, (load, 0, 0, 0)]
+    for numbers in _ALLOWED_CALLS.values():
+        program += [(jump_if_equal, 0, 1, numbers[column]), allow]
+    program += allow_if(_OPENAT, 2, os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC, os.O_RDONLY)
+    # No other thread exists that could release a lock. Refusing the wait ends the child now, not at its deadline.
+    program += allow_if(_FUTEX, 1, _FUTEX_COMMAND, _FUTEX_WAKE)
+    return b"".join(struct.pack("HBBI", *instruction) for instruction in [*program, refuse])

@@ -1,0 +1,120 @@
+"""Reads a scheduler's state. Only stored attributes are looked at, so that none of the user's code runs."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from torch.optim import lr_scheduler
+
+LRs = tuple[float, ...]
+
+
+def state_of(thing: object) -> dict[str, Any]:
+    try:
+        return object.__getattribute__(thing, "__dict__")  # type: ignore[no-any-return]
+    except AttributeError:
+        return {}
+
+
+def lrs_of(optimizer: Any) -> LRs:
+    """An optimizer such as Adafactor may work out its own LR, and show None."""
+    return tuple([float(group.get("lr") or 0) for group in optimizer.param_groups])
+
+
+def optimizer_of(scheduler: Any) -> Any:
+    return state_of(scheduler).get("optimizer") or scheduler.optimizer  # as Lightning reads it
+
+
+def drives(scheduler: Any, optimizer: Any) -> bool:
+    """Also true where one of the two optimizers wraps the other."""
+    ours, theirs = optimizer_of(scheduler).param_groups, optimizer.param_groups
+    return bool(ours and theirs) and ours[0] is theirs[0]
+
+
+def with_inner(schedulers: Sequence[Any]) -> list[Any]:
+    """With the schedulers that they hold, as SequentialLR and warm-up wrappers do."""
+    found = {id(scheduler): scheduler for scheduler in schedulers}
+    queue = list(schedulers)
+    while queue:
+        for value in state_of(queue.pop()).values():
+            for part in value if type(value) in (list, tuple) and len(value) < 100 else [value]:
+                is_scheduler = hasattr(type(part), "state_dict") and "optimizer" in state_of(part)
+                if is_scheduler and hasattr(type(part), "step") and id(part) not in found:
+                    found[id(part)] = part
+                    queue.append(part)
+    return list(found.values())
+
+
+def is_timm(scheduler: object) -> bool:
+    """timm's schedulers keep no position: the caller passes it in."""
+    return hasattr(type(scheduler), "step_update") and "t_in_epochs" in state_of(scheduler)
+
+
+def plateau_in(scheduler: Any) -> Any:
+    """torch's ReduceLROnPlateau, if the scheduler is one or holds one."""
+    plateaus = (part for part in with_inner([scheduler]) if issubclass(type(part), lr_scheduler.ReduceLROnPlateau))
+    return next(plateaus, None)
+
+
+def position_of(scheduler: Any) -> int | None:
+    """How often a scheduler has been stepped, if it says."""
+    state = state_of(scheduler)
+    if "last_epoch" not in state and state.get("_schedulers"):
+        return position_of(state["_schedulers"][0])
+    position = state.get("last_epoch")
+    return int(position) if isinstance(position, int | float) else None
+
+
+def has_torchs_step(scheduler: Any) -> bool:
+    """Then its position and its last LRs are sure to be kept up to date."""
+    step = state_of(scheduler).get("step", type(scheduler).step)
+    return getattr(step, "__globals__", None) is vars(lr_scheduler)
+
+
+def last_lrs(scheduler: Any) -> LRs:
+    """The LRs that the scheduler last gave, if it says."""
+    lrs = state_of(scheduler).get("_last_lr")
+    return tuple([float(lr or 0) for lr in lrs]) if type(lrs) is list else ()
+
+
+def groups_known_to(scheduler: Any) -> int | None:
+    state = state_of(scheduler)
+    if state.get("_schedulers"):
+        return groups_known_to(state["_schedulers"][0])
+    bases = state.get("base_values") if is_timm(scheduler) else "last_epoch" in state and state.get("base_lrs")
+    return len(bases) if type(bases) is list else None
+
+
+def is_periodic(scheduler: Any) -> bool:
+    kind, state = type(scheduler), state_of(scheduler)
+    if issubclass(kind, lr_scheduler.SequentialLR):
+        return is_periodic(state["_schedulers"][-1])
+    if issubclass(kind, lr_scheduler.ChainedScheduler):
+        return any(map(is_periodic, state["_schedulers"]))
+    periodic = issubclass(kind, lr_scheduler.CosineAnnealingWarmRestarts | lr_scheduler.CyclicLR)
+    return periodic or (is_timm(scheduler) and state.get("cycle_limit", 1) != 1)
+
+
+def declared_length(scheduler: Any) -> int | None:
+    """It is -1 for a schedule that was sized by the estimate for a loader without a length."""
+    length = next(_lengths(type(scheduler), state_of(scheduler)), None)
+    return int(length) if length is not None and abs(length) < 1e15 else None
+
+
+def _lengths(kind: type, state: dict[str, Any]) -> Iterator[Any]:
+    if issubclass(kind, lr_scheduler.SequentialLR):
+        last = declared_length(state["_schedulers"][-1])
+        yield last and last + [0, *state["_milestones"]][-1]
+    elif issubclass(kind, lr_scheduler.ChainedScheduler):
+        yield from filter(None, map(declared_length, state["_schedulers"]))
+    elif issubclass(kind, lr_scheduler.OneCycleLR):
+        yield state.get("total_steps")
+    elif issubclass(kind, lr_scheduler.CosineAnnealingLR):
+        yield state.get("T_max")
+    elif issubclass(kind, lr_scheduler.PolynomialLR):
+        yield state.get("total_iters")
+    elif issubclass(kind, lr_scheduler.LambdaLR):  # transformers gives it a partial
+        function = state["lr_lambdas"][0]
+        yield function.keywords.get("num_training_steps") if type(function) is partial else None
+    elif hasattr(kind, "get_cycle_length") and "t_initial" in state:  # timm
+        yield state["t_initial"] + (state["warmup_t"] if state.get("warmup_prefix") else 0)
