@@ -1,10 +1,15 @@
 """What users have stored, and what their programs rely on. The samples were made by release bc474c0."""
 
+import inspect
 import json
 import pickle
 from pathlib import Path
 
-from harness import Model, Recording, codes, loader, make_trainer
+import pytest
+
+import lightning_steptime as steptime
+
+from harness import Model, Recording, Validated, codes, loader, make_trainer, timed
 from schedules import linear
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -28,3 +33,57 @@ def test_callbacks_pickled_after_a_fit_keep_their_results():
     assert [vars(finding) for finding in check.findings] == saved["findings"]
     make_trainer(timer, check).fit(Model(), loader())
     assert (timer.report().steps, check.findings) == (4, [])
+
+
+@pytest.mark.parametrize("name", ["format-1", "format-1-two-ranks"])
+def test_a_record_of_format_1_gives_the_report_that_it_gave(name, cli):
+    saved, now = (
+        json.loads((SAMPLES / f"{name}.json").read_text()),
+        json.loads(cli("report", SAMPLES / name, "--json")[1]),
+    )
+    for finding in saved["findings"]:
+        [found] = [other for other in now["findings"] if other["code"] == finding["code"]]
+        assert finding["evidence"].items() <= found["evidence"].items()
+        assert (found["severity"], found["seconds_lost"]) == (finding["severity"], finding["seconds_lost"])
+    assert {key: now[key] for key in saved if key != "findings"} == {
+        key: saved[key] for key in saved if key != "findings"
+    }
+
+
+def test_the_public_names_and_arguments():
+    def arguments(function):
+        return {name: value.default for name, value in inspect.signature(function).parameters.items()}.items()
+
+    names = (
+        "Finding InputError LRScheduleCheck LRScheduleError Report StepTimeCallback StepTimeWarning load_report section"
+    )
+    assert all(getattr(steptime, name) and name in steptime.__all__ for name in names.split())
+    options = {"log_every_n_steps": None, "sync": "events", "dirpath": None, "summary": True, "ignore": ()}
+    assert arguments(steptime.StepTimeCallback) >= {**options, "progress_bar": False, "charts": True}.items()
+    assert arguments(steptime.LRScheduleCheck) >= {"expect": None, "on_error": "warn", "ignore": ()}.items()
+    assert list(dict(arguments(steptime.Finding))) == ["code", "severity", "message", "fix", "evidence", "seconds_lost"]
+    saved = json.loads((SAMPLES / "format-1.json").read_text())
+    assert list(dict(arguments(steptime.Report)))[: len(saved) - 1] == list(saved)[1:]
+
+
+def test_the_logged_keys():
+    class Sectioned(Validated):
+        def loss(self, batch):
+            with steptime.section("loss"):
+                return super().loss(batch)
+
+    logger, callbacks = Recording(), [steptime.LRScheduleCheck()]
+    timed(Sectioned(linear(4), forward=1), val=loader(), callbacks=callbacks, logger=logger)
+    in_a_step = ("data", "transfer", "forward", "backward", "optimizer", "logging", "other")
+    assert logger.points.keys() >= {
+        *(f"steptime/{name}_ms" for name in (*in_a_step, "step", "step_max", "section/loss")),
+        *(f"steptime/epoch/{name}_s" for name in (*in_a_step, "setup", "loader_start", "validation")),
+        *("steptime/samples_per_s", "steptime/host_memory_mb", "lr/CostlySGD", "lr_expected/CostlySGD"),
+    }
+
+
+def test_the_json_of_compare(cli):
+    result = json.loads(cli("compare", SAMPLES / "format-1", SAMPLES / "format-1", "--json", "--fail-over", 5)[1])
+    names = "format total buckets samples_per_s slowdown_percent uncertainty_percent findings_gone findings_new"
+    assert result.keys() >= {*names.split(), "differences", "notes", "failed"}
+    assert result["total"].keys() >= {"before", "after", "change", "uncertainty", "verdict"}
