@@ -161,7 +161,7 @@ def under_callgrind(names, steps):
             trainer = make_trainer(**VARIANTS[name](), logger=Discarding(folder))
             for callback in trainer.callbacks:  # its time-driven work must not run 50 times as often as it would
                 if isinstance(callback, steptime.StepTimeCallback):
-                    from lightning_steptime.timing import clocks
+                    from lightning_steptime.measure import clocks
 
                     clocks.choose_clock = lambda *_: slowed(clocks.HostClock())
             gc.collect()

@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_steptime.faults import InputError, LRScheduleError, StepTimeWarning
     from lightning_steptime.findings import Finding
+    from lightning_steptime.measure.sections import section
     from lightning_steptime.report.loading import load_report
     from lightning_steptime.report.model import Report
     from lightning_steptime.schedule.callback import LRScheduleCheck
     from lightning_steptime.timing.callback import StepTimeCallback
-    from lightning_steptime.timing.sections import section
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Finding",
@@ -20,6 +22,7 @@ __all__ = [
     "Report",
     "StepTimeCallback",
     "StepTimeWarning",
+    "__version__",
     "load_report",
     "section",
 ]
@@ -34,7 +37,7 @@ _HOMES = {
     "StepTimeCallback": "timing.callback",
     "StepTimeWarning": "faults",
     "load_report": "report.loading",
-    "section": "timing.sections",
+    "section": "measure.sections",
 }
 
 

@@ -12,7 +12,8 @@ from functools import partial
 from types import CodeType
 from typing import Any, TypeVar
 
-from lightning_steptime.findings import Finding, printable
+from lightning_steptime.findings import Finding
+from lightning_steptime.formatting import printable
 
 T = TypeVar("T")
 
@@ -51,6 +52,7 @@ class Guard:
 
     def __init__(self) -> None:
         self.failed: dict[str, str] = {}
+        self._told: dict[str, str] = {}
 
     def run(self, part: str, function: Callable[..., T], *args: Any) -> T | None:
         if part in self.failed:
@@ -61,14 +63,27 @@ class Guard:
             self.fail(part, error)
             return None
 
+    def attempt(self, what: str, function: Callable[..., object], *args: Any) -> bool:
+        """For a write that may work the next time. It tells whether it did, and warns of the first failure only."""
+        try:
+            function(*args)
+        except Exception as error:  # noqa: BLE001
+            self._tell(what, error, "could not write to {} ({}). It keeps trying, and training goes on.")
+            return False
+        return True
+
     def fail(self, part: str, error: Exception) -> None:
+        self.failed.setdefault(part, self._tell(part, error, "switched off {} ({}). Training goes on."))
+
+    def _tell(self, part: str, error: Exception, message: str) -> str:
         if _from_signal_handler(error):  # such as a time limit of the user's, which only happened to strike here
             raise error
         cause = printable(f"{type(error).__name__}: {error}")
-        is_news = part not in self.failed and cause not in self.failed.values()  # one fault may break several parts
-        self.failed.setdefault(part, cause)
+        is_news = part not in self._told and cause not in self._told.values()  # one fault may break several parts
+        self._told.setdefault(part, cause)
         if is_news:
-            warn(f"lightning-steptime switched off {part} ({cause}). Training goes on.")
+            warn(f"lightning-steptime {message.format(part, cause)}")
+        return cause
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 """The one type that the timing half and the LR half share."""
 
-import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from lightning_steptime.formatting import duration, wrap
 
 Severity = Literal["note", "warning", "error"]
 
@@ -19,6 +20,7 @@ TIMING_CODES = (
     "slow-logging",
     "slow-checkpoint",
     "slow-validation",
+    "slow-metric",
     "straggler",
     "comm-bound",
     "anomaly-mode",
@@ -62,6 +64,12 @@ class Finding:
     def serious(self) -> bool:
         return self.severity != "note"
 
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Finding":
+        """What a later version has added is left out, and a severity of its own becomes a note."""
+        severity: Any = data["severity"] if data["severity"] in ("warning", "error") else "note"
+        return cls(data["code"], severity, data["message"], data["fix"], data["evidence"], data["seconds_lost"])
+
     def __str__(self) -> str:
         cost = "" if self.seconds_lost is None else f": costs about {duration(self.seconds_lost)}"
         body = [self.message, f"Fix: {self.fix}"] if self.fix else [self.message]
@@ -75,26 +83,3 @@ def check_codes(ignore: Iterable[str]) -> tuple[str, ...]:
         if code not in CODES:
             raise ValueError(f"ignore={code!r} is not a finding code. Allowed: {', '.join(CODES)}.")
     return codes
-
-
-def duration(seconds: float) -> str:
-    """Three digits, in the unit that a person would choose."""
-    for limit, scale, unit in ((0.9995, 1e3, "ms"), (599.5, 1, "s"), (7200, 1 / 60, "min"), (1e99, 1 / 3600, "h")):
-        if abs(seconds) < limit:
-            value = seconds * scale
-            digits = 0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2
-            return f"{value:.{digits}f} {unit}"
-    return f"{seconds} s"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def printable(text: str) -> str:
-    """Users' names and paths must not carry control characters into a terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def wrap(text: str, indent: str = "") -> str:
-    return textwrap.fill(printable(text), 80, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)

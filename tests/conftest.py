@@ -10,7 +10,7 @@ import torch
 from lightning_steptime import StepTimeWarning
 from lightning_steptime.cli import main
 from lightning_steptime.faults import Guard
-from lightning_steptime.timing import clocks
+from lightning_steptime.measure import clocks
 
 from harness import CLOCK
 
@@ -30,7 +30,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    handler = signal.getsignal(signal.SIGINT)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts ignoring it
     yield
     signal.signal(signal.SIGINT, handler)  # Lightning ignores it after a Ctrl-C
 
@@ -46,8 +46,10 @@ def hand_clock(request, monkeypatch):
 def faults(request, monkeypatch):
     """The guard hides our faults from users. A test that does not ask for this fixture must have none."""
     caught = []
-    fail = Guard.fail
-    monkeypatch.setattr(Guard, "fail", lambda guard, part, error: (caught.append(error), fail(guard, part, error)))
+    tell = Guard._tell
+    monkeypatch.setattr(
+        Guard, "_tell", lambda guard, part, error, text: caught.append(error) or tell(guard, part, error, text)
+    )
     yield caught
     if caught and "faults" not in request.function.__code__.co_varnames:
         raise caught[0]

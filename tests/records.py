@@ -3,7 +3,7 @@
 import random
 
 from lightning_steptime.record.digest import Digest, to_columns
-from lightning_steptime.record.writer import RecordWriter, name_next_fit
+from lightning_steptime.record.writer import RecordWriter, name_next_run
 from lightning_steptime.report.model import build_report
 
 HEALTHY_MS = {"data": 0.5, "forward": 6, "backward": 10, "optimizer": 2, "callbacks": 0.1, "other": 0.4}
@@ -57,7 +57,7 @@ def findings_of_ranks(*extras):
 
 def write_record(folder, rows, chunk=100, fit=None, **facts):
     facts = made_up_facts(**facts)
-    writer = RecordWriter(str(folder), fit or name_next_fit(str(folder)), facts["rank"])
+    writer = RecordWriter(str(folder), fit or name_next_run(str(folder)), facts["rank"])
     writer.write(facts, {})
     for start in range(0, len(rows), chunk):
         writer.write({}, to_columns(rows[start : start + chunk]))

@@ -1,13 +1,18 @@
 """What the tests of our harmlessness share."""
 
 import gc
+import threading
+from inspect import isfunction
 
 import torch
+import torch._dynamo
 from torch.optim import lr_scheduler as schedulers
 from torch.optim import optimizer as optimizer_module
 from torch.utils.data import DataLoader, dataloader
+from torchmetrics import Metric
 
 from lightning_steptime import LRScheduleCheck, StepTimeCallback
+from lightning_steptime.measure.patches import _Wrap
 
 
 def cosine(optimizer):
@@ -18,21 +23,23 @@ def both():
     return [StepTimeCallback(summary=False), LRScheduleCheck()]
 
 
+def is_ours(value):
+    return isinstance(value, _Wrap) or (isfunction(value) and "lightning_steptime" in value.__code__.co_filename)
+
+
 def wraps_of(trainer):
-    """Everything that we ever wrap or register with."""
-    loop = trainer.fit_loop
-    owners = [
-        trainer,
-        trainer.profiler,
-        trainer.strategy,
-        loop,
-        loop.epoch_loop,
-        loop.epoch_loop.val_loop,
-        *trainer.loggers,
-    ]
-    iterators = dataloader._BaseDataLoaderIter.__next__, dataloader._MultiProcessingDataLoaderIter._shutdown_workers
+    """Everything that we ever wrap, register with or start. The first item is what is wrapped on objects."""
+    loops = [trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop]
+    loops += [trainer.validate_loop, trainer.test_loop, trainer.predict_loop]
+    owners = [trainer, trainer.profiler, trainer.strategy, trainer.strategy.model, *loops, *trainer.loggers]
+    owners += [getattr(trainer.precision_plugin, "scaler", None), *trainer.callbacks]
+    loaders = DataLoader, dataloader._BaseDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
+    shared = torch.autograd, torch.distributed, torch.nn.utils, *loaders, schedulers.ReduceLROnPlateau, Metric
+    compiler = torch._dynamo.callback.callback_handler
     return [
-        [name for owner in owners for name, value in vars(owner).items() if hasattr(value, "disarm")],
-        [id(f) for f in (torch.autograd.backward, DataLoader.__iter__, torch.nn.utils.clip_grad_norm_, *iterators)],
+        [name for owner in filter(None, owners) for name, value in vars(owner).items() if isinstance(value, _Wrap)],
+        [(owner.__name__, name) for owner in shared for name, value in vars(owner).items() if is_ours(value)],
         [*gc.callbacks, *optimizer_module._global_optimizer_pre_hooks, *optimizer_module._global_optimizer_post_hooks],
+        [*compiler.start_callbacks, *compiler.end_callbacks],
+        [thread for thread in threading.enumerate() if thread.name == "lightning-steptime"],
     ]

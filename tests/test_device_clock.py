@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from lightning_steptime import section
-from lightning_steptime.timing import clocks
-from lightning_steptime.timing.clocks import choose_clock
+from lightning_steptime.measure import clocks
+from lightning_steptime.measure.clocks import choose_clock
 
 from fake_cuda import FakeCuda
 from harness import CLOCK, Model, Recording, assert_ms, codes, loader, spend, timed

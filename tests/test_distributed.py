@@ -1,4 +1,4 @@
-"""Two real gloo processes. Waiting cannot be faked, so rank 1 really sleeps; only who is blamed is asserted."""
+"""Two real gloo processes. Each has a hand-advanced clock, which waiting for the other puts forward."""
 
 import json
 import sys
@@ -28,8 +28,13 @@ def assert_straggler(name, bucket):
     report = result["report"]
     assert serious(report["findings"])["straggler"] == {"rank": 1, "bucket": bucket}, name
     waiting, slow = (rank["seconds"] for rank in report["ranks"])
-    assert min(slow[bucket], waiting["comm"]) > 3 * max(waiting[name] for name in ("data", "forward", "backward")), name
+    # Up to one step's wait falls before the first step or after the last.
+    assert (slow[bucket] - waiting[bucket], waiting["comm"]) == pytest.approx((2, 2), abs=0.051), name
+    assert (waiting["data"], waiting["forward"], waiting["backward"], slow["comm"]) == pytest.approx((0, 0.04, 0, 0)), (
+        name
+    )
     assert result["loaded_is_live"]
+    assert result["is_unwrapped"]
 
 
 def succeed(*arguments, **options):
@@ -72,7 +77,7 @@ def test_nothing_hangs_and_all_ranks_stop_together():
     assert [rank["steps"] for rank in seen("early-stop")["report"]["ranks"]] == [7, 7]
     assert [rank["steps"] for rank in seen("uneven")["report"]["ranks"]] == [25, 115]
     assert (seen("fault")["batches"], seen("fault", 1)["batches"], seen("fault")["report"]["steps"]) == (40, 40, 40)
-    assert err.count("switched off step timing") == 1
+    assert err.count("switched off step timing") == err.count("switched off the exchange between ranks") == 1
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])
@@ -85,12 +90,16 @@ def test_nothing_changes_under_drawn_impure_schedules(strategy):
 def test_results_reach_the_launching_process(strategy):
     if strategy == "ddp_fork" and sys.platform == "win32":
         pytest.skip("no fork")
-    succeed(SCRIPT, strategy, 1, "forward", *["exception"] * (strategy == "ddp_fork"))
+    succeed(SCRIPT, strategy, 1, "forward", *["exception", "tested"] * (strategy == "ddp_fork"))
     assert_straggler("forward", "forward")
     assert "world_size" in serious(seen("forward")["lr_findings"])["lr-ends-early"]["causes"]
     if strategy == "ddp_fork":
         assert seen("exception")["error"] == "ProcessRaisedException"
         assert seen("exception")["report"]["steps"] == 11
+        fitted, tested = seen("tested")["report"], seen("tested")["test_report"]
+        assert [(report["stage"], report["steps"]) for report in (fitted, tested)] == [("fit", 40), ("test", 40)]
+        assert (tested["seconds"]["comm"], tested["metrics"]) == (pytest.approx(2), {"total": pytest.approx(2)})
+        assert list(serious(tested["findings"])) == ["straggler"]
 
 
 def test_torchrun_and_a_sharded_strategy():

@@ -4,8 +4,10 @@ import re
 import runpy
 import shlex
 import sys
+from unittest.mock import Mock
 
 import pytest
+import torch
 
 import lightning_steptime
 from lightning_steptime.findings import CODES
@@ -53,28 +55,39 @@ def test_the_audit_example(cli, monkeypatch):
     assert cli(*shlex.split(command)[2:]) == (1, shown, "")
 
 
-@pytest.mark.real_clock
-@pytest.mark.parametrize(
-    ("example", "code"),
-    [
-        ("workers_restart", "loader-startup"),
-        ("loader_in_step", "loader-in-step"),
-        ("negative_step", "clock-jump"),
-        ("adam_slows_down", None),
-    ],
-)
-def test_the_examples(example, code, monkeypatch, capsys):
-    """Their faults are sleeps, far above the limits. Whether subnormals are slow depends on the processor."""
-    monkeypatch.syspath_prepend(ROOT / "examples")
-
-    def output(*arguments):
-        monkeypatch.setattr(sys, "argv", [example, *arguments])
+@pytest.fixture
+def example(monkeypatch, capsys):
+    def output(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
         sys.modules.pop("common", None)
-        runpy.run_path(str(ROOT / f"examples/{example}.py"), run_name="__main__")
+        runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
         return capsys.readouterr().out
 
-    faulty, fixed = output(), output("--fix")
-    assert (code or "4,096 steps") in faulty
-    assert "lightning-steptime: " in fixed
-    assert f"WARNING {code}" not in fixed
-    assert "took -" not in fixed
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    return output
+
+
+@pytest.mark.real_clock
+@pytest.mark.parametrize(
+    ("name", "code"), [("workers_restart", "loader-startup"), ("loader_in_step", "loader-in-step")]
+)
+def test_an_example_shows_its_finding_and_its_cure(name, code, example):
+    """Their faults are sleeps in other processes, far above the limits."""
+    faulty, fixed = example(name), example(name, "--fix")
+    assert (f"WARNING {code}" in faulty, f"WARNING {code}" in fixed, "lightning-steptime: " in fixed) == (
+        True,
+        False,
+        True,
+    )
+
+
+def test_the_example_of_a_negative_step(example):
+    faulty, fixed = example("negative_step"), example("negative_step", "--fix")
+    assert ("NOTE clock-jump" in faulty, "took -" in faulty, "took -" in fixed) == (True, True, False)
+
+
+def test_the_example_of_a_slowing_optimizer_flushes_subnormals_as_its_cure(example, monkeypatch):
+    """Whether they are slow depends on the processor, so that is left to the diagnosis benchmark."""
+    monkeypatch.setattr(torch, "set_flush_denormal", flush := Mock())
+    assert "4,096 steps" in example("adam_slows_down", "--fix")
+    flush.assert_called_once_with(True)

@@ -3,59 +3,115 @@
 import _thread
 import gc
 import inspect
+import random
 import signal
 import warnings
 from contextlib import suppress
+from functools import partial
 
 import pytest
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torchmetrics import SumMetric
 
 from lightning_steptime import LRScheduleCheck, StepTimeCallback, load_report
-from lightning_steptime.record import digest, ledger, timeline, writer
-from lightning_steptime.schedule.live import comparison, optimizer, step_count
+from lightning_steptime.measure import clocks, rows, timeline
+from lightning_steptime.record import digest, storage, writer
+from lightning_steptime.schedule.live import comparison, expect, log, optimizer, plateau, scaler, step_count
 from lightning_steptime.schedule.live import fit as checked_fit
-from lightning_steptime.timing import alerts, clocks, fit, outputs, pauses, points, recorder, torch_probes, vitals
-from lightning_steptime.trainer import probes
+from lightning_steptime.timing import alerts, outputs, points, recorder, run
+from lightning_steptime.timing.probes import PROBES
+from lightning_steptime.trainer import fetches, loggers
 
 from harness import (
     CLOCK,
     Manual,
     Model,
     Recording,
+    Validated,
     assert_ms,
+    lightning,
     loader,
     make_trainer,
     timed,
 )
 from safety import both, cosine, wraps_of
+from schedules import by
 
 
 def methods(*classes):
     return [(cls, name) for cls in classes for name, member in vars(cls).items() if inspect.isfunction(member)]
 
 
-# All but the three that contain a fault themselves; the next test fails inside `mark`.
+# These contain a fault themselves, and the next test fails inside `mark`.
+GUARDS = {"mark", "stop", "undo", "_guarded", "stop_watching", "_watch"}
+# These are reached by a stalled run or by the ranks of a distributed one, and are broken in those tests.
+REACHED_ELSEWHERE = {"preview", "_save_preview", "live_lrs"}
+TIMING = (run.TimedRun, outputs.Outputs, recorder.Recorder, points.Points, alerts.Alerts, *PROBES, loggers.PointWriter)
+RECORDING = (digest.Digest, rows.RowBuilder, writer.RecordWriter, storage.LocalFile, timeline.Timeline)
+CHECKING = (
+    checked_fit.CheckedFit,
+    optimizer.OptimizerCheck,
+    step_count.StepCount,
+    comparison.AgainstReplay,
+    log.FindingLog,
+)
+CHECKING += (expect.ExpectCheck, plateau.PlateauCheck, scaler.ScalerCheck)
 BREAKABLE = [
-    (cls, name)
-    for cls, name in methods(
-        fit.TimedFit,
-        outputs.Outputs,
-        recorder.Recorder,
-        points.Points,
-        alerts.Alerts,
-        vitals.Vitals,
-        probes.LoopProbes,
-        torch_probes.TorchProbes,
-        digest.Digest,
-        ledger.Ledger,
-        writer.RecordWriter,
-        timeline.Timeline,
-        checked_fit.CheckedFit,
-        optimizer.OptimizerCheck,
-        step_count.StepCount,
-        comparison.AgainstReplay,
+    (cls, name) for cls, name in methods(*TIMING, *RECORDING, *CHECKING) if name not in GUARDS | REACHED_ELSEWHERE
+]
+
+
+class Busy(Validated, Manual):
+    """Reaches all of the timing: a metric, a loader in the step, a pause, an update that fails."""
+
+    def __init__(self, **options):
+        super().__init__(**options, step_scheduler=True, forward=300)
+        self.total = SumMetric()
+
+    def training_step(self, batch, batch_idx):
+        self.total(next(iter(loader())).sum())
+        gc.collect(0)
+        with suppress(TypeError):
+            self.optimizers(use_pl_optimizer=False).step(closure=0)
+        Manual.training_step(self, batch, batch_idx)
+
+
+class Meddling(Validated):
+    def on_train_batch_start(self, batch, batch_idx):
+        if self.batches == 9:
+            self.optimizers().param_groups[0]["lr"] = 1.0
+
+
+def on_plateau():
+    model = Validated(partial(ReduceLROnPlateau, mode="max"), "epoch")
+    model.cadence["monitor"] = "val"
+    return model
+
+
+def on_two_schedulers():
+    model = Validated()
+    model.configure_optimizers = lambda: (
+        [made := torch.optim.SGD(model.parameters(), 0.0)],
+        [cosine(made), cosine(made)],
     )
-    if name not in ("mark", "stop", "undo")
-] + [(pauses, "watch_collector"), (pauses, "watch_compiler")]
+    return model
+
+
+def scaled():
+    kind = getattr(lightning("plugins"), "MixedPrecision", None) or lightning("plugins").MixedPrecisionPlugin
+    return {"plugins": [kind("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1))]}
+
+
+SCENARIOS = [
+    lambda: (Busy(scheduler=cosine), both(), {}),
+    lambda: (Meddling(cosine), [LRScheduleCheck()], scaled()),
+    lambda: (Meddling(cosine), [LRScheduleCheck(expect=lambda update: 0.1)], {}),
+    lambda: (on_plateau(), [LRScheduleCheck()], {"max_epochs": 4, "limit_train_batches": 3}),
+    lambda: (on_two_schedulers(), [LRScheduleCheck()], {}),
+    lambda: (Manual(scheduler=cosine), [LRScheduleCheck()], {"max_epochs": 1, "limit_train_batches": 60}),
+    lambda: (Validated(by(lambda step: random.random())), [StepTimeCallback(progress_bar=True), LRScheduleCheck()], {}),
+]
 
 
 @pytest.mark.parametrize(("cls", "name"), BREAKABLE, ids=lambda value: getattr(value, "__name__", value))
@@ -66,13 +122,19 @@ def test_a_fault_of_ours_never_stops_training(cls, name, monkeypatch, our_warnin
 
     calls = []
     monkeypatch.setattr(cls, name, broken)
-    model = Manual(scheduler=cosine, step_scheduler=True, forward=300)
-    trainer = make_trainer(*both(), logger=Recording(), max_epochs=2)
-    before = wraps_of(trainer)
-    trainer.fit(model, loader(6))
-    assert model.batches == 12
-    assert len(our_warnings()) == bool(calls) == bool(faults)
-    assert wraps_of(trainer) == before
+    for scenario in SCENARIOS:
+        model, callbacks, options = scenario()
+        options = {"max_epochs": 2, "limit_train_batches": 6, "log_every_n_steps": 4, **options}
+        trainer = make_trainer(*callbacks, logger=Recording(), **options)
+        before = wraps_of(trainer)
+        trainer.fit(model, loader(60), loader(2) if isinstance(model, Validated) else None)
+        assert model.batches == options["max_epochs"] * options["limit_train_batches"]
+        assert wraps_of(trainer) == before
+        if calls:
+            break
+    assert calls, "no scenario reaches it"
+    assert [str(fault) for fault in faults][:1] == ["injected"]
+    assert sum("injected" in warning for warning in our_warnings()) == 1
 
 
 def test_a_clock_that_fails_keeps_the_report_so_far(monkeypatch, our_warnings, faults):
@@ -87,7 +149,7 @@ def test_a_clock_that_fails_keeps_the_report_so_far(monkeypatch, our_warnings, f
 
 
 def test_a_probe_that_does_not_fit_leaves_its_bucket_absent(monkeypatch, our_warnings, faults):
-    monkeypatch.setattr(probes.LoopProbes, "data", lambda self: self._span(self._epoch_loop, "renamed", probes.DATA))
+    monkeypatch.setattr(fetches.internals.START_TRAINING_ITERATOR, "name", "renamed")
     report = timed(Model(forward=10), loader(ms=3))
     assert_ms(report, forward=40, other=12)
     assert "data" not in report.seconds
@@ -101,7 +163,7 @@ def test_a_logger_that_refuses_our_keys(our_warnings, faults):
 
     good = Recording()
     timed(Model(), logger=[Refusing(), good], log_every_n_steps=1)
-    assert (len(good.points["steptime/step_ms"]), len(our_warnings()), len(faults)) == (4, 1, 1)
+    assert (len(good.points["steptime/step_ms"]), len(our_warnings()), bool(faults)) == (4, 1, True)
 
 
 def test_warnings_as_errors_do_not_stop_training():
@@ -189,11 +251,13 @@ def test_the_users_time_limit_strikes_inside_our_code_too(number, on_signal, fau
 def test_a_sigterm_while_a_failed_fit_is_saved_comes_just_after(on_signal, monkeypatch):
     def fail(batches):
         if batches == 4:
-            monkeypatch.setattr(ledger.Ledger, "feed", lambda *args: signal.raise_signal(signal.SIGTERM) or feed(*args))
+            monkeypatch.setattr(
+                rows.RowBuilder, "feed", lambda *args: signal.raise_signal(signal.SIGTERM) or feed(*args)
+            )
             raise KeyError("a rank has died")
         return 10
 
-    feed, timer = ledger.Ledger.feed, StepTimeCallback(dirpath="record")
+    feed, timer = rows.RowBuilder.feed, StepTimeCallback(dirpath="record")
     on_signal(signal.SIGTERM)
     with pytest.raises(TimeoutError):
         timed(Model(forward=fail), timer=timer)

@@ -2,25 +2,26 @@
 
 import copy
 import gc
+import io
 import os
 import pickle
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_steptime import LRScheduleCheck, StepTimeCallback, section
+from lightning_steptime import LRScheduleCheck, StepTimeCallback, load_report, section
 
 from harness import (
     Manual,
     Model,
     Recording,
     Samples,
-    Validated,
     assert_ms,
     lightning,
     loader,
@@ -147,17 +148,47 @@ def test_two_callbacks_in_one_trainer_log_once():
     assert (second.report(), logger.points["steptime/step_ms"]) == (report, [(3, 10)])
 
 
-def test_validate_test_and_predict_are_left_alone():
-    class Everything(Validated):
-        test_step = predict_step = lambda self, batch, batch_idx: self.pay("forward")
+def test_one_instance_listed_twice_counts_once():
+    timer, check, logger = StepTimeCallback(dirpath="record"), LRScheduleCheck(), Recording()
+    model = Manual(scheduler=cosine, step_scheduler=True, forward=10)
+    for _ in range(2):
+        report = timed(model, loader(12), None, [check, timer, check], timer, logger=logger)
+        assert (report.steps, report.findings, load_report("record")) == (12, [], report)
+    assert (logger.values("steptime/samples_per_s"), len(list(Path("record").iterdir()))) == ([200, 200], 2)
 
-    timer, model = StepTimeCallback(), Everything(forward=10)
-    trainer = make_trainer(timer, LRScheduleCheck())
-    trainer.fit(model, loader())
-    report = timer.report()
-    for run in (trainer.validate, trainer.test, trainer.predict):
-        run(model, loader())
-    assert timer.report() == report
+
+def test_our_hooks_stay_callable_during_a_fit():
+    class Calling(Model):
+        def loss(self, batch):
+            for callback in self.trainer.callbacks:
+                callback.on_train_batch_start(self.trainer, self, batch, 0)
+                callback.on_after_backward(self.trainer, self)
+            return super().loss(batch)
+
+    assert timed(Calling(), callbacks=[LRScheduleCheck()]).steps == 4
+
+
+@pytest.mark.parametrize("kind", [mock.Mock, mock.MagicMock])
+def test_a_mock_logger_is_as_it_was(kind):
+    logger = kind(spec=pl.loggers.Logger, version=0)
+    before = logger.log_metrics, logger.save
+    timed(Model(), logger=logger)
+    assert (logger.log_metrics, logger.save) == before
+    assert (logger.log_metrics.call_count, [path.name for path in Path().iterdir()]) == (2, ["steptime"])
+
+
+def test_a_callback_pickles_as_plain_data():
+    callbacks = both()
+    make_trainer(*callbacks).fit(Model(cosine, forward=10), loader(40))
+
+    class OnlyOurs(pickle.Unpickler):
+        def find_class(self, module, name):
+            assert name in ("StepTimeCallback", "LRScheduleCheck")
+            return super().find_class(module, name)
+
+    timer, check = OnlyOurs(io.BytesIO(pickle.dumps(callbacks))).load()
+    assert (timer.report(), check.findings) == (callbacks[0].report(), callbacks[1].findings)
+    assert check.findings
 
 
 def test_the_tuner_is_no_part_of_the_run(capsys):

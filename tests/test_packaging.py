@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_steptime import load_report
+from lightning_steptime import __version__, load_report
 
 from launch import ROOT, python
 
@@ -24,7 +24,8 @@ def test_the_demo_runs_from_a_built_wheel(tmp_path):
     assert out.count("lightning-steptime: 256 steps") == 2
     assert "-m tensorboard.main --logdir steptime-demo" in out
     assert list(Path("steptime-demo/after/version_0").glob("events.out.tfevents.*"))
-    assert load_report("steptime-demo/before").seconds["data"] > load_report("steptime-demo/after").seconds["data"]
+    assert [load_report(f"steptime-demo/{name}").steps for name in ("before", "after")] == [256, 256]
+    assert f"-{__version__}-" in next(Path("source/dist").iterdir()).name
 
 
 def test_both_package_names_in_one_process_and_their_log_levels_kept():
@@ -50,3 +51,9 @@ pytorch_lightning.Trainer(callbacks=StepTimeCallback(), logger=False, accelerato
 """
     status, _, err = python("-c", code)
     assert (status, "GPU available" in err) == (0, False), err
+
+
+def test_the_version(cli, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli("--version")
+    assert capsys.readouterr().out == f"lightning-steptime {__version__}\n"

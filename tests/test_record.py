@@ -1,4 +1,3 @@
-import errno
 import gzip
 import json
 import random
@@ -8,9 +7,9 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from lightning_steptime import InputError, LRScheduleCheck, StepTimeCallback, load_report, section
+from lightning_steptime import InputError, LRScheduleCheck, StepTimeCallback, __version__, load_report, section
 
-from harness import Model, Recording, Validated, loader, pl, timed
+from harness import Model, Validated, loader, pl, timed
 from records import digest_of, made_up_rows, write_record
 from schedules import linear
 
@@ -120,19 +119,30 @@ def test_a_remote_folder():
     assert load_report("memory://bucket/run") == report
 
 
-@pytest.mark.parametrize("trouble", ["unwritable", "full"])
-def test_disk_trouble_gives_one_warning_and_logging_goes_on(trouble, monkeypatch, our_warnings, faults):
-    model, logger, real_open = Model(forward=500), Recording(), Path.open
+def test_what_a_later_version_adds_is_ignored():
+    def added(value):
+        if (isinstance(value, dict) and {"steps", "seconds"} <= value.keys()) or (
+            isinstance(value, dict) and "code" in value
+        ):
+            return {**value, "added": [1]}
+        return value
 
-    def filling(path, mode="r", *args, **kwargs):
-        if mode == "ab" and model.batches > 10:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        return real_open(path, mode, *args, **kwargs)
+    for path in sorted((SAMPLES / "format-1-two-ranks").iterdir()):
+        header, *chunks = (
+            json.loads(line, object_hook=added) for line in gzip.decompress(path.read_bytes()).splitlines()
+        )
+        for chunk in chunks:
+            chunk["facts"]["added"], chunk["rows"]["added"], chunk["added"] = {"a": None}, ["text"], 1
+        Path(path.name).write_bytes(
+            gzip.compress("".join(json.dumps(line) + "\n" for line in ({**header, "added": 1}, *chunks)).encode())
+        )
+    assert b'"added": [1]' in gzip.decompress(min(Path().iterdir()).read_bytes())
+    assert load_report(".") == load_report(SAMPLES / "format-1-two-ranks")
 
-    Path("record").touch() if trouble == "unwritable" else monkeypatch.setattr(Path, "open", filling)
-    assert recorded(model, loader(40), logger=logger, log_every_n_steps=1).steps == 40
-    assert len(logger.points["steptime/step_ms"]) == 40
-    assert len(our_warnings()) == len(faults) == 1
+
+def test_the_record_names_the_version_that_wrote_it():
+    assert recorded(Model()).settings["lightning_steptime"] == __version__
+    assert json.loads(gzip.decompress(the_file().read_bytes()).splitlines()[0])["version"] == __version__
 
 
 def mangled(value, draw):

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from lightning_steptime.diagnosis import drift, loaders, overheads, pauses, ranks, settings
+from lightning_steptime.diagnosis import drift, evaluation, loaders, metrics, overheads, pauses, ranks, settings
 from lightning_steptime.diagnosis.run import Run
 from lightning_steptime.findings import Finding
-from lightning_steptime.record.digest import Digest, RankTotals
+from lightning_steptime.record.digest import Digest
+from lightning_steptime.record.schema import RankTotals
 
 _MIN_STEPS = 3
 
@@ -13,16 +14,19 @@ _MIN_STEPS = 3
 _COST_RULES = (
     pauses.collector,
     pauses.recompiles,
+    metrics.slow_metrics,
     loaders.in_step,
     drift.drift,
     ranks.straggler,
     pauses.stall,
+    evaluation.loaders,
     loaders.start_up,
     loaders.input_bound,
     overheads.callbacks,
     overheads.logging,
     overheads.checkpoints,
-    overheads.validation,
+    evaluation.validation_hooks,
+    evaluation.validation,
     ranks.comm_bound,
 )
 _SETTING_RULES = (settings.anomaly_mode, settings.frozen_global_step, settings.clock_jump)
@@ -30,5 +34,6 @@ _SETTING_RULES = (settings.anomaly_mode, settings.frozen_global_step, settings.c
 
 def diagnose(digest: Digest, peers: Sequence[RankTotals] = ()) -> list[Finding]:
     run = Run(digest, peers)
-    rules = (*_COST_RULES, *_SETTING_RULES) if run.steps >= _MIN_STEPS and run.wall > 0 else _SETTING_RULES
+    cost_rules = _COST_RULES if run.steps >= _MIN_STEPS else (metrics.slow_metrics,)
+    rules = (*cost_rules, *_SETTING_RULES) if run.wall > 0 else _SETTING_RULES
     return [finding for rule in rules for finding in rule(run)]

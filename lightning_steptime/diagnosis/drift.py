@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_steptime.diagnosis.run import NEVER_BELOW, Run
-from lightning_steptime.findings import Finding, Severity, duration
+from lightning_steptime.diagnosis.run import MIN_SHARE_OF_RUN, Run
+from lightning_steptime.findings import Finding, Severity
+from lightning_steptime.formatting import duration
 from lightning_steptime.record.digest import Floats
 
 _MIN_STEPS = 24
@@ -26,6 +27,8 @@ _FIXES = {
 
 @dataclass(frozen=True)
 class _Trend:
+    """One bucket's seconds over the sampled steps."""
+
     values: Floats
     levels: Floats
     early: float
@@ -62,7 +65,7 @@ class _Trend:
 
 def drift(run: Run) -> Iterator[Finding]:
     numbers, seconds_in = run.sample
-    if len(numbers) < _MIN_STEPS:
+    if len(numbers) < _MIN_STEPS or run.has_several_loaders:
         return
     steps = run.steps * len(numbers) / (len(run.digest.step_sample) - 1)
     trends = {name: _Trend.of(values) for name, values in seconds_in.items()}
@@ -102,7 +105,7 @@ def drift(run: Run) -> Iterator[Finding]:
         if causes
         else f"No cause was found. Look for something in {culprit} that grows, or starts late."
     )
-    severity: Severity = "warning" if seconds >= 1.4 * NEVER_BELOW * run.wall else "note"
+    severity: Severity = "warning" if seconds >= 1.4 * MIN_SHARE_OF_RUN * run.wall else "note"
     yield Finding(
         "drift", severity, " ".join([message, *causes.values()]), fix, {**evidence, "causes": list(causes)}, seconds
     )

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from lightning_steptime.diagnosis.run import Run
-from lightning_steptime.findings import Finding, duration
-from lightning_steptime.record.buckets import MICROSECONDS
+from lightning_steptime.findings import Finding
+from lightning_steptime.formatting import duration
+from lightning_steptime.record.buckets import MICROSECONDS, STEP_HOOKS
 
 _MIN_RESTARTS = 3
+_CHEAPER = "Make a sample cheaper to load: decode and resize ahead of time, cache it, or use faster storage."
 
 
 def in_step(run: Run) -> Iterator[Finding]:
@@ -17,21 +19,23 @@ def in_step(run: Run) -> Iterator[Finding]:
         seconds -= restarts * (run.seconds("inner_loader") - seconds) / (run.steps - restarts)
     if sum(starts.values()) < _MIN_RESTARTS or not run.is_costly(seconds):
         return
-    location = max(starts, key=starts.get)
+    location = max(starts, key=starts.__getitem__)
     run.explain("data", seconds)
     yield Finding(
         "loader-in-step",
         "warning",
-        f"{location} started a DataLoader {starts[location]:,} times inside training_step, in {run.steps:,} steps. "
-        f"Starting and reading it took {run.per_step(seconds)} a step, {run.share(seconds)}.",
+        f"{location} started a DataLoader {starts[location]:,} times inside {STEP_HOOKS[run.stage]}, in "
+        f"{run.steps:,} steps. Starting and reading it took {run.per_step(seconds)} a step, {run.share(seconds)}.",
         "Build that loader and its iterator once, outside the step, and call next() on it; or return it from "
-        "train_dataloader(), in a CombinedLoader if there is another.",
+        "the module's dataloader hook, in a CombinedLoader if there is another.",
         {"location": location, "starts": starts[location]},
         seconds,
     )
 
 
 def start_up(run: Run) -> Iterator[Finding]:
+    if run.stage != "fit":
+        return
     epochs = run.digest.rows_with["loader_start"] + 1
     # The first batch of an epoch has to be made like any other, and without the help of the other workers.
     usual_wait = run.unexplained["data"] / max(1, run.steps - epochs) * max([1, *run.settings.get("num_workers", [])])
@@ -92,12 +96,15 @@ def _start_up_fix(run: Run) -> str:
 
 
 def _input_fix(run: Run) -> str:
-    cheaper = "Make a sample cheaper to load: decode and resize ahead of time, cache it, or use faster storage."
-    workers, cores = run.settings.get("num_workers", []), run.settings.get("cores_per_rank", 1)
     if run.seconds("inner_loader") > run.seconds("data") / 2:
-        return f"The loader that training_step reads is the slow one. {cheaper}"
+        return f"The loader that {STEP_HOOKS[run.stage]} reads is the slow one. {_CHEAPER}"
+    return workers_fix(run, run.settings.get("num_workers", []), "DataLoader's")
+
+
+def workers_fix(run: Run, workers: list[int], whose: str) -> str:
+    cores = run.settings.get("cores_per_rank", 1)
     if workers and min(workers) < cores:
-        return f"Raise the DataLoader's num_workers from {min(workers)} to as many as {cores}. {cheaper}"
+        return f"Raise the {whose} num_workers from {min(workers)} to as many as {cores}. {_CHEAPER}"
     if workers:
-        return f"The loader already has {min(workers)} workers for this rank's {cores} cores. {cheaper}"
-    return cheaper
+        return f"The loader already has {min(workers)} workers for this rank's {cores} cores. {_CHEAPER}"
+    return _CHEAPER

@@ -1,11 +1,12 @@
-"""Time spent around the training itself: callbacks, logging, checkpoints and validation."""
+"""Time spent around the training itself: callbacks, logging and checkpoints."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
-from lightning_steptime.diagnosis.run import NEVER_BELOW, Run
-from lightning_steptime.findings import Finding, duration
-from lightning_steptime.record.buckets import HOOK, MICROSECONDS
+from lightning_steptime.diagnosis.run import MIN_SHARE_OF_RUN, Run
+from lightning_steptime.findings import Finding
+from lightning_steptime.formatting import duration, times
+from lightning_steptime.record.buckets import HOOK, OWN_LOGGING
 
 
 def callbacks(run: Run) -> Iterator[Finding]:
@@ -16,7 +17,7 @@ def callbacks(run: Run) -> Iterator[Finding]:
     together = run.unexplained["callbacks"]
     for place, (name, hooks) in enumerate(sorted(by_owner.items(), key=lambda item: -sum(item[1].values()))):
         seconds = min(sum(hooks.values()), run.unexplained["callbacks"])
-        is_largest_of_many = place == 0 and run.is_costly(together) and seconds >= NEVER_BELOW * run.wall
+        is_largest_of_many = place == 0 and run.is_costly(together) and seconds >= MIN_SHARE_OF_RUN * run.wall
         if not (run.is_costly(seconds) or is_largest_of_many):
             return
         run.explain("callbacks", seconds)
@@ -36,17 +37,23 @@ def callbacks(run: Run) -> Iterator[Finding]:
 
 def logging(run: Run) -> Iterator[Finding]:
     seconds = run.unexplained["logging"]
-    if run.is_costly(seconds):
-        names = " and ".join(run.settings.get("loggers", [])) or "the run record"
-        every = min(filter(None, (run.settings.get("log_every_n_steps"), run.facts.get("points_every"))), default=0)
-        yield Finding(
-            "slow-logging",
-            "warning",
-            f"Writing to {names} takes {run.per_step(seconds)} a step on average, {run.share(seconds)}.",
-            f"Raise log_every_n_steps{f' from {every}' if every else ''}, or log to a local disk and upload later.",
-            {"loggers": run.settings.get("loggers", [])},
-            seconds,
-        )
+    if not run.is_costly(seconds):
+        return
+    names, ours = (
+        " and ".join(run.settings.get("loggers", [])) or "the run record",
+        min(seconds, run.recurring(OWN_LOGGING)),
+    )
+    trainers, own = run.settings.get("log_every_n_steps", 0), run.facts.get("points_every", 0)
+    message = f"Writing to {names} takes {run.per_step(seconds)} a step on average, {run.share(seconds)}."
+    if ours >= 0.01 * run.wall:
+        message += f" Of that, {run.per_step(ours)} a step is lightning-steptime's own logging."
+    fix = f"Raise log_every_n_steps{f' from {trainers or own}' if trainers or own else ''}"
+    if own and own != trainers and ours > seconds / 2:
+        fix = f"Raise StepTimeCallback's log_every_n_steps from {own}"
+    evidence = {"loggers": run.settings.get("loggers", []), "own_seconds": ours}
+    yield Finding(
+        "slow-logging", "warning", message, f"{fix}, or log to a local disk and upload later.", evidence, seconds
+    )
 
 
 def checkpoints(run: Run) -> Iterator[Finding]:
@@ -56,30 +63,10 @@ def checkpoints(run: Run) -> Iterator[Finding]:
         yield Finding(
             "slow-checkpoint",
             "warning",
-            f"Training stopped {_times(count)} to save checkpoints, for {duration(seconds / count)} on average: "
+            f"Training stopped {times(count)} to save checkpoints, for {duration(seconds / count)} on average: "
             f"{run.share(seconds)}.",
             f"Save less often (ModelCheckpoint's every_n_train_steps or train_time_interval){background}, "
             "or to faster storage.",
             {"count": count},
             seconds,
         )
-
-
-def validation(run: Run) -> Iterator[Finding]:
-    seconds, count = run.unexplained["validation"], run.digest.rows_with["validation"]
-    if count and (sanity_check := run.digest.before_first_step.get("validation", 0) / MICROSECONDS):
-        seconds, count = seconds + min(sanity_check, seconds / count), count + 1
-    if run.is_costly(seconds):
-        yield Finding(
-            "slow-validation",
-            "warning" if seconds > run.wall / 2 else "note",
-            f"Validation ran {_times(count)}, for {duration(seconds / count)} on average: {run.share(seconds)}.",
-            "If that is more than you meant, validate less often (val_check_interval, check_val_every_n_epoch) "
-            "or on less data (limit_val_batches).",
-            {"count": count},
-            seconds,
-        )
-
-
-def _times(count: int) -> str:
-    return "once" if count == 1 else f"{count:,} times"

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from lightning_steptime.diagnosis.run import Run
-from lightning_steptime.findings import Finding, duration
+from lightning_steptime.findings import Finding
+from lightning_steptime.formatting import duration
 
 _MIN_RECOMPILES = 3  # a second shape, the first validation and a short last batch are no habit
 _STALL_FACTOR = 5
@@ -46,7 +47,7 @@ def recompiles(run: Run) -> Iterator[Finding]:
 def stall(run: Run) -> Iterator[Finding]:
     (_, usual), (numbers, slowest) = run.sample, run.comparable(run.digest.slowest)
     lengths = np.sum(list(usual.values()), axis=0)
-    if len(lengths) < 2:
+    if len(lengths) < 2 or run.has_several_loaders:
         return
     typical = float(np.median(lengths))
     limit = max(_STALL_FACTOR * typical, 3 * float(np.percentile(lengths, 80)), _MIN_STALL_S) - typical

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from lightning_steptime.diagnosis.run import Run
-from lightning_steptime.findings import Finding, duration
+from lightning_steptime.findings import Finding
+from lightning_steptime.formatting import duration
 from lightning_steptime.record.buckets import BUCKETS
 from lightning_steptime.record.digest import Floats
 

@@ -4,6 +4,14 @@ STEP_BUCKETS = ("data", "transfer", "forward", "backward", "comm", "optimizer", 
 BETWEEN_BUCKETS = ("setup", "loader_start", "validation", "checkpoint")
 BUCKETS = STEP_BUCKETS + BETWEEN_BUCKETS
 
+STEP_HOOKS = {"fit": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
+STAGES = tuple(STEP_HOOKS)
+
+VALIDATION = "validation/"
+LOADER = "loader/"
+METRIC = "metric/"
+IN_METRICS = "in_metrics/"
+OWN_LOGGING = "own_logging"
 HOST = "host/"
 HOOK = "hook/"
 PAUSED = "paused/"
@@ -16,6 +24,20 @@ MICROSECONDS = 1e6  # in a second; every duration in a row is whole microseconds
 
 Row = dict[str, float]
 """One step (it has a ``step`` column), or one stretch of time between steps."""
+
+
+def metric_totals(columns: dict[str, float]) -> dict[str, float]:
+    """By the metric's name, over the parts of its work."""
+    totals: dict[str, float] = {}
+    for column, value in under(METRIC, columns).items():
+        name = column.rpartition("/")[0]
+        totals[name] = totals.get(name, 0) + value
+    return totals
+
+
+def validation_buckets(columns: dict[str, float]) -> dict[str, float]:
+    """The parts of `validation`, which add up to it."""
+    return {name: columns[VALIDATION + name] for name in BUCKETS if VALIDATION + name in columns}
 
 
 def under(prefix: str, columns: dict[str, float]) -> dict[str, float]:

@@ -1,22 +1,36 @@
 """All that a report needs from a rank's rows, in bounded memory. It does not depend on how the rows were chunked."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_steptime.record.buckets import BUCKETS, LR, LR_EXPECTED, MICROSECONDS, PAUSED, SECTION_AT, Row
+from lightning_steptime.record.buckets import (
+    BUCKETS,
+    IN_METRICS,
+    LR,
+    LR_EXPECTED,
+    MICROSECONDS,
+    PAUSED,
+    SECTION_AT,
+    STEP_BUCKETS,
+    Row,
+)
+from lightning_steptime.record.schema import Columns, Facts, RankTotals
 
 Floats = NDArray[np.float64]
-Columns = Mapping[str, Sequence[float | None]]
-"""Rows, turned on their side. None stands where a row lacks the column."""
 
 SAMPLED_ROWS = 4096
 SLOWEST_STEPS = 256
-_KEPT = ("index", "step", "batches", *BUCKETS, *(PAUSED + bucket for bucket in BUCKETS))
+_KEPT = (
+    "index",
+    "step",
+    "batches",
+    *BUCKETS,
+    *(PAUSED + name for name in BUCKETS),
+    *(IN_METRICS + name for name in STEP_BUCKETS),
+)
 _NOT_SUMMED = ("step", "epoch")
 _GOLDEN_RATIO = 0.6180339887498949
 
@@ -25,7 +39,7 @@ def to_columns(rows: Sequence[Row]) -> Columns:
     return {name: [row.get(name) for row in rows] for name in sorted(set().union(*rows))}
 
 
-class Kept:
+class KeptRows:
     """The rows with the lowest scores so far, in the order in which they came."""
 
     def __init__(self, size: int) -> None:
@@ -53,22 +67,11 @@ class Kept:
         return np.fmax(self[column], 0) / MICROSECONDS  # 0 for NaN
 
 
-@dataclass(frozen=True)
-class RankTotals:
-    """What one rank tells rank 0. Its size does not grow with the run."""
-
-    rank: int
-    steps: int
-    seconds: dict[str, float]
-    warm_up: dict[str, float]
-    """The part of ``seconds`` up to the end of the first step."""
-    final: bool = False
-    file_bytes: int = 0
-
-
 class Digest:
+    """A rank's exact totals, an even sample of its rows, and its slowest steps."""
+
     def __init__(self) -> None:
-        self.facts: dict[str, Any] = {}
+        self.facts: Facts = {}
         self.steps = 0
         self.totals: Row = defaultdict(float)
         self.in_steps: Row = defaultdict(float)
@@ -76,9 +79,9 @@ class Digest:
         self.first_step: Row = defaultdict(float)
         self.rows_with: Counter[str] = Counter()
         """How many rows after the first step have each column."""
-        self.step_sample = Kept(SAMPLED_ROWS)
-        self.gap_sample = Kept(SAMPLED_ROWS)
-        self.slowest = Kept(SLOWEST_STEPS)
+        self.step_sample = KeptRows(SAMPLED_ROWS)
+        self.gap_sample = KeptRows(SAMPLED_ROWS)
+        self.slowest = KeptRows(SLOWEST_STEPS)
         self._gaps = 0
 
     def add(self, columns: Columns) -> None:

@@ -6,13 +6,15 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import fsspec
 
 from lightning_steptime.faults import InputError
-from lightning_steptime.record.digest import Columns, Digest
-from lightning_steptime.record.files import FOLDER, FORMAT, GZIP, MAGIC, FileName
+from lightning_steptime.record.buckets import STAGES
+from lightning_steptime.record.digest import Digest
+from lightning_steptime.record.files import FOLDER, GZIP, FileName
+from lightning_steptime.record.schema import FORMAT, MAGIC, Columns, Facts, known_columns, known_facts
 
 _BLOCK_BYTES = 1 << 12  # small, because a block with damage in it yields nothing
 _MAX_LINE_BYTES = 32 << 20
@@ -27,7 +29,7 @@ class RankFile:
 
     filesystem: Any
     paths: list[str] = field(default_factory=list)
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: Facts = field(default_factory=Facts)
     """Filled in by reading, like ``flaw``."""
     flaw: str | None = None
 
@@ -60,7 +62,7 @@ class RankFile:
             yield block
 
     def started(self) -> float:
-        """When the fit began, by the wall clock; 0 if the file does not say."""
+        """When the run began, by the wall clock; 0 if the file does not say."""
         try:
             next(self._chunks(), None)
             return float(self.facts["started"])
@@ -70,13 +72,16 @@ class RankFile:
     def _chunks(self) -> Iterator[Columns]:
         lines = self._lines()
         self._check_header(next(lines, b""))
+        unsaved: Columns = {}
         for line in lines:
             chunk = _parse(line)
-            if not _is_chunk(chunk):
+            if not (isinstance(chunk.get("facts"), dict) and (rows := _table(chunk.get("rows"))) is not None):
                 self.flaw = "is damaged"
-                return
-            self.facts.update(chunk["facts"])
-            yield chunk["rows"]
+                break
+            self.facts.update(known_facts(chunk["facts"]))
+            unsaved = _table(chunk.get("unsaved")) or {}  # whatever comes next holds these rows for good
+            yield rows
+        yield unsaved
 
     def _check_header(self, line: bytes) -> None:
         header = _parse(line)
@@ -117,15 +122,22 @@ class RankFile:
 
 @dataclass
 class Record:
-    """The files of one fit, by rank."""
+    """The files of one run, by rank."""
 
     location: str
     ranks: dict[int, RankFile]
-    fits_found: int = 1
+    stage: str
+    runs_found: int
+    """Of the same stage, where it was looked for."""
 
 
-def find_record(location: str | os.PathLike[str]) -> Record:
-    """The newest fit under a folder, or the fit that a file belongs to."""
+def find_record(location: str | os.PathLike[str], stage: str | None = None) -> Record:
+    """The newest run of a stage under a folder, or the run that a file belongs to.
+
+    Without a stage it is the newest fit, or else the newest run of any stage.
+    """
+    if stage not in (None, *STAGES):
+        raise InputError(f"{stage!r} is not a stage. Allowed: {', '.join(STAGES)}.")
     location = os.fspath(location)
     try:
         filesystem, path = fsspec.core.url_to_fs(location)
@@ -134,28 +146,43 @@ def find_record(location: str | os.PathLike[str]) -> Record:
     if not location or not filesystem.exists(path):
         raise InputError(f"{location!r} does not exist.")
     if filesystem.isdir(path):
-        fits = _group(filesystem, filesystem.find(path, maxdepth=_SEARCH_DEPTH))
-        fits = fits or _group(filesystem, filesystem.find(f"{path}/{FOLDER}", maxdepth=1))  # a link is not followed
-        if not fits:
+        runs = _group(filesystem, filesystem.find(path, maxdepth=_SEARCH_DEPTH))
+        runs = runs or _group(filesystem, filesystem.find(f"{path}/{FOLDER}", maxdepth=1))  # a link is not followed
+        if not runs:
             raise InputError(f"{location} holds no run record (steptime/fit*-rank*.jsonl.gz).")
     elif name := FileName.parse(path):
         siblings = filesystem.ls(path.rpartition("/")[0], detail=False)
-        fits = {key: ranks for key, ranks in _group(filesystem, siblings).items() if key[2] == name.fit}
+        runs = {key: ranks for key, ranks in _group(filesystem, siblings).items() if key.run == name.run}
     else:  # renamed, perhaps, on its way to a colleague
-        return Record(path, {0: RankFile(filesystem, [path])})
-    # Within a folder the fits are numbered; between folders only the wall clock can tell.
-    last_in_folder = {key[0]: fits[key] for key in sorted(fits)}
-    ranks = max(last_in_folder.values(), key=lambda ranks: ranks[min(ranks)].started())
-    return Record(ranks[min(ranks)].paths[0], ranks, len(fits))
+        file = RankFile(filesystem, [path])
+        file.started()
+        runs = {_Key("", 0, "", str(file.facts.get("stage", "fit"))): {0: file}}
+    stages = dict.fromkeys(key.stage for key in runs)
+    if stage and stage not in stages:
+        raise InputError(f"{location} holds no record of {stage}, only of {' and '.join(stages)}.")
+    chosen = sorted(key for key in runs if key.stage == (stage or "fit")) or sorted(runs)
+    # Within a folder the runs are numbered; between folders only the wall clock can tell.
+    last_in_folder = {key.folder: key for key in chosen}
+    newest = max(last_in_folder.values(), key=lambda key: runs[key][min(runs[key])].started())
+    ranks = runs[newest]
+    return Record(ranks[min(ranks)].paths[0], ranks, newest.stage, sum(key.stage == newest.stage for key in chosen))
 
 
-def _group(filesystem: Any, paths: list[str]) -> dict[tuple[str, int, str], dict[int, RankFile]]:
-    fits: dict[tuple[str, int, str], dict[int, RankFile]] = defaultdict(dict)
+class _Key(NamedTuple):
+    folder: str
+    number: int
+    run: str
+    stage: str
+
+
+def _group(filesystem: Any, paths: list[str]) -> dict[_Key, dict[int, RankFile]]:
+    runs: dict[_Key, dict[int, RankFile]] = defaultdict(dict)
     for name, path in sorted((name, path) for path in paths if (name := FileName.parse(path))):
-        file = fits[path.rpartition("/")[0], name.number, name.fit].setdefault(name.rank, RankFile(filesystem))
+        key = _Key(path.rpartition("/")[0], name.number, name.run, name.stage)
+        file = runs[key].setdefault(name.rank, RankFile(filesystem))
         if name.part == len(file.paths) or not file.paths:  # nothing after a missing part can be decoded
             file.paths.append(path)
-    return fits
+    return runs
 
 
 def _parse(line: bytes) -> dict[str, Any]:
@@ -166,12 +193,10 @@ def _parse(line: bytes) -> dict[str, Any]:
     return parsed if isinstance(parsed, dict) else {}
 
 
-def _is_chunk(chunk: dict[str, Any]) -> bool:
-    rows = chunk.get("rows")
-    return (
-        isinstance(chunk.get("facts"), dict)
-        and isinstance(rows, dict)
-        and len(rows) <= _MAX_COLUMNS
-        and all(isinstance(values, list) for values in rows.values())
-        and len({len(values) for values in rows.values()}) <= 1
-    )
+def _table(rows: object) -> Columns | None:
+    """None unless the columns that this version knows are lists of one length."""
+    if not isinstance(rows, dict) or len(rows) > _MAX_COLUMNS:
+        return None
+    known = known_columns(rows)
+    is_table = all(isinstance(values, list) for values in known.values()) and len(set(map(len, known.values()))) <= 1
+    return known if is_table else None

@@ -4,78 +4,75 @@ import json
 import math
 import secrets
 import zlib
-from concurrent.futures import Future
-from pathlib import Path
-from threading import Thread
+from collections import deque
 from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_steptime.record.buckets import LR, LR_EXPECTED
-from lightning_steptime.record.digest import Columns
-from lightning_steptime.record.files import FORMAT, GZIP, MAGIC, FileName, file_name
+from lightning_steptime.record.files import GZIP, FileName
+from lightning_steptime.record.schema import HEADER, Columns, Facts
+from lightning_steptime.record.storage import LocalFile, RemoteParts
 
-_UPLOAD_PATIENCE_S = 30
-_MAX_BACKLOG_BYTES = 64 << 20
+MAX_BACKLOG_BYTES = 16 << 20
 
 
-def name_next_fit(folder: str) -> str:
-    """A name that sorts after the folder's earlier fits. The random part keeps simultaneous jobs apart."""
+def name_next_run(folder: str, stage: str = "fit") -> str:
+    """A name whose number follows those of the folder's earlier runs. The random part keeps simultaneous jobs apart."""
     filesystem, path = fsspec.core.url_to_fs(folder)
     names = map(FileName.parse, filesystem.ls(path, detail=False) if filesystem.isdir(path) else [])
-    return f"fit{max((name.number + 1 for name in names if name), default=0)}-{secrets.token_hex(4)}"
+    return f"{stage}{max((name.number + 1 for name in names if name), default=0)}-{secrets.token_hex(4)}"
 
 
 class RecordWriter:
-    def __init__(self, folder: str, fit: str, rank: int) -> None:
-        self.bytes_written = 0
-        self._filesystem, self._folder = fsspec.core.url_to_fs(folder)
-        self._fit, self._rank = fit, rank
+    """Keeps each chunk until it has been stored, so that a write that fails can be made again."""
+
+    def __init__(self, folder: str, run: str, rank: int) -> None:
+        filesystem, path = fsspec.core.url_to_fs(folder)
+        is_local = isinstance(filesystem, LocalFileSystem)
+        self._storage = LocalFile(path, run, rank) if is_local else RemoteParts(filesystem, path, run, rank)
         self._compressor = zlib.compressobj(4, wbits=GZIP)
-        self._backlog = self._compress({"record": MAGIC, "format": FORMAT})
-        self._parts = 0
-        self._upload: Future[None] | None = None
-        self._filesystem.makedirs(self._folder, exist_ok=True)
+        self._facts: Facts = {}
+        self._backlog: deque[bytes] = deque()
+        self._backlog_bytes = 0
+        self._owes_facts = False
 
-    def write(self, facts: dict[str, Any], columns: Columns, last: bool = False) -> None:
-        self._backlog += self._compress({"facts": facts, "rows": _rounded(columns)})
-        self._backlog += self._compressor.flush(zlib.Z_FINISH if last else zlib.Z_SYNC_FLUSH)
-        if isinstance(self._filesystem, LocalFileSystem):
-            # No handle is kept open, so a forked loader worker inherits nothing to flush.
-            with Path(self._folder, file_name(self._fit, self._rank)).open("ab") as file:
-                file.write(self._take_backlog())
-        else:
-            self._write_part(last)
+    @property
+    def bytes_written(self) -> int:
+        return self._storage.size
 
-    def _write_part(self, last: bool) -> None:
-        """Object stores cannot append, and may be slow: each chunk is an object, sent beside the training."""
-        if self._upload:
-            if not (last or self._upload.done() or len(self._backlog) > _MAX_BACKLOG_BYTES):
-                return
-            self._upload.result(_UPLOAD_PATIENCE_S if last else 0)
-        path = f"{self._folder}/{file_name(self._fit, self._rank, self._parts)}"
-        self._parts += 1
-        self._upload = Future()
-        # A daemon, unlike an executor's thread, cannot keep the process from ending.
-        Thread(target=self._send, args=(path, self._take_backlog(), self._upload), daemon=True).start()
+    def write(self, facts: Facts, columns: Columns, last: bool = False, unsaved: Columns | None = None) -> None:
+        """``unsaved`` are rows that count only if no further chunk follows. Raises if the storage fails."""
+        self._facts.update(facts)
+        chunk = {"facts": facts, "rows": _rounded(columns), **({"unsaved": _rounded(unsaved)} if unsaved else {})}
+        self._backlog.append(_line(chunk))
+        self._backlog_bytes += len(self._backlog[-1])
+        while self._backlog_bytes > MAX_BACKLOG_BYTES and len(self._backlog) > 1:
+            self._backlog_bytes -= len(self._backlog.popleft())
+            self._facts["has_gap"] = self._owes_facts = True
+        if self._storage.was_lost(last):
+            self._compressor = zlib.compressobj(4, wbits=GZIP)
+            self._facts["has_gap"] = self._owes_facts = True
+        while self._backlog and self._storage.is_ready(last):
+            self._store(self._storage.chunks_at_once or len(self._backlog), last)
         if last:
-            self._upload.result(_UPLOAD_PATIENCE_S)
+            self._storage.is_ready(last)
 
-    def _send(self, path: str, data: bytes, outcome: "Future[None]") -> None:
-        try:
-            self._filesystem.pipe_file(path, data)
-            outcome.set_result(None)
-        except Exception as error:  # noqa: BLE001  (raised again in the training thread, under its guard)
-            outcome.set_exception(error)
+    def _store(self, count: int, last: bool) -> None:
+        lines = [_line(HEADER)] * (self._storage.size == 0)
+        lines += [_line({"facts": self._facts, "rows": {}})] if self._owes_facts else []
+        lines += [self._backlog[index] for index in range(count)]
+        compressor = self._compressor.copy()  # the stream stays as it was if the write fails
+        ending = zlib.Z_FINISH if last and count == len(self._backlog) else zlib.Z_SYNC_FLUSH
+        self._storage.append(compressor.compress(b"".join(lines)) + compressor.flush(ending))
+        self._compressor, self._owes_facts = compressor, False
+        for _ in range(count):
+            self._backlog_bytes -= len(self._backlog.popleft())
 
-    def _take_backlog(self) -> bytes:
-        data, self._backlog = self._backlog, b""
-        self.bytes_written += len(data)
-        return data
 
-    def _compress(self, line: dict[str, Any]) -> bytes:
-        return self._compressor.compress(json.dumps(line, separators=(",", ":")).encode() + b"\n")
+def _line(data: dict[str, Any]) -> bytes:
+    return json.dumps(data, separators=(",", ":")).encode() + b"\n"
 
 
 def _rounded(columns: Columns) -> Columns:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lightning_steptime.faults import InputError
-from lightning_steptime.findings import duration, wrap
+from lightning_steptime.formatting import duration, wrap
 from lightning_steptime.record.buckets import BUCKETS, STEP_BUCKETS
 from lightning_steptime.record.digest import Floats
 from lightning_steptime.record.reader import Record
@@ -37,6 +37,8 @@ class Change:
 
 @dataclass(frozen=True)
 class Comparison:
+    """What changed from one run to another."""
+
     total: Change
     buckets: dict[str, Change]
     samples_per_s: dict[str, float | None]
@@ -97,9 +99,10 @@ class _Side:
         self.errors = {name: _block_error(values) for name, values in in_steps.items()}
         variance = _block_error(np.sum(list(in_steps.values()), axis=0)) ** 2
         # What comes after the last step is teardown, apart from the last validation and checkpoint.
+        # In another stage it is the work on the results, such as computing the metrics.
         place = series.gaps["steps_before"]
         for name in BUCKETS:
-            last = series.count - (name in STEP_BUCKETS)
+            last = series.count - (name in STEP_BUCKETS and self.report.stage == "fit")
             ms = series.gaps.get(name, place * np.nan)[(place > self.warm_up) & (place <= last)] * 1e3
             if len(ms := ms[~np.isnan(ms)]) and name != "setup":
                 error = float(ms.std(ddof=1) * math.sqrt(len(ms)) if len(ms) > 1 else ms[0] / 4) / steps
@@ -118,6 +121,7 @@ class _Side:
     def traits(self) -> dict[str, Any]:
         report = self.report
         return {
+            "stage": report.stage,
             "batch size (samples a step on each rank)": self.batch_size,
             "world size": report.world_size,
             "device": report.settings.get("device"),

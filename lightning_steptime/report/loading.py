@@ -7,14 +7,23 @@ from contextlib import contextmanager
 import numpy as np
 
 from lightning_steptime.faults import InputError
-from lightning_steptime.record.digest import RankTotals
 from lightning_steptime.record.reader import Record, find_record
+from lightning_steptime.record.schema import RankTotals
 from lightning_steptime.report.model import Report, build_report, name_ranks
 
 
-def load_report(path: str | os.PathLike[str]) -> Report:
-    """The report of the newest fit recorded under ``path``, or of the fit that one record file belongs to."""
-    return read_report(find_record(path))
+def load_report(path: str | os.PathLike[str], stage: str | None = None) -> Report:
+    """The report of a finished, crashed or running job, from its record. It needs neither torch nor Lightning.
+
+    Args:
+        path: A folder, in which the newest run is taken, or one file of a record.
+        stage: ``"fit"``, ``"validate"``, ``"test"`` or ``"predict"``. ``None`` is the last fit, or else the last stage
+            that ran.
+
+    Raises:
+        InputError: If there is no readable record.
+    """
+    return read_report(find_record(path, stage))
 
 
 def read_report(record: Record) -> Report:
@@ -23,7 +32,7 @@ def read_report(record: Record) -> Report:
         digest = record.ranks[lead].digest()
         if "rank" not in digest.facts:
             raise InputError(f"{record.location} ends before its first chunk.")
-        peers = {totals["rank"]: RankTotals(**totals) for totals in digest.facts.get("peers", [])}
+        peers = {totals["rank"]: RankTotals.from_dict(totals) for totals in digest.facts.get("peers", [])}
         for rank in rest:
             # A whole file would only repeat what its rank has sent.
             if rank not in peers or peers[rank].file_bytes != record.ranks[rank].size:

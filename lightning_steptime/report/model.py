@@ -8,8 +8,20 @@ import numpy as np
 
 from lightning_steptime.diagnosis import diagnose
 from lightning_steptime.findings import Finding
-from lightning_steptime.record.buckets import BUCKETS, HOOK, HOST, MICROSECONDS, SECTION, STEP_BUCKETS, under
-from lightning_steptime.record.digest import Digest, Floats, RankTotals
+from lightning_steptime.formatting import duration
+from lightning_steptime.record.buckets import (
+    BUCKETS,
+    HOOK,
+    HOST,
+    MICROSECONDS,
+    SECTION,
+    STEP_BUCKETS,
+    metric_totals,
+    under,
+    validation_buckets,
+)
+from lightning_steptime.record.digest import Digest, Floats
+from lightning_steptime.record.schema import RankTotals
 from lightning_steptime.report.text import summary
 
 FORMAT = 1
@@ -33,15 +45,22 @@ class Report:
     p95_ms: dict[str, float] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    stage: str = "fit"
+    validation: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Report":
-        values = {entry.name: data[entry.name] for entry in fields(cls)}
-        values["findings"] = [Finding(**finding) for finding in data["findings"]]
+        values = {entry.name: data[entry.name] for entry in fields(cls) if entry.name in data}
+        values["findings"] = [Finding.from_dict(finding) for finding in data["findings"]]
         return cls(**values)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An earlier release's pickle lacks the later fields."""
+        vars(self).update(vars(Report()) | state)
 
     def __str__(self) -> str:
         return summary(self)
@@ -51,7 +70,7 @@ def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequen
     facts = digest.facts
     own = digest.rank_totals()
     peers = sorted((peer for peer in peers if peer.rank != own.rank), key=lambda peer: peer.rank)
-    findings = diagnose(digest, peers) + [Finding(**finding) for finding in facts.get("lr_findings", [])]
+    findings = diagnose(digest, peers) + [Finding.from_dict(finding) for finding in facts.get("lr_findings", [])]
     findings = [finding for finding in findings if finding.code not in facts.get("ignore", ())]
     findings.sort(
         key=lambda finding: (("error", "warning", "note").index(finding.severity), -(finding.seconds_lost or 0))
@@ -72,6 +91,9 @@ def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequen
         p95_ms={name: float(p95) for name, (_, p95) in spread.items()},
         settings=dict(facts.get("settings", {})),
         notes=[*flaws, *_notes(digest, peers)],
+        stage=str(facts.get("stage", "fit")),
+        validation={name: total / MICROSECONDS for name, total in validation_buckets(digest.totals).items()},
+        metrics={name: total / MICROSECONDS for name, total in sorted(metric_totals(digest.totals).items())},
     )
 
 
@@ -95,7 +117,13 @@ def _notes(digest: Digest, peers: Sequence[RankTotals]) -> Iterator[str]:
     facts = digest.facts
     ending = facts.get("ending")
     if ending not in (None, "complete"):
-        yield f"The fit ended with {ending}."
+        yield f"The {'fit' if facts.get('stage', 'fit') == 'fit' else 'run'} ended with {ending}."
+    if bucket := facts.get("last_seen_in"):
+        yield f"When the record was last written, the run was in `{bucket}`."
+    if facts.get("has_gap"):
+        yield "A part of the run is missing: its record was removed, or could not be written for a long time."
+    if seconds := facts.get("slow_write_s"):
+        yield f"lightning-steptime logged fewer points, to keep its share small: each write took {duration(seconds)}."
     if facts.get("timing_failed"):
         yield "The timing stopped early, after a fault in lightning-steptime."
     if unplaced := digest.totals.get("unplaced"):

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from lightning_steptime.findings import duration
+from lightning_steptime.formatting import duration
 from lightning_steptime.record.buckets import LR, LR_EXPECTED
 from lightning_steptime.report import figures, text
 from lightning_steptime.report.model import Report
@@ -26,7 +26,7 @@ def render_page(report: Report, series: Series) -> str:
         report=report,
         headline=text.headline(report),
         verdict=text.verdict(report),
-        clock=text.CLOCKS[report.clock],
+        clock=text.CLOCKS.get(report.clock, report.clock),
         colours=figures.COLOURS,
         step_buckets=list(series.buckets()),
         charts=charts,

@@ -14,6 +14,8 @@ MAX_LR_GROUPS = 4
 
 @dataclass(frozen=True)
 class Series:
+    """One rank's rows, by column."""
+
     steps: dict[str, Floats]
     """A value for each step, NaN where it has none. Durations are seconds."""
     gaps: dict[str, Floats]

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from lightning_steptime.findings import duration, printable, wrap
+from lightning_steptime.formatting import counted, duration, printable, wrap
 from lightning_steptime.record.buckets import BETWEEN_BUCKETS, STEP_BUCKETS
 
 if TYPE_CHECKING:
@@ -15,11 +15,13 @@ CLOCKS = {
 }
 _COMPUTE = ("forward", "backward", "optimizer")
 _NAME_WIDTH = 24
+_SHOWN_METRICS = 5
 
 
 def headline(report: "Report") -> str:
     ranks = f" on {report.world_size:,} ranks" if report.world_size > 1 else ""
-    return f"{report.steps:,} step{'s' * (report.steps != 1)} in {duration(report.wall_seconds)}{ranks}"
+    stage = "" if report.stage == "fit" else f"{report.stage}, "
+    return f"{stage}{counted(report.steps, 'step')} in {duration(report.wall_seconds)}{ranks}"
 
 
 def verdict(report: "Report") -> str:
@@ -38,7 +40,7 @@ def summary(report: "Report") -> str:
     blocks = [f"lightning-steptime: {headline(report)}\n{wrap(verdict(report))}", *map(str, report.findings)]
     if report.wall_seconds:
         blocks.append("\n".join(_table(report)))
-    footer = [*report.notes, *_rank_spread(report), f"Clock: {CLOCKS[report.clock]}."]
+    footer = [*report.notes, *_rank_spread(report), f"Clock: {CLOCKS.get(report.clock, report.clock)}."]
     return "\n\n".join([*blocks, "\n".join(map(wrap, footer))])
 
 
@@ -57,11 +59,25 @@ def _table(report: "Report") -> list[str]:
     for title, buckets in (("step", STEP_BUCKETS), ("between steps", BETWEEN_BUCKETS)):
         if measured := {name: report.seconds[name] for name in buckets if name in report.seconds}:
             lines.append(line(title, *cells(sum(measured.values()), title)))
-            lines += [line(f"  {name}", *cells(seconds, name)) for name, seconds in measured.items()]
+        for name, seconds in measured.items():
+            lines.append(line(f"  {name}", *cells(seconds, name)))
+            if name == "validation":
+                lines += [line(f"    {part}", *cells(seconds)) for part, seconds in report.validation.items()]
     if report.sections:
         lines.append("sections (within the above)")
         lines += [line(f"  {name}", *cells(seconds)) for name, seconds in report.sections.items()]
+    if report.metrics:
+        costliest = sorted(report.metrics.items(), key=lambda item: -item[1])
+        lines.append("metrics (within the above)")
+        lines += [line(f"  {_ending(name)}", *cells(seconds)) for name, seconds in costliest[:_SHOWN_METRICS]]
+        if rest := costliest[_SHOWN_METRICS:]:
+            lines.append(line(f"  {len(rest)} more", *cells(sum(seconds for _, seconds in rest))))
     return lines
+
+
+def _ending(name: str) -> str:
+    """The metrics of a collection differ at the end of their names."""
+    return name if len(name) <= _NAME_WIDTH - 2 else "..." + name[5 - _NAME_WIDTH :]
 
 
 def _rank_spread(report: "Report") -> list[str]:

@@ -10,9 +10,10 @@ from lightning_steptime.schedule.live.fit import PART, CheckedFit
 from lightning_steptime.schedule.live.ranks import EVERY_N_STEPS, Ranks
 from lightning_steptime.trainer import loop, mailbox, shape
 from lightning_steptime.trainer.handoff import Handoff
-from lightning_steptime.trainer.namespaces import Callback, LightningModule, Trainer, state_without
+from lightning_steptime.trainer.namespaces import Callback, LightningModule, Listings, Trainer, state_without
 
-_OF_ONE_FIT = ("_guard", "_handoff", "_fit", "_ranks", "_started", "_stop")
+_OF_ONE_FIT = ("_guard", "_handoff", "_fit", "_ranks", "_started", "_stop", "_listings")
+_HANDOFF = "the findings' return to the launcher"
 
 
 class LRScheduleCheck(Callback):
@@ -44,7 +45,7 @@ class LRScheduleCheck(Callback):
 
     def _forget_results(self) -> None:
         self._guard = Guard()
-        self._handoff = Handoff()
+        self._handoff, self._listings = Handoff(), Listings()
         self._fit: CheckedFit | None = None
         self._ranks: Ranks | None = None
         self._findings: list[Finding] = []
@@ -56,7 +57,7 @@ class LRScheduleCheck(Callback):
         """What the running or the last fit has shown, each problem once."""
         if self._fit:
             return self._fit.log.findings
-        if (sent := self._handoff.receive()) is not None:
+        if (sent := self._handoff.receive().get("fit")) is not None:
             self._findings = [Finding(**finding) for finding in sent]
         return list(self._findings)
 
@@ -66,21 +67,20 @@ class LRScheduleCheck(Callback):
             return {}
         return self._guard.run(PART, self._fit.expected_lrs) or {}
 
-    def _log_every(self, steps: int) -> None:
-        """StepTimeCallback's interval, so that live and expected LRs share their points."""
+    def _leave_logging_to_the_timer(self) -> None:
         if self._fit:
-            self._fit.log_every = steps * bool(self._fit.trainer.loggers)
+            self._fit.timer_logs = True
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit":
+        if stage == "fit" and not self._listings.is_repeat("setup", self, trainer):
             self._end()
-            self._handoff.begin(trainer)
             self._guard, self._findings, self._started, self._stop = Guard(), [], False, None
-            self._fit = self._guard.run(
-                PART, CheckedFit, trainer, self._expect, self._ignore, self._guard, self._is_preflight
-            )
+            self._guard.run(_HANDOFF, self._handoff.begin, trainer)
+            self._guard.run(_HANDOFF, self._handoff.receive)  # an earlier fit's
+            options = self._expect, self._ignore, self._guard, self._is_preflight
+            self._fit = self._guard.run(PART, CheckedFit, trainer, *options)
             if self._fit:
-                self._guard.run(PART, self._fit.begin, self)
+                self._guard.run(PART, self._fit.begin)
             box = self._guard.run(mailbox.PART, mailbox.Mailbox.open, trainer, "lr")
             self._ranks = Ranks(box) if box else None
 
@@ -90,11 +90,11 @@ class LRScheduleCheck(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Where a resumed run stands is settled only as its first batch begins.
-        if self._fit and not shape.is_resumed(trainer):
+        if self._fit and not self._started and not shape.is_resumed(trainer):
             self._start(self._fit)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if fit := self._fit:
+        if (fit := self._fit) and not (self._listings.count > 1 and self._listings.is_repeat("batch start")):
             if not self._started:
                 self._start(fit)
             self._guard.run(PART, fit.before_batch)
@@ -104,17 +104,17 @@ class LRScheduleCheck(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if fit := self._fit:
+        if (fit := self._fit) and not (self._listings.count > 1 and self._listings.is_repeat("batch end")):
             self._guard.run(PART, fit.after_batch)
             if fit.log.unannounced:
                 self._announce(fit)
-            if self._ranks and shape.closes_step(trainer) and (loop.logging_step(trainer) + 1) % EVERY_N_STEPS == 0:
+            if self._ranks and self._guard.run(mailbox.PART, _is_time_to_compare, trainer):
                 self._compare_ranks(fit, self._ranks)
                 if self._on_error == "raise":
                     self._raise(self._guard.run(mailbox.PART, self._ranks.pass_check))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if fit := self._fit:
+        if (fit := self._fit) and not self._listings.is_repeat("end"):
             self._guard.run(PART, fit.finish)
             if self._ranks:
                 self._compare_ranks(fit, self._ranks, final=True)
@@ -152,7 +152,7 @@ class LRScheduleCheck(Callback):
     def _announce(self, fit: CheckedFit) -> None:
         findings, fit.log.unannounced = fit.log.unannounced, []
         if findings:  # now, since no hook of ours runs in a spawned process that crashes
-            self._guard.run("the findings' return to the launcher", self._send, fit)
+            self._guard.run(_HANDOFF, self._send, fit)
         for finding in findings if fit.trainer.is_global_zero else ():
             if not finding.serious:
                 say(str(finding))
@@ -171,11 +171,11 @@ class LRScheduleCheck(Callback):
             raise LRScheduleError(message)
 
     def _send(self, fit: CheckedFit) -> None:
-        self._handoff.send(fit.trainer, [vars(finding) for finding in self.findings])
+        self._handoff.send(fit.trainer, "fit", [vars(finding) for finding in self.findings])
 
     def _end(self) -> None:
         if fit := self._fit:
-            self._guard.run("the findings' return to the launcher", self._send, fit)
+            self._guard.run(_HANDOFF, self._send, fit)
             self._findings, self._fit, self._ranks = self.findings, None, None
             self._guard.run("the end of the LR check", fit.patches.close)
 
@@ -195,3 +195,7 @@ class LRScheduleCheck(Callback):
         self.__dict__.update({name: value for name, value in state.items() if name not in _OF_ONE_FIT})
         self._handoff.restore(state)
         self._findings = [Finding(**found) if isinstance(found, dict) else found for found in state["_findings"]]
+
+
+def _is_time_to_compare(trainer: Trainer) -> bool:
+    return shape.closes_step(trainer) and (loop.logging_step(trainer) + 1) % EVERY_N_STEPS == 0

@@ -13,6 +13,8 @@ _OCCASIONAL_MIN_S = 30
 
 
 class Alerts:
+    """Decides when the running report is reviewed, and which of its findings are raised."""
+
     def __init__(self) -> None:
         self._started = 0
         self._suspected: set[str] = set()
@@ -32,7 +34,7 @@ class Alerts:
         is_young = report.wall_seconds - report.seconds.get("setup", 0) < _OCCASIONAL_MIN_S
         found = _serious(report)
         self._announce(
-            {key: f for key, f in found.items() if key in self._suspected and not (is_young and f.code in _OCCASIONAL)}
+            {key: f for key, f in found.items() if key in self._suspected and not (is_young and _is_occasional(f))}
         )
         self._suspected = set(found)
 
@@ -46,10 +48,15 @@ class Alerts:
                 warn(in_one_line(finding))
 
 
+def _is_occasional(finding: Finding) -> bool:
+    is_per_epoch = finding.evidence.get("stage") == "validation" or finding.evidence.get("part") in ("compute", "sync")
+    return finding.code in _OCCASIONAL or is_per_epoch
+
+
 def _serious(report: Report) -> dict[str, Finding]:
     """By subject. LRScheduleCheck announces its own."""
     return {
-        f"{finding.code} {finding.evidence.get('name', '')}": finding
+        f"{finding.code} {finding.evidence.get('name', '')} {finding.evidence.get('stage', '')}": finding
         for finding in report.findings
         if finding.serious and finding.code in TIMING_CODES
     }

@@ -5,6 +5,7 @@ import textwrap
 from typing import Any
 
 from lightning_steptime.record.buckets import STEP_BUCKETS
+from lightning_steptime.report.model import Report
 from lightning_steptime.trainer.loggers import key_prefix
 from lightning_steptime.trainer.namespaces import Trainer, is_a
 
@@ -20,14 +21,15 @@ def add_charts(trainer: Trainer) -> None:
         }
         # TensorBoard reads one layout from each run and merges the runs'. In a run of its own, ours cannot displace
         # the user's, whenever that is written.
-        with type(logger.experiment)(f"{logger.experiment.get_logdir()}/steptime-charts") as writer:
+        with type(logger.experiment)(f"{logger.log_dir}/steptime-charts") as writer:
             writer.add_custom_scalars({"lightning-steptime": charts})
 
 
-def add_summary(trainer: Trainer, summary: str, step: int) -> None:
+def add_summary(trainer: Trainer, report: Report, step: int) -> None:
+    tag = "steptime/summary" if report.stage == "fit" else f"steptime/{report.stage}/summary"
     for logger in _tensorboard_loggers(trainer):
         # Indented, it is a Markdown code block that no name inside it can close.
-        logger.experiment.add_text(f"{key_prefix(logger)}steptime/summary", textwrap.indent(summary, "    "), step)
+        logger.experiment.add_text(key_prefix(logger) + tag, textwrap.indent(str(report), "    "), step)
         logger.experiment.flush()
 
 

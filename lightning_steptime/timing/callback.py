@@ -1,35 +1,46 @@
-"""The callback: it adapts Lightning's hooks to a ``TimedFit``, and keeps the report when that is over."""
+"""The callback: it adapts Lightning's hooks to a ``TimedRun``, and keeps each stage's report when that is over."""
 
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import asdict
 from typing import Any
 
 from lightning_steptime.faults import Guard, sigterm_deferred, warn
 from lightning_steptime.findings import check_codes
-from lightning_steptime.record.timeline import TIMING
+from lightning_steptime.measure.timeline import TIMING
+from lightning_steptime.record.buckets import STAGES
 from lightning_steptime.report.model import Report
-from lightning_steptime.timing.fit import TimedFit
 from lightning_steptime.timing.options import Options
+from lightning_steptime.timing.run import TimedRun
 from lightning_steptime.trainer.handoff import Handoff
-from lightning_steptime.trainer.namespaces import Callback, LightningModule, Trainer, state_without
+from lightning_steptime.trainer.namespaces import Callback, LightningModule, Listings, Trainer, state_without
 
-_OF_ONE_FIT = ("_guard", "_handoff", "_fit", "_fit_is_ending", "_leader")
+_OF_ONE_RUN = ("_guard", "_handoff", "_run", "_listings", "_nested", "_leader")
+_OF_THE_FIRST_RELEASE = ("_fit", "_fit_is_ending", "_report")
+_HANDOFF = "the report's return to the launcher"
 
 
 class StepTimeCallback(Callback):
     """Logs the true duration of each step's phases and the live LR, and says why training is slow.
 
+    It times ``fit``, ``validate``, ``test`` and ``predict``, and prints a summary after each::
+
+        timer = StepTimeCallback()
+        Trainer(callbacks=[timer]).fit(model, loader)
+        timer.report().seconds["data"]
+
+    It never changes the training. A fault of its own gives one ``StepTimeWarning``, and training goes on.
+
     Args:
-        log_every_n_steps: Steps between logged points. ``None`` follows the Trainer.
+        log_every_n_steps: Steps between logged points. ``None`` follows the Trainer, and logs less often to a logger
+            that is slow.
         sync: ``"events"`` reads durations from device events and never waits for the device in a step.
             ``"blocking"`` synchronizes at every boundary. On a CPU they are the same.
         dirpath: The run record's folder. ``None`` means ``steptime/`` under the log directory, and no file
             without a logger.
-        summary: Whether rank 0 prints the report when fit ends.
+        summary: Whether rank 0 prints the report when a stage ends.
         ignore: Codes of findings to leave out.
-        progress_bar: Whether to show ``step_ms`` in the progress bar.
+        progress_bar: Whether to show ``step_ms`` in the training progress bar.
         charts: Whether to add overlay charts and the summary to a TensorBoard logger.
     """
 
@@ -48,101 +59,166 @@ class StepTimeCallback(Callback):
         self._forget_results()
 
     def _forget_results(self) -> None:
-        self._guard = Guard()
-        self._handoff = Handoff()
-        self._fit: TimedFit | None = None
-        self._fit_is_ending = False
+        self._guard, self._handoff, self._listings = Guard(), Handoff(), Listings()
+        self._run: TimedRun | None = None
+        self._nested = 0  # stages that the user's code has started inside the one being timed
         self._leader: StepTimeCallback | None = None
-        self._report = Report()
+        self._reports: dict[str, Report] = {}
 
-    def report(self) -> Report:
-        """The report of the running fit up to its last whole step, or of the last fit. Rank 0's covers all ranks."""
+    def report(self, stage: str | None = None) -> Report:
+        """The report of a stage's last run, or of its running one up to the last whole step. Rank 0's covers all ranks.
+
+        Args:
+            stage: ``"fit"``, ``"validate"``, ``"test"`` or ``"predict"``. ``None`` is the last fit, or else the last
+                stage that ran. A stage that has not run has an empty report.
+        """
+        if stage not in (None, *STAGES):
+            raise ValueError(f"report(stage={stage!r}) is not valid. Allowed: {', '.join(STAGES)}, or None.")
         if self._leader:
-            return self._leader.report()
-        if self._fit:
-            self._guard.run(TIMING, self._fit.keep_up, True)
-            return self._guard.run("the report", self._fit.outputs.report) or Report()
-        if sent := self._handoff.receive():
-            self._report = Report.from_dict(sent)
-        return self._report
+            return self._leader.report(stage)
+        self._receive()
+        ran = [*self._reports, *([self._run.stage] if self._run else [])]
+        stage = stage or ("fit" if "fit" in ran or not ran else ran[-1])
+        if (run := self._run) and run.stage == stage:
+            self._guard.run(TIMING, run.keep_up, True)
+            return self._guard.run("the report", run.outputs.report) or Report(stage=stage)
+        return self._reports.get(stage) or Report(stage=stage)
+
+    def _receive(self) -> None:
+        for stage, sent in self._handoff.receive().items():
+            self._keep(stage, Report.from_dict(sent))
+
+    def _keep(self, stage: str, report: Report) -> None:
+        self._reports.pop(stage, None)  # the latest comes last
+        self._reports[stage] = report
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage != "fit":
+        if self._listings.is_repeat("setup", self, trainer):
+            return
+        stage = getattr(stage, "value", stage)
+        if self._run and stage != "fit":
+            self._nested += 1
             return
         self._end(None)
-        self._handoff.begin(trainer)
-        self._guard, self._report, self._fit_is_ending = Guard(), Report(), False
+        self._guard, self._nested = Guard(), 0
+        self._guard.run(_HANDOFF, self._handoff.begin, trainer)
+        self._guard.run(_HANDOFF, self._receive)
+        self._reports.pop(stage, None)
         leader = next((callback for callback in trainer.callbacks if isinstance(callback, StepTimeCallback)), self)
         self._leader = None if leader is self else leader
         if self._leader:
             if leader._options != self._options:
                 warn("This Trainer has two StepTimeCallbacks. The first one times the run, with its own options.")
             return
-        self._fit = self._guard.run(TIMING, TimedFit, trainer, self._options, self._guard)
-        if self._fit:
-            self._guard.run(TIMING, self._fit.begin, self, self._end)
+        self._run = self._guard.run(TIMING, TimedRun, trainer, stage, self._options, self._guard, self)
+        if self._run:
+            self._guard.run(TIMING, self._run.set_up, self._end)
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._fit and self._options.log_every_n_steps:
-            self._guard.run(TIMING, self._fit.share_interval, self._options.log_every_n_steps)
+    def _start(self, stage: str) -> None:
+        if (run := self._run) and not self._nested:
+            if run.stage == stage and not run.has_started:
+                self._guard.run(TIMING, run.start)
+            elif run.stage == "fit" and stage == "validate":
+                self._guard.run(TIMING, run.before_validation)
+
+    def _after_batch(self, stage: str, batch: object) -> None:
+        if (run := self._run) and not (self._listings.count > 1 and self._listings.is_repeat(stage)):
+            if run.stage == stage and not self._nested:
+                self._guard.run(TIMING, run.count_batch, batch)
+            elif self._guard.run(TIMING, run.outputs.save_is_due):  # a validation may last longer than a job's patience
+                self._guard.run(TIMING, run.keep_up)
+
+    def _finish(self, stage: str) -> None:
+        if (run := self._run) and run.stage == stage and not self._nested:
+            self._guard.run(TIMING, run.finish)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._fit:
-            self._guard.run(TIMING, self._fit.begin_training)
+        self._start("fit")
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start("validate")
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start("test")
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start("predict")
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._fit:
-            self._guard.run(TIMING, self._fit.count_batch, batch)
+        self._after_batch("fit", batch)
 
-    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        if self._fit and self._guard.run(TIMING, self._fit.outputs.save_is_due):
-            self._guard.run(TIMING, self._fit.keep_up)
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *index: int, **more: int
+    ) -> None:
+        self._after_batch("validate", batch)
+
+    def on_test_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *index: int, **more: int
+    ) -> None:
+        self._after_batch("test", batch)
+
+    def on_predict_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *index: int, **more: int
+    ) -> None:
+        self._after_batch("predict", batch)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._fit:
-            self._guard.run(TIMING, self._fit.end_training)
+        self._finish("fit")
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._fit_is_ending = True
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._finish("validate")
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._finish("test")
+
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._finish("predict")
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        # A `trainer.validate()` inside the fit tears down too, and leaves its own stage behind.
-        if stage == "fit" or self._fit_is_ending:
+        """``stage`` is of no use: a ``trainer.validate()`` inside a fit leaves its own behind."""
+        if self._listings.is_repeat("teardown"):
+            return
+        if self._nested:
+            self._nested -= 1
+        else:
             self._end(None)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._end(exception)
 
     def _end(self, failure: BaseException | None) -> None:
-        if fit := self._fit:
+        if run := self._run:
             with sigterm_deferred() if failure else nullcontext():
-                self._fit = None
-                self._close(fit, failure)
+                self._run = None
+                self._close(run, failure)
 
-    def _close(self, fit: TimedFit, failure: BaseException | None) -> None:
+    def _close(self, run: TimedRun, failure: BaseException | None) -> None:
         try:
-            self._guard.run(TIMING, fit.close_timeline)
-            self._guard.run("the last logged point", fit.outputs.log_last_point)
+            self._guard.run(TIMING, run.close_timeline)
+            self._guard.run("the last logged point", run.outputs.log_last_point)
         finally:
-            self._guard.run("the removal of its probes", fit.undo)
-        self._guard.run("the end of the record", fit.outputs.close, failure)
-        self._report = self._guard.run("the report", fit.outputs.report) or Report()
-        self._guard.run("the report's return to the launcher", self._handoff.send, fit.trainer, self._report.to_dict())
-        if fit.trained and fit.trainer.is_global_zero:
-            self._guard.run("the summary", fit.outputs.present, self._report)
+            self._guard.run("the removal of its probes", run.undo)
+        self._guard.run("the end of the record", run.outputs.close, failure)
+        self._keep(run.stage, report := self._guard.run("the report", run.outputs.report) or Report(stage=run.stage))
+        self._guard.run(_HANDOFF, self._handoff.send, run.trainer, run.stage, report.to_dict())
+        if run.has_started and run.trainer.is_global_zero:
+            self._guard.run("the summary", run.outputs.present, report)
 
     def __getstate__(self) -> dict[str, Any]:
         """Options and results as plain data, since ``save_hyperparameters`` puts callbacks into checkpoints."""
-        report = self._report if self._fit else self.report()
-        plain = {"_options": vars(self._options), "_report": report.to_dict()}
-        return state_without(self, _OF_ONE_FIT) | plain | self._handoff.state()
+        self._receive()
+        reports = {stage: report.to_dict() for stage, report in (self._leader or self)._reports.items()}
+        plain = {"_options": dict(vars(self._options)), "_reports": reports}
+        return state_without(self, _OF_ONE_RUN) | plain | self._handoff.state()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._forget_results()
-        self.__dict__.update({name: value for name, value in state.items() if name not in _OF_ONE_FIT})
+        self.__dict__.update({key: state[key] for key in state if key not in _OF_ONE_RUN + _OF_THE_FIRST_RELEASE})
         self._handoff.restore(state)
-        # The first release pickled the objects themselves.
-        options, report = (v if isinstance(v, dict) else asdict(v) for v in (state["_options"], state["_report"]))
-        self._options, self._report = Options(**options), Report.from_dict(report)
+        if "_reports" in state:
+            self._options = Options(**state["_options"])
+            self._reports = {stage: Report.from_dict(report) for stage, report in state["_reports"].items()}
+        elif state["_report"].wall_seconds:  # the first release pickled its objects themselves
+            self._reports = {"fit": state["_report"]}

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of StepTimeCallback. The first release's pickles name this class."""
+
     log_every_n_steps: int | None
     sync: str
     dirpath: str | os.PathLike[str] | None

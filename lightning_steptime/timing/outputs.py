@@ -1,37 +1,46 @@
-"""Where a fit's rows go, and when: the loggers, the record, the other ranks, and the user's attention."""
+"""Where a run's rows go, and when: the loggers, the record, the other ranks, and the user's attention."""
 
 import os
 from dataclasses import asdict
 
 from lightning_steptime.faults import Guard
-from lightning_steptime.record.buckets import LR, STEP_BUCKETS, Row
+from lightning_steptime.measure.drift_causes import memory
+from lightning_steptime.measure.timeline import TIMING, Timeline
+from lightning_steptime.record.buckets import STEP_BUCKETS, Row
 from lightning_steptime.record.files import FOLDER
-from lightning_steptime.record.timeline import TIMING, Timeline
 from lightning_steptime.report.model import Report, build_report
-from lightning_steptime.timing import board, peers, vitals
+from lightning_steptime.timing import board, peers
 from lightning_steptime.timing.alerts import Alerts
 from lightning_steptime.timing.options import Options
-from lightning_steptime.timing.points import Point, Points
+from lightning_steptime.timing.points import Points, of_stage
 from lightning_steptime.timing.recorder import RECORD, Recorder
 from lightning_steptime.trainer import loggers, loop, mailbox
+from lightning_steptime.trainer.loggers import Point, PointWriter
 from lightning_steptime.trainer.namespaces import Trainer
 
-_SAVE_NS = 2_500_000_000  # checked between steps, so that chunks are under 5 s apart unless one step is longer
+_SAVE_NS = 2_500_000_000
 _FLUSH_ROWS = 512
 _COLLECT_STEPS = 64
 _PROGRESS_BAR_NS = 250_000_000
 
 
 class Outputs:
+    """Does a run's periodic work, between its steps."""
+
     def __init__(
-        self, trainer: Trainer, options: Options, timeline: Timeline, recorder: Recorder, guard: Guard
+        self, trainer: Trainer, stage: str, options: Options, timeline: Timeline, recorder: Recorder, guard: Guard
     ) -> None:
-        self._trainer, self._options, self._timeline, self._guard = trainer, options, timeline, guard
-        self._recorder = recorder
-        self.has_late_lrs = False
+        self._trainer, self._stage, self._options, self._guard, self._recorder = (
+            trainer,
+            stage,
+            options,
+            guard,
+            recorder,
+        )
         self._now = timeline.clock.now
         self._alerts = Alerts()
         self._points: Points | None = None
+        self._writer = PointWriter(trainer, guard, self._now)
         self._interval, self._next_collection = 0, _COLLECT_STEPS
         self._rank_keys: dict[str, float] = {}
         self._owed_step = self._collected_step = -1
@@ -46,23 +55,25 @@ class Outputs:
 
     def _choose_record(self) -> None:
         if self._options.dirpath is not None:
-            self._recorder.choose_place(os.fspath(self._options.dirpath))
+            self._recorder.choose_place(os.fspath(self._options.dirpath), self._stage)
         elif log_dir := loggers.log_dir(self._trainer):
-            self._recorder.choose_place(f"{log_dir}/{FOLDER}")
+            self._recorder.choose_place(f"{log_dir}/{FOLDER}", self._stage)
         if self._peers:
             self._guard.run(mailbox.PART, self._peers.mailbox.post, "record", self._recorder.place)
 
     def open(self) -> None:
-        """Called as training starts, so that a fit that trains nothing, like the Tuner's, leaves no record."""
-        trainer = self._trainer
+        """Called as the first epoch starts, so that a run that does nothing, like the Tuner's, leaves no record."""
+        trainer, chosen = self._trainer, self._options.log_every_n_steps
         if self._peers and not trainer.is_global_zero:
             self._recorder.place = self._guard.run(mailbox.PART, self._peers.mailbox.read, "record")
-        self._recorder.open(trainer.global_rank)
-        if trainer.is_global_zero and trainer.loggers:
-            self._interval = self._options.log_every_n_steps or loggers.logging_interval(trainer)
+        self._guard.run(RECORD, self._recorder.open, trainer.global_rank)
+        if trainer.is_global_zero and trainer.loggers and (interval := chosen or loggers.logging_interval(trainer)):
+            # Another stage gets one point, at its end: a curve over its batches would need an axis of its own.
+            self._interval = interval if self._stage == "fit" else 0
+            has_time = self._writer.has_time if chosen is None and self._interval else lambda: True
+            self._points = Points(self._interval, loop.replicas(trainer), has_time)
         if self._interval:
-            self._recorder.learn(points_every=self._interval)
-            self._points = Points(self._interval, loop.replicas(trainer))
+            self._recorder.learn({"points_every": self._interval})
             if self._options.charts:
                 self._guard.run(board.PART, board.add_charts, trainer)
         self._recorder.flush()
@@ -100,16 +111,11 @@ class Outputs:
             self._next_work = min(self._next_work, self._now() + _PROGRESS_BAR_NS)
 
     def keep_up(self, flush: bool = False, wait: bool = False) -> None:
-        rows = self._timeline.collect(wait)
-        if self.has_late_lrs:
-            for row in rows:
-                row.update({name: float(lr) for name, lr in row.items() if name.startswith(LR)})
-        self._recorder.rows += rows
+        rows = self._recorder.collect(wait)
         self._collected_step = next((int(row["step"]) for row in reversed(rows) if "step" in row), self._collected_step)
         if self._points:
-            for point in self._points.add(rows):
-                self._log(point)
-        if self._options.progress_bar:
+            self._log(list(self._points.add(rows)))
+        if self._options.progress_bar and self._stage == "fit":
             self._show_in_progress_bar([row for row in rows if "step" in row])
         if flush or len(self._recorder.rows) >= _FLUSH_ROWS:
             self._recorder.flush()
@@ -120,16 +126,25 @@ class Outputs:
         self._next_save = self._now() + _SAVE_NS
 
     def log_last_point(self) -> None:
-        for point in self._points.close_window() if self._points else ():
-            self._log(point)
+        self._log(list(self._points.close_window()) if self._points else [])
+        self._writer.retry()
 
-    def _log(self, point: Point) -> None:
-        step, metrics = point
-        if "steptime/step_ms" in metrics:
-            used = self._guard.run("the logging of memory", vitals.memory, self._trainer.strategy.root_device) or {}
-            metrics |= {f"steptime/{name}": megabytes for name, megabytes in used.items()} | self._rank_keys
-            self._rank_keys = {}
-        loggers.write(self._trainer, self._guard, metrics, step)
+    def _log(self, points: list[Point]) -> None:
+        for step, metrics in points:
+            if "steptime/step_ms" in metrics:
+                used = self._guard.run("the logging of memory", memory, self._trainer.strategy.root_device) or {}
+                metrics |= {f"steptime/{name}": megabytes for name, megabytes in used.items()} | self._rank_keys
+                self._rank_keys = {}
+            if self._stage == "fit":
+                self._writer.write((step, metrics))
+            else:
+                self._writer.write((self._training_step(), of_stage(self._stage, metrics)))
+        if self._writer.slow_write_s and "slow_write_s" not in self._recorder.digest.facts:
+            self._recorder.learn({"slow_write_s": self._writer.slow_write_s})
+
+    def _training_step(self) -> int:
+        """Where Lightning logs the results of a stage."""
+        return max(0, self._collected_step) if self._stage == "fit" else loop.logging_step(self._trainer)
 
     def _show_in_progress_bar(self, steps: list[Row]) -> None:
         if steps:
@@ -144,21 +159,21 @@ class Outputs:
         """Also after a fault of ours, to keep what was measured before it."""
         recorder = self._recorder
         ending = "complete" if failure is None else type(failure).__name__
-        recorder.learn(ending=ending, timing_failed=TIMING in self._guard.failed)
+        recorder.learn({"ending": ending, "timing_failed": TIMING in self._guard.failed})
         # Rank 0's record ends with the others' totals. Its rows are safe before it waits for them.
         gathers = self._peers is not None and self._trainer.is_global_zero
         self._guard.run("the last chunk of the record", recorder.flush, not gathers)
         if self._peers:
             totals = recorder.digest.rank_totals(True, recorder.bytes_written)
             self._guard.run(mailbox.PART, self._peers.finish, totals, failure is not None)
-            recorder.learn(peers=[asdict(totals) for totals in self._peers.totals if totals.rank])
+            recorder.learn({"peers": [asdict(totals) for totals in self._peers.totals if totals.rank]})
         if gathers:
             self._guard.run("the last chunk of the record", recorder.flush, True)
 
     def present(self, report: Report) -> None:
-        """Rank 0's last words."""
+        """Emits pending warnings and prints the summary."""
         self._alerts.announce_rest(report)
-        if self._options.charts and self._interval:
-            self._guard.run(board.PART, board.add_summary, self._trainer, str(report), max(0, self._collected_step))
+        if self._options.charts and self._points:
+            self._guard.run(board.PART, board.add_summary, self._trainer, report, self._training_step())
         if self._options.summary:
             print(f"\n{report}", flush=True)

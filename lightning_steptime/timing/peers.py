@@ -3,7 +3,8 @@
 from dataclasses import asdict
 
 from lightning_steptime.record.buckets import STEP_BUCKETS
-from lightning_steptime.record.digest import Digest, RankTotals
+from lightning_steptime.record.digest import Digest
+from lightning_steptime.record.schema import RankTotals
 from lightning_steptime.trainer.mailbox import Mailbox
 
 PATIENCE_S = 10.0
@@ -24,6 +25,8 @@ def reads_at(steps: int) -> bool:
 
 
 class Peers:
+    """This rank's posts, and on rank 0 the latest of every rank."""
+
     def __init__(self, mailbox: Mailbox) -> None:
         self.mailbox = mailbox
         self.totals: list[RankTotals] = []
@@ -38,7 +41,7 @@ class Peers:
     def read(self) -> dict[str, float]:
         """Takes in the latest posts, and gives the keys to log."""
         posts = self.mailbox.shared()
-        self.totals = [RankTotals(**post["totals"]) for post in posts.values()]
+        self.totals = [RankTotals.from_dict(post["totals"]) for post in posts.values()]
         busy = {rank: post["busy_ms"] for rank, post in posts.items() if post["busy_ms"] is not None}
         if len(busy) < 2:
             return {}

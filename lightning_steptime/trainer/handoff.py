@@ -1,4 +1,4 @@
-"""Brings a result back to the launching process after ``ddp_spawn`` or ``ddp_fork``, which lose callback state."""
+"""Brings results back to the launching process after ``ddp_spawn`` or ``ddp_fork``, which lose callback state."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any
 
+from lightning_steptime import internals
 from lightning_steptime.trainer.namespaces import Trainer, is_a
 
 
@@ -23,26 +24,23 @@ class Handoff:
 
     def begin(self, trainer: Trainer) -> None:
         """Call it in ``setup``, which runs only in the processes that train."""
-        self._is_launched = is_a(trainer.strategy.launcher, "_MultiProcessingLauncher", "_XLALauncher")
-        self.receive()  # an earlier fit's
+        launchers = internals.SPAWN_LAUNCHER_CLASS.name, internals.XLA_LAUNCHER_CLASS.name
+        self._is_launched = is_a(trainer.strategy.launcher, *launchers)
 
-    def send(self, trainer: Trainer, result: Any) -> None:
+    def send(self, trainer: Trainer, stage: str, result: Any) -> None:
         if self._is_launched and trainer.local_rank == 0:
+            others = {name: sent for name, sent in self._read().items() if name != stage}
             descriptor, draft = tempfile.mkstemp()
             with os.fdopen(descriptor, "w") as file:
-                json.dump(result, file)
+                json.dump({**others, stage: result}, file)
             os.replace(draft, _path(self._name))
 
-    def receive(self) -> Any:
-        """What a launched process has sent since the last call, or None."""
-        if self._is_launched:
-            return None
-        try:
-            result = json.loads(_path(self._name).read_text())
-        except OSError:
-            return None
-        _discard(self._name, os.getpid())
-        return result
+    def receive(self) -> dict[str, Any]:
+        """What launched processes have sent since the last call, by stage, the latest last."""
+        results = {} if self._is_launched else self._read()
+        if results:
+            _discard(self._name, os.getpid())
+        return results
 
     def state(self) -> dict[str, str]:
         """For the owner's pickle. Only a copy on its way to a spawned process is to share the file."""
@@ -51,6 +49,12 @@ class Handoff:
     def restore(self, state: dict[str, Any]) -> None:
         if isinstance(name := state.get("_handoff"), str):
             self._name = name
+
+    def _read(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(_path(self._name).read_text()))
+        except OSError:
+            return {}
 
 
 def _path(name: str) -> Path:

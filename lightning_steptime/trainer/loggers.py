@@ -1,20 +1,98 @@
 """Writing to the Trainer's loggers."""
 
+from collections import deque
+from collections.abc import Callable
+from pathlib import PurePath
 from typing import Any
 
+from lightning_steptime import internals
 from lightning_steptime.faults import Guard
 from lightning_steptime.trainer.namespaces import Trainer, is_a
 
+Point = tuple[int, dict[str, float]]
 
-def write(trainer: Trainer, guard: Guard, metrics: dict[str, float], step: int) -> None:
-    """A logger that fails on our keys gets no more of them; the others go on."""
-    for logger in trainer.loggers:
-        guard.run(f"its writes to {type(logger).__name__}", _write_to, logger, metrics, step)
+_MAX_WAITING_POINTS = 256
+_TRIES_FOR_A_POINT = 8
+_MAX_SKIPPED_WRITES = 32
+_SLOW_WRITE_NS = 20_000_000
+_SHARE_FOR_SLOW_WRITES = 0.02
 
 
-def _write_to(logger: Any, metrics: dict[str, float], step: int) -> None:
-    logger.log_metrics(dict(metrics), step=step)
-    logger.save()
+class PointWriter:
+    """Writes our points to every logger, keeps those that a logger refuses for later, and notices a slow one."""
+
+    def __init__(self, trainer: Trainer, guard: Guard, now: Callable[[], int]) -> None:
+        self._trainer, self._guard, self._now = trainer, guard, now
+        self._queues: dict[int, _Queue] = {}
+        self._durations: deque[int] = deque(maxlen=3)
+        self._not_before = 0
+        self.slow_write_s = 0.0
+        """What a write takes, once that has been a reason to write less often."""
+
+    def has_time(self) -> bool:
+        """Whether a point may be written now, and our writes still stay a small share of the run."""
+        if self._now() >= self._not_before:
+            return True
+        self.slow_write_s = min(self._durations) / 1e9
+        return False
+
+    def write(self, point: Point) -> None:
+        began = self._now()
+        for logger in self._trainer.loggers:
+            queue = self._queues.get(id(logger)) or self._queues.setdefault(id(logger), _Queue(logger, self._guard))
+            queue.write(point)
+        self._durations.append(self._now() - began)
+        if len(self._durations) > 1 and (usual := min(self._durations)) >= _SLOW_WRITE_NS:
+            self._not_before = began + round(usual / _SHARE_FOR_SLOW_WRITES)
+
+    def retry(self) -> None:
+        for queue in self._queues.values():
+            queue.drain()
+
+
+class _Queue:
+    """The points that one logger has yet to take."""
+
+    def __init__(self, logger: Any, guard: Guard) -> None:
+        self._logger, self._guard = logger, guard
+        self._points: deque[Point] = deque(maxlen=_MAX_WAITING_POINTS)
+        self._failures = self._writes_to_skip = 0
+
+    def write(self, point: Point) -> None:
+        self._points.append(point)
+        if self._writes_to_skip:  # a failure may take as long as a timeout
+            self._writes_to_skip -= 1
+        else:
+            self.drain()
+
+    def drain(self) -> None:
+        while self._points:
+            if not self._guard.attempt(type(self._logger).__name__, self._write_first):
+                self._failures += 1
+                self._writes_to_skip = min(_MAX_SKIPPED_WRITES, 2 ** min(self._failures, 16) // 8)
+                if self._points and self._failures % _TRIES_FOR_A_POINT == 0:  # the point itself may be the trouble
+                    self._points.popleft()
+                return
+            self._failures = 0
+
+    def _write_first(self) -> None:
+        logger, (step, metrics) = self._logger, self._points[0]
+        if not is_a(logger, "CSVLogger"):
+            logger.log_metrics(dict(metrics), step=step)
+            self._points.popleft()
+            logger.save()
+            return
+        # It keeps what it could not save, and would fail on our rows in the user's own next write, or in `finalize`.
+        writer = logger.experiment
+        rows, keys = len(writer.metrics), list(getattr(writer, "metrics_keys", ()))
+        try:
+            logger.log_metrics(dict(metrics), step=step)
+            logger.save()
+        except Exception:
+            del writer.metrics[rows:]
+            getattr(writer, "metrics_keys", [])[:] = keys
+            raise
+        self._points.popleft()
 
 
 def logging_interval(trainer: Trainer) -> int:
@@ -30,9 +108,10 @@ def log_dir(trainer: Trainer) -> str | None:
     if is_a(logger, "MLFlowLogger") and logger.save_dir:  # MLflow takes any folder in there for an experiment
         return f"{logger.save_dir}/{logger.experiment_id}/{logger.run_id}"
     folder = logger.log_dir if is_a(logger, "TensorBoardLogger", "CSVLogger") else logger.save_dir
-    return str(folder or trainer.default_root_dir)
+    return str(folder if folder and isinstance(folder, str | PurePath) else trainer.default_root_dir)
 
 
 def key_prefix(logger: Any) -> str:
     """What a logger that was made with ``prefix=`` puts before each key."""
-    return f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}" if logger._prefix else ""
+    prefix = internals.LOGGER_PREFIX.of(logger)
+    return f"{prefix}{logger.LOGGER_JOIN_CHAR}" if prefix else ""

@@ -1,4 +1,4 @@
-"""Where a fit stands, and what it is made of."""
+"""Where a run stands, and what it is made of."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -6,22 +6,46 @@ from typing import Any
 
 import torch
 
+from lightning_steptime import internals
 from lightning_steptime.trainer.namespaces import Trainer, is_a
 
 
 def logging_step(trainer: Trainer) -> int:
     """The x at which ``self.log`` lands now. Unlike ``global_step``, it ticks once a step in every mode."""
-    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+    return int(internals.LOGGING_STEP.of(trainer))
 
 
-def train_loaders(trainer: Trainer) -> list[Any]:
-    combined = trainer.fit_loop._combined_loader
+def loop_of(trainer: Trainer, stage: str) -> Any:
+    return internals.LOOPS[stage].of(trainer)
+
+
+def evaluation_loop(trainer: Trainer, stage: str) -> Any:
+    """A fit's is that of its validation."""
+    return internals.FITS_VALIDATION_LOOP.of(trainer) if stage == "fit" else loop_of(trainer, stage)
+
+
+def loaders_of(loop: Any) -> list[Any]:
+    combined = internals.COMBINED_LOADER.of(loop)
     return list(combined.flattened) if combined is not None else []
 
 
-def fetches_inside_step(trainer: Trainer) -> bool:
-    """Whether the module has ``training_step(dataloader_iter)``."""
-    return is_a(trainer.fit_loop._data_fetcher, "_DataLoaderIterDataFetcher")
+def train_loaders(trainer: Trainer) -> list[Any]:
+    return loaders_of(loop_of(trainer, "fit"))
+
+
+def fetches_inside_step(loop: Any) -> bool:
+    """Whether the step takes ``dataloader_iter``."""
+    return is_a(internals.DATA_FETCHER.of(loop), internals.STEP_FETCHER_CLASS.name)
+
+
+def has_read_ahead(loop: Any) -> bool:
+    """A loader without a length is read one ahead, so its first batch comes with its iterator."""
+    return bool(getattr(internals.DATA_FETCHER.of(loop), "batches", None))
+
+
+def current_loader(loop: Any) -> int:
+    """The index of the loader that an evaluation loop has just read. Loaders that are read together count as one."""
+    return int(getattr(internals.LOADER_ITERATOR.of(loop), internals.LOADER_INDEX.name, 0))
 
 
 def replicas(trainer: Trainer) -> int:

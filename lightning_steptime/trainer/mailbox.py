@@ -12,18 +12,19 @@ from typing import Any
 
 import torch.distributed
 
+from lightning_steptime import internals
 from lightning_steptime.trainer.namespaces import Trainer
 
 PART = "the exchange between ranks"
 
-_fits: Counter[str] = Counter()
+_runs: Counter[str] = Counter()
 
 
 class Mailbox:
     """Open it in ``setup``. Lightning's barrier after that hook makes what was posted there visible to all."""
 
     def __init__(self, store: Any, prefix: str, rank: int, world_size: int) -> None:
-        self._store, self._prefix = store, prefix
+        self._store = torch.distributed.PrefixStore(prefix, store)  # type: ignore[attr-defined]
         self.rank, self.world_size = rank, world_size
         self.post(f"rank/{rank}", None)
         self.count("members", 1)
@@ -36,23 +37,21 @@ class Mailbox:
             return None
         if dist.get_backend() == "fake":
             return None
-        _fits[topic] += 1
-        prefix = f"steptime/{topic}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{_fits[topic]}/"
-        return cls(dist.distributed_c10d._get_default_store(), prefix, trainer.global_rank, trainer.world_size)
+        _runs[topic] += 1
+        prefix = f"steptime/{topic}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{_runs[topic]}/"
+        return cls(internals.DEFAULT_STORE.get()(), prefix, trainer.global_rank, trainer.world_size)
 
     def post(self, key: str, message: Any) -> None:
-        self._store.set(self._prefix + key, json.dumps(message))
+        self._store.set(key, json.dumps(message))
 
     def update(self, key: str, change: Callable[[Any], Any]) -> Any:
         """Replaces the message (at first None) by ``change`` of it, atomically, and gives the new one."""
-        key = self._prefix + key
         current = self._store.compare_set(key, "", "null").decode()
         while (wanted := json.dumps(change(json.loads(current)))) != current:
             current = self._store.compare_set(key, current, wanted).decode()
         return json.loads(current)
 
     def read(self, key: str) -> Any:
-        key = self._prefix + key
         return json.loads(self._store.get(key)) if self._store.check([key]) else None
 
     def share(self, message: Any) -> None:
@@ -61,14 +60,14 @@ class Mailbox:
 
     def shared(self) -> dict[int, Any]:
         """Each rank's latest message."""
-        keys = {rank: f"{self._prefix}rank/{rank}" for rank in range(self.world_size)}
+        keys = {rank: f"rank/{rank}" for rank in range(self.world_size)}
         if not self._store.check(list(keys.values())):  # asking for an absent key would wait for it
             keys = {rank: key for rank, key in keys.items() if self._store.check([key])}
         messages = zip(keys, map(json.loads, self._store.multi_get(list(keys.values()))), strict=True)
         return {rank: message for rank, message in messages if message is not None}
 
     def count(self, key: str, amount: int = 0) -> int:
-        return int(self._store.add(self._prefix + key, amount))
+        return int(self._store.add(key, amount))
 
     def wait_for_all(self, key: str, seconds: float) -> None:
         """Until every rank that opened this mailbox has counted itself under ``key``."""

@@ -3,16 +3,16 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib import import_module
 from typing import Any
 
 import torch
 from lightning_utilities.core.inheritance import get_all_subclasses
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 
+from lightning_steptime import internals
+from lightning_steptime.measure.patches import Function, wrap_for_good
 from lightning_steptime.trainer.loop import replicas, train_loaders
-from lightning_steptime.trainer.namespaces import PACKAGES, Trainer
-from lightning_steptime.trainer.patches import Function, wrap_for_good
+from lightning_steptime.trainer.namespaces import Trainer
 
 _COMPUTED_FROM_PARTS = (Subset, ConcatDataset)
 
@@ -45,9 +45,10 @@ def assume_length(length: int) -> None:
     inherited = Dataset.__init_subclass__.__func__  # type: ignore[attr-defined]
     Dataset.__init_subclass__ = classmethod(lambda kind, **options: (inherited(kind, **options), change(kind))[0])  # type: ignore[assignment,method-assign,func-returns-value]
     wrap_for_good(DataLoader, "__init__", sized)
-    for package in PACKAGES:
-        connector = import_module(f"{package.__name__}.trainer.connectors.data_connector")._DataConnector
-        wrap_for_good(connector, "prepare_data", _without_errors)
+
+
+def ignore_errors_in_prepare_data(trainer: Trainer) -> None:
+    wrap_for_good(internals.PREPARE_DATA.owner(trainer), internals.PREPARE_DATA.name, _without_errors)
 
 
 def batches_of_a_stream(trainer: Trainer, length: int) -> int | None:

@@ -1,6 +1,6 @@
 """MLflow's file store keeps each key as a file, so the user's ``lr`` and our ``lr/Adam`` cannot both exist.
 
-Whichever comes second fails, and if that is the user's, so does the training. Ours give way.
+Whichever comes second fails, and if that is the user's, so does the training. Ours are moved.
 """
 
 import re
@@ -9,16 +9,18 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from lightning_steptime import internals
 from lightning_steptime.faults import Guard
+from lightning_steptime.measure.patches import Function, Patches
+from lightning_steptime.measure.probe import Probe
 from lightning_steptime.trainer.namespaces import Trainer, is_a
-from lightning_steptime.trainer.patches import Function, Patches
 
 PART = "the sharing of MLflow's files"
 
 _OUR_FOLDER = re.compile(r"(.*-)?(lr|lr_expected|steptime)")  # after the logger's prefix, if it has one
 
 
-def give_way(trainer: Trainer, patches: Patches, guard: Guard) -> None:
+def avoid_mlflow_key_clashes(trainer: Trainer, patches: Patches, guard: Guard) -> None:
     """In the store itself, since users also write through MLflow's own client."""
 
     def freeing(original: Function) -> Function:
@@ -28,9 +30,18 @@ def give_way(trainer: Trainer, patches: Patches, guard: Guard) -> None:
 
         return metric_path
 
-    store = sys.modules.get("mlflow.store.tracking.file_store")
+    store = sys.modules.get(internals.MLFLOW_METRIC_PATH.root)
     if store and any(is_a(logger, "MLFlowLogger") for logger in trainer.loggers):
-        patches.wrap(store.FileStore, "_get_metric_path", freeing)
+        patches.wrap_private(internals.MLFLOW_METRIC_PATH, store, freeing)
+
+
+class MLflowKeys(Probe):
+    """Measures nothing: it keeps our keys from clashing with the user's for as long as a run lasts."""
+
+    name = PART
+
+    def on_setup(self) -> None:
+        avoid_mlflow_key_clashes(self.run.trainer, self.patches, self.run.guard)
 
 
 def _free_path(file: Path, key: Path) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections import Counter
 from importlib import import_module
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -45,6 +46,21 @@ _Base: Any = type("_Base", tuple(package.Callback for package in PACKAGES), {})
 
 class Callback(_Base):  # type: ignore[misc]
     """A callback for either Trainer."""
+
+
+class Listings:
+    """A callback that is listed twice in a Trainer has each hook called twice. This tells the first call."""
+
+    def __init__(self) -> None:
+        self.count = 1
+        self._calls: Counter[str] = Counter()
+
+    def is_repeat(self, hook: str, callback: object = None, trainer: Trainer = None) -> bool:
+        """In ``setup``, pass the callback and the Trainer."""
+        if trainer is not None:
+            self.count = max(1, sum(other is callback for other in trainer.callbacks))
+        calls, self._calls[hook] = self._calls[hook], (self._calls[hook] + 1) % self.count
+        return calls > 0
 
 
 def state_without(callback: Callback, names: tuple[str, ...]) -> dict[str, Any]:

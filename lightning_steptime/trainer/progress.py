@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lightning_steptime import internals
 from lightning_steptime.trainer.namespaces import Trainer, is_users
 
 TRAINER_PROGRESS = ("global_step", "current_epoch", "callback_metrics", "logged_metrics", "is_last_batch")
@@ -20,9 +21,10 @@ def report_reads_of_progress(trainer: Trainer, on_read: Callable[[str], None]) -
     Besides Lightning's counters it covers the user's own, taken to be what is still empty or 0 and is used in a hook.
     """
     used_in_hooks = names_in_hooks(trainer)
-    watched = {trainer: list(TRAINER_PROGRESS), trainer.fit_loop.epoch_loop: list(LOOP_PROGRESS)}
+    watched = {trainer: list(TRAINER_PROGRESS), internals.EPOCH_LOOP.of(trainer): list(LOOP_PROGRESS)}
     for owner in (trainer.lightning_module, *trainer.callbacks):
-        values = {**vars(owner), **vars(owner).get("_buffers", {})}
+        buffers = owner.named_buffers(recurse=False) if isinstance(owner, torch.nn.Module) else ()
+        values = {**vars(owner), **dict(buffers)}
         names = [name for name in used_in_hooks & values.keys() if _is_unset(values[name])]
         _watch(type(owner), names, on_read)
     for owner, names in watched.items():

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_steptime import internals
 from lightning_steptime.trainer.loop import replicas, train_loaders
 from lightning_steptime.trainer.namespaces import Trainer, is_a, is_users
 
@@ -14,13 +15,15 @@ from lightning_steptime.trainer.namespaces import Trainer, is_a, is_users
 def run_shape(trainer: Trainer, batch: int, batches_seen: int | None) -> dict[str, Any]:
     """The fields of a ``Plan``. ``batches_seen`` is the length of the last whole epoch, if one has run."""
     loaders, swa = train_loaders(trainer), _callback(trainer, "StochasticWeightAveraging")
-    max_epochs = trainer.max_epochs if swa is None else swa._max_epochs  # SWA adds an epoch without updates
+    max_epochs = (
+        trainer.max_epochs if swa is None else internals.SWA_EPOCHS.of(swa)
+    )  # SWA adds an epoch without updates
     timer = _callback(trainer, "Timer")
     sampler = getattr(loaders[0], "batch_sampler", None) if loaders else None
     size = getattr(sampler, "batch_size", None)
     length = _batches_per_epoch(trainer, batches_seen)
     # Resumed at an epoch's end under max_steps, Lightning runs one more batch of it, and counts that as an epoch.
-    lost_epochs = trainer.fit_loop.epoch_progress.current.processed - trainer.current_epoch
+    lost_epochs = internals.EPOCHS_PROCESSED.of(trainer) - trainer.current_epoch
     return {
         "batches_per_epoch": length,
         "max_epochs": None if max_epochs is None or max_epochs < 0 else max_epochs - lost_epochs,
@@ -67,21 +70,21 @@ def _batches_per_epoch(trainer: Trainer, batches_seen: int | None) -> int | None
 
 
 def batches_done_in_epoch(trainer: Trainer) -> int:
-    return int(trainer.fit_loop.epoch_loop.batch_progress.current.processed)
+    return int(internals.BATCHES_PROCESSED.of(trainer))
 
 
 def scheduler_calls(trainer: Trainer) -> int:
     """How often Lightning has called ``lr_scheduler_step``."""
-    return int(trainer.fit_loop.epoch_loop.scheduler_progress.total.completed)
+    return int(internals.SCHEDULER_CALLS.of(trainer))
 
 
 def closes_step(trainer: Trainer) -> bool:
-    return not trainer.fit_loop.epoch_loop._should_accumulate()
+    return not internals.SHOULD_ACCUMULATE.of(trainer)()
 
 
 def end_epoch_after_this_batch(trainer: Trainer) -> None:
     """With its validation. Call it as the batch starts."""
-    progress = trainer.fit_loop.epoch_loop.batch_progress
+    progress = internals.BATCH_PROGRESS.of(trainer)
     progress.is_last_batch, trainer.val_check_batch = True, progress.current.ready
 
 
@@ -107,7 +110,7 @@ def monitors_of(trainer: Trainer, class_name: str, metric: str | None) -> list[A
 
 def name_of_logged(trainer: Trainer, value: object) -> str | None:
     """Reading ``trainer.callback_metrics`` would compute and sync what is pending."""
-    return next((name for name, logged in trainer._logger_connector._callback_metrics.items() if logged is value), None)
+    return next((name for name, logged in internals.CALLBACK_METRICS.of(trainer).items() if logged is value), None)
 
 
 def _callback(trainer: Trainer, class_name: str) -> Any:

@@ -15,9 +15,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
+from lightning_steptime import internals
 from lightning_steptime.faults import InputError
+from lightning_steptime.measure.patches import Function, wrap_for_good
 from lightning_steptime.trainer.namespaces import PACKAGES, is_a
-from lightning_steptime.trainer.patches import Function, wrap_for_good
 
 _TRACKERS = ("WandbLogger", "MLFlowLogger", "CometLogger", "NeptuneLogger", "LitLogger")
 _LOCAL_LOGGERS = ("TensorBoardLogger", "CSVLogger")
@@ -39,7 +40,7 @@ class Simulation:
             os.environ.update(_RANK_ZERO, WORLD_SIZE=str(self._world_size), LOCAL_WORLD_SIZE=str(self._devices))
         wrap_for_good(torch.cuda, "device_count", self._device_count)
         wrap_for_good(dist, "init_process_group", lambda _: lambda *args, **kwargs: self._join(self._world_size))
-        wrap_for_good(DataLoader, "_get_iterator", _without_workers)
+        wrap_for_good(DataLoader, internals.MAKE_LOADER_ITERATOR.name, _without_workers)
         wrap_for_good(dist, "all_reduce", _all_reduce)
         wrap_for_good(
             dist,
@@ -70,7 +71,7 @@ class Simulation:
         if dist.is_initialized() and dist.get_world_size() != world_size:
             dist.destroy_process_group()
         if not dist.is_initialized():
-            store = import_module("torch.testing._internal.distributed.fake_pg").FakeStore()
+            store = internals.FAKE_STORE.get()()
             self._init_process_group("fake", rank=0, world_size=world_size, store=store)
         os.environ["WORLD_SIZE"] = str(world_size)
 
@@ -141,9 +142,6 @@ class Simulation:
             handles_gradient_accumulation = is_deepspeed
             config = getattr(replaced, "config", None)
 
-            def _configure_launcher(self) -> None:
-                self._launcher = None
-
             def setup_distributed(self) -> None:
                 self.set_world_ranks()
                 join(self.world_size)
@@ -154,6 +152,7 @@ class Simulation:
             def broadcast(self, obj: Any, src: int = 0) -> Any:
                 return obj
 
+        setattr(Simulated, internals.CONFIGURE_LAUNCHER.name, lambda strategy: None)
         return Simulated()
 
     def _quieten_loggers(self, package: ModuleType) -> None:

@@ -8,28 +8,32 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from lightning_steptime.measure.patches import Function, Patches, passed_through, untraced
 from lightning_steptime.trainer import shape
 from lightning_steptime.trainer.namespaces import Trainer, is_users
-from lightning_steptime.trainer.patches import Function, Patches, passed_through, untraced
 
 
-def watch_updates(trainer: Trainer, patches: Patches, on_update: Callable[[Any], None]) -> None:
+def watch_updates(trainer: Trainer, patches: Patches, guarded: Function, on_update: Callable[[Any], None]) -> None:
     """Calls ``on_update(optimizer)`` after each update of one of the Trainer's optimizers, before any scheduler."""
     thread = get_ident()
     through_strategy = False
     unreported = None
 
-    @untraced
-    def report(optimizer: Any) -> None:
+    def report_known(optimizer: Any) -> None:
         for known in trainer.optimizers:
             if known.param_groups is optimizer.param_groups:  # also true of a wrapper around the one that stepped
                 on_update(known)
 
+    def report_if_updated(optimizer: Any) -> None:
+        """DeepSpeed is called for each batch, and updates only at the end of an accumulation window."""
+        if shape.closes_step(trainer):
+            report_known(optimizer)
+
     module = trainer.lightning_module
     may_step_raw = not module.automatic_optimization or is_users(module.optimizer_step)
-    # DeepSpeed is called for each batch, and updates only at the end of an accumulation window.
     accumulates_itself = module.automatic_optimization and trainer.strategy.handles_gradient_accumulation
-    reported = report if may_step_raw else on_update
+    report = report_if_updated if accumulates_itself else report_known if may_step_raw else on_update
+    guarded = untraced(guarded) if may_step_raw else guarded
 
     def watching(optimizer_step: Function) -> Function:
         def watched(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -39,8 +43,7 @@ def watch_updates(trainer: Trainer, patches: Patches, on_update: Callable[[Any],
                 result = optimizer_step(optimizer, *args, **kwargs)
             finally:
                 through_strategy = False
-            if not accumulates_itself or shape.closes_step(trainer):
-                reported(optimizer)
+            guarded(report, optimizer)
             return result
 
         return passed_through(watched) if may_step_raw else watched
@@ -55,7 +58,7 @@ def watch_updates(trainer: Trainer, patches: Patches, on_update: Callable[[Any],
         nonlocal unreported
         if unreported is not None and get_ident() == thread:
             unreported = None
-            report(optimizer)
+            guarded(report_known, optimizer)
 
     patches.wrap(trainer.strategy, "optimizer_step", watching)
     if may_step_raw:

@@ -3,25 +3,58 @@
 import json
 import os
 import sys
-import time
+from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+from torchmetrics import SumMetric
 
 from lightning_steptime import LRScheduleCheck, StepTimeCallback, load_report
-from lightning_steptime.timing.points import Points
-from lightning_steptime.timing.recorder import Recorder
+from lightning_steptime.measure import clocks
+from lightning_steptime.schedule.live.fit import CheckedFit
+from lightning_steptime.timing.outputs import Outputs
+from lightning_steptime.trainer.probes import COLLECTIVES
 
-from harness import Model, Recording, lightning, loader, make_trainer, pl
+from harness import CLOCK, Model, Recording, lightning, loader, make_trainer, pl, spend
 from impure import outcome
-from safety import both
+from safety import both, wraps_of
 from schedules import linear
 
-SLOW_S = 0.05
+clocks.choose_clock = lambda device, sync: clocks.HostClock(CLOCK)
+ALL_REDUCE = torch.distributed.all_reduce
+PATCHES = ExitStack()
+
+
+class Waiting(pl.Callback):
+    """Wherever ranks wait for each other, the early one's hand-advanced clock is put forward to the other's."""
+
+    def setup(self, trainer, module, stage):
+        CLOCK.ns, group = 0, torch.distributed.new_group()
+
+        def wait():
+            ALL_REDUCE(latest := torch.tensor(CLOCK.ns), torch.distributed.ReduceOp.MAX, group)
+            CLOCK.ns = int(latest)
+
+        def waiting(function):
+            return lambda *args, **kwargs: wait() or function(*args, **kwargs)
+
+        if module.slow:
+            queue = torch.autograd.Variable._execution_engine.queue_callback
+            hook = module.layer.bias.register_hook(lambda gradient: queue(wait))
+            PATCHES.callback(hook.remove)
+            for owner, name in [
+                (DistributedDataParallel, "_sync_buffers"),
+                *((torch.distributed, c) for c in COLLECTIVES),
+            ]:
+                PATCHES.enter_context(mock.patch.object(owner, name, waiting(getattr(owner, name))))
 
 
 class Ranked(Model):
+    """Rank 1 is 50 ms slower in one place."""
+
     def __init__(self, slow=None, buffers=False, **options):
         super().__init__(**options)
         self.slow, self.hook_calls = slow, 0
@@ -29,8 +62,7 @@ class Ranked(Model):
             self.register_buffer("statistic", torch.zeros(1))
 
     def pay(self, name):
-        if name == self.slow and self.global_rank == 1:
-            time.sleep(SLOW_S)
+        spend(50 * (name == self.slow and self.global_rank == 1) + (name == "forward"))
 
     def on_train_batch_end(self, *args):
         self.pay("callbacks")
@@ -113,12 +145,18 @@ class Sharded(Ranked):
 
 class FaultOnRankOne(pl.Callback):
     def on_train_start(self, trainer, module):
-        self.original = Recorder.watch_wall_clock
-        if trainer.global_rank == 1:
-            Recorder.watch_wall_clock = Points  # fails when called
+        for owner, name in [(Outputs, "is_due"), (CheckedFit, "live_lrs")] * trainer.global_rank:
+            PATCHES.enter_context(mock.patch.object(owner, name, side_effect=RuntimeError(name)))
 
-    def on_fit_end(self, trainer, module):
-        Recorder.watch_wall_clock = self.original
+
+class Evaluated(Ranked):
+    def __init__(self):
+        super().__init__("forward")
+        self.total = SumMetric()
+
+    def test_step(self, batch, batch_idx):
+        self.total.update(self.loss(batch))
+        self.log("total", self.total)
 
 
 def scenario(name):
@@ -140,6 +178,7 @@ def scenario(name):
         "uneven": lambda: (Uneven(), {"batches": None}),
         "fault": lambda: (Ranked(), {"callbacks": [FaultOnRankOne()]}),
         "exception": lambda: (Failing(), {}),
+        "tested": lambda: (Evaluated(), {}),
         "sharded": lambda: (Sharded(), {"strategy": lightning("strategies").ModelParallelStrategy(2, 1)}),
     }[name]()
 
@@ -150,18 +189,31 @@ def run(name, strategy, world):
     timer, check = StepTimeCallback(dirpath=name), LRScheduleCheck(on_error=options.pop("on_error", "warn"))
     logger = Recording()
     trainer = make_trainer(
-        timer, check, *others, **{"strategy": strategy, **world, **options}, logger=logger, log_every_n_steps=10
+        Waiting(),
+        timer,
+        check,
+        *others,
+        **{"strategy": strategy, **world, **options},
+        logger=logger,
+        log_every_n_steps=10,
     )
     error = None
     try:
         trainer.fit(model, batches and loader(batches))
+        if name == "tested":
+            PATCHES.close()
+            trainer.test(model, loader(batches), verbose=False)
     except Exception as caught:  # noqa: BLE001
         error = type(caught).__name__
-    report = timer.report()
+    report, wraps = timer.report(), wraps_of(trainer)
+    is_unwrapped = not (wraps[0] or wraps[1])
+    PATCHES.close()
     seen = {
         "report": report.to_dict(),
         "loaded_is_live": trainer.is_global_zero and load_report(name) == report,
         "lr_findings": [vars(finding) for finding in check.findings],
+        "test_report": timer.report("test").to_dict(),
+        "is_unwrapped": is_unwrapped,
         "error": error,
         "batches": model.batches,
         "hook_calls": model.hook_calls,

@@ -1,5 +1,6 @@
 """One checked fit on one rank: keeps a check for each optimizer in use, and logs the expected LRs."""
 
+import time
 from collections import defaultdict
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ from torch.optim.swa_utils import SWALR
 
 from lightning_steptime.faults import Guard
 from lightning_steptime.findings import Finding
+from lightning_steptime.measure.patches import Patches
 from lightning_steptime.record.buckets import LR_EXPECTED
 from lightning_steptime.schedule.live.expect import Expect, ExpectCheck
 from lightning_steptime.schedule.live.log import FindingLog
@@ -21,9 +23,7 @@ from lightning_steptime.schedule.predict.notices import detached
 from lightning_steptime.schedule.replay.replayer import Replayer
 from lightning_steptime.schedule.replay.schedulers import drives, lrs_of, optimizer_of
 from lightning_steptime.trainer import loggers, loop, mlflow_files, shape
-from lightning_steptime.trainer.actions import skip_empty_hooks
 from lightning_steptime.trainer.namespaces import Trainer
-from lightning_steptime.trainer.patches import Patches
 from lightning_steptime.trainer.progress import names_in_hooks
 from lightning_steptime.trainer.updates import optimizer_name, watch_updates
 
@@ -46,7 +46,10 @@ class CheckedFit:
         self.checks: list[OptimizerCheck] = []
         self.plan: Plan | None = None
         """As training began."""
-        self.log_every = 0
+        self.timer_logs = False
+        """A StepTimeCallback puts the expected LRs into its own points."""
+        self._log_every = 0
+        self._writer = loggers.PointWriter(trainer, guard, time.perf_counter_ns)
         self.updated_at = -1
         self.batches_seen: int | None = None
         """The length of the last whole epoch."""
@@ -61,9 +64,10 @@ class CheckedFit:
         self._epoch = self._epoch_batches = self._whole_epochs = 0
         self._whole_plan: Plan | None = None
 
-    def begin(self, callback: object) -> None:
-        skip_empty_hooks(callback, self.trainer, self.patches)
-        self._guard.run(mlflow_files.PART, mlflow_files.give_way, self.trainer, self.patches, self._guard)
+    def begin(self) -> None:
+        self._guard.run(
+            mlflow_files.PART, mlflow_files.avoid_mlflow_key_clashes, self.trainer, self.patches, self._guard
+        )
 
     def note_configuration(self) -> None:
         """Call it before a checkpoint is restored."""
@@ -88,7 +92,7 @@ class CheckedFit:
         self._epoch = trainer.current_epoch
         # Lightning's count can be checked at any time; the user's own steps have to be watched in every batch.
         self._count_every = 8 if trainer.lightning_module.automatic_optimization else 1
-        self.log_every = (self.log_every or loggers.logging_interval(trainer)) * trainer.is_global_zero
+        self._log_every = loggers.logging_interval(trainer) * trainer.is_global_zero
         restored = self._configurations() if self._configured else []
         for optimizer, old, new in zip(self._optimizers(), self._configured, restored, strict=False):
             if finding := resume.replaced(old, new):
@@ -98,7 +102,7 @@ class CheckedFit:
             self._expect_check = ExpectCheck(self._expect, self._replayers["expect"], report)
         self._renew_checks(is_resumed=bool(self._configured))
         guarded = partial(self._guard.run, PART)
-        watch_updates(trainer, self.patches, partial(guarded, self._after_update))
+        watch_updates(trainer, self.patches, guarded, self._after_update)
         if scaler := getattr(trainer.precision_plugin, "scaler", None):
             self._scaler_check = ScalerCheck(scaler, self.patches, self.add, guarded)
 
@@ -211,7 +215,12 @@ class CheckedFit:
         self._in_batch = False
         self._epoch_batches = shape.batches_done_in_epoch(self.trainer)
         step = loop.logging_step(self.trainer)
-        if self.log_every and (step + 1) % self.log_every == 0 and shape.closes_step(self.trainer):
+        if (
+            self._log_every
+            and (step + 1) % self._log_every == 0
+            and shape.closes_step(self.trainer)
+            and self._writer.has_time()
+        ):
             self._log(step)
 
     def finish(self) -> None:
@@ -221,8 +230,9 @@ class CheckedFit:
             check.finish(self._whole_epochs + ended_an_epoch)
         if self._scaler_check:
             self._scaler_check.judge()
-        if self.log_every:
+        if self._log_every:
             self._log(max(self.updated_at, loop.logging_step(self.trainer) - 1))
+            self._writer.retry()
 
     def live_lrs(self) -> dict[str, float]:
         """Of each optimizer's last update."""
@@ -234,6 +244,6 @@ class CheckedFit:
         return {LR_EXPECTED + name: lr for name, lr in pairs}
 
     def _log(self, step: int) -> None:
-        if not self._logged and (expected := self.expected_lrs()):
+        if not (self._logged or self.timer_logs) and (expected := self.expected_lrs()):
             self._logged = True
-            loggers.write(self.trainer, self._guard, expected, step)
+            self._writer.write((step, expected))

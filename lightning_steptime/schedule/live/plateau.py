@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lightning_steptime.findings import Finding, Severity, counted
+from lightning_steptime.findings import Finding, Severity
+from lightning_steptime.formatting import counted
+from lightning_steptime.measure.patches import Function, Patches, untraced
 from lightning_steptime.schedule.plan.counts import Cadence, Plan
 from lightning_steptime.schedule.predict.notices import not_checked
 from lightning_steptime.schedule.replay.schedulers import plateau_in, state_of
 from lightning_steptime.trainer import shape
 from lightning_steptime.trainer.namespaces import Trainer, is_users
-from lightning_steptime.trainer.patches import Function, Patches, untraced
 
 _LOWER_IS_BETTER = re.compile(
     r"loss|error|perplexity|distance|\b(err|r?mse|mae|mape|wer|cer|ppl|nll|fid|bpc|bpd|l1|l2)\b"

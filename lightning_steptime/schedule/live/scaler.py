@@ -7,7 +7,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightning_steptime.findings import Finding
-from lightning_steptime.trainer.patches import Function, Patches, untraced
+from lightning_steptime.measure.patches import Function, Patches, untraced
 
 _FIRST_SKIPS = 24  # the scale starts high on purpose, and is halved at each skip
 _MIN_SKIPS, _MIN_SHARE = 10, 0.1

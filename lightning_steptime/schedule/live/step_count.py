@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from lightning_steptime.findings import Finding, counted
+from lightning_steptime.findings import Finding
+from lightning_steptime.formatting import counted
 from lightning_steptime.schedule.live.manual import ManualSteps
 from lightning_steptime.schedule.plan.counts import Cadence, Plan
 from lightning_steptime.schedule.predict.notices import not_checked

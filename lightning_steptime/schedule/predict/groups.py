@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from lightning_steptime.findings import Finding, counted
+from lightning_steptime.findings import Finding
+from lightning_steptime.formatting import counted
 from lightning_steptime.schedule.replay.child import NotReplayable
 from lightning_steptime.schedule.replay.replayer import Replay, Replayer
 from lightning_steptime.schedule.replay.schedulers import groups_known_to, is_timm

@@ -4,7 +4,8 @@ from bisect import bisect_left
 from dataclasses import replace
 from typing import Any
 
-from lightning_steptime.findings import Finding, Severity, counted
+from lightning_steptime.findings import Finding, Severity
+from lightning_steptime.formatting import counted
 from lightning_steptime.schedule.plan import causes
 from lightning_steptime.schedule.predict.ending import ScheduleEnd
 from lightning_steptime.schedule.predict.run import ScheduledRun

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_steptime.findings import Finding, counted
+from lightning_steptime.findings import Finding
+from lightning_steptime.formatting import counted
 from lightning_steptime.schedule.plan import causes
 from lightning_steptime.schedule.plan.counts import Plan
 from lightning_steptime.schedule.predict.ending import find_end

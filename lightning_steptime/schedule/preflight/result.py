@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_steptime.findings import Finding, counted
+from lightning_steptime.findings import Finding
+from lightning_steptime.formatting import counted
 from lightning_steptime.schedule.live.expect import Points
 from lightning_steptime.schedule.live.fit import CheckedFit
 from lightning_steptime.schedule.live.optimizer import OptimizerCheck

@@ -16,7 +16,7 @@ from lightning_steptime.schedule.live.fit import PART, CheckedFit
 from lightning_steptime.schedule.predict.notices import not_checked
 from lightning_steptime.schedule.preflight.result import Preflight
 from lightning_steptime.schedule.preflight.trial import TrialRun
-from lightning_steptime.trainer.missing_data import assume_length, batches_of_a_stream
+from lightning_steptime.trainer.missing_data import assume_length, batches_of_a_stream, ignore_errors_in_prepare_data
 from lightning_steptime.trainer.simulation import Simulation, has_deepspeed_scheduler
 
 _NO_DATA = " If the data is not on this machine, pass --dataset-length N."
@@ -92,6 +92,8 @@ def check_script(
         own = next((c for c in trainer.callbacks if isinstance(c, LRScheduleCheck)), LRScheduleCheck())
         checks.append(_StoppingCheck(expect=own._expect, ignore=own._ignore))
         checks[-1].stream_length = dataset_length
+        if dataset_length:
+            ignore_errors_in_prepare_data(trainer)
         others = [c for c in trainer.callbacks if not any(_is_ours(cls) for cls in type(c).__mro__)]
         trainer.callbacks = [*others, checks[-1]]
 

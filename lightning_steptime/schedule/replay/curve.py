@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.optim import lr_scheduler
 
+from lightning_steptime import internals
 from lightning_steptime.schedule.replay.child import NotReplayable
 from lightning_steptime.schedule.replay.schedulers import LRs, drives, is_timm, lrs_of, position_of, with_inner
 
@@ -176,11 +177,12 @@ def _jump_to(scheduler: Any, position: int) -> LRs:
     if is_timm(scheduler):
         _step_timm(scheduler, position)
     elif isinstance(scheduler, lr_scheduler.SequentialLR):
-        stage = bisect_right(scheduler._milestones, position)
-        return _jump_to(scheduler._schedulers[stage], position - [0, *scheduler._milestones][stage])
+        milestones = internals.SCHEDULER_MILESTONES.of(scheduler)
+        stage = bisect_right(milestones, position)
+        return _jump_to(internals.INNER_SCHEDULERS.of(scheduler)[stage], position - [0, *milestones][stage])
     elif isinstance(scheduler, lr_scheduler.ChainedScheduler):
         bases = [float(group["initial_lr"]) for group in groups]
-        links = zip(*(_jump_to(link, position) for link in scheduler._schedulers), strict=True)
+        links = zip(*(_jump_to(link, position) for link in internals.INNER_SCHEDULERS.of(scheduler)), strict=True)
         return tuple(base and base * math.prod(lr / base for lr in lrs) for base, lrs in zip(bases, links, strict=True))
     else:
         for group in groups:  # a scheduler that builds on the last LR gives itself away

@@ -6,7 +6,11 @@ from typing import Any
 
 from torch.optim import lr_scheduler
 
+from lightning_steptime import internals
+
 LRs = tuple[float, ...]
+
+_INNER = internals.INNER_SCHEDULERS.name
 
 
 def state_of(thing: object) -> dict[str, Any]:
@@ -59,8 +63,8 @@ def plateau_in(scheduler: Any) -> Any:
 def position_of(scheduler: Any) -> int | None:
     """How often a scheduler has been stepped, if it says."""
     state = state_of(scheduler)
-    if "last_epoch" not in state and state.get("_schedulers"):
-        return position_of(state["_schedulers"][0])
+    if "last_epoch" not in state and state.get(_INNER):
+        return position_of(state[_INNER][0])
     position = state.get("last_epoch")
     return int(position) if isinstance(position, int | float) else None
 
@@ -73,14 +77,14 @@ def has_torchs_step(scheduler: Any) -> bool:
 
 def last_lrs(scheduler: Any) -> LRs:
     """The LRs that the scheduler last gave, if it says."""
-    lrs = state_of(scheduler).get("_last_lr")
+    lrs = state_of(scheduler).get(internals.LAST_LRS.name)
     return tuple([float(lr or 0) for lr in lrs]) if type(lrs) is list else ()
 
 
 def groups_known_to(scheduler: Any) -> int | None:
     state = state_of(scheduler)
-    if state.get("_schedulers"):
-        return groups_known_to(state["_schedulers"][0])
+    if state.get(_INNER):
+        return groups_known_to(state[_INNER][0])
     bases = state.get("base_values") if is_timm(scheduler) else "last_epoch" in state and state.get("base_lrs")
     return len(bases) if type(bases) is list else None
 
@@ -88,9 +92,9 @@ def groups_known_to(scheduler: Any) -> int | None:
 def is_periodic(scheduler: Any) -> bool:
     kind, state = type(scheduler), state_of(scheduler)
     if issubclass(kind, lr_scheduler.SequentialLR):
-        return is_periodic(state["_schedulers"][-1])
+        return is_periodic(state[_INNER][-1])
     if issubclass(kind, lr_scheduler.ChainedScheduler):
-        return any(map(is_periodic, state["_schedulers"]))
+        return any(map(is_periodic, state[_INNER]))
     periodic = issubclass(kind, lr_scheduler.CosineAnnealingWarmRestarts | lr_scheduler.CyclicLR)
     return periodic or (is_timm(scheduler) and state.get("cycle_limit", 1) != 1)
 
@@ -103,10 +107,10 @@ def declared_length(scheduler: Any) -> int | None:
 
 def _lengths(kind: type, state: dict[str, Any]) -> Iterator[Any]:
     if issubclass(kind, lr_scheduler.SequentialLR):
-        last = declared_length(state["_schedulers"][-1])
-        yield last and last + [0, *state["_milestones"]][-1]
+        last = declared_length(state[_INNER][-1])
+        yield last and last + [0, *state[internals.SCHEDULER_MILESTONES.name]][-1]
     elif issubclass(kind, lr_scheduler.ChainedScheduler):
-        yield from filter(None, map(declared_length, state["_schedulers"]))
+        yield from filter(None, map(declared_length, state[_INNER]))
     elif issubclass(kind, lr_scheduler.OneCycleLR):
         yield state.get("total_steps")
     elif issubclass(kind, lr_scheduler.CosineAnnealingLR):

@@ -9,52 +9,67 @@ from typing import Any
 
 import torch
 
-from lightning_steptime.faults import Guard
-from lightning_steptime.trainer.namespaces import Trainer
-from lightning_steptime.trainer.patches import Function, Patches, untraced
-
-PART = "the search for causes of drift"
+from lightning_steptime import internals
+from lightning_steptime.measure.patches import Function, Patches, untraced
+from lightning_steptime.measure.probe import Probe
+from lightning_steptime.measure.rows import OUR_WORK
+from lightning_steptime.record.buckets import Row
+from lightning_steptime.record.schema import Facts
 
 _MAX_GRAPH_NODES = 50_000
 _MAX_TENSORS = 64
 _VALUES_PER_TENSOR = 2048
 
 
-class Vitals:
-    def __init__(self, trainer: Trainer, patches: Patches, guard: Guard) -> None:
-        self._trainer, self._guard = trainer, guard
-        self._graph_watch = patches.enter_context(Patches())
-        self.samples: list[dict[str, float]] = []
-        self.next_sample = 2
+class DriftCauses(Probe):
+    """Samples the model's hooks, its autograd graph, the optimizer's state and the memory in use, on rank 0."""
 
-    def sample(self, steps: int) -> None:
+    name = "the search for causes of drift"
+
+    def on_setup(self) -> None:
+        self._graph_watch = self.patches.enter_context(Patches())
+        self._samples: list[dict[str, float]] = []
+        self._steps, self._next_sample = 0, 2 if self.run.rank == 0 else -1
+
+    def on_step(self, row: Row) -> None:
+        self._steps += 1
+        if self._steps == self._next_sample:
+            self.timeline.spanned(OUR_WORK, self._sample)()
+
+    def on_end(self) -> None:
+        if self._samples:
+            self._sample()
+
+    def facts(self) -> Facts:
+        return {"vitals": [dict(sample) for sample in self._samples]}
+
+    def _sample(self) -> None:
         """Samples now, and sizes the graph of the next backward pass."""
-        module = self._trainer.lightning_module
+        module, thread = self.run.module, get_ident()
         sample = {
-            "steps": steps,
+            "steps": self._steps,
             "hooks": _hooks(module),
             "trainable": sum(parameter.requires_grad for parameter in module.parameters()),
-            "subnormal": _subnormal_share(self._trainer.optimizers),
-            **memory(self._trainer.strategy.root_device),
+            "subnormal": _subnormal_share(self.run.optimizers()),
+            **memory(self.run.device),
         }
-        self.samples.append(sample)
-        self.next_sample = steps + max(2, steps // 2)
-
-        thread = get_ident()
+        self._samples.append(sample)
+        self._next_sample = self._steps + max(2, self._steps // 2)
 
         def sizing(original: Function) -> Function:
             def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
                 if get_ident() != thread:
                     return original(tensors, *args, **kwargs)
                 self._graph_watch.close()
-                if nodes := self._guard.run(PART, _graph_nodes, tensors):
+                if nodes := self.guarded(_graph_nodes, tensors):
                     sample["graph_nodes"] = nodes
                 return original(tensors, *args, **kwargs)
 
             return untraced(backward)
 
         self._graph_watch.close()
-        self._graph_watch.wrap(torch.autograd, "backward", sizing)
+        if self.run.stage == "fit":
+            self._graph_watch.wrap(torch.autograd, "backward", sizing)
 
 
 def memory(device: torch.device) -> dict[str, float]:
@@ -83,9 +98,8 @@ def _graph_nodes(loss: Any) -> int:
 
 
 def _hooks(module: torch.nn.Module) -> int:
-    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    on_modules = sum(len(getattr(part, kind, ())) for part in module.modules() for kind in kinds)
-    return on_modules + sum(len(parameter._backward_hooks or ()) for parameter in module.parameters())
+    on_modules = sum(len(hooks.of(part)) for part in module.modules() for hooks in internals.MODULE_HOOKS)
+    return on_modules + sum(len(internals.TENSOR_HOOKS.of(parameter) or ()) for parameter in module.parameters())
 
 
 def _subnormal_share(optimizers: list[Any]) -> float:

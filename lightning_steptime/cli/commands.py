@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from lightning_steptime.faults import InputError
-from lightning_steptime.findings import Finding, printable, wrap
+from lightning_steptime.findings import Finding
+from lightning_steptime.formatting import printable, wrap
 from lightning_steptime.record.reader import Record, find_record
 from lightning_steptime.report import figures
 from lightning_steptime.report.loading import read_report, reading
@@ -22,7 +23,7 @@ from lightning_steptime.report.series import read_series
 
 
 def demo(arguments: Namespace) -> int:
-    from lightning_steptime.demo import run
+    from lightning_steptime.cli.demo import run
 
     run(arguments.logdir)
     return 0
@@ -33,7 +34,7 @@ def report(arguments: Namespace) -> int:
         raise InputError("--steps chooses what --trace shows, and needs it.")
     if arguments.html:
         figures.require_matplotlib()
-    record = find_record(arguments.path)
+    record = find_record(arguments.path, arguments.stage)
     result = read_report(record)
     if arguments.html:
         from lightning_steptime.report.page import render_page
@@ -53,7 +54,7 @@ def report(arguments: Namespace) -> int:
 def compare(arguments: Namespace) -> int:
     from lightning_steptime.report.compare import compare
 
-    records = [find_record(path) for path in (arguments.before, arguments.after)]
+    records = [find_record(path, arguments.stage) for path in (arguments.before, arguments.after)]
     result = compare(*records)
     failed = arguments.fail_over is not None and result.exceeds(arguments.fail_over)
     for record in records:
@@ -115,8 +116,9 @@ def _conclude(
 
 
 def _say_which(record: Record, as_json: bool) -> None:
-    if record.fits_found > 1:
-        message = f"Of {record.fits_found} fits there, this is the newest: {printable(record.location)}"
+    if record.runs_found > 1:
+        runs = "fits" if record.stage == "fit" else f"runs of {record.stage}"
+        message = f"Of {record.runs_found} {runs} there, this is the newest: {printable(record.location)}"
         print(message, file=sys.stderr if as_json else sys.stdout)
 
 

@@ -2,14 +2,14 @@
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
 from lightning_steptime.faults import warn
-from lightning_steptime.record.ledger import SECTION_END, SECTION_START
-from lightning_steptime.record.timeline import Timeline
+from lightning_steptime.measure.probe import Probe
+from lightning_steptime.measure.rows import SECTION_END, SECTION_START
+from lightning_steptime.measure.timeline import Timeline
 
 MAX_NAMES = 100
 
@@ -36,7 +36,7 @@ class _Section:
 def section(name: str) -> AbstractContextManager[None]:
     """Times the block on the step's own clock, without changing any bucket.
 
-    It does nothing outside a timed fit, in another thread or process, or in code that ``torch.compile`` traces.
+    It does nothing outside a timed run, in another thread or process, or in code that ``torch.compile`` traces.
     """
     if torch.compiler.is_compiling():
         return nullcontext()
@@ -54,15 +54,19 @@ def section(name: str) -> AbstractContextManager[None]:
     return _Section(timeline, name)
 
 
-@contextmanager
-def sections_go_to(timeline: Timeline) -> Iterator[None]:
-    outer = dict(vars(_current))
-    _current.timeline, _current.names = timeline, set()
-    try:
-        yield
-    finally:
-        vars(_current).clear()
-        vars(_current).update(outer)
+class Sections(Probe):
+    """Sends ``section`` to this run's timeline."""
+
+    name = "the timing of sections"
+
+    def on_setup(self) -> None:
+        self.patches.callback(_restore, dict(vars(_current)))
+        _current.timeline, _current.names = self.timeline, set()
+
+
+def _restore(outer: dict[str, object]) -> None:
+    vars(_current).clear()
+    vars(_current).update(outer)
 
 
 def _stop_in_child() -> None:

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from lightning_steptime.internals import Private
+
 Function = Callable[..., Any]
 
 
@@ -22,6 +24,20 @@ def passed_through(function: Function) -> Function:
     return torch.compiler.disable(function, recursive=False)  # type: ignore[no-any-return]
 
 
+def followed_by(after: Function, *arguments: Any) -> Callable[[Function], Function]:
+    """For ``Patches.wrap``: calls ``after`` each time that the function has returned."""
+
+    def following(function: Function) -> Function:
+        def both(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            after(*arguments)
+            return result
+
+        return both
+
+    return following
+
+
 def wrap_for_good(owner: object, name: str, make_wrapper: Callable[[Function], Function]) -> None:
     """For a process that will not train. It is a plain function that keeps the signature, which LightningCLI reads."""
     original = getattr(owner, name)
@@ -29,6 +45,8 @@ def wrap_for_good(owner: object, name: str, make_wrapper: Callable[[Function], F
 
 
 class _Wrap(functools.partial[Any]):
+    """Stands in for a function or a method."""
+
     __wrapped__: Function
     owner: object
     attribute: str
@@ -56,8 +74,11 @@ class Patches(ExitStack):
         wrap = _Wrap(make_wrapper(original))
         functools.update_wrapper(wrap, original, updated=())
         wrap.owner, wrap.attribute, wrap.owned = owner, name, name in vars(owner)
-        setattr(owner, name, wrap)
+        _set(owner, name, wrap)
         self.callback(_undo, owner, name, wrap)
+
+    def wrap_private(self, private: Private, root: object, make_wrapper: Callable[[Function], Function]) -> None:
+        self.wrap(private.owner(root), private.name, make_wrapper)
 
     def wrap_function(self, module: object, name: str, wrapper: Function) -> None:
         """With a plain function, which ``torch.compile`` sees through; compiled code goes straight to the original."""
@@ -68,10 +89,12 @@ class Patches(ExitStack):
             return (original if torch.compiler.is_compiling() else wrapper)(*args, **kwargs)
 
         def undo() -> None:
+            nonlocal wrapper
+            wrapper = original  # for whoever has wrapped it in turn
             if getattr(module, name) is either:
-                setattr(module, name, original)
+                _set(module, name, original)
 
-        setattr(module, name, either)
+        _set(module, name, either)
         self.callback(undo)
 
 
@@ -79,6 +102,16 @@ def _undo(owner: object, name: str, wrap: _Wrap) -> None:
     wrap.disarm()
     while isinstance(top := vars(owner).get(name), _Wrap) and top.func is top.__wrapped__:
         if top.owned:
-            setattr(owner, name, top.__wrapped__)
-        else:
+            _set(owner, name, top.__wrapped__)
+        elif isinstance(owner, type):
             delattr(owner, name)
+        else:
+            del vars(owner)[name]
+
+
+def _set(owner: object, name: str, value: object) -> None:
+    """Past an object's own ``__setattr__`` and ``__delattr__``, which may remember what we did, as a Mock's do."""
+    if isinstance(owner, type):
+        setattr(owner, name, value)
+    else:
+        vars(owner)[name] = value

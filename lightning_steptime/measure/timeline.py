@@ -1,13 +1,14 @@
 """The hot path: a list of marks, turned into rows later and in bulk."""
 
+import copy
 from collections import deque
 from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any, Protocol, TypeVar
 
 from lightning_steptime.faults import Guard
+from lightning_steptime.measure.rows import COUNT, ENTER, LEAVE, PAUSE, UNPLACED, Mark, RowBuilder, Span
 from lightning_steptime.record.buckets import BUCKETS, HOST, Row
-from lightning_steptime.record.ledger import ENTER, LEAVE, PAUSE, UNPLACED, Ledger, Mark, Span
 
 T = TypeVar("T")
 
@@ -19,6 +20,8 @@ _MAX_PAUSE_EDGES = 1 << 15  # between two marks
 
 
 class Clock(Protocol):
+    """Tells when each boundary was reached, on the host or on a device."""
+
     name: str
 
     def now(self) -> int:
@@ -29,6 +32,9 @@ class Clock(Protocol):
 
     def read(self, stamps: Sequence[Any], wait: bool) -> "Readings":
         """The times of as many leading stamps as are known; of all, if ``wait``. A ``None`` stamp has no time."""
+
+    def read_host(self, stamps: Sequence[Any]) -> list[int | None]:
+        """The host's microseconds for all stamps, without a call to the device."""
 
     def close(self) -> None:
         """Frees what the clock holds on the device."""
@@ -47,19 +53,22 @@ class Readings:
 
 
 class Timeline:
+    """One run's marks, from the training thread."""
+
     def __init__(self, clock: Clock, guard: Guard) -> None:
         self.clock = clock
         self.thread: int | None = get_ident()
         """The training thread, whose time this is; None once stopped, and in a forked child."""
-        self.in_training_step = False
+        self.in_step = False
+        """Whether the stage's own ``*_step`` is running."""
         self.pause_edges: deque[tuple[str, bool, int]] = deque(maxlen=_MAX_PAUSE_EDGES)
         """A pause's cause, whether it begins or ends, and the host's time. Any thread may append."""
         self._pause: tuple[str, int] | None = None
         self._guard = guard
         self._stamp = clock.stamp
         self._pending: list[Any] = []  # mark, stamp, mark, stamp: flat, so that the collector has nothing to count
-        self._ledger = Ledger()
-        self._host_ledger = Ledger()
+        self._builder = RowBuilder()
+        self._host_builder = RowBuilder()
 
     def mark(self, mark: Mark) -> None:
         try:
@@ -69,6 +78,10 @@ class Timeline:
         except Exception as error:  # noqa: BLE001  (Guard.run, inlined)
             self._guard.fail(TIMING, error)
             self.stop()
+
+    def count(self, column: str) -> None:
+        """Adds 1 to a column of the open row."""
+        self._pending += ((COUNT, column), None)
 
     def _note_pauses(self) -> None:
         """Those that have ended since the last mark, as marks that are no boundary."""
@@ -102,15 +115,24 @@ class Timeline:
         marks = self._pending[: 2 * len(readings.times) : 2]
         del self._pending[: 2 * len(marks)]
         if readings.host is None:
-            return self._ledger.feed(marks, readings.times)
-        host_rows = self._host_ledger.feed(marks, readings.host)
+            return self._builder.feed(marks, readings.times)
+        host_rows = self._host_builder.feed(marks, readings.host)
         for position, microseconds in sorted(readings.unplaced.items(), reverse=True):
             marks.insert(position, (UNPLACED, microseconds))
             readings.times.insert(position, None)
-        rows = self._ledger.feed(marks, readings.times)
+        rows = self._builder.feed(marks, readings.times)
         for row, host_row in zip(rows, host_rows, strict=True):
             row.update({HOST + name: host_row[name] for name in BUCKETS if name in host_row})
         return rows
+
+    def preview(self) -> tuple[list[Row], str]:
+        """What ``collect`` has yet to give, by the host's clock, and the bucket that the run is in now.
+
+        It changes nothing, so another thread may call it while no ``collect`` runs.
+        """
+        pending = self._pending[:]
+        builder = copy.deepcopy(self._host_builder if self.clock.name == "events" else self._builder)
+        return builder.feed(pending[::2], self.clock.read_host(pending[1::2])), builder.bucket
 
     def stop(self) -> None:
         self.thread = None

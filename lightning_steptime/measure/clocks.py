@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
-from lightning_steptime.record.timeline import Clock, Readings
+from lightning_steptime.measure.timeline import Clock, Readings
 
 POOL_SIZE = 4096
 
 
 class HostClock:
+    """The host's monotonic clock."""
+
     name = "host"
 
     def __init__(self, now: Callable[[], int] = time.perf_counter_ns) -> None:
@@ -20,13 +22,18 @@ class HostClock:
         self.stamp = now
 
     def read(self, stamps: Sequence[Any], wait: bool) -> Readings:
-        return Readings([None if stamp is None else stamp // 1000 for stamp in stamps])
+        return Readings(self.read_host(stamps))
+
+    def read_host(self, stamps: Sequence[Any]) -> list[int | None]:
+        return [None if stamp is None else stamp // 1000 for stamp in stamps]
 
     def close(self) -> None:
         """It holds nothing."""
 
 
 class BlockingClock(HostClock):
+    """The host's clock, read once the device has caught up."""
+
     name = "blocking"
 
     def __init__(self, synchronize: Callable[[], None], now: Callable[[], int] = time.perf_counter_ns) -> None:
@@ -105,6 +112,9 @@ class EventClock:
             self._after_unplaced |= stamp.unplaced
             readings.times.append(self._latest_us)
         return readings
+
+    def read_host(self, stamps: Sequence[Any]) -> list[int | None]:
+        return [None if stamp is None else stamp.host_ns // 1000 for stamp in stamps]
 
     def close(self) -> None:
         """Left to the collector, an event might be destroyed in a loader worker forked later, which aborts it."""

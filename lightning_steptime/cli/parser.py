@@ -7,9 +7,12 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from lightning_steptime import __version__
 from lightning_steptime.faults import InputError
-from lightning_steptime.findings import printable
+from lightning_steptime.formatting import printable
+from lightning_steptime.record.buckets import STAGES
 
+_STAGE = "default: the last fit, or else the last stage that ran"
 _STRICT = "exit 3, not 0, if nothing is wrong but something could not be checked"
 
 
@@ -30,9 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             if arguments.command == "check-lr":
                 hint = f"the script's own go after --, as in: check-lr {arguments.script} -- {unknown[0]} ..."
             raise InputError(f"unrecognized arguments: {' '.join(unknown)} ({hint})")
-        from lightning_steptime import commands  # after parsing, so that --help is instant
+        from lightning_steptime.cli import commands  # after parsing, so that --help is instant
 
-        return int(getattr(commands, arguments.command.replace("-", "_"))(arguments))
+        return int(getattr(commands, arguments.function)(arguments))
     except InputError as error:
         print(f"lightning-steptime: {printable(str(error))}", file=sys.stderr)
         return 2
@@ -45,10 +48,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="lightning-steptime", description="Where training time goes, and whether the LR schedule fits."
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, purpose: str, has_json: bool = True) -> Callable[..., Any]:
         subparser = commands.add_parser(name, help=purpose, description=purpose)
+        subparser.set_defaults(function=name.replace("-", "_"))
         if has_json:
             subparser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
         return subparser.add_argument
@@ -58,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("report", "Print the summary of a finished, crashed or running job.")
     add("path", metavar="PATH", help="a log directory, a record's folder, or a record file")
+    add("--stage", choices=STAGES, help=_STAGE)
     add("--html", metavar="FILE", help="also write a self-contained page")
     add("--trace", metavar="FILE", help="also write a Chrome trace, for Perfetto")
     add("--steps", type=_step_range, metavar="FIRST:LAST", help="the steps that the trace shows")
@@ -65,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command("compare", "Show what changed between two runs, and what is noise.")
     add("before", metavar="BEFORE")
     add("after", metavar="AFTER")
+    add("--stage", choices=STAGES, help=_STAGE)
     add(
         "--fail-over", type=_number(float, 0), metavar="PERCENT", help="exit 1 if AFTER is slower by more, beyond noise"
     )

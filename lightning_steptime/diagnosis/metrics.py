@@ -1,0 +1,77 @@
+"""Time spent in torchmetrics' metrics, in whichever bucket they were called."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from lightning_steptime.diagnosis.run import MIN_SHARE_OF_RUN, Run
+from lightning_steptime.findings import Finding, Severity
+from lightning_steptime.formatting import duration
+from lightning_steptime.record.buckets import HOOK, IN_METRICS, METRIC, VALIDATION, under
+
+_CURVES = ("BinaryPrecisionRecallCurve", "MulticlassPrecisionRecallCurve", "MultilabelPrecisionRecallCurve")
+_COUNTS = ("MulticlassStatScores", "MulticlassConfusionMatrix")
+_PARTS = {
+    "update": ("update", "its updates"),
+    "forward": ("update", "giving a value for each batch"),
+    "compute_per_batch": ("compute", "compute(), which is called for each batch"),
+    "compute": ("compute", "compute()"),
+    "sync": ("sync", "gathering its state from the other ranks"),
+}
+
+
+def slow_metrics(run: Run) -> Iterator[Finding]:
+    by_name: dict[str, dict[str, float]] = defaultdict(dict)
+    for column in under(METRIC, run.digest.totals):
+        name, _, part = column.rpartition("/")
+        by_name[name][part] = run.after_warm_up(METRIC + column)
+    totals = {name: sum(parts.values()) for name, parts in by_name.items()}
+    together, named = sum(totals.values()), 0.0
+    if not together:
+        return
+    in_validation = run.after_warm_up(IN_METRICS + "validation")
+    overall: Severity | None = "warning" if run.is_costly(together) else run.severity_in_validation(in_validation)
+    for place, name in enumerate(sorted(totals, key=totals.__getitem__, reverse=True)):
+        seconds, is_costly = totals[name], run.is_costly(totals[name])
+        severity: Severity | None = "warning" if is_costly else overall if place == 0 else None
+        if severity is None:
+            break
+        part = max(_PARTS, key=lambda part: by_name[name].get(part, 0))
+        message = f"The metric {name} takes {duration(seconds)}, {run.share(seconds)}, mostly in {_PARTS[part][1]}."
+        if not is_costly and together > 1.2 * seconds:
+            message += f" All {len(totals)} metrics together take {run.share(together)}."
+        named = named + seconds if is_costly else together
+        cost = seconds if is_costly or seconds >= MIN_SHARE_OF_RUN * run.wall else together
+        evidence = {"name": name, "part": _PARTS[part][0]}
+        yield Finding("slow-metric", severity, message, _fix(run, name, part), evidence, cost)
+    for column in under(IN_METRICS, run.digest.totals):
+        if column in run.unexplained:
+            run.explain(column, run.after_warm_up(IN_METRICS + column) * named / together)
+        elif column.startswith((HOOK, VALIDATION + HOOK)):
+            run.explain_hook(column, run.after_warm_up(IN_METRICS + column) * named / together)
+
+
+def _fix(run: Run, name: str, part: str) -> str:
+    classes = set(run.facts.get("metric_classes", {}).get(name, ()))
+    metric = f"self.{name}" if name.isidentifier() else "metric"
+    if part == "compute_per_batch":
+        return (
+            "Each call goes over all that the metric has seen so far. Call only its update() in the step, and log the "
+            f'metric object, as in self.log("{name}", {metric}, on_step=False, on_epoch=True): Lightning then computes '
+            "it once an epoch. If it gives several values, call compute() at the epoch's end."
+        )
+    if part == "sync":
+        return "Leave dist_sync_on_step off, and compute it less often. The time includes waiting for slower ranks."
+    if part == "update" and run.settings.get("deterministic") and classes & set(_COUNTS):
+        return (
+            "With deterministic algorithms on, torchmetrics counts in a way whose cost grows with the square of the "
+            'number of classes. Use average="micro", update it only in validation, or switch deterministic off.'
+        )
+    if part == "forward":
+        return f"Call {metric}.update(...) in place of {metric}(...), and log the metric object with on_step=False."
+    if part == "update":
+        return "Update it on fewer batches, or only in validation. Most metrics also take validate_args=False."
+    if classes & set(_CURVES):
+        return "Pass thresholds=200 or so, which makes it count into bins and not sort every prediction."
+    if "MeanAveragePrecision" in classes:
+        return 'Pass backend="faster_coco_eval", leave class_metrics off, or give it fewer boxes for each image.'
+    return "Compute it less often or on fewer samples, and keep a cheaper metric for the epochs between."

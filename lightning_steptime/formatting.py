@@ -1,0 +1,30 @@
+"""Numbers and users' text, as a person reads them."""
+
+import textwrap
+
+
+def duration(seconds: float) -> str:
+    """Three digits, in the unit that a person would choose."""
+    for limit, scale, unit in ((0.9995, 1e3, "ms"), (599.5, 1, "s"), (7200, 1 / 60, "min"), (1e99, 1 / 3600, "h")):
+        if abs(seconds) < limit:
+            value = seconds * scale
+            digits = 0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2
+            return f"{value:.{digits}f} {unit}"
+    return f"{seconds} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def printable(text: str) -> str:
+    """Users' names and paths must not carry control characters into a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def wrap(text: str, indent: str = "") -> str:
+    return textwrap.fill(printable(text), 80, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
+
+
+def times(count: int) -> str:
+    return "once" if count == 1 else f"{count:,} times"

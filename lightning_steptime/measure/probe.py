@@ -1,0 +1,79 @@
+"""A probe is one measurement. `timing/probes.py` lists them all."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from lightning_steptime.faults import Guard
+from lightning_steptime.measure.patches import Function, Patches, untraced
+from lightning_steptime.measure.rows import Span
+from lightning_steptime.measure.timeline import Timeline
+from lightning_steptime.record.buckets import STAGES, Row
+from lightning_steptime.record.schema import Facts
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """What a probe may know of the run that it measures."""
+
+    stage: str
+    timeline: Timeline
+    guard: Guard
+    module: torch.nn.Module
+    device: torch.device
+    rank: int
+    world_size: int
+    is_manual: bool
+    optimizers: Callable[[], list[Any]]
+    trainer: Any
+    callback: object
+    """Ours. Like ``trainer``, it is for the probes in `trainer/`."""
+
+
+class Probe:
+    """Installs itself through ``patches``, marks the timeline, and gives facts for the record.
+
+    Each method runs under the guard. If one fails, the probe's patches are undone and the others go on.
+    """
+
+    name: str
+    """As in "switched off ..."."""
+    stages: tuple[str, ...] = STAGES
+
+    def __init__(self, run: RunContext) -> None:
+        self.run, self.timeline, self.patches = run, run.timeline, Patches()
+
+    def on_setup(self) -> None:
+        """Before the model is set up, and before a sanity check."""
+
+    def on_start(self) -> None:
+        """As the first epoch begins, when the wrapped model, the loaders and the optimizers exist."""
+
+    def on_step(self, row: Row) -> None:
+        """Adds columns that are no durations to a step that has ended. This is the hot path."""
+
+    def on_epoch(self) -> None:
+        """Before each validation in a fit, and after each epoch."""
+
+    def on_end(self) -> None:
+        """After the last step, if the run gets that far."""
+
+    def facts(self) -> Facts:
+        return {}
+
+    def guarded(self, function: Callable[..., T], *args: Any) -> T | None:
+        """For the probe's own code that the user's or Lightning's calls."""
+        return self.run.guard.run(self.name, function, *args)
+
+    def as_span(self, span: Span, may_be_compiled: bool = False) -> Callable[[Function], Function]:
+        """For ``patches.wrap``: counts each call as ``span``."""
+
+        def timed(original: Function) -> Function:
+            spanned = self.timeline.spanned(span, original)
+            return untraced(spanned) if may_be_compiled else spanned
+
+        return timed

@@ -1,0 +1,113 @@
+"""What a record holds, as types. docs/record.md describes it for readers of the file.
+
+A reader leaves out whatever it does not know, so later versions can add facts, columns and fields to this format.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, TypedDict, cast
+
+from lightning_steptime import __version__
+from lightning_steptime.record import buckets
+
+MAGIC = "lightning-steptime record"
+FORMAT = 1
+HEADER = {"record": MAGIC, "format": FORMAT, "version": __version__}
+
+Columns = Mapping[str, Sequence[float | None]]
+"""Rows, turned on their side. None stands where a row lacks the column."""
+
+_COLUMNS = {
+    *("step", "epoch", "batches", "samples", "epoch_end", *buckets.BUCKETS),
+    *("gc", "compile", "inner_loader", "loader_restart", "unplaced", buckets.OWN_LOGGING),
+}
+_COLUMN_FAMILIES = (
+    *(buckets.HOST, buckets.HOOK, buckets.PAUSED, buckets.SECTION, buckets.SECTION_AT, buckets.LR, buckets.LR_EXPECTED),
+    *(buckets.VALIDATION, buckets.LOADER, buckets.METRIC, buckets.IN_METRICS),
+)
+
+
+class LoaderSettings(TypedDict):
+    """Of one evaluation loader."""
+
+    num_workers: int
+    persistent_workers: bool
+
+
+class Settings(TypedDict, total=False):
+    """Versions, and the settings that fixes depend on. The loaders are those of the stage itself."""
+
+    lightning_steptime: str
+    python: str
+    torch: str
+    lightning: str
+    device: str
+    cores_per_rank: int
+    module: str
+    strategy: str
+    replicas: int
+    precision: str
+    deterministic: bool
+    automatic_optimization: bool
+    accumulate_grad_batches: int
+    max_steps: int
+    log_every_n_steps: int
+    loggers: list[str]
+    checkpointing: bool
+    async_checkpoints: bool
+    reloads_loaders: bool
+    num_workers: list[int]
+    prefetched_batches: int
+    persistent_workers: list[bool]
+
+
+class Facts(TypedDict, total=False):
+    """What is true of a run as a whole. A later chunk's fact replaces an earlier one's."""
+
+    stage: str
+    rank: int
+    world_size: int
+    clock: str
+    started: float
+    ignore: list[str]
+    settings: Settings
+    evaluation_loaders: list[LoaderSettings | None]
+    metric_classes: dict[str, list[str]]
+    vitals: list[dict[str, float]]
+    loader_starts: dict[str, int]
+    detect_anomaly: bool
+    frozen_global_step: bool
+    clock_jump: float
+    points_every: int
+    slow_write_s: float
+    lr_findings: list[dict[str, Any]]
+    peers: list[dict[str, Any]]
+    last_seen_in: str | None
+    has_gap: bool
+    ending: str
+    timing_failed: bool
+
+
+@dataclass(frozen=True)
+class RankTotals:
+    """What one rank tells rank 0. Its size does not grow with the run."""
+
+    rank: int
+    steps: int
+    seconds: dict[str, float]
+    warm_up: dict[str, float]
+    """The part of ``seconds`` up to the end of the first step."""
+    final: bool = False
+    file_bytes: int = 0
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "RankTotals":
+        return cls(**{field.name: data[field.name] for field in fields(cls) if field.name in data})
+
+
+def known_facts(data: Mapping[str, Any]) -> Facts:
+    return cast(Facts, {name: value for name, value in data.items() if name in Facts.__annotations__})
+
+
+def known_columns(data: Mapping[str, Any]) -> Columns:
+    return {name: values for name, values in data.items() if name in _COLUMNS or name.startswith(_COLUMN_FAMILIES)}

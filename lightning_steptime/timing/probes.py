@@ -1,0 +1,29 @@
+"""Every measurement. A new one is a ``Probe`` in a file of its own, and a line here."""
+
+from lightning_steptime.measure import drift_causes, gradients, inner_loaders, metrics, pauses, sections, wall_clock
+from lightning_steptime.measure.probe import Probe
+from lightning_steptime.trainer import actions, fetches, learning_rates, mlflow_files, probes, settings
+
+PROBES: tuple[type[Probe], ...] = (
+    actions.Actions,
+    fetches.TrainingFetches,
+    fetches.EvaluationFetches,
+    inner_loaders.InnerLoaders,
+    gradients.ManualBackward,
+    gradients.ManualClipping,
+    probes.ManualOptimizers,
+    probes.Communication,
+    probes.Validation,
+    probes.Checkpoints,
+    probes.Loggers,
+    sections.Sections,
+    metrics.Metrics,
+    pauses.CollectorPauses,
+    pauses.CompilerPauses,
+    learning_rates.LearningRates,
+    learning_rates.ExpectedLearningRates,
+    drift_causes.DriftCauses,
+    wall_clock.ClockJumps,
+    settings.RunSettings,
+    mlflow_files.MLflowKeys,
+)

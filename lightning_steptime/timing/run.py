@@ -1,0 +1,152 @@
+"""One timed stage on one rank: puts the probes in place, closes each step, and takes everything out again."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from threading import get_ident
+from typing import Any
+
+from lightning_steptime.faults import Guard
+from lightning_steptime.measure import clocks
+from lightning_steptime.measure.patches import Patches
+from lightning_steptime.measure.probe import Probe, RunContext
+from lightning_steptime.measure.rows import END, ENTER, EPOCH_END, LEAVE, OUR_WORK, START, STEP_END, Span
+from lightning_steptime.measure.timeline import TIMING, Timeline
+from lightning_steptime.record.buckets import Row
+from lightning_steptime.record.schema import Facts
+from lightning_steptime.timing.options import Options
+from lightning_steptime.timing.outputs import Outputs
+from lightning_steptime.timing.probes import PROBES
+from lightning_steptime.timing.recorder import Recorder
+from lightning_steptime.trainer import loop, steps
+from lightning_steptime.trainer.namespaces import Trainer
+
+_SETUP = Span("setup")
+
+
+class TimedRun:
+    """The timing of one call of ``fit``, ``validate``, ``test`` or ``predict``."""
+
+    def __init__(self, trainer: Trainer, stage: str, options: Options, guard: Guard, callback: object) -> None:
+        self.trainer, self.stage, self._guard = trainer, stage, guard
+        self.has_started = False
+        device, module = trainer.strategy.root_device, trainer.lightning_module
+        self._timeline = timeline = Timeline(clocks.choose_clock(device, options.sync), guard)
+        self._patches = Patches()
+        self._patches.callback(timeline.clock.close)
+        timeline.mark((START, None))
+        rank, world_size, is_manual = trainer.global_rank, trainer.world_size, not module.automatic_optimization
+        self._context = RunContext(
+            stage,
+            timeline,
+            guard,
+            module,
+            device,
+            rank,
+            world_size,
+            is_manual,
+            lambda: trainer.optimizers,
+            trainer,
+            callback,
+        )
+        self._probes: list[Probe] = []
+        self._step_probes: list[Probe] = []
+        recorder = Recorder(timeline, guard, self._facts_of_probes)
+        self._patches.callback(recorder.stop_watching)
+        recorder.learn({"stage": stage, "rank": rank, "world_size": world_size, "started": time.time()})
+        recorder.learn({"clock": timeline.clock.name, "ignore": list(options.ignore)})
+        self.outputs = Outputs(trainer, stage, options, timeline, recorder, guard)
+        self._batches = self._steps = self._axis = 0
+        self._samples: int | None = 0
+
+    def set_up(self, on_failure: Callable[[BaseException], None]) -> None:
+        steps.watch_failure(self.trainer, self._patches, on_failure)
+        after_batch, after_epoch = (partial(self._guarded, method) for method in (self._after_batch, self._after_epoch))
+        steps.watch_steps(self.trainer, self.stage, self._timeline, self._patches, after_batch, after_epoch)
+        self._probes = [probe(self._context) for probe in PROBES if self.stage in probe.stages]
+        self._step_probes = [probe for probe in self._probes if type(probe).on_step is not Probe.on_step]
+        for probe in self._probes:
+            self._patches.enter_context(probe.patches)
+        self._tell_probes("on_setup")
+
+    def start(self) -> None:
+        self.has_started = True
+        self._timeline.mark((ENTER, _SETUP))
+        self._tell_probes("on_start")
+        self.outputs.open()
+        self._timeline.mark((LEAVE, _SETUP))
+
+    def before_validation(self) -> None:
+        self._timeline.spanned(OUR_WORK, self._tell_probes)("on_epoch")
+
+    def _tell_probes(self, event: str) -> None:
+        for probe in self._probes:
+            self._guard.run(probe.name, getattr(probe, event))
+            if probe.name in self._guard.failed:  # all or nothing: a part of a bucket would be a wrong number
+                probe.patches.close()
+
+    def count_batch(self, batch: object) -> None:
+        if not self._batches:
+            self._axis = loop.logging_step(self.trainer) if self.stage == "fit" else self._steps
+        self._batches += 1
+        size = self._guard.run("samples per second", loop.batch_size, batch)
+        self._samples = None if size is None or self._samples is None else self._samples + size
+
+    def _after_batch(self) -> None:
+        if self._close_step() and self.outputs.is_due(self._steps, self._axis):
+            self._timeline.mark((ENTER, OUR_WORK))
+            self.outputs.after_step(self._steps)
+            self._timeline.mark((LEAVE, OUR_WORK))
+
+    def _close_step(self) -> bool:
+        """In a fit a step is one tick of the logging axis, and otherwise one batch."""
+        if not self._batches or (self.stage == "fit" and loop.logging_step(self.trainer) == self._axis):
+            return False
+        row: Row = {"step": self._axis, "epoch": self.trainer.current_epoch, "batches": self._batches}
+        if self._samples is not None:
+            row["samples"] = self._samples
+        for probe in self._step_probes:
+            self._guard.run(probe.name, probe.on_step, row)
+        self._timeline.mark((STEP_END, row))
+        self._steps, self._batches, self._samples = self._steps + 1, 0, 0
+        return True
+
+    def _after_epoch(self) -> None:
+        self._batches, self._samples = 0, 0  # a window that was cut short is no step
+        self._timeline.mark((EPOCH_END, {"epoch_end": 1}))
+        self._timeline.spanned(OUR_WORK, self._tell_probes)("on_epoch")
+        self.keep_up()
+
+    def keep_up(self, flush: bool = False, wait: bool = False) -> None:
+        """Brings the loggers up to date; the record if that is due; the record and the report on ``flush``."""
+        if get_ident() == self._timeline.thread:  # any thread may ask for the report
+            self._timeline.spanned(OUR_WORK, self.outputs.keep_up)(flush, wait)
+
+    def finish(self) -> None:
+        """The last point is logged now: by the time of ``teardown``, the user may have closed the logger."""
+        self._timeline.spanned(OUR_WORK, self._tell_probes)("on_end")
+        if self.stage != "fit":
+            self._timeline.mark((EPOCH_END, {"epoch_end": 1}))
+        self.keep_up(flush=True, wait=True)
+        self._timeline.spanned(OUR_WORK, self.outputs.log_last_point)()
+
+    def close_timeline(self) -> None:
+        self._close_step()
+        self.outputs.keep_up(wait=True)  # frees the device's events, so that the last mark is sure to get one
+        self._timeline.mark((END, {}))
+        self.outputs.keep_up(wait=True)
+
+    def undo(self) -> None:
+        self._timeline.stop()
+        self._patches.close()
+
+    def _facts_of_probes(self) -> Facts:
+        facts: Facts = {}
+        for probe in self._probes:
+            facts.update(self._guard.run(probe.name, probe.facts) or {})
+        return facts
+
+    def _guarded(self, method: Callable[[], Any]) -> None:
+        self._guard.run(TIMING, method)
+        if TIMING in self._guard.failed:  # nothing would collect further marks
+            self.undo()

@@ -1,0 +1,131 @@
+"""The private names that we rely on all stand in one table, exist, and can go without harm."""
+
+import ast
+import copy
+import re
+from contextlib import suppress
+
+import pytest
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torchmetrics import SumMetric
+
+from lightning_steptime import internals
+from lightning_steptime.internals import Private
+
+from harness import PACKAGE, Validated, loader, make_trainer, pl
+from launch import ROOT
+from safety import both
+from schedules import warm_cosine
+
+
+def entries(value):
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+
+
+TABLE = [entry for value in vars(internals).values() for entry in entries(value) if isinstance(entry, Private)]
+LOOPS = {"fit_loop", "epoch_loop", "val_loop", "validate_loop", "test_loop", "predict_loop"}
+SOURCES = [path for path in (ROOT / "lightning_steptime").rglob("*.py") if path.name != "internals.py"]
+
+
+class Everything(Validated):
+    def __init__(self):
+        super().__init__(warm_cosine(12))
+        self.total = SumMetric()
+
+    def validation_step(self, batch, batch_idx):
+        self.total(1.0)
+
+    test_step = predict_step = validation_step
+
+
+def run_every_stage(trainer):
+    model = Everything()
+    trainer.fit(model, loader(6), loader(2))
+    for stage in (trainer.validate, trainer.test, trainer.predict):
+        stage(model, loader(2))
+    return model
+
+
+@pytest.fixture(scope="module")
+def roots():
+    class Looking(pl.Callback):
+        def on_validation_batch_start(self, trainer, module, *args):
+            loop = found.setdefault("EvaluationLoop", copy.copy(trainer.fit_loop.epoch_loop.val_loop))
+            with suppress(AttributeError):  # that is for the test of the name to say
+                found.setdefault("SequentialIterator", internals.LOADER_ITERATOR.of(loop))
+
+    found, profiler = {}, pl.profilers.SimpleProfiler()
+    trainer = make_trainer(Looking(), profiler=profiler)
+    model = run_every_stage(trainer)
+    make_trainer(swa := pl.callbacks.StochasticWeightAveraging(0.1, 2), max_epochs=2).fit(Validated(), loader())
+    return found | {
+        "Trainer": trainer,
+        "Loop": trainer.fit_loop,
+        "PredictionLoop": trainer.predict_loop,
+        "TensorBoardLogger": pl.loggers.TensorBoardLogger("unused"),
+        "StochasticWeightAveraging": swa,
+        "DDPStrategy": pl.strategies.DDPStrategy,
+        "DistributedDataParallel": DistributedDataParallel,
+        "Module": model,
+        "Tensor": model.layer.weight,
+        "SequentialLR": warm_cosine(12)(torch.optim.SGD(model.parameters(), 0.1)),
+        "actions": list(profiler.recorded_durations),
+    }
+
+
+@pytest.mark.parametrize("private", TABLE, ids=repr)
+def test_it_still_exists(private, roots):
+    root = (
+        roots.get(private.root)
+        if private.root[0].isupper()
+        else pytest.importorskip(private.root.replace("pytorch_lightning", PACKAGE))
+    )
+    assert root is not None
+    assert hasattr(private.owner(root), private.name), f"{private} has gone"
+
+
+@pytest.mark.parametrize("action", [internals.EPOCH_ACTION, internals.BATCH_ACTION, *internals.FETCH_ACTIONS.values()])
+def test_lightning_still_names_the_action(action, roots):
+    assert any(name.endswith(action) for name in roots["actions"]), f"{action} has gone"
+
+
+@pytest.mark.parametrize("private", TABLE, ids=repr)
+def test_training_goes_on_without_it(private, monkeypatch, faults):
+    def gone(*args):
+        raise AttributeError(f"{private} has gone")
+
+    for way in ("of", "owner"):
+        monkeypatch.setattr(private, way, gone)
+    monkeypatch.setattr(private, "name", "gone")
+    swa = pl.callbacks.StochasticWeightAveraging(0.1, 2)
+    trainer = make_trainer(
+        *both(), *[swa] * (private is internals.SWA_EPOCHS), max_epochs=2, logger=pl.loggers.TensorBoardLogger("logs")
+    )
+    assert run_every_stage(trainer).batches == 12
+    assert [fault for fault in faults if "gone" not in str(fault)] == []
+
+
+def test_no_private_name_stands_anywhere_else():
+    trees = {path: ast.parse(path.read_text()) for path in SOURCES}
+    nodes = [(path, node) for path, tree in trees.items() for node in ast.walk(tree)]
+    ours = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    ours |= {
+        node.attr for _, node in nodes if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self"
+    }
+    ours |= {"_exit", "_getframe", "_Base"}  # Python's
+    ours |= {
+        "_step",
+        "_fit_is_ending",
+        "_report",
+        "_batch_end",
+        "_dataloader",
+    }  # a CSV column, old pickles, endings of hooks
+    ours |= {"_s", "_ms", "_memory_mb"}  # endings of keys
+    used = {
+        (path.name, name)
+        for path, node in nodes
+        if isinstance(name := node.attr if isinstance(node, ast.Attribute) else getattr(node, "value", None), str)
+        and (re.fullmatch(r"_[A-Za-z]\w*", name) or name in LOOPS)
+    }
+    assert {(file, name) for file, name in used if name not in ours} == set()

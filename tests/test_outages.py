@@ -1,0 +1,206 @@
+"""A passing failure of the disk or a logger costs at most the data of that while."""
+
+import errno
+import shutil
+import sys
+import threading
+import time
+from pathlib import Path
+
+import fsspec
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from lightning_steptime import LRScheduleCheck, StepTimeCallback, load_report
+from lightning_steptime.measure.timeline import Timeline
+from lightning_steptime.record import writer
+from lightning_steptime.timing import recorder
+
+from harness import LIGHTNING, Model, Recording, codes, lightning, loader, only, pl, timed
+from records import made_up_facts, made_up_rows
+from schedules import linear
+
+
+def recorded(events, dirpath="record", batches=100, **options):
+    """``events`` has what happens in which batch."""
+    model = Model(forward=lambda batch: (events.get(batch, int)(), 500)[1])
+    return timed(model, loader(batches), timer=StepTimeCallback(dirpath=dirpath, summary=False), **options)
+
+
+def killed_copy():
+    return shutil.copytree("record", "killed", dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize(
+    "removal",
+    [
+        lambda: shutil.rmtree("record") or Path("record").mkdir(),
+        lambda: next(Path("record").iterdir()).unlink(),
+        lambda: next(Path("record").iterdir()).write_bytes(b""),
+    ],
+)
+def test_a_record_that_is_removed_starts_again(removal):
+    report = recorded({40: removal, 90: killed_copy})
+    loaded = load_report("record")
+    assert 60 <= loaded.steps < 70
+    assert load_report("killed").steps > 40
+    assert (loaded.settings, "A part of the run is missing" in loaded.notes[0]) == (report.settings, True)
+
+
+def test_a_folder_that_is_gone_for_good_is_made_again_at_the_end(our_warnings, faults):
+    recorded({40: lambda: shutil.rmtree("record")})
+    assert (load_report("record").steps >= 60, len(our_warnings())) == (True, 1)
+
+
+def test_a_folder_that_is_away_for_a_while(our_warnings, faults):
+    events = {20: lambda: Path("record").rename("away"), 60: lambda: Path("away").rename("record"), 90: killed_copy}
+    assert recorded(events) == load_report("record")
+    assert load_report("killed").steps > 80
+    assert ["could not write to the run record" in warning for warning in our_warnings()] == [True]
+
+
+@pytest.mark.parametrize("full", [range(30), range(20, 60)])
+def test_a_disk_that_is_full_for_a_while(full, monkeypatch, our_warnings, faults):
+    def filling(path, mode="r", *args, **kwargs):
+        if mode == "ab" and model.batches in full:
+            with real_open(path, mode) as file:
+                file.write(b"the start of a write")
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real_open(path, mode, *args, **kwargs)
+
+    model, logger, real_open = Model(forward=500), Recording(), Path.open
+    monkeypatch.setattr(Path, "open", filling)
+    report = timed(model, loader(100), timer=StepTimeCallback(dirpath="record"), logger=logger, log_every_n_steps=1)
+    assert (load_report("record"), len(logger.points["steptime/step_ms"]), len(our_warnings())) == (report, 100, 1)
+
+
+def test_a_folder_that_can_never_be_written(our_warnings, faults):
+    Path("record").touch()
+    assert (recorded({}).steps, len(our_warnings())) == (100, 1)
+
+
+def test_what_waits_for_the_disk_is_bounded(monkeypatch):
+    monkeypatch.setattr(writer, "MAX_BACKLOG_BYTES", 5000)
+    Path("record").touch()
+    record, rows = writer.RecordWriter("record", "fit0-ab", 0), made_up_rows(200)
+    for start in range(0, 200, 10):
+        with pytest.raises(OSError, match="record"):
+            record.write({} if start else made_up_facts(), recorder.to_columns(rows[start : start + 10]))
+    Path("record").unlink()
+    record.write({}, {}, last=True)
+    report = load_report("record")
+    assert (20 < report.steps < 100, "A part of the run is missing" in report.notes[0]) == (True, True)
+
+
+def test_uploads_that_fail_for_a_while(monkeypatch, our_warnings, faults):
+    def failing(filesystem, *args, **kwargs):
+        if next(uploads) in (1, 2):
+            raise ConnectionError("no route")
+        return upload(filesystem, *args, **kwargs)
+
+    def let_the_upload_end():
+        for thread in threading.enumerate():
+            if "_send" in thread.name:
+                thread.join()
+
+    kind, uploads = type(fsspec.filesystem("memory")), iter(range(1000))
+    upload = kind.pipe_file
+    monkeypatch.setattr(kind, "pipe_file", failing)
+    report = recorded(dict.fromkeys(range(100), let_the_upload_end), "memory://bucket/outage")
+    assert (load_report("memory://bucket/outage"), len(our_warnings())) == (report, 1)
+
+
+@pytest.mark.parametrize("failing", [{1}, {3, 4, 5, 6}])
+def test_a_logger_that_fails_for_a_while(failing, our_warnings, faults):
+    class Flaky(Recording):
+        tries = 0
+
+        def log_metrics(self, metrics, step=None):
+            self.tries += 1
+            if self.tries in failing:
+                raise ConnectionError("no route")
+            super().log_metrics(metrics, step)
+
+    logger = Flaky()
+    timed(Model(), loader(40), logger=logger, log_every_n_steps=2)
+    assert (logger.steps("steptime/step_ms"), len(our_warnings())) == (list(range(1, 40, 2)), 1)
+
+
+@pytest.mark.skipif(LIGHTNING < (2, 2), reason="its CSVLogger fails without us too")
+def test_a_csv_loggers_folder_is_removed_and_the_user_logs_nothing(our_warnings, faults):
+    logger = pl.loggers.CSVLogger("logs")
+    assert recorded({30: lambda: shutil.rmtree("logs")}, logger=logger, log_every_n_steps=10).steps == 100
+    assert ["could not write to CSVLogger" in warning for warning in our_warnings()] == [True]
+
+
+class Logging(Model):
+    def loss(self, batch):
+        self.log("loss", 1.0)
+        return super().loss(batch)
+
+
+def test_our_share_of_a_slow_logger_is_small_and_said_to_be_ours():
+    logger = Recording(ms=100)
+    report = timed(
+        Logging(linear(400), forward=50),
+        loader(40),
+        None,
+        [LRScheduleCheck()],
+        logger=logger,
+        log_every_n_steps=1,
+        max_epochs=10,
+    )
+    finding = only(report.findings)
+    assert (finding.code, finding.evidence["own_seconds"]) == (
+        "slow-logging",
+        pytest.approx(0.02 * report.wall_seconds, rel=0.3),
+    )
+    assert "is lightning-steptime's own logging" in finding.message
+    assert "logged fewer points" in report.notes[0]
+    assert logger.points["lr_expected/CostlySGD"] == logger.points["lr/CostlySGD"]
+    assert set(logger.values("steptime/forward_ms")) == {50}
+
+
+def test_an_interval_that_was_asked_for_is_kept_and_its_cost_owned():
+    logger, timer = Recording(ms=100), StepTimeCallback(log_every_n_steps=1)
+    assert (
+        "StepTimeCallback's log_every_n_steps"
+        in only(timed(Model(forward=50), loader(40), timer=timer, logger=logger).findings).fix
+    )
+    assert len(logger.points["steptime/step_ms"]) == 40
+    assert codes(timed(Model(forward=50), loader(400), logger=Recording(ms=100), log_every_n_steps=1).findings) == []
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120  # only against a hang
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_the_steps_before_a_stall_outlive_a_kill(monkeypatch):
+    def stall():
+        wait_for(lambda: load_report(killed_copy()).steps == 28 and "`forward`" in load_report("killed").notes[-1])
+
+    monkeypatch.setattr(recorder, "STALL_S", 0.05)
+    assert recorded({29: stall}, batches=40) == load_report("record")
+    assert load_report("killed").seconds["forward"] == pytest.approx(14)
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Timeline, "preview"), (recorder.Recorder, "_save_preview")])
+def test_a_fault_in_the_saving_of_a_stalled_run(owner, name, monkeypatch, faults):
+    monkeypatch.setattr(recorder, "STALL_S", 0.05)
+    monkeypatch.setattr(owner, name, lambda self: 1 / 0)
+    assert recorded({5: lambda: wait_for(lambda: faults)}, batches=9) == load_report("record")
+
+
+def test_tensorboardx_without_tensorboard(monkeypatch):
+    pytest.importorskip("tensorboardX")
+    fabric_logger = pl.loggers.TensorBoardLogger.log_metrics.__module__
+    monkeypatch.setattr(sys.modules[fabric_logger], "_TENSORBOARD_AVAILABLE", False)
+    logger = lightning("loggers").TensorBoardLogger("logs")
+    timed(Model(), logger=logger)
+    assert type(logger.experiment).__module__.startswith("tensorboardX")
+    logger.experiment.close()
+    assert EventAccumulator(f"{logger.log_dir}/steptime-charts").Reload().Tags()["tensors"]
+    assert "steptime/summary/text_summary" in EventAccumulator(logger.log_dir).Reload().Tags()["tensors"]
