@@ -173,6 +173,14 @@ def test_the_rank_that_waits_is_never_blamed(slow, bucket):
     assert finding.seconds_lost == pytest.approx(12, rel=0.02)
 
 
+def test_a_metrics_sync_is_blamed_only_for_what_every_rank_waits():
+    def waiting(ms):
+        return dict.fromkeys(["comm", "metric/map/sync", "in_metrics/comm"], ms)
+
+    assert codes(findings_of_ranks(waiting(31), {"forward": 30, **waiting(1)})) == ["straggler"]
+    assert only(findings_of_ranks(waiting(31), waiting(30))).evidence == {"name": "map", "part": "sync"}
+
+
 def test_ranks_that_are_alike():
     assert codes(findings_of_ranks({"comm": 20}, {"comm": 21})) == ["comm-bound"]
     assert codes(findings_of_ranks({"comm": 1, "data": 20}, {"comm": 2, "data": 19})) == ["input-bound"]

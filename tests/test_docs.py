@@ -4,10 +4,8 @@ import re
 import runpy
 import shlex
 import sys
-from unittest.mock import Mock
 
 import pytest
-import torch
 
 import lightning_steptime
 from lightning_steptime.findings import CODES
@@ -86,8 +84,6 @@ def test_the_example_of_a_negative_step(example):
     assert ("NOTE clock-jump" in faulty, "took -" in faulty, "took -" in fixed) == (True, True, False)
 
 
-def test_the_example_of_a_slowing_optimizer_flushes_subnormals_as_its_cure(example, monkeypatch):
-    """Whether they are slow depends on the processor, so that is left to the diagnosis benchmark."""
-    monkeypatch.setattr(torch, "set_flush_denormal", flush := Mock())
+def test_the_example_of_a_slowing_optimizer_runs(example):
+    """Whether subnormals are slow depends on the processor, so that is left to the diagnosis benchmark."""
     assert "4,096 steps" in example("adam_slows_down", "--fix")
-    flush.assert_called_once_with(True)

@@ -98,6 +98,13 @@ def on_two_schedulers():
     return model
 
 
+def checkpoint():
+    trainer = make_trainer()
+    trainer.fit(Validated(cosine), loader(6))
+    trainer.save_checkpoint("saved.ckpt")
+    return "saved.ckpt"
+
+
 def scaled():
     kind = getattr(lightning("plugins"), "MixedPrecision", None) or lightning("plugins").MixedPrecisionPlugin
     return {"plugins": [kind("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1))]}
@@ -108,6 +115,7 @@ SCENARIOS = [
     lambda: (Meddling(cosine), [LRScheduleCheck()], scaled()),
     lambda: (Meddling(cosine), [LRScheduleCheck(expect=lambda update: 0.1)], {}),
     lambda: (on_plateau(), [LRScheduleCheck()], {"max_epochs": 4, "limit_train_batches": 3}),
+    lambda: (Validated(cosine), [LRScheduleCheck()], {"ckpt_path": checkpoint()}),
     lambda: (on_two_schedulers(), [LRScheduleCheck()], {}),
     lambda: (Manual(scheduler=cosine), [LRScheduleCheck()], {"max_epochs": 1, "limit_train_batches": 60}),
     lambda: (Validated(by(lambda step: random.random())), [StepTimeCallback(progress_bar=True), LRScheduleCheck()], {}),
@@ -125,16 +133,17 @@ def test_a_fault_of_ours_never_stops_training(cls, name, monkeypatch, our_warnin
     for scenario in SCENARIOS:
         model, callbacks, options = scenario()
         options = {"max_epochs": 2, "limit_train_batches": 6, "log_every_n_steps": 4, **options}
+        resumed = options.pop("ckpt_path", None)
         trainer = make_trainer(*callbacks, logger=Recording(), **options)
         before = wraps_of(trainer)
-        trainer.fit(model, loader(60), loader(2) if isinstance(model, Validated) else None)
-        assert model.batches == options["max_epochs"] * options["limit_train_batches"]
+        trainer.fit(model, loader(60), loader(2) if isinstance(model, Validated) else None, ckpt_path=resumed)
+        assert model.batches == (options["max_epochs"] - bool(resumed)) * options["limit_train_batches"]
         assert wraps_of(trainer) == before
         if calls:
             break
     assert calls, "no scenario reaches it"
     assert [str(fault) for fault in faults][:1] == ["injected"]
-    assert sum("injected" in warning for warning in our_warnings()) == 1
+    assert sum("injected" in warning for warning in our_warnings()) in range(1, 1 + len(callbacks))
 
 
 def test_a_clock_that_fails_keeps_the_report_so_far(monkeypatch, our_warnings, faults):

@@ -2,7 +2,9 @@
 
 import copy
 import re
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.optim import lr_scheduler as schedulers
@@ -13,7 +15,7 @@ from lightning_steptime.schedule.plan.causes import explain
 from lightning_steptime.schedule.plan.counts import Cadence, Plan
 from lightning_steptime.trainer.mailbox import Mailbox
 
-from harness import Manual, Model, Recording, codes, lightning, loader, make_trainer, only, pl, timed
+from harness import Manual, Model, Recording, Validated, codes, lightning, loader, make_trainer, only, pl, timed
 from schedules import by, checked, cosine, linear, linear_factor, one_cycle, warm_cosine
 
 
@@ -79,6 +81,9 @@ def plateau_findings(metric, values, settings, **options):
     [
         ("val_acc", rising, {"patience": 1}, {}, "mode", "val_acc has risen"),
         ("val/mIoU", lambda i: rising(i) - 0.015 * (i == 3), {"patience": 1}, {}, "mode", "has risen"),
+        ("val_BinaryF1Score", lambda i: rising(i) - 0.015 * (i == 3), {"patience": 1}, {}, "mode", "has risen"),
+        ("val_loss", falling, {"patience": 1}, {"max_epochs": 2, "val_check_interval": 2}, "patience", "2 times"),
+        ("val_loss", falling, {"patience": 1, "interval": "step", "frequency": 20}, {}, "patience", "0 times"),
         ("val_loss", falling, {"patience": 1, "mode": "max"}, {}, "mode", "val_loss has fallen"),
         ("quality", rising, {"patience": 1}, {}, "mode", "If it is improving"),
         ("val_loss", falling, {"patience": 5, "interval": "step"}, {}, "stale_metric", "16 times for each new value"),
@@ -303,7 +308,7 @@ def test_a_function_that_returns_an_lr():
 def test_a_long_warm_up():
     [note] = checked(linear(128, 91))
     assert (note.severity, note.message) == ("note", "The warm-up takes 91 of the run's 128 updates, or 71%.")
-    assert "shorten it to 12 steps" in note.fix
+    assert "warm-up to 12 steps" in note.fix
     assert checked(linear(128, 12)) == []
 
 
@@ -411,3 +416,92 @@ def test_no_optimizer():
             return None
 
     assert timed(Without(), callbacks=[LRScheduleCheck(expect=float)]).findings == []
+
+
+def test_a_length_that_ends_inside_the_warm_up():
+    def factor(step, num_training_steps):
+        return linear_factor(num_training_steps, 16)(step)
+
+    finding = only(checked(by(partial(factor, num_training_steps=4))))
+    assert "before its own warm-up does, and the run ends at LR 0." in finding.message
+    assert checked(by(partial(factor, num_training_steps=settings_in(finding.fix)["schedule"]))) == []
+
+
+@pytest.mark.parametrize(
+    ("factor", "said"),
+    [
+        (lambda step: np.float64(1 - step / 80) ** 0.9, "81 will be at LR nan"),
+        (lambda step: np.float64(step) ** -0.5, "0 will be at LR inf"),
+    ],
+)
+def test_an_lr_that_is_no_number(factor, said):
+    finding = only(checked(by(factor)))
+    assert (finding.code, finding.severity, said in finding.message) == ("lr-explodes", "error", True)
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        by(lambda step: min(1, (step + 1) / 50)),
+        by(lambda step: min(1, (step + 1) / 4000)),
+        lambda optimizer: schedulers.CosineAnnealingWarmRestarts(optimizer, 128),
+    ],
+)
+def test_a_warm_up_or_a_cycle_of_updates_that_is_stepped_by_epoch(scheduler):
+    fix = settings_in(only(checked(Model(scheduler, "epoch"))).fix)
+    assert fix["interval"] == "step"
+    scheduler = by(lambda step: min(1, (step + 1) / fix["warm-up"])) if "warm-up" in fix else scheduler
+    assert checked(scheduler) == []
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "said"),
+    [
+        (cosine(128, eta_min="1e-6"), "YAML reads a number"),
+        (by(np.linspace(1, 0, 128).__getitem__), "needs 129 entries"),
+    ],
+)
+def test_a_crash_that_is_not_about_the_runs_length(scheduler, said):
+    with pytest.raises(RuntimeError, match=said):
+        checked(scheduler, check=LRScheduleCheck(on_error="raise"))
+
+
+@pytest.mark.parametrize("length", [20, 56])
+def test_a_wrapper_has_the_end_of_its_inner_scheduler(length):
+    def wrapped(optimizer):
+        scheduler = WarmUp(optimizer)
+        scheduler.after.T_max = length
+        return scheduler
+
+    assert codes(checked(wrapped)) == ["lr-ends-early"]
+
+
+def test_a_decay_for_epochs_under_early_stopping():
+    options = {"callbacks": [pl.callbacks.EarlyStopping("val", patience=1)], "max_epochs": 1000}
+    model = Validated(lambda optimizer: schedulers.StepLR(optimizer, 3, 0.1))
+    assert only(checked(model, val=loader(1), **options)).evidence["causes"] == ["interval"]
+
+
+def test_code_that_stops_or_restarts_the_schedule_gets_no_warning():
+    class Stopping(Model):
+        def lr_scheduler_step(self, scheduler, metric):
+            if scheduler.last_epoch < 64:
+                scheduler.step()
+
+    class TwoPhases(Model):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 2:
+                self.trainer.strategy.setup_optimizers(self.trainer)
+
+    assert codes(checked(Stopping(cosine(64, eta_min=0.001)))) == codes(checked(TwoPhases(cosine(64)))) == []
+
+
+def test_accumulation_by_hand_with_batches_left_over():
+    class EveryThird(Manual):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx % 3 == 2:
+                self.lr_schedulers().step()
+
+    fix = only(checked(EveryThird(scheduler=cosine(100)), loader(10), max_epochs=10)).fix
+    assert checked(EveryThird(scheduler=cosine(settings_in(fix)["schedule"])), loader(10), max_epochs=10) == []
+    assert settings_in(fix) == {"schedule": 30}

@@ -21,15 +21,20 @@ _PARTS = {
 
 def slow_metrics(run: Run) -> Iterator[Finding]:
     by_name: dict[str, dict[str, float]] = defaultdict(dict)
+    # Of a sync, what the last rank to arrive did not have to wait is the price of that rank, and not of the metric.
+    syncs = [rank.metric_sync for rank in run.ranks]
+    own_part = min(syncs) / syncs[0] if syncs[0] and len(syncs) == run.facts["world_size"] else 0
     for column in under(METRIC, run.digest.totals):
         name, _, part = column.rpartition("/")
-        by_name[name][part] = run.after_warm_up(METRIC + column)
+        by_name[name][part] = run.after_warm_up(METRIC + column) * (own_part if part == "sync" else 1)
     totals = {name: sum(parts.values()) for name, parts in by_name.items()}
     together, named = sum(totals.values()), 0.0
     if not together:
         return
     in_validation = run.after_warm_up(IN_METRICS + "validation")
-    overall: Severity | None = "warning" if run.is_costly(together) else run.severity_in_validation(in_validation)
+    overall: Severity | None = (
+        "warning" if run.is_costly(together) else run.severity_in_validation(min(together, in_validation))
+    )
     for place, name in enumerate(sorted(totals, key=totals.__getitem__, reverse=True)):
         seconds, is_costly = totals[name], run.is_costly(totals[name])
         severity: Severity | None = "warning" if is_costly else overall if place == 0 else None
@@ -43,15 +48,16 @@ def slow_metrics(run: Run) -> Iterator[Finding]:
         cost = seconds if is_costly or seconds >= MIN_SHARE_OF_RUN * run.wall else together
         evidence = {"name": name, "part": _PARTS[part][0]}
         yield Finding("slow-metric", severity, message, _fix(run, name, part), evidence, cost)
+    explained = named / sum(run.after_warm_up(METRIC + column) for column in under(METRIC, run.digest.totals))
     for column in under(IN_METRICS, run.digest.totals):
         if column in run.unexplained:
-            run.explain(column, run.after_warm_up(IN_METRICS + column) * named / together)
+            run.explain(column, run.after_warm_up(IN_METRICS + column) * explained)
         elif column.startswith((HOOK, VALIDATION + HOOK)):
-            run.explain_hook(column, run.after_warm_up(IN_METRICS + column) * named / together)
+            run.explain_hook(column, run.after_warm_up(IN_METRICS + column) * explained)
 
 
 def _fix(run: Run, name: str, part: str) -> str:
-    classes = set(run.facts.get("metric_classes", {}).get(name, ()))
+    traits = set(run.facts.get("metric_traits", {}).get(name, ()))
     metric = f"self.{name}" if name.isidentifier() else "metric"
     if part == "compute_per_batch":
         return (
@@ -60,8 +66,8 @@ def _fix(run: Run, name: str, part: str) -> str:
             "it once an epoch. If it gives several values, call compute() at the epoch's end."
         )
     if part == "sync":
-        return "Leave dist_sync_on_step off, and compute it less often. The time includes waiting for slower ranks."
-    if part == "update" and run.settings.get("deterministic") and classes & set(_COUNTS):
+        return "Leave dist_sync_on_step off, and compute it less often."
+    if part == "update" and run.settings.get("deterministic") and traits & set(_COUNTS):
         return (
             "With deterministic algorithms on, torchmetrics counts in a way whose cost grows with the square of the "
             'number of classes. Use average="micro", update it only in validation, or switch deterministic off.'
@@ -70,8 +76,9 @@ def _fix(run: Run, name: str, part: str) -> str:
         return f"Call {metric}.update(...) in place of {metric}(...), and log the metric object with on_step=False."
     if part == "update":
         return "Update it on fewer batches, or only in validation. Most metrics also take validate_args=False."
-    if classes & set(_CURVES):
+    if traits & set(_CURVES) and "binned" not in traits:
         return "Pass thresholds=200 or so, which makes it count into bins and not sort every prediction."
-    if "MeanAveragePrecision" in classes:
-        return 'Pass backend="faster_coco_eval", leave class_metrics off, or give it fewer boxes for each image.'
+    if "MeanAveragePrecision" in traits:
+        backend = "" if "faster_coco_eval" in traits else 'Pass backend="faster_coco_eval". '
+        return f"{backend}Give it fewer boxes for each image, by a score threshold, or compute it less often."
     return "Compute it less often or on fewer samples, and keep a cheaper metric for the epochs between."

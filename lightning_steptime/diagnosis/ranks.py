@@ -52,7 +52,7 @@ def comm_bound(run: Run) -> Iterator[Finding]:
     numbers, per_step = _per_step(run)
     if len(numbers) < 2 or len(numbers) < run.facts["world_size"]:
         return  # a rank that we have not heard from may be the one that all wait for
-    seconds = float(per_step["comm"].min()) * run.steps
+    seconds = min(float(per_step["comm"].min()) * run.steps, run.unexplained["comm"])
     if run.is_costly(seconds):
         accumulation = run.settings.get("accumulate_grad_batches", 1)
         yield Finding(

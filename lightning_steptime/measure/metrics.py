@@ -50,12 +50,8 @@ class Metrics(Probe):
                     self._wraps.append((metric, part, original, wrap))
 
     def facts(self) -> Facts:
-        """Its own class and torchmetrics' among its bases, for advice that fits."""
-        classes = {
-            name: [kind.__name__ for kind in type(metric).__mro__ if issubclass(kind, Metric) and kind is not Metric]
-            for name, metric in self._known.values()
-        }
-        return {"metric_classes": classes} if classes else {}
+        traits = {name: _traits(metric) for name, metric in self._known.values()}
+        return {"metric_traits": traits} if traits else {}
 
     def _wrap_class(self) -> None:
         """What is wrapped on a metric itself, but for those two, would go into its copies."""
@@ -98,6 +94,15 @@ class Metrics(Probe):
             if vars(metric).get(part) is wrap:
                 vars(metric)[part] = original
         self._wraps, self._known = [], {}
+
+
+def _traits(metric: Metric) -> list[str]:
+    """Its classes, and which of the usual cures it has already, for advice that fits."""
+    classes = [kind.__name__ for kind in type(metric).__mro__ if issubclass(kind, Metric) and kind is not Metric]
+    is_binned = getattr(metric, "thresholds", None) is not None
+    return (
+        classes + ["binned"] * is_binned + ["faster_coco_eval"] * (getattr(metric, "backend", "") == "faster_coco_eval")
+    )
 
 
 def _restore_method(name: str, wrap: Function) -> None:

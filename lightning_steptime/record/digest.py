@@ -11,11 +11,13 @@ from lightning_steptime.record.buckets import (
     IN_METRICS,
     LR,
     LR_EXPECTED,
+    METRIC,
     MICROSECONDS,
     PAUSED,
     SECTION_AT,
     STEP_BUCKETS,
     Row,
+    under,
 )
 from lightning_steptime.record.schema import Columns, Facts, RankTotals
 
@@ -135,7 +137,8 @@ class Digest:
             name: (self.before_first_step.get(name, 0) + self.first_step.get(name, 0)) / MICROSECONDS
             for name in seconds
         }
-        return RankTotals(self.facts["rank"], self.steps, seconds, warm_up, final, file_bytes)
+        sync = sum(total for name, total in under(METRIC, self.totals).items() if name.endswith("/sync"))
+        return RankTotals(self.facts["rank"], self.steps, seconds, warm_up, final, file_bytes, sync / MICROSECONDS)
 
 
 def _limit_pauses(arrays: dict[str, Floats], absent: Floats) -> None:

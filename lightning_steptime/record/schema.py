@@ -72,7 +72,7 @@ class Facts(TypedDict, total=False):
     ignore: list[str]
     settings: Settings
     evaluation_loaders: list[LoaderSettings | None]
-    metric_classes: dict[str, list[str]]
+    metric_traits: dict[str, list[str]]
     vitals: list[dict[str, float]]
     loader_starts: dict[str, int]
     detect_anomaly: bool
@@ -99,6 +99,8 @@ class RankTotals:
     """The part of ``seconds`` up to the end of the first step."""
     final: bool = False
     file_bytes: int = 0
+    metric_sync: float = 0.0
+    """Seconds in which metrics gathered their state."""
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "RankTotals":

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_steptime import internals
 from lightning_steptime.trainer.loop import replicas, train_loaders
 from lightning_steptime.trainer.namespaces import Trainer, is_a, is_users
+from lightning_steptime.trainer.progress import names_in_hooks
 
 
 def run_shape(trainer: Trainer, batch: int, batches_seen: int | None) -> dict[str, Any]:
@@ -41,6 +42,7 @@ def run_shape(trainer: Trainer, batch: int, batches_seen: int | None) -> dict[st
         "length_is_a_limit": not batches_seen and length is not None and not all(map(_has_len, loaders)),
         "swa_epoch": swa.swa_start if swa else None,
         "updates_on_short_window": not trainer.strategy.handles_gradient_accumulation,
+        "may_set_up_again": "setup_optimizers" in names_in_hooks(trainer),
         "is_manual": not trainer.lightning_module.automatic_optimization,
     }
 
@@ -106,6 +108,12 @@ def warms_up_by_hand(trainer: Trainer) -> bool:
 def monitors_of(trainer: Trainer, class_name: str, metric: str | None) -> list[Any]:
     """The EarlyStopping or ModelCheckpoint callbacks that follow this metric."""
     return [c for c in trainer.callbacks if is_a(c, class_name) and metric and c.monitor == metric]
+
+
+def batches_between_validations(trainer: Trainer) -> int | None:
+    """If they fall within an epoch."""
+    every, length = trainer.val_check_batch, trainer.num_training_batches
+    return int(every) if trainer.enable_validation and every and every < length else None
 
 
 def name_of_logged(trainer: Trainer, value: object) -> str | None:

@@ -60,7 +60,9 @@ class AgainstLastLRs:
 
 def agree(live: LRs, expected: LRs, tolerance: float) -> bool:
     pairs = zip(live, expected, strict=False)
-    return bool(expected) and all(math.isclose(a, b, rel_tol=tolerance, abs_tol=1e-15) for a, b in pairs)
+    return bool(expected) and all(
+        math.isclose(a, b, rel_tol=tolerance, abs_tol=1e-15) or math.isnan(b) for a, b in pairs
+    )
 
 
 def explain(

@@ -34,14 +34,16 @@ class ManualSteps:
 
     def pattern(self) -> tuple[Cadence, float] | None:
         """Once it is clear: the cadence, with ``frequency`` in batches or epochs, and global_step's ticks a batch."""
-        moves = self._moves[-_EVENTS_TO_TRUST:]
-        if len(moves) < 2 or len({steps for _, _, steps, _ in moves}) > 1 or moves[0][2] < 0:
+        moves = self._moves[-2 * _EVENTS_TO_TRUST :]
+        if len(moves) < 2 or len({steps for _, _, steps, _ in moves[-_EVENTS_TO_TRUST:]}) > 1 or moves[-1][2] < 0:
             return None
-        pairs = list(pairwise(moves))
-        batches, epochs = ({later[column] - earlier[column] for earlier, later in pairs} for column in (0, 1))
+        gaps = [(later[0] - earlier[0], later[1] - earlier[1]) for earlier, later in pairwise(moves)]
         ticks = (moves[-1][3] - moves[0][3]) / (moves[-1][0] - moves[0][0])
+        batches, epochs = map(set, zip(*gaps[1 - _EVENTS_TO_TRUST :], strict=True))
         if len(epochs) == 1 and 0 not in epochs and min(batches) > 1:
-            return Cadence("epoch", epochs.pop(), moves[0][2]), ticks
-        if len(moves) == _EVENTS_TO_TRUST and len(batches) == 1:
-            return Cadence("step", batches.pop(), moves[0][2]), ticks
+            return Cadence("epoch", epochs.pop(), moves[-1][2]), ticks
+        # Over an epoch's end the gap also holds the batches that were left over.
+        within_epochs = [batches for batches, epochs in gaps if not epochs or batches == 1][1 - _EVENTS_TO_TRUST :]
+        if len(within_epochs) == _EVENTS_TO_TRUST - 1 and len(set(within_epochs)) == 1:
+            return Cadence("step", within_epochs[0], moves[-1][2]), ticks
         return None

@@ -20,7 +20,8 @@ _LOWER_IS_BETTER = re.compile(
     r"loss|error|perplexity|distance|\b(err|r?mse|mae|mape|wer|cer|ppl|nll|fid|bpc|bpd|l1|l2)\b"
 )
 _HIGHER_IS_BETTER = re.compile(
-    r"accuracy|precision|recall|reward|\b(acc|f1|auc|auroc|m?iou|dice|m?ap|psnr|ssim|bleu|rouge|r2|ndcg|mrr|mcc)\d*\b"
+    r"accuracy|jaccard|precision|recall|reward"
+    r"|\b(acc|f1|auc|auroc|m? ?iou|dice|m?ap|psnr|ssim|bleu|rouge|r2|ndcg|mrr|mcc|top ?\d)\d*\b"
 )
 _NEGATED = re.compile(r"\b(neg|negative|minus|inv|inverse)\b|^-")
 _VALUES_WITH_A_NAME, _VALUES_WITHOUT = 3, 4
@@ -44,7 +45,7 @@ def watch_plateau_steps(patches: Patches, on_step: Callable[[Any, Any], None]) -
 
 def usual_mode(metric: str | None) -> str | None:
     """The mode that the metric's name suggests."""
-    words = re.sub(r"[_/@]", " ", (metric or "").lower())
+    words = re.sub(r"[_/@]|(?<=[a-z0-9])(?=[A-Z][a-z0-9A-Z])", " ", metric or "").lower()
     if _NEGATED.search(words):
         return None
     return "min" if _LOWER_IS_BETTER.search(words) else "max" if _HIGHER_IS_BETTER.search(words) else None
@@ -72,23 +73,40 @@ class PlateauCheck:
             cadence = Cadence(self._config.interval, self._config.frequency)
         if self._is_lightnings and not is_users(trainer.lightning_module.lr_scheduler_step):
             self._check_mode_by_name(mode)
-        # The first step only sets the best value, and the last changes nothing: two steps are too few for any patience.
-        if plan.is_known(cadence) and 2 < (steps := plan.from_the_start().scheduler_steps(cadence)) <= patience + 1:
-            fact = f"its patience is {patience:,}, and the whole run steps it {counted(steps, 'time')}"
+        every = shape.batches_between_validations(trainer)
+        if plan.is_known(cadence):
+            self._check_patience(plan.from_the_start().scheduler_steps(cadence), cadence, every)
+        is_comparable = cadence.interval == "epoch" and trainer.check_val_every_n_epoch == 1 and not trainer.min_epochs
+        if is_comparable and patience < _PATIENCE_MEANT_AS_OFF:
+            checks_an_epoch = (plan.batches_per_epoch or 0) // every if every else 1
+            self._check_early_stopping((patience + 1) * cadence.frequency * checks_an_epoch)
+
+    def _check_patience(self, steps: int, cadence: Cadence, validates_every: int | None) -> None:
+        """The first step only sets the best value, and the last changes nothing, so no patience suits two steps."""
+        patience = self._state["patience"]
+        if steps > patience + 1:
+            return
+        if steps > 2:
             fix = f"Set patience to {steps // 3 - 1} or so."
-            severity: Severity = "note" if patience >= _PATIENCE_MEANT_AS_OFF else "warning"
-            self._say("patience", f"The plateau scheduler can never lower the LR: {fact}.", fix, severity)
-        needed = (patience + 1) * cadence.frequency
-        once_an_epoch = cadence.interval == "epoch" and trainer.check_val_every_n_epoch == 1 and not trainer.min_epochs
-        once_an_epoch &= patience < _PATIENCE_MEANT_AS_OFF
-        for stopping in shape.monitors_of(trainer, "EarlyStopping", self._metric) if once_an_epoch else ():
-            if stopping.mode == mode and stopping.patience <= needed:
+        elif validates_every and self._is_lightnings:
+            fix = f'Step it at each validation: set "interval": "step" and "frequency": {validates_every}.'
+        elif cadence.frequency > 1 and self._is_lightnings:
+            fix = 'Set "interval": "epoch" and "frequency": 1.'
+        else:
+            return
+        fact = f"its patience is {patience:,}, and the whole run steps it {counted(steps, 'time')}"
+        severity: Severity = "note" if patience >= _PATIENCE_MEANT_AS_OFF else "warning"
+        self._say("patience", f"The plateau scheduler can never lower the LR: {fact}.", fix, severity)
+
+    def _check_early_stopping(self, checks: int) -> None:
+        """``checks`` without improvement are what it takes to lower the LR."""
+        for stopping in shape.monitors_of(self._trainer, "EarlyStopping", self._metric):
+            if stopping.mode == self._state["mode"] and stopping.patience <= checks:
                 message = (
-                    f"EarlyStopping ends the run after {counted(stopping.patience, 'check')} without improvement, and "
-                    f"the plateau scheduler lowers the LR only after {counted(needed, 'epoch')}."
+                    f"EarlyStopping ends the run after {counted(stopping.patience, 'validation')} without improvement, "
+                    f"and the plateau scheduler lowers the LR only after {checks:,}."
                 )
-                fix = f"Set EarlyStopping's patience to {2 * needed} or more."
-                self._say("patience", message, fix)
+                self._say("patience", message, f"Set EarlyStopping's patience to {2 * checks} or more.")
 
     def _check_mode_by_name(self, mode: str) -> None:
         """Before the metric has a value, that takes a second witness: the name might be that of its negative."""

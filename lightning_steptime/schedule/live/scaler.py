@@ -33,9 +33,13 @@ class ScalerCheck:
             return untraced(watched)
 
         patches.wrap(scaler, "step", watching)
-        patches.callback(register_optimizer_step_post_hook(untraced(self._after_optimizer_step)).remove)
+        patches.callback(
+            register_optimizer_step_post_hook(
+                untraced(lambda optimizer, *_: guarded(self._after_step, optimizer))
+            ).remove
+        )
 
-    def _after_optimizer_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+    def _after_step(self, optimizer: Any) -> None:
         # A fused optimizer is always called, and skips by a flag on the device.
         flag = vars(optimizer).get("found_inf")
         self._outcome = flag if isinstance(flag, torch.Tensor) else False

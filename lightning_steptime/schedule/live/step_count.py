@@ -59,7 +59,7 @@ class StepCount:
             return False
         if is_timm(self._scheduler):
             return progress.divides(hook)
-        return bool(progress.names_in(hook) & {*progress.TRAINER_PROGRESS, *progress.LOOP_PROGRESS})
+        return bool(progress.names_in(hook) & {*progress.TRAINER_PROGRESS, *progress.LOOP_PROGRESS, "last_epoch"})
 
     def begin(self, has_counter: bool) -> None:
         """``has_counter`` says whether the scheduler's ``last_epoch`` counts its steps."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import combinations
 from typing import NamedTuple
 
+from lightning_steptime.formatting import counted
 from lightning_steptime.schedule.plan.counts import Cadence, Plan
 
 _OF_THE_WORLD = ("world_size", "num_nodes", "devices")
@@ -27,7 +28,7 @@ _FIXES_IF_LONG = {
     "batch_size": "The schedule counts samples: divide by the batch size.",
     "interval": 'The schedule counts updates but is stepped per epoch: return {"scheduler": ..., "interval": "step"}.',
     "optimizers": "global_step, and so max_steps, counts the updates of all optimizers: divide by their number.",
-    "rounding": "Count each epoch's updates as the loader does: drop_last leaves out the short batch.",
+    "rounding": "Count each epoch's updates as the loader does: with drop_last, it would leave out a short batch.",
 }
 
 
@@ -61,7 +62,7 @@ def interval_fix(plan: Plan, too_long: bool) -> str:
 def explain(length: float, steps: int, plan: Plan, cadence: Cadence) -> Explanation:
     """``length`` is the schedule's, and ``steps`` is how often the whole run steps the scheduler."""
     small, large = sorted((length, steps))
-    too_long, resize = length > steps, f"Size the schedule to {steps:,} steps."
+    too_long, resize = length > steps, f"Size the schedule to {counted(steps, 'step')}."
     options = _products(small, large, plan, cadence, too_long) if small > 0 else []
     if not options:
         by_batches = cadence.interval == "step" and plan.batches_per_epoch is not None
@@ -126,7 +127,9 @@ def _factors(plan: Plan, cadence: Cadence, too_long: bool) -> Iterator[_Factor]:
                 name = "the number of batches between the scheduler's steps"
                 yield factor("accumulation", window, name, "Count the scheduler's steps, not the batches.")
             else:
-                yield factor("accumulation", window, "the gradient accumulation")
+                yield factor(
+                    "accumulation", window, f"the {'average ' * (len(plan.accumulation) > 1)}gradient accumulation"
+                )
         yield factor("batch_size", plan.batch_size or 1, "the batch size")
         if plan.max_steps if too_long else cadence.times == plan.optimizers:
             yield factor("optimizers", plan.optimizers, "the number of optimizers")

@@ -49,6 +49,8 @@ class Plan:
     updates_on_short_window: bool = True
     """Whether the batches left over at an epoch's end make an update. Under DeepSpeed they do not."""
     is_manual: bool = False
+    may_set_up_again: bool = False
+    """The user's hooks name ``setup_optimizers``, as for a second phase of training."""
 
     def is_known(self, cadence: Cadence = Cadence()) -> bool:
         if self.batches_per_epoch is not None:

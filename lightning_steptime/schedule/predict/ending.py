@@ -2,14 +2,14 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal
 
 import numpy as np
 
 from lightning_steptime.schedule.replay.curve import Curve
-from lightning_steptime.schedule.replay.schedulers import declared_length, is_periodic
+from lightning_steptime.schedule.replay.schedulers import declared_length, is_periodic, with_inner
 
 _Value = Callable[[int], float]
 
@@ -19,7 +19,7 @@ class ScheduleEnd:
     """The scheduler step at which a schedule is over, and what the LR does from there on."""
 
     position: int
-    then: Literal["stays", "climbs", "goes negative", "has only warmed up"]
+    then: Literal["stays", "climbs", "goes negative", "has only warmed up", "is still warming up"]
     floor: float
     peak: float
     declared: bool = False
@@ -45,9 +45,13 @@ def find_end(curve: Curve, group: int, run_end: int) -> ScheduleEnd | None:
         return None
     end = declared_length(curve.scheduler)
     if end is None or end <= 0:
-        return _by_shape(value, positions, values, curve.failure != "")
+        has_an_end = any(declared_length(inner) for inner in with_inner([curve.scheduler]))  # as a warm-up wrapper has
+        found = _by_shape(value, positions, values, curve.failure != "", has_an_end)
+        return replace(found, declared=True) if found and has_an_end and found.then != "has only warmed up" else found
     floor = value(max(end, curve.first)) if end <= positions[-1] else min(values[-1], 0.0)
     peak = float(values[np.array(positions) <= max(end, curve.first)].max())
+    if value(curve.first) < floor == peak < value(min(end + 1, positions[-1])):
+        return ScheduleEnd(end, "is still warming up", value(min(run_end, positions[-1])), peak, declared=True)
     climbs = end < positions[-1] and value(min(end + end // 2 + 1, positions[-1])) > floor + 0.02 * (peak - floor)
     return ScheduleEnd(end, "climbs" if climbs else "stays", max(floor, 0.0), peak, declared=True)
 
@@ -63,10 +67,12 @@ def _grid(first: int, run_end: int, last: int) -> list[int]:
     return [int(position) for position in np.unique(np.concatenate(parts).astype(np.int64)) if position <= last]
 
 
-def _by_shape(value: _Value, positions: list[int], values: Any, gives_out: bool) -> ScheduleEnd | None:
+def _by_shape(
+    value: _Value, positions: list[int], values: Any, gives_out: bool, has_an_end: bool
+) -> ScheduleEnd | None:
     falls = np.flatnonzero(np.diff(values) < 0)
     top = int(falls[0]) if len(falls) else len(values) - 1
-    decay = _decay(value, positions, values, top, gives_out) if len(falls) else None
+    decay = _decay(value, positions, values, top, gives_out, has_an_end) if len(falls) else None
     if decay or (np.diff(values[top:]) > 0).any():
         return decay
     reached = zoom(value, positions, int(np.argmax(values)), sign=-1)
@@ -74,7 +80,9 @@ def _by_shape(value: _Value, positions: list[int], values: Any, gives_out: bool)
     return ScheduleEnd(reached, "has only warmed up", value(reached), value(reached)) if is_ramp else None
 
 
-def _decay(value: _Value, positions: list[int], values: Any, top: int, gives_out: bool) -> ScheduleEnd | None:
+def _decay(
+    value: _Value, positions: list[int], values: Any, top: int, gives_out: bool, has_an_end: bool
+) -> ScheduleEnd | None:
     changes, peak = np.diff(values), float(values[top])
     rises = np.flatnonzero(changes[top:] > 0)
     descent = np.maximum(values[top : top + int(rises[0]) + 1 if len(rises) else None], 0)
@@ -91,7 +99,7 @@ def _decay(value: _Value, positions: list[int], values: Any, top: int, gives_out
     if not len(rises):
         return ScheduleEnd(end, "stays", floor, peak)
     restarts = value(end + 1) - floor > 2 * (value(end - 2) - floor) or value(end + 1) == floor
-    rose_as_long_as_it_fell = decay_start - positions[0] > 0.4 * (end - positions[0])
+    rose_as_long_as_it_fell = not has_an_end and decay_start - positions[0] > 0.4 * (end - positions[0])
     half = max(1, (end - decay_start) // 2)  # a cosine climbs as it fell; noise does not
     is_mirrored = value(end - half + 1) <= value(end + half) <= value(max(positions[0], end - half - 1))
     is_mirrored |= abs(value(end + half) - value(end - half)) <= 0.1 * (peak - floor)

@@ -9,6 +9,7 @@ from lightning_steptime.formatting import counted
 from lightning_steptime.schedule.plan import causes
 from lightning_steptime.schedule.predict.ending import ScheduleEnd
 from lightning_steptime.schedule.predict.run import ScheduledRun
+from lightning_steptime.schedule.replay.schedulers import declared_length, first_cycle
 
 WASTED_SHARE = 0.1
 """A warning needs this share of the run past the schedule's end, or at LR 0."""
@@ -19,6 +20,7 @@ _NOTED_SHARE = 0.02
 def wrong_length(run: ScheduledRun) -> Finding | None:
     found = [_never_stepped(run), _crash(run)]
     found += [_ends_early(run, end) or _never_finishes(run, end) for end in run.ends if end]
+    found.append(_cycle_of_updates(run))
     return worst(found)
 
 
@@ -54,11 +56,40 @@ def _crash(run: ScheduledRun) -> Finding | None:
     curve.recomputed(length + 1)  # for the text of the failure just there
     update = run.update_at(length + 1)
     epoch = run.plan.epoch + run.plan.after(update - run.plan.updates_done).epochs - 1
+    if curve.failure.startswith("TypeError") or not length:
+        message = f"Training will crash after update {update:,}: the scheduler raises {curve.failure.rstrip('.')}."
+        fix = "Check its arguments. YAML reads a number such as 1e-6 as text, unless it is written 1.0e-6."
+        return Finding("lr-ends-early", "error", message, fix, {"causes": [], "crashes": True})
     message = (
         f"The schedule has {counted(length, 'step')} and the run makes {run.last_position:,}, so training crashes "
         f"after update {update:,} of {run.updates:,}, in epoch {max(epoch, 0)} ({curve.failure.rstrip('.')})."
     )
-    return _unless_stopped_first(run, _sized_wrong(run, "lr-ends-early", "error", message, length, crashes=True))
+    finding = _sized_wrong(run, "lr-ends-early", "error", message, length, crashes=True)
+    if declared_length(curve.scheduler) is None and curve.failure.startswith("IndexError"):
+        fix = f"The scheduler is also stepped after the last update, so a table needs {run.furthest + 1:,} entries."
+        is_one_short = length + 1 == run.furthest
+        evidence = {**finding.evidence, "causes": []} if is_one_short else finding.evidence
+        finding = replace(finding, fix=fix if is_one_short else f"{finding.fix} {fix}", evidence=evidence)
+    return _unless_stopped_first(run, finding)
+
+
+def _cycle_of_updates(run: ScheduledRun) -> Finding | None:
+    """A period is no length to get wrong, unless the run is over long before the first, for being counted in epochs."""
+    cycle = first_cycle(run.curve.scheduler)
+    if not cycle or run.cadence.interval != "epoch" or cycle < 4 * run.furthest or run.furthest < 2:
+        return None
+    message = (
+        f"The run steps the scheduler {run.furthest:,} times, once an epoch, and its first cycle has {cycle:,} steps."
+    )
+    is_explained = "interval" in causes.explain(cycle, run.furthest, run.plan.from_the_start(), run.cadence).causes
+    evidence = {"causes": ["interval"] * is_explained, "scheduler_steps": run.furthest, "updates": run.updates}
+    return Finding(
+        "lr-never-finishes", "warning" if is_explained else "note", message, if_it_counts_updates(run), evidence
+    )
+
+
+def if_it_counts_updates(run: ScheduledRun) -> str:
+    return "If it counts updates, " + ("step it after each." if run.plan.is_manual else 'set "interval": "step".')
 
 
 def _ends_early(run: ScheduledRun, end: ScheduleEnd) -> Finding | None:
@@ -72,9 +103,12 @@ def _ends_early(run: ScheduledRun, end: ScheduleEnd) -> Finding | None:
         "stays": f"so {part} is at LR {0 if end.floor < 1e-9 * end.peak else end.floor:.3g}",
         "climbs": f"and in the remaining {part.removesuffix(' the run').removesuffix(' of')} the LR climbs again",
         "goes negative": f"so {part} is at a negative LR",
+        "is still warming up": f"before its own warm-up does, and the run ends at LR {end.floor:.3g}",
     }[end.then]
     message = f"The schedule ends at update {update:,} of {run.updates:,}, {consequence}."
     finding = _sized_wrong(run, "lr-ends-early", "warning", message, end.position)
+    if end.then == "is still warming up":  # so the warm-up is in the right unit, and the length is not
+        finding = replace(finding, fix=f"Size the schedule to {counted(run.furthest, 'step')}.")
     # A hand-written curve that settles well above 0, or swings many times, may be meant so.
     may_be_meant = not end.declared and (not is_spent or (end.then == "climbs" and share > 2 / 3))
     is_minor = share < WASTED_SHARE and end.then != "goes negative"
@@ -99,11 +133,18 @@ def _never_finishes(run: ScheduledRun, end: ScheduleEnd) -> Finding | None:
         )
     finding = _sized_wrong(run, "lr-never-finishes", "warning", f"{message}.", end.position)
     if is_warmup and "interval" not in finding.evidence["causes"]:
-        finding = replace(finding, fix=f"Shorten the warm-up to {counted(max(1, run.furthest // 10), 'step')} or so.")
+        finding = replace(finding, fix=shorten_the_warmup(run, end.position))
     may_be_meant = not end.declared and not is_warmup and end.floor > 0.02 * end.peak and share < 0.75
     may_be_meant |= not end.declared and end.then == "climbs" and share < 0.3
     is_minor = share < _UNFINISHED_SHARE or (may_be_meant and not _is_explained(finding))
     return replace(finding, severity="note") if is_minor else finding
+
+
+def shorten_the_warmup(run: ScheduledRun, steps: int) -> str:
+    if run.cadence.interval == "step" or steps <= run.furthest // 2:
+        return f"Shorten the warm-up to {counted(max(1, run.furthest // 10), 'step')} or so."
+    shorter = f" Then shorten the warm-up to {counted(max(1, run.updates // 10), 'step')} or so."
+    return f"The scheduler is stepped once an epoch. {if_it_counts_updates(run)}{shorter * (steps > run.updates / 2)}"
 
 
 def _sized_wrong(run: ScheduledRun, code: str, severity: Severity, message: str, length: int, **more: Any) -> Finding:
@@ -111,6 +152,12 @@ def _sized_wrong(run: ScheduledRun, code: str, severity: Severity, message: str,
     if not run.furthest and run.cadence.interval == "epoch":  # max_steps ends the run within its first epoch
         found, fix = ["interval"], causes.interval_fix(run.plan, too_long=True)
         fix += f" Size the schedule to {run.updates:,} steps." * (length != run.updates)
+    if run.plan.is_manual and run.last_position < run.furthest and run.plan.swa_epoch is None:
+        message = message.replace(f"scheduler {run.furthest:,} times", f"scheduler at most {run.furthest:,} times")
+        fix = (
+            f"Size the schedule to {run.last_position:,} steps, or to {run.furthest:,} if you also step it for the "
+            "batches left over at an epoch's end."
+        )
     counts = {"schedule_steps": length, "scheduler_steps": run.furthest, "updates": run.updates}
     return Finding(code, severity, message + sentence, fix, {"causes": found, **counts, **more})
 
@@ -123,9 +170,10 @@ def _unless_stopped_first(run: ScheduledRun, finding: Finding) -> Finding:
     """Under early stopping or a time limit, max_epochs is often just a large number."""
     is_close = finding.evidence["scheduler_steps"] < 1.1 * finding.evidence["schedule_steps"]
     may_stop = run.plan.may_stop_early and len(finding.evidence["causes"]) != 1
-    if is_close or not (may_stop or run.plan.length_is_a_limit):
+    if is_close or not (may_stop or run.plan.length_is_a_limit or run.plan.may_set_up_again):
         return finding
     condition = "nothing stops the run before" if may_stop else "the stream is as long as limit_train_batches"
+    condition = "your hooks do not set the optimizers up again before" if run.plan.may_set_up_again else condition
     message = f"{finding.message} That holds only if {condition}."
     return replace(finding, severity="note", message=message, evidence={**finding.evidence, "if_reached": True})
 

@@ -1,16 +1,16 @@
 """Rules on how high the LR is: at 0, far too high, far too low, or still rising late in the run."""
 
+import math
 from bisect import bisect_left
 from dataclasses import replace
 
 import numpy as np
 
 from lightning_steptime.findings import Finding
-from lightning_steptime.formatting import counted
 from lightning_steptime.schedule.plan import causes
 from lightning_steptime.schedule.plan.counts import Plan
 from lightning_steptime.schedule.predict.ending import find_end
-from lightning_steptime.schedule.predict.length import WASTED_SHARE
+from lightning_steptime.schedule.predict.length import WASTED_SHARE, shorten_the_warmup
 from lightning_steptime.schedule.predict.run import ScheduledRun
 from lightning_steptime.schedule.replay.curve import Curve
 from lightning_steptime.schedule.replay.schedulers import declared_length, is_periodic, state_of
@@ -19,6 +19,7 @@ MIN_ZERO_UPDATES = 10
 _EXPLODED_LR, _EXPLODED_FACTOR = 10.0, 100
 _LOW_PEAK_FACTOR = 0.01
 _LONG_WARMUP_SHARE = 0.5
+_SURE_EPOCHS = 3
 
 
 def zero_updates(run: ScheduledRun, length: Finding | None) -> Finding | None:
@@ -54,6 +55,9 @@ def stuck_at_zero(message: str, plan: Plan, by_epoch: bool = False, curve: Curve
         found = ["unknown_length"]
         message += " The loader has no length, so estimated_stepping_batches is max_steps, which is -1 unless set."
         fix = "Set Trainer(max_steps=...), or give the data set a __len__."
+    elif curve and declared_length(curve.scheduler) == -1:
+        message += " The schedule was made for -1 steps, which is what max_steps is unless it is set."
+        fix = "Size the schedule by trainer.estimated_stepping_batches."
     return Finding("lr-stuck-at-zero", "warning", message, fix, {"causes": found})
 
 
@@ -61,15 +65,37 @@ def decays_by_the_wrong_unit(run: ScheduledRun) -> Finding | None:
     """A decay that would be sensible over the epochs, and leaves nothing of the LR when it runs over the updates."""
     curve, epochs = run.curve, run.plan.epoch + run.plan.epochs
     has_end = any(end and end.then != "has only warmed up" for end in run.ends)
-    if has_end or run.cadence.interval != "step" or curve.first or run.plan.may_stop_early:
+    if has_end or run.cadence.interval != "step" or curve.first:
         return None
-    first, by_epoch, halfway = (max(curve.at(at) or (np.nan,)) for at in (0, epochs, run.last_position // 2))
-    if not (halfway < 1e-12 * first and 1e-6 * first < by_epoch < first):
+    position = run.last_position // 2
+    if run.plan.may_stop_early:  # then max_epochs is often just a large number
+        position, epochs = min(position, _SURE_EPOCHS * run.last_position // epochs), min(epochs, 2 * _SURE_EPOCHS)
+    first, by_epoch, later = (max(curve.at(at) or (np.nan,)) for at in (0, epochs, position))
+    if not (later < 1e-9 * first and 1e-6 * first < by_epoch < first):
         return None
-    message = f"The LR falls from {first:.3g} to {halfway:.1g} by the middle of the run, which is as good as 0."
-    return Finding(
-        "lr-stuck-at-zero", "warning", message, causes.interval_fix(run.plan, False), {"causes": ["interval"]}
+    message = (
+        f"The LR falls from {first:.3g} to {later:.1g} by update {run.update_at(position):,}, which is as good as 0."
     )
+    fix = causes.interval_fix(run.plan, too_long=False)
+    return Finding("lr-stuck-at-zero", "warning", message, fix, {"causes": ["interval"]})
+
+
+def not_finite(run: ScheduledRun) -> Finding | None:
+    def is_bad(position: int) -> bool:
+        return not all(map(math.isfinite, run.curve.at(position) or ()))
+
+    last = run.position_at(run.updates - 1)
+    sampled = sorted(
+        {*range(run.position, min(last, run.position + 256)), *np.linspace(run.position, last, 64).astype(int).tolist()}
+    )
+    index = next((index for index, position in enumerate(sampled) if is_bad(position)), None)
+    if index is None:
+        return None
+    position = bisect_left(range(sampled[index]), True, lo=sampled[max(0, index - 1)], key=is_bad)
+    lr = next(lr for lr in run.curve.at(position) or () if not math.isfinite(lr))
+    message = f"Update {run.update_at(position):,} will be at LR {lr}, which destroys the weights."
+    fix = f"Make the schedule give a number for its step {position:,}: keep a divisor above 0, and a power's base too."
+    return Finding("lr-explodes", "error", message, fix, {"causes": []})
 
 
 def dead_schedule(curve: Curve, plan: Plan) -> Finding | None:
@@ -134,8 +160,12 @@ def long_warmup(run: ScheduledRun) -> Finding | None:
         or is_periodic(run.curve.scheduler)
     ):
         return None
+    if warmup >= 0.98 * run.updates - 1 and declared_length(
+        run.curve.scheduler
+    ):  # its floor is above this group's base
+        return None
     message = f"The warm-up takes {warmup:,} of the run's {run.updates:,} updates, or {warmup / run.updates:.0%}."
-    fix = f"If that is not meant, shorten it to {counted(max(1, run.furthest // 10), 'step')} or so."
+    fix = shorten_the_warmup(run, run.position_at(warmup))
     return Finding("lr-long-warmup", "note", message, fix, {"causes": [], "warmup_updates": warmup})
 
 

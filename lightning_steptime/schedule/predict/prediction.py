@@ -129,7 +129,9 @@ def _judge(curve: Curve, question: Question, replay: Replay) -> Prediction:
     zeros = level.zero_updates(run, wrong_length)
     if zeros and not any(lr for _, lr in run.points) and not (finding and finding.severity == "error"):
         finding = zeros
-    finding = length.worst([finding, zeros, level.decays_by_the_wrong_unit(run), level.explodes(run)])
+    finding = length.worst(
+        [level.not_finite(run), finding, level.decays_by_the_wrong_unit(run), zeros, level.explodes(run)]
+    )
     if question.is_resumed:
         finding = resume.after_resume(run, finding, None if is_timm(scheduler) else curve.stepped[0])
     is_serious = finding is not None and finding.serious

@@ -97,6 +97,7 @@ class Preflight:
             parts = [f"batch size {plan.batch_size:,}", counted(plan.replicas, "rank")]
             parts += [f"accumulation {self._accumulation}"] * (len(plan.accumulation) > 1 or self._accumulation > 1)
             global_batch = f"{counted(self._global_batch, 'sample')} ({' x '.join(parts)})"
+            global_batch += ", if each batch makes an update" * plan.is_manual
             global_batch += ", at first" * (len({window for _, window in plan.accumulation}) > 1)
         return [
             f"Plan: {counted(plan.world_size, 'rank')}{nodes}, {batches} batches an epoch on each, "

@@ -1,5 +1,6 @@
 """Reads a scheduler's state. Only stored attributes are looked at, so that none of the user's code runs."""
 
+import numbers
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -99,10 +100,16 @@ def is_periodic(scheduler: Any) -> bool:
     return periodic or (is_timm(scheduler) and state.get("cycle_limit", 1) != 1)
 
 
+def first_cycle(scheduler: Any) -> int | None:
+    """Its length in steps: for warm restarts, CyclicLR, and the widely copied CosineAnnealingWarmupRestarts."""
+    lengths = (state_of(scheduler).get(name) for name in ("T_0", "total_size", "first_cycle_steps"))
+    return next((int(length) for length in lengths if isinstance(length, int | float)), None)
+
+
 def declared_length(scheduler: Any) -> int | None:
     """It is -1 for a schedule that was sized by the estimate for a loader without a length."""
     length = next(_lengths(type(scheduler), state_of(scheduler)), None)
-    return int(length) if length is not None and abs(length) < 1e15 else None
+    return int(float(length)) if isinstance(length, numbers.Real) and abs(float(length)) < 1e15 else None
 
 
 def _lengths(kind: type, state: dict[str, Any]) -> Iterator[Any]:
