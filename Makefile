@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements/constraints.txt
 IN_PARALLEL := --numprocesses 2 --dist worksteal
 
-.PHONY: demo test lint test-compat
+.PHONY: demo test lint test-gpu test-compat
 
 demo: .venv/.package
 	$(BIN)/lightning-steptime demo
@@ -16,6 +16,10 @@ lint: .venv/.tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# With whatever torch, Lightning and pytest that Python has: it installs nothing.
+test-gpu:
+	$(PYTHON) benchmarks/gpu.py gpu-results.json
 
 .venv/.package: setup.cfg requirements/constraints.txt
 	$(PYTHON) -m venv .venv

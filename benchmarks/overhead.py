@@ -20,6 +20,9 @@ from torch import nn
 
 from workloads import Discarding, Tiny, make_trainer, random_batches, steptime
 
+from lightning_steptime.measure import clocks  # isort: skip  (workloads has put it on the path)
+from lightning_steptime.measure.device import Device  # isort: skip
+
 WARM_UP = 20
 BATCHES = 20
 UNDER_TRACEML = any(name.startswith("TRACEML_") for name in os.environ)
@@ -65,7 +68,7 @@ class Spinning(Tiny):
 
 def drained_clock():
     torch.cuda.synchronize()
-    return time.perf_counter()
+    return clocks.host_time()() / 1e9
 
 
 class Contestant(threading.Thread):
@@ -112,7 +115,7 @@ class Contestant(threading.Thread):
             model, data = Tiny(self.at, self.wait_for_turn, convolutions()), random_batches(batches, (16, 3, 32, 32))
         elif self.setting == "gpu":
             model, data = Spinning(self.at, self.wait_for_turn), random_batches(batches, pin_memory=True)
-            options |= {"accelerator": "cuda", "devices": 1}
+            options |= {"accelerator": Device.named("cuda").torch_device.type, "devices": 1}
         trainer = make_trainer(**options)
         trainer.fit(model, data)
         assert any("TraceML" in type(each).__name__ for each in trainer.callbacks) == (self.variant == "TraceML")
@@ -135,6 +138,8 @@ def timed_rounds(names, setting, steps, rounds):
         added = batches[name] - batches["bare"]
         error = 2 * added.std(ddof=1) / BATCHES**0.5
         print(f"{name:24}{added.mean():+8.0f} us +- {error:.0f} ({added.mean() / bare:+.2%} +- {error / bare:.2%})")
+    if setting == "gpu" and (added.mean() - error) / bare > 0.005:
+        sys.exit("That is over the target of 0.5%.")
 
 
 def count_instructions(names, steps):
@@ -161,9 +166,7 @@ def under_callgrind(names, steps):
             trainer = make_trainer(**VARIANTS[name](), logger=Discarding(folder))
             for callback in trainer.callbacks:  # its time-driven work must not run 50 times as often as it would
                 if isinstance(callback, steptime.StepTimeCallback):
-                    from lightning_steptime.measure import clocks
-
-                    clocks.choose_clock = lambda *_: slowed(clocks.HostClock())
+                    clocks.choose_clock = lambda *_: slowed(clocks.HostClock(time.perf_counter_ns))
             gc.collect()
             trainer.fit(Tiny((WARM_UP, WARM_UP + steps), switch), random_batches(WARM_UP + steps + 1))
 

@@ -43,6 +43,34 @@ def say(message: str) -> None:
         sys.stderr.write(f"lightning-steptime: {message}\n")
 
 
+class _InThisThread:
+    """Takes the place of a warnings filter's pattern, and matches in the thread that made it."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def match(self, message: str) -> bool:
+        return threading.get_ident() == self._thread
+
+
+@contextmanager
+def warnings_ignored() -> Iterator[None]:
+    """Unlike ``catch_warnings``, it leaves other threads' warnings, and the memory of those already shown, alone."""
+    filters: Any = warnings.filters
+    ignore = ("ignore", _InThisThread(), Warning, None, 0)
+    filters.insert(0, ignore)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            filters.remove(ignore)
+
+
+def is_device_failure(error: BaseException) -> bool:
+    """Such an error is sticky: after a kernel of the user's has failed, any later call raises it, ours too."""
+    return isinstance(error, RuntimeError) and ("CUDA error" in str(error) or "HIP error" in str(error))
+
+
 def in_one_line(finding: Finding) -> str:
     return printable(f"{finding.code}: {finding.message}" + f" Fix: {finding.fix}" * bool(finding.fix))
 
@@ -81,7 +109,9 @@ class Guard:
         cause = printable(f"{type(error).__name__}: {error}")
         is_news = part not in self._told and cause not in self._told.values()  # one fault may break several parts
         self._told.setdefault(part, cause)
-        if is_news:
+        if is_news and is_device_failure(error):
+            warn(f"The device has failed, in work that was queued earlier ({printable(str(error).splitlines()[0])}).")
+        elif is_news:
             warn(f"lightning-steptime {message.format(part, cause)}")
         return cause
 

@@ -21,6 +21,8 @@ TIMING_CODES = (
     "slow-checkpoint",
     "slow-validation",
     "slow-metric",
+    "host-bound",
+    "host-sync",
     "straggler",
     "comm-bound",
     "anomaly-mode",

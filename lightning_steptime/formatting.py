@@ -1,6 +1,7 @@
 """Numbers and users' text, as a person reads them."""
 
 import textwrap
+from typing import Any
 
 
 def duration(seconds: float) -> str:
@@ -28,3 +29,9 @@ def wrap(text: str, indent: str = "") -> str:
 
 def times(count: int) -> str:
     return "once" if count == 1 else f"{count:,} times"
+
+
+def line_entry(line: str, share: float) -> dict[str, Any]:
+    """From "path:line function" to the form that a report has."""
+    location, _, function = line.rpartition(" ")
+    return {"location": location, "function": function, "share": share}

@@ -65,6 +65,7 @@ CONFIGURE_LAUNCHER = Private("DDPStrategy", "_configure_launcher")
 STEP_FETCHER_CLASS = Private("pytorch_lightning.loops.fetchers", "_DataLoaderIterDataFetcher")
 SPAWN_LAUNCHER_CLASS = Private("pytorch_lightning.strategies.launchers", "_MultiProcessingLauncher")
 XLA_LAUNCHER_CLASS = Private("pytorch_lightning.strategies.launchers", "_XLALauncher")
+PEAK_FLOPS = Private("lightning_fabric.utilities.throughput", "get_available_flops")
 
 # What it tells its profiler, besides "[Kind]Class.hook" for each hook
 EPOCH_ACTION = "run_training_epoch"
@@ -76,6 +77,8 @@ NEXT_BATCH = Private("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next_
 SHUT_DOWN_WORKERS = Private("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter._shutdown_workers")
 MAKE_LOADER_ITERATOR = Private("torch.utils.data", "DataLoader._get_iterator")
 QUEUE_AFTER_BACKWARD = Private("torch.autograd", "Variable._execution_engine.queue_callback")
+GRAPH_TASK_ID = Private("torch", "_C._current_graph_task_id")
+CUDA_SPIN = Private("torch.cuda", "_sleep")
 DDP_PRE_FORWARD = Private("DistributedDataParallel", "_pre_forward")
 DEFAULT_STORE = Private("torch.distributed.distributed_c10d", "_get_default_store")
 FAKE_STORE = Private("torch.testing._internal.distributed.fake_pg", "FakeStore")

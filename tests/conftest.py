@@ -12,6 +12,7 @@ from lightning_steptime.cli import main
 from lightning_steptime.faults import Guard
 from lightning_steptime.measure import clocks
 
+from fake_cuda import IS_SIMULATED, FakeCuda
 from harness import CLOCK
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", MLFLOW_DISABLE_TELEMETRY="true")
@@ -23,7 +24,7 @@ for name in ("pytorch_lightning", "lightning", "lightning.pytorch", "lightning_f
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "gpu" in item.keywords and not torch.cuda.is_available():
+        if "gpu" in item.keywords and not (torch.cuda.is_available() or IS_SIMULATED):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
@@ -39,7 +40,19 @@ def isolated(tmp_path, monkeypatch):
 def hand_clock(request, monkeypatch):
     CLOCK.ns = 0
     if not {"gpu", "real_clock"} & set(request.keywords):
-        monkeypatch.setattr(clocks, "choose_clock", lambda device, sync: clocks.HostClock(CLOCK))
+        monkeypatch.setattr(clocks, "host_time", lambda: CLOCK)
+
+
+@pytest.fixture
+def cuda():
+    with FakeCuda().installed() as fake:
+        yield fake
+
+
+@pytest.fixture(autouse=True)
+def simulated_hardware(request):
+    if "gpu" in request.keywords and IS_SIMULATED:
+        request.getfixturevalue("cuda")
 
 
 @pytest.fixture(autouse=True)

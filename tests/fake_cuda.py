@@ -1,51 +1,230 @@
-"""An asynchronous device that keeps CUDA's documented rules, driven by the hand-advanced clock."""
+"""A GPU that keeps the documented rules of CUDA and torch. It replaces ``torch.cuda``, so our real code runs.
 
+Tensors stay on the CPU. Time is the hand-advanced clock's, and the device's log of its work is the oracle.
+"""
+
+import math
+import operator
+import os
+import sys
+import threading
+import traceback
+import warnings
 import weakref
+from collections import defaultdict, deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from itertools import starmap
+from types import SimpleNamespace
+from unittest import mock
 
-from harness import CLOCK
+import numpy as np
+import torch
+
+from lightning_steptime.measure import clocks, device, event_clock, frames
+
+from harness import CLOCK, spend
+
+IS_SIMULATED = bool(os.environ.get("STEPTIME_SIMULATE_GPU"))
+"""The hardware tests and the GPU benchmark then run against this device, to show that they run at all."""
+
+CYCLES_PER_MS = 1_500_000
+QUEUE_DEPTH = 1024
+HOST_NS = {"launch": 5000, "record": 2000, "query": 1000}
+EPOCH_NS = 7_000_000_000  # the device's clock has no common zero with the host's
+CPU_SCALARS = ("torch.optim", "torch.utils.data", "lightning_steptime.measure.drift_causes")
+
+
+class Stream:
+    def __init__(self, cuda, device=None):
+        self.cuda, self.free_at = cuda, 0
+
+    def wait_event(self, event):
+        self.free_at = max(self.free_at, event.at or 0)
+
+    def wait_stream(self, other):
+        self.free_at = max(self.free_at, other.free_at)
+
+    def synchronize(self):
+        list(self.cuda.waiting(self.free_at, warns=True))
+
+
+class Event:
+    def __init__(self, cuda, enable_timing=False):
+        self.cuda, self.enable_timing, self.at = cuda, enable_timing, None
+        cuda.events += 1
+        cuda.alive.add(self)
+
+    def record(self, stream=None):
+        self.cuda.call("record")
+        self.at = max((stream or self.cuda.current_stream()).free_at, CLOCK.ns)
+
+    def query(self):
+        self.cuda.call("query")
+        return self.at is None or self.at <= CLOCK.ns
+
+    def synchronize(self):
+        list(self.cuda.waiting(self.at or 0))
+
+    def elapsed_time(self, end):
+        self.cuda.call("query")
+        if not all(event.enable_timing and event.at is not None and event.at <= CLOCK.ns for event in (self, end)):
+            raise RuntimeError("Both events must be recorded and completed before calculating elapsed time.")
+        ticks = [round((event.at * (1 + self.cuda.drift) + EPOCH_NS) / 500) for event in (self, end)]
+        return float(np.float32((ticks[1] - ticks[0]) / 2000))
+
+
+class DeviceScalar(torch.Tensor):
+    """A number on the device, such as an LR tensor."""
+
+    is_cuda = True
+
+    def to(self, *args, non_blocking=False, **kwargs):
+        cuda, value = FakeCuda.current, torch.Tensor.tolist(self)
+        if not non_blocking:
+            cuda.current_stream().synchronize()
+            return torch.tensor(value)
+        cuda.launch(0.001, "copy")
+        done_at = cuda.current_stream().free_at
+        return type("Copy", (), {"__float__": lambda _: value if done_at <= CLOCK.ns else -12345.0})()
 
 
 class FakeCuda:
-    def __init__(self):
-        self.busy_until = 0
-        self.capturing = False
-        self.events = self.synchronizations = 0
-        self.alive = weakref.WeakSet()
+    current = None
 
-    def launch(self, ms):
-        self.busy_until = max(self.busy_until, CLOCK.ns) + round(ms * 1e6)
+    def __init__(self, drift=0.0):
+        self.drift, self.default_stream = drift, Stream(self)
+        self.streams, self.log, self.queue = [self.default_stream], [], deque()
+        self.capturing, self.debug_mode, self.fails_at = False, 0, math.inf
+        self.events, self.alive, self.waiters = 0, weakref.WeakSet(), []
+        self._local = threading.local()
 
-    def synchronize(self, device=None):
-        assert not self.capturing
-        self.synchronizations += 1
-        CLOCK.ns = max(CLOCK.ns, self.busy_until)
+    def current_stream(self, device=None):
+        return getattr(self._local, "stream", self.default_stream)
 
-    def is_current_stream_capturing(self):
-        return self.capturing
+    def call(self, kind):
+        assert not self.capturing, f"{kind} during a capture"
+        CLOCK.ns += HOST_NS[kind]
+        if self.fails_at <= CLOCK.ns:  # for good, and in whichever call comes next
+            raise RuntimeError("CUDA error: device-side assert triggered\nCUDA kernel errors might be reported late.")
 
-    def current_stream(self, device):
-        return self
+    def launch(self, ms, label="kernel"):
+        self.call("launch")
+        while self.queue and self.queue[0] <= CLOCK.ns:
+            self.queue.popleft()
+        if len(self.queue) >= QUEUE_DEPTH:
+            CLOCK.ns = self.queue.popleft()
+        stream, start = self.current_stream(), self.arrival()
+        stream.free_at = start + ms * 1e6 if ms == math.inf else start + round(ms * 1e6)
+        self.queue.append(stream.free_at)
+        self.log.append(SimpleNamespace(label=label, stream=stream, start=start, end=stream.free_at))
 
-    def Event(self, enable_timing=False):
-        self.events += 1
-        event = _Event(self, enable_timing)
-        self.alive.add(event)
-        return event
+    def arrival(self):
+        return max(self.current_stream().free_at, CLOCK.ns)
+
+    def collective(self, last_arrival):
+        """It returns at once, and finishes when the last rank has arrived, which may be never."""
+        self.launch(max(0, last_arrival - self.arrival()) / 1e6, "comm")
+
+    def fail_soon(self):
+        """A kernel fails, once the device gets to it."""
+        self.fails_at = min(self.fails_at, self.arrival())
+
+    def waiting(self, moment, warns=False):
+        """For ``list``: the wait and the warning in one built-in call, which is how a tracer sees a native one."""
+        assert moment < math.inf, "this would never return"
+        callers = (frame.f_globals["__name__"] for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        self.waiters.append(next(name for name in callers if name != __name__))
+        self.call("query")
+        steps = [(setattr, CLOCK, "ns", max(CLOCK.ns, moment))]
+        steps += [(warnings.warn, device.SYNC_WARNING, UserWarning, 1)] * (warns and self.debug_mode > 0)
+        return map(operator.methodcaller("__call__"), list(starmap(partial, steps)))
+
+    def seconds_by_label(self, stream=None):
+        seconds = defaultdict(float)
+        for work in self.log:
+            seconds[work.label] += (work.end - work.start) / 1e9 * (work.stream is (stream or self.default_stream))
+        return {label: total for label, total in seconds.items() if total}
+
+    @contextmanager
+    def stream(self, stream):
+        before, self._local.stream = self.current_stream(), stream
+        try:
+            yield
+        finally:
+            self._local.stream = before
+
+    def _new_stream(self, device=None):
+        self.streams.append(Stream(self))
+        return self.streams[-1]
+
+    def _set_debug_mode(self, mode):
+        warnings.warn(f"{device.SYNC_MODE_WARNING} feature", stacklevel=2)
+        self.debug_mode = {"default": 0, "warn": 1}.get(mode, mode)
+
+    @contextmanager
+    def _profile(self, activities):
+        first = len(self.log)
+        spans = lambda: (SimpleNamespace(start=work.start / 1e3, end=work.end / 1e3) for work in self.log[first:])  # noqa: E731
+        yield SimpleNamespace(events=lambda: [SimpleNamespace(name="spin_kernel(long)", time_range=s) for s in spans()])
+
+    @contextmanager
+    def installed(self):
+        def synchronize(device=None):
+            list(self.waiting(max(stream.free_at for stream in self.streams)))
+
+        def item(tensor):
+            if not sys._getframe(1).f_globals["__name__"].startswith(CPU_SCALARS):
+                list(self.waiting(self.current_stream().free_at, warns=True))
+            return real_item(tensor)
+
+        def on_autograds_thread(*args, **kwargs):
+            if (
+                threading.current_thread().name.startswith("autograd") or torch._C._len_torch_dispatch_stack()
+            ):  # or traced
+                return run_backward(*args, **kwargs)
+            stream = self.current_stream()
+            return pool.submit(lambda: self.stream(stream)(run_backward)(*args, **kwargs)).result()
+
+        real_item, run_backward = torch.Tensor.item, torch.autograd._engine_run_backward
+        is_installed = frames._is_installed
+        functions = {
+            "Event": partial(Event, self),
+            "Stream": self._new_stream,
+            "stream": self.stream,
+            "set_stream": partial(setattr, self._local, "stream"),
+            "current_stream": self.current_stream,
+            "synchronize": synchronize,
+            "is_current_stream_capturing": lambda: self.capturing,
+            "set_sync_debug_mode": self._set_debug_mode,
+            "get_sync_debug_mode": lambda: self.debug_mode,
+            "_sleep": lambda cycles: self.launch(cycles / CYCLES_PER_MS),
+            "device": lambda device: nullcontext(),
+            "memory_allocated": lambda device: 2e9,
+            "get_device_name": lambda device=None: "Simulated A100",
+        }
+        with ExitStack() as stack, ThreadPoolExecutor(1, "autograd") as pool:
+            for owner, name, value in [
+                *((torch.cuda, name, function) for name, function in functions.items()),
+                (torch.Tensor, "item", item),
+                (torch.autograd, "_engine_run_backward", on_autograds_thread),
+                (torch.profiler, "profile", self._profile),
+                (device, "is_cuda", lambda device: True),
+                (device.Device, "named", classmethod(lambda kind, name: kind(torch.device("cpu")))),
+                (clocks, "host_time", lambda: CLOCK),
+                (event_clock, "time", SimpleNamespace(sleep=lambda seconds: spend(seconds * 1e3))),
+                (FakeCuda, "current", self),
+                (frames, "_is_installed", lambda path: path == __file__ or is_installed(path)),
+            ]:
+                stack.enter_context(mock.patch.object(owner, name, value))
+            yield self
 
 
-class _Event:
-    def __init__(self, cuda, enable_timing):
-        self.cuda, self.enable_timing, self.at = cuda, enable_timing, None
+@contextmanager
+def host_spends_hand_time():
+    """For the self-test, whose host work would wait for ever for a clock that stands still."""
+    from lightning_steptime.cli.selftest import workload
 
-    def record(self, stream):
-        assert not self.cuda.capturing
-        self.at = max(stream.busy_until, CLOCK.ns)
-
-    def query(self):
-        assert not self.cuda.capturing
-        return self.at is None or self.at <= CLOCK.ns
-
-    def elapsed_time(self, end):
-        if not all(event.enable_timing and event.at is not None and event.query() for event in (self, end)):
-            raise RuntimeError("Both events must be recorded and completed before calculating elapsed time.")
-        return (end.at - self.at) / 1e6
+    with mock.patch.object(workload, "hold_host", spend):
+        yield

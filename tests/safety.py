@@ -1,7 +1,9 @@
 """What the tests of our harmlessness share."""
 
 import gc
+import sys
 import threading
+import warnings
 from inspect import isfunction
 
 import torch
@@ -34,12 +36,21 @@ def wraps_of(trainer):
     owners = [trainer, trainer.profiler, trainer.strategy, trainer.strategy.model, *loops, *trainer.loggers]
     owners += [getattr(trainer.precision_plugin, "scaler", None), *trainer.callbacks]
     loaders = DataLoader, dataloader._BaseDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
-    shared = torch.autograd, torch.distributed, torch.nn.utils, *loaders, schedulers.ReduceLROnPlateau, Metric
+    shared = (
+        torch.autograd,
+        torch.distributed,
+        torch.nn.utils,
+        torch.distributed.Work,
+        *loaders,
+        schedulers.ReduceLROnPlateau,
+        Metric,
+    )
     compiler = torch._dynamo.callback.callback_handler
     return [
         [name for owner in filter(None, owners) for name, value in vars(owner).items() if isinstance(value, _Wrap)],
         [(owner.__name__, name) for owner in shared for name, value in vars(owner).items() if is_ours(value)],
         [*gc.callbacks, *optimizer_module._global_optimizer_pre_hooks, *optimizer_module._global_optimizer_post_hooks],
         [*compiler.start_callbacks, *compiler.end_callbacks],
+        [sys.getprofile(), *(each for each in warnings.filters if "lightning_steptime" in type(each[1]).__module__)],
         [thread for thread in threading.enumerate() if thread.name == "lightning-steptime"],
     ]

@@ -62,6 +62,21 @@ def test_the_rank_that_waits_is_never_blamed():
     assert "rank 1 is missing" in without_shared_storage.notes[0]
 
 
+def test_every_kind_of_waiting_is_comm():
+    exchanges = ("gather", "scatter", "send", "all_to_all", "monitored", "work")
+    _, err = succeed(SCRIPT, "ddp", 1, *exchanges, "reentrant", "gpu")
+    for name in exchanges:
+        assert_straggler(name, "forward")
+    assert_straggler("reentrant", "backward")
+    result, late = seen("gpu"), seen("gpu", 1)
+    for rank, log in zip(result["report"]["ranks"], (result["device_log"], late["device_log"]), strict=True):
+        assert {name: rank["seconds"][name] for name in log} == pytest.approx(log, rel=0.01, abs=0.01)
+    [straggler] = [finding for finding in result["report"]["findings"] if finding["severity"] != "note"]
+    saved = late["device_log"]["backward"] - result["device_log"]["backward"]
+    assert (straggler["evidence"]["rank"], straggler["seconds_lost"]) == (1, pytest.approx(saved, rel=0.1))
+    assert "switched off" not in err
+
+
 def test_nothing_hangs_and_all_ranks_stop_together():
     names = ["too-long", "plateau", "raise", "raise-on-one", "plateau-raise", "early-stop", "uneven", "fault"]
     _, err = succeed(SCRIPT, "ddp", 1, *names)
@@ -121,7 +136,19 @@ def test_torchrun_and_a_sharded_strategy():
 
 def test_two_nodes_and_an_exception_on_one():
     port = str(free_port())
-    nodes = [start(SCRIPT, "ddp", 2, "too-long", "exception", NODE_RANK=str(rank), MASTER_PORT=port) for rank in (0, 1)]
+    nodes = [
+        start(
+            SCRIPT,
+            "ddp",
+            2,
+            "too-long",
+            "exception",
+            NODE_RANK=str(rank),
+            MASTER_PORT=port,
+            TORCHELASTIC_RESTART_COUNT=str(rank),
+        )
+        for rank in (0, 1)
+    ]
     for node in nodes:
         finish(node)
     causes = serious(seen("too-long")["lr_findings"])["lr-never-finishes"]["causes"]

@@ -6,7 +6,7 @@ import inspect
 import random
 import signal
 import warnings
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import pytest
@@ -14,7 +14,7 @@ import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torchmetrics import SumMetric
 
-from lightning_steptime import LRScheduleCheck, StepTimeCallback, load_report
+from lightning_steptime import LRScheduleCheck, StepTimeCallback, load_report, section
 from lightning_steptime.measure import clocks, rows, timeline
 from lightning_steptime.record import digest, storage, writer
 from lightning_steptime.schedule.live import comparison, expect, log, optimizer, plateau, scaler, step_count
@@ -23,6 +23,7 @@ from lightning_steptime.timing import alerts, outputs, points, recorder, run
 from lightning_steptime.timing.probes import PROBES
 from lightning_steptime.trainer import fetches, loggers
 
+from fake_cuda import FakeCuda
 from harness import (
     CLOCK,
     Manual,
@@ -77,6 +78,17 @@ class Busy(Validated, Manual):
         Manual.training_step(self, batch, batch_idx)
 
 
+class OnGpu(Model):
+    flops_per_batch = 1
+
+    def loss(self, batch):
+        gc.collect(0)
+        torch.cuda._sleep(10**6)
+        with torch.cuda.stream(torch.cuda.Stream()), section("side"):
+            batch.sum().item()
+        return super().loss(batch)
+
+
 class Meddling(Validated):
     def on_train_batch_start(self, batch, batch_idx):
         if self.batches == 9:
@@ -114,6 +126,7 @@ SCENARIOS = [
     lambda: (Busy(scheduler=cosine), both(), {}),
     lambda: (Meddling(cosine), [LRScheduleCheck()], scaled()),
     lambda: (Meddling(cosine), [LRScheduleCheck(expect=lambda update: 0.1)], {}),
+    lambda: (OnGpu(), both(), {"limit_train_batches": 12}),
     lambda: (on_plateau(), [LRScheduleCheck()], {"max_epochs": 4, "limit_train_batches": 3}),
     lambda: (Validated(cosine), [LRScheduleCheck()], {"ckpt_path": checkpoint()}),
     lambda: (on_two_schedulers(), [LRScheduleCheck()], {}),
@@ -136,7 +149,8 @@ def test_a_fault_of_ours_never_stops_training(cls, name, monkeypatch, our_warnin
         resumed = options.pop("ckpt_path", None)
         trainer = make_trainer(*callbacks, logger=Recording(), **options)
         before = wraps_of(trainer)
-        trainer.fit(model, loader(60), loader(2) if isinstance(model, Validated) else None, ckpt_path=resumed)
+        with FakeCuda().installed() if isinstance(model, OnGpu) else nullcontext():
+            trainer.fit(model, loader(60), loader(2) if isinstance(model, Validated) else None, ckpt_path=resumed)
         assert model.batches == (options["max_epochs"] - bool(resumed)) * options["limit_train_batches"]
         assert wraps_of(trainer) == before
         if calls:

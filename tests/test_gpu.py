@@ -1,35 +1,40 @@
-"""On hardware: ``python -m pytest -m gpu tests/test_gpu.py``."""
+"""On hardware: ``make test-gpu``. The suite runs them against the simulated device, only to show that they run."""
 
+import os
 import warnings
 
 import pytest
 import torch
+from torch.optim import lr_scheduler as schedulers
 
 from lightning_steptime import LRScheduleCheck, StepTimeCallback
 
-from harness import Model, Recording, loader, make_trainer, pl, timed
+from fake_cuda import IS_SIMULATED
+from harness import Model, Recording, codes, loader, make_trainer, pl, timed
+from launch import free_port
 
 pytestmark = pytest.mark.gpu
 COSTS = {"forward": 20, "backward": 40, "optimizer": 10}
-ON_GPU = {"accelerator": "cuda", "devices": 1}
+DEVICE = "cpu" if IS_SIMULATED else "cuda"
+ON_GPU = {"accelerator": DEVICE, "devices": 1}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def cycles_per_ms():
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     for _ in range(3):  # until the clock has ramped up
         start.record()
-        torch.cuda._sleep(500_000_000)
+        torch.cuda._sleep(300_000_000)
         end.record()
         end.synchronize()
-    return 500_000_000 / start.elapsed_time(end)
+    return 300_000_000 / start.elapsed_time(end)
 
 
 class Spinning(Model):
     transfer_batch_to_device = pl.LightningModule.transfer_batch_to_device
 
     def __init__(self, cycles_per_ms, **options):
-        super().__init__(**COSTS, **options)
+        super().__init__(**options)
         self.cycles_per_ms = cycles_per_ms
 
     def pay(self, name):
@@ -37,15 +42,22 @@ class Spinning(Model):
             torch.cuda._sleep(int(COSTS[name] * self.cycles_per_ms))
 
 
-def pinned():
-    return loader(30, pin_memory=True)
+def pinned(batches=40):
+    return loader(batches, pin_memory=not IS_SIMULATED)
+
+
+def assert_true_buckets(report, names=tuple(COSTS)):
+    assert {name: report.median_ms[name] for name in names} == pytest.approx(
+        {n: COSTS[n] for n in names}, rel=0.02, abs=0.3
+    )
+    assert report.wall_seconds == pytest.approx(sum(report.host_seconds.values()), rel=0.005)
+    assert (report.clock, codes(report.findings), report.notes) == ("events", [], [])
 
 
 def test_known_kernels_land_in_their_buckets_where_the_host_clock_is_wrong(cycles_per_ms):
     report = timed(Spinning(cycles_per_ms), pinned(), **ON_GPU)
-    assert {name: report.median_ms[name] for name in COSTS} == pytest.approx(COSTS, rel=0.02)
+    assert_true_buckets(report)
     assert any(report.host_seconds[name] < report.seconds[name] / 2 for name in COSTS)
-    assert report.wall_seconds == pytest.approx(sum(report.host_seconds.values()), rel=0.005)
 
 
 def test_the_two_sync_modes_agree(cycles_per_ms):
@@ -67,20 +79,90 @@ def test_sync_debug_mode_sees_nothing_of_ours(cycles_per_ms):
     def synchronizations(*callbacks):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            make_trainer(*callbacks, logger=Recording(), log_every_n_steps=1, **ON_GPU).fit(
-                Strict(cycles_per_ms), pinned()
-            )
+            trainer = make_trainer(*callbacks, logger=Recording(), log_every_n_steps=1, **ON_GPU)
+            trainer.fit(Strict(cycles_per_ms), pinned())
         return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
     assert synchronizations(StepTimeCallback(), LRScheduleCheck()) == synchronizations()
 
 
-def test_an_lr_on_the_device_is_logged(cycles_per_ms):
-    class Fused(Spinning):
-        def make_optimizer(self):
-            return torch.optim.Adam(self.parameters(), torch.tensor(0.5, device="cuda"), fused=True)
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+def test_mixed_precision(precision, cycles_per_ms):
+    report = timed(Spinning(cycles_per_ms), pinned(), callbacks=[LRScheduleCheck()], precision=precision, **ON_GPU)
+    assert_true_buckets(report, ("forward", "backward"))  # the scaler's sync adds idle time to the update
+    assert report.median_ms["optimizer"] == pytest.approx(COSTS["optimizer"], rel=0.15)
 
-    logger = Recording()
-    model = Fused(cycles_per_ms, scheduler=lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5))
-    timed(model, loader(3), logger=logger, log_every_n_steps=1, **ON_GPU)
-    assert logger.values("lr/Adam") == [0.5, 0.25, 0.125]
+
+class Fused(Spinning):
+    def make_optimizer(self):
+        return torch.optim.Adam(self.parameters(), torch.tensor(0.5, device=DEVICE), fused=True)
+
+
+def test_a_fused_optimizer_with_an_lr_tensor(cycles_per_ms):
+    logger, model = (
+        Recording(),
+        Fused(cycles_per_ms, scheduler=lambda optimizer: schedulers.ExponentialLR(optimizer, 0.5)),
+    )
+    report = timed(model, pinned(3), callbacks=[LRScheduleCheck()], logger=logger, log_every_n_steps=1, **ON_GPU)
+    assert logger.values("lr/Adam") == logger.values("lr_expected/Adam") == [0.5, 0.25, 0.125]
+    assert report.findings == []
+
+
+@pytest.mark.parametrize("kind", [Spinning, Fused])
+def test_the_forked_replay_under_live_cuda(kind, cycles_per_ms):
+    def run(*callbacks):
+        model = kind(cycles_per_ms, scheduler=lambda o: schedulers.LambdaLR(o, lambda step: max(0, 1 - step / 10)))
+        make_trainer(*callbacks, **ON_GPU).fit(model, pinned(20))
+        return [parameter.tolist() for parameter in model.parameters()]
+
+    check = LRScheduleCheck()
+    assert run(check) == run()
+    assert [finding.code for finding in check.findings] == ["lr-ends-early"]
+
+
+def test_a_schedule_that_uses_the_gpu_leaves_it_working(cycles_per_ms):
+    one = torch.ones((), device=DEVICE)
+    model = Spinning(cycles_per_ms, scheduler=lambda o: schedulers.LambdaLR(o, lambda step: float(one / (1 + step))))
+    report = timed(model, pinned(10), callbacks=[LRScheduleCheck()], **ON_GPU)
+    assert (report.steps, codes(report.findings), float(one)) == (10, [], 1)
+
+
+def test_torch_compile_with_cuda_graphs():
+    class Compiled(Model):
+        transfer_batch_to_device = pl.LightningModule.transfer_batch_to_device
+
+        def training_step(self, batch, batch_idx):
+            return self.compiled(batch)
+
+    def run(*callbacks):
+        torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
+        model, options = Compiled(), {"backend": "aot_eager"} if IS_SIMULATED else {"mode": "reduce-overhead"}
+        model.compiled = torch.compile(lambda batch: model.layer(batch).sin().mean(), **options)
+        make_trainer(*callbacks, **ON_GPU).fit(model, pinned())
+        counters = torch._dynamo.utils.counters
+        compiled = (
+            counters["stats"]["unique_graphs"],
+            dict(counters["graph_break"]),
+            counters["inductor"]["cudagraph_skips"],
+        )
+        return [parameter.tolist() for parameter in model.parameters()], compiled
+
+    timer = StepTimeCallback()
+    assert run(timer) == run()
+    assert (timer.report().steps, "recompiles" in codes(timer.report().findings)) == (40, False)
+
+
+def test_nccl_with_one_rank(cycles_per_ms, monkeypatch):
+    class Reducing(Spinning):
+        def loss(self, batch):
+            torch.distributed.all_reduce(torch.ones(1, device=DEVICE), async_op=True).wait()
+            return super().loss(batch)
+
+    monkeypatch.setattr(os, "environ", {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())})
+    try:
+        report = timed(Reducing(cycles_per_ms), pinned(), callbacks=[LRScheduleCheck()], strategy="ddp", **ON_GPU)
+        assert torch.distributed.get_backend() == ("gloo" if IS_SIMULATED else "nccl")
+    finally:
+        torch.distributed.destroy_process_group()
+    assert [report.median_ms[name] for name in COSTS] == pytest.approx(list(COSTS.values()), rel=0.05)

@@ -22,6 +22,7 @@ from torch.optim import lr_scheduler as schedulers
 from torch.utils.tensorboard import SummaryWriter
 
 from lightning_steptime import LRScheduleCheck
+from lightning_steptime.faults import warnings_ignored
 from lightning_steptime.schedule.live import fit
 from lightning_steptime.schedule.predict import tables
 from lightning_steptime.schedule.replay import child
@@ -310,7 +311,7 @@ def test_a_full_standard_error_does_not_stop_the_run(monkeypatch):
 
 
 def test_another_thread_warns_as_ever(recwarn):
-    with child.warnings_ignored(), ThreadPoolExecutor(1) as pool:
+    with warnings_ignored(), ThreadPoolExecutor(1) as pool:
         warnings.warn("ours", stacklevel=1)
         pool.submit(warnings.warn, "theirs").result()
     assert [str(warning.message) for warning in recwarn] == ["theirs"]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler as schedulers
 
-from lightning_steptime.schedule.replay.child import warnings_ignored
+from lightning_steptime.faults import warnings_ignored
 from lightning_steptime.schedule.replay.curve import Curve
 from lightning_steptime.schedule.replay.pure import copy_of, is_pure
 

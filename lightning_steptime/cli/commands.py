@@ -29,6 +29,15 @@ def demo(arguments: Namespace) -> int:
     return 0
 
 
+def selftest(arguments: Namespace) -> int:
+    with redirect_stderr(io.StringIO()):
+        from lightning_steptime.cli.selftest import run
+
+    result = run(arguments.device)
+    print(json.dumps(result.to_dict()) if arguments.json else result)
+    return int(not result.passed)
+
+
 def report(arguments: Namespace) -> int:
     if arguments.steps is not None and not arguments.trace:
         raise InputError("--steps chooses what --trace shows, and needs it.")

@@ -76,6 +76,9 @@ def _parser() -> argparse.ArgumentParser:
         "--fail-over", type=_number(float, 0), metavar="PERCENT", help="exit 1 if AFTER is slower by more, beyond noise"
     )
 
+    add = command("selftest", "Plant known costs in a small run, and hold our numbers against independent ones.")
+    add("--device", metavar="DEVICE", help="cuda, cuda:N or cpu (default: cuda)")
+
     add = command("check-lr", "Execute a script up to its first step, in a simulated world, and check its LR schedule.")
     add("script", metavar="SCRIPT", help="the training script; its own arguments go after --")
     add("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as for python -m")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lightning_steptime.diagnosis import drift, evaluation, loaders, metrics, overheads, pauses, ranks, settings
+from lightning_steptime.diagnosis import device, drift, evaluation, loaders, metrics, overheads, pauses, ranks, settings
 from lightning_steptime.diagnosis.run import Run
 from lightning_steptime.findings import Finding
 from lightning_steptime.record.digest import Digest
@@ -14,9 +14,12 @@ _MIN_STEPS = 3
 _COST_RULES = (
     pauses.collector,
     pauses.recompiles,
+    pauses.graph_recordings,
     metrics.slow_metrics,
     loaders.in_step,
     drift.drift,
+    device.host_sync,
+    device.pageable_batches,
     ranks.straggler,
     pauses.stall,
     evaluation.loaders,
@@ -28,6 +31,8 @@ _COST_RULES = (
     evaluation.validation_hooks,
     evaluation.validation,
     ranks.comm_bound,
+    device.frameworks_sync,
+    device.host_bound,
 )
 _SETTING_RULES = (settings.anomaly_mode, settings.frozen_global_step, settings.clock_jump)
 

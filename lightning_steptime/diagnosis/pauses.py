@@ -44,6 +44,21 @@ def recompiles(run: Run) -> Iterator[Finding]:
         )
 
 
+def graph_recordings(run: Run) -> Iterator[Finding]:
+    seconds, count = run.after_warm_up("graph_recording"), run.digest.rows_with["graph_recording"]
+    if count >= _MIN_RECOMPILES and run.is_costly(seconds):
+        yield Finding(
+            "recompiles",
+            "warning",
+            f"torch.compile recorded a new CUDA graph in {count:,} steps after the first, for "
+            f"{duration(seconds / count)} on average: {run.share(seconds)}.",
+            "Each new input shape needs its own graph, even with dynamic=True. Pad to a few fixed sizes, or compile "
+            'without CUDA graphs: the default mode, or "max-autotune-no-cudagraphs".',
+            {"count": count, "cuda_graphs": True},
+            seconds,
+        )
+
+
 def stall(run: Run) -> Iterator[Finding]:
     (_, usual), (numbers, slowest) = run.sample, run.comparable(run.digest.slowest)
     lengths = np.sum(list(usual.values()), axis=0)

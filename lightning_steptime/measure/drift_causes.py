@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lightning_steptime import internals
+from lightning_steptime.measure.device import Device
 from lightning_steptime.measure.patches import Function, Patches, untraced
 from lightning_steptime.measure.probe import Probe
 from lightning_steptime.measure.rows import OUR_WORK
@@ -72,7 +73,7 @@ class DriftCauses(Probe):
             self._graph_watch.wrap(torch.autograd, "backward", sizing)
 
 
-def memory(device: torch.device) -> dict[str, float]:
+def memory(device: Device) -> dict[str, float]:
     """Megabytes in use, where that can be read cheaply."""
     used = {}
     with suppress(OSError):
@@ -81,8 +82,8 @@ def memory(device: torch.device) -> dict[str, float]:
             used["host_memory_mb"] = int(os.read(descriptor, 256).split()[1]) * mmap.PAGESIZE / 1e6
         finally:
             os.close(descriptor)
-    if device.type == "cuda":
-        used["device_memory_mb"] = torch.cuda.memory_allocated(device) / 1e6
+    if (megabytes := device.memory_mb()) is not None:
+        used["device_memory_mb"] = megabytes
     return used
 
 

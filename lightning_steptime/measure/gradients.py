@@ -15,7 +15,7 @@ from lightning_steptime import internals
 from lightning_steptime.measure.patches import Function, Patches, passed_through, untraced
 from lightning_steptime.measure.probe import Probe
 from lightning_steptime.measure.rows import ENTER, LEAVE, Span
-from lightning_steptime.measure.timeline import Timeline
+from lightning_steptime.measure.timeline import IN_BACKWARD, Timeline
 
 _BACKWARD, _OPTIMIZER, _CLOSURE = Span("backward"), Span("optimizer"), Span("forward")
 
@@ -44,19 +44,19 @@ def time_backward(timeline: Timeline, patches: Patches, after_own_work: Span | N
 
     def timing(original: Function) -> Function:
         timed = timeline.spanned(_BACKWARD, original)
-        running = False  # reentrant activation checkpointing calls backward within backward
 
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-            nonlocal running
-            if running or get_ident() != timeline.thread:
+            # Reentrant activation checkpointing calls backward within backward, and DDP may wait at the end of that.
+            if get_ident() != timeline.thread and not timeline.is_in_our_backward():
                 return original(tensors, *args, **kwargs)
-            hookable = after_own_work and isinstance(tensors, torch.Tensor) and tensors.requires_grad
-            hook = tensors.register_hook(backward_began) if hookable else None
-            running = True
+            roots = tensors if isinstance(tensors, list | tuple) else [tensors]
+            root = next((root for root in roots if isinstance(root, torch.Tensor) and root.requires_grad), None)
+            hook = root.register_hook(backward_began) if after_own_work and root is not None else None
+            IN_BACKWARD.append(timeline)
             try:
                 return timed(tensors, *args, **kwargs)
             finally:
-                running = False
+                IN_BACKWARD.remove(timeline)
                 if hook:
                     hook.remove()
 

@@ -71,6 +71,8 @@ class Patches(ExitStack):
 
     def wrap(self, owner: object, name: str, make_wrapper: Callable[[Function], Function]) -> None:
         original = getattr(owner, name)
+        if isinstance(owner, type):  # as the class holds it: a native method looked up on its class no longer binds
+            original = vars(owner).get(name, original)
         wrap = _Wrap(make_wrapper(original))
         functools.update_wrapper(wrap, original, updated=())
         wrap.owner, wrap.attribute, wrap.owned = owner, name, name in vars(owner)

@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import repeat
+from threading import get_ident
 from typing import Any
 
 from lightning_steptime import internals
+from lightning_steptime.measure.patches import Function, untraced
 from lightning_steptime.measure.probe import Probe
+from lightning_steptime.measure.rows import SAMPLE
 from lightning_steptime.measure.timeline import Timeline
 
 
@@ -20,23 +23,45 @@ class CollectorPauses(Probe):
     def on_setup(self) -> None:
         # The callback is made of built-ins alone. A Ctrl-C during a collection is raised in the first Python code that
         # runs after it, and the collector drops what its callbacks raise. `getattr(phases, phase, info)` runs none.
-        starts, stops = (property(partial(next, _edges(self.timeline, "gc", begins))) for begins in (True, False))
-        on_collection = partial(getattr, type("Phases", (), {"start": starts, "stop": stops})())
+        starts, stops = (partial(next, _edges(self.timeline, "gc", begins)) for begins in (True, False))
+        if self.timeline.clock.name == "events":
+            starts = partial(untraced(self._before_collection), starts)
+        on_collection = partial(getattr, type("Phases", (), {"start": property(starts), "stop": property(stops)})())
         gc.callbacks.append(on_collection)
         self.patches.callback(_remove, gc.callbacks.remove, on_collection)
 
+    def _before_collection(self, note_start: Function, phases: object) -> None:
+        counts, thresholds = gc.get_count(), gc.get_threshold()
+        if counts[0] <= thresholds[0] or counts[1] > thresholds[1]:  # asked for, or more than the youngest objects
+            self.guarded(_mark_queue, self.timeline)
+        note_start(phases)
+
+
+def _mark_queue(timeline: Timeline) -> None:
+    """An event just before a pause shows how much queued work the device has to go on with."""
+    is_ours = get_ident() == timeline.thread or timeline.is_in_our_backward()
+    if timeline.clock.name == "events" and is_ours and not timeline.clock.is_busy:
+        timeline.mark((SAMPLE, None))
+
 
 class CompilerPauses(Probe):
-    """Notes each compilation by ``torch.compile``."""
+    """Notes each compilation by ``torch.compile``, and each recording of a CUDA graph."""
 
     name = "the watch on the compiler"
 
     def on_setup(self) -> None:
-        starts, stops = _edges(self.timeline, "compile", True), _edges(self.timeline, "compile", False)
+        def note(begins: bool, arguments: object = None) -> None:
+            trigger = getattr(getattr(arguments, "callback_trigger", None), "name", "")
+            if begins:
+                self._cause = "graph_recording" if trigger == "CUDAGRAPH_RECORDING" else "compile"
+                _mark_queue(self.timeline)
+            self.timeline.pause_edges.append((self._cause, begins, self.timeline.clock.now()))
+
+        self._cause = "compile"
         handler = internals.DYNAMO_CALLBACKS.get()
-        on_start = handler.register_start_callback(lambda *_: next(starts))
+        on_start = handler.register_start_callback(lambda *arguments: self.guarded(note, True, *arguments))
         self.patches.callback(_remove, handler.remove_start_callback, on_start)
-        on_end = handler.register_end_callback(lambda *_: next(stops))
+        on_end = handler.register_end_callback(lambda *arguments: self.guarded(note, False, *arguments))
         self.patches.callback(_remove, handler.remove_end_callback, on_end)
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from lightning_steptime.faults import Guard
+from lightning_steptime.measure.device import Device
 from lightning_steptime.measure.patches import Function, Patches, untraced
 from lightning_steptime.measure.rows import Span
 from lightning_steptime.measure.timeline import Timeline
@@ -24,7 +25,7 @@ class RunContext:
     timeline: Timeline
     guard: Guard
     module: torch.nn.Module
-    device: torch.device
+    device: Device
     rank: int
     world_size: int
     is_manual: bool

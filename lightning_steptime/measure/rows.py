@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import Any
 
+from lightning_steptime.measure.idle import IdleTime
 from lightning_steptime.record.buckets import (
     BETWEEN_BUCKETS,
     BUCKETS,
@@ -19,7 +21,7 @@ from lightning_steptime.record.buckets import (
 )
 
 ENTER, LEAVE, START, STEP_END, EPOCH_END, END, SECTION_START, SECTION_END = range(8)
-METRIC_START, METRIC_END, COUNT, PAUSE, UNPLACED = range(8, 13)
+METRIC_START, METRIC_END, COUNT, PAUSE, UNPLACED, SAMPLE, SYNC, SIDE_SECTION = range(8, 16)
 
 Mark = tuple[int, Any]
 """What happened (a constant above), and its subject."""
@@ -67,17 +69,21 @@ class RowBuilder:
         self._sections: dict[str, list[int]] = {}
         self._metrics: list[tuple[str, str]] = []  # the outermost metric's name, and the part of its work
         self._last: int | None = None
+        self._idle: IdleTime | None = None
 
     @property
     def bucket(self) -> str:
         """The one that the last mark began."""
         return self._stack[-1][2]
 
-    def feed(self, marks: Iterable[Mark], times: Iterable[int | None]) -> list[Row]:
-        """The rows that these marks complete. ``times`` are microseconds; a mark without one is no boundary."""
+    def feed(self, marks: Iterable[Mark], times: Iterable[int | None], lags: Iterable[int | None] = ()) -> list[Row]:
+        """The rows that these marks complete. ``times`` are microseconds; a mark without one is no boundary.
+
+        ``lags`` say how far a device was behind the host at each.
+        """
         done: list[Row] = []
         stack, metrics = self._stack, self._metrics
-        for (what, subject), now in zip(marks, times, strict=False):
+        for (what, subject), now, lag in zip(marks, times, chain(lags, repeat(None)), strict=False):
             _, row, bucket, details, absorbed = stack[-1]
             if now is not None:
                 if self._last is not None:
@@ -87,6 +93,9 @@ class RowBuilder:
                         row[column] += elapsed
                     if metrics:
                         self._add_to_metric(elapsed)
+                    if lag is not None:
+                        self._idle = self._idle or IdleTime()
+                        self._idle.add(row, bucket, self._part(), elapsed, lag, subject if what == SYNC else None)
                 self._last = now
             if what == ENTER:
                 if subject.bucket in _TRAINING and not (absorbed or subject.detail or subject.is_validations):
@@ -101,6 +110,11 @@ class RowBuilder:
             else:
                 self._follow(what, subject, done)
         return done
+
+    def _part(self) -> str:
+        """What kind of work is going on: in a fit's validation that is not its bucket."""
+        _, _, bucket, details, _ = self._stack[-1]
+        return "metric" if self._metrics else details[0].removeprefix(VALIDATION) if bucket == "validation" else bucket
 
     def _frame_for(self, span: Span) -> _Frame:
         _, row, bucket, details, absorbed = self._stack[-1]
@@ -147,6 +161,10 @@ class RowBuilder:
         _, row, bucket, details, _ = self._stack[-1]
         if what == STEP_END:
             self._step.update(subject)
+            if subject.get("traced"):
+                self._step["traced_length"] = sum(self._step.get(name, 0) for name in BUCKETS)
+            if self._idle:
+                self._idle.end_step(self._step)
             self._close_rows(done)
         elif what in (EPOCH_END, END):
             # What the loop did after its last step ticked no axis, and so is time between steps.
@@ -163,6 +181,8 @@ class RowBuilder:
             started = self._sections[subject].pop()
             if not self._sections[subject]:  # a section inside itself counts once
                 row[SECTION + subject] += (self._last or 0) - started
+        elif what == SIDE_SECTION and subject[1].device_us is not None:
+            row[SECTION + subject[0]] += subject[1].device_us
         elif what == METRIC_START:
             self._start_metric(*subject)
         elif what == METRIC_END and self._metrics:
@@ -171,7 +191,8 @@ class RowBuilder:
             row[VALIDATION * (bucket == "validation") + subject] += 1
         elif what == PAUSE:
             cause, microseconds = subject
-            for column in (cause, *(PAUSED + column for column in (bucket, *details))):
+            microseconds = self._idle.felt(row, bucket, self._part(), microseconds) if self._idle else microseconds
+            for column in (cause, *(PAUSED + column for column in (bucket, *details))) if microseconds else ():
                 row[column] += microseconds
         elif what == UNPLACED:
             row["other"] += subject

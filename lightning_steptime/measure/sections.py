@@ -6,52 +6,58 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from lightning_steptime.faults import warn
+from lightning_steptime.faults import Guard, warn
+from lightning_steptime.measure.event_clock import EventClock
 from lightning_steptime.measure.probe import Probe
-from lightning_steptime.measure.rows import SECTION_END, SECTION_START
-from lightning_steptime.measure.timeline import Timeline
+from lightning_steptime.measure.rows import SECTION_END, SECTION_START, SIDE_SECTION
+from lightning_steptime.measure.timeline import IN_BACKWARD, Timeline
 
 MAX_NAMES = 100
 
 
 class _Current(threading.local):
-    timeline: Timeline | None = None
-    names: set[str]
+    probe: "Sections | None" = None
 
 
 _current = _Current()
+_of_timeline: dict[Timeline, "Sections"] = {}
 
 
 class _Section:
-    def __init__(self, timeline: Timeline, name: str) -> None:
-        self._timeline, self._name = timeline, name
+    """Marks a section. On a side stream it has events of its own, and is no boundary of the buckets."""
+
+    def __init__(self, timeline: Timeline, name: str, guard: Guard) -> None:
+        self._timeline, self._name, self._guard = timeline, name, guard
+        self._sides: list[tuple[object, object] | None] = []
 
     def __enter__(self) -> None:
-        self._timeline.mark((SECTION_START, self._name))
+        clock = self._timeline.clock
+        self._sides.append(
+            self._guard.run(Sections.name, clock.start_on_side_stream) if isinstance(clock, EventClock) else None
+        )
+        if self._sides[-1] is None:
+            self._timeline.mark((SECTION_START, self._name))
 
     def __exit__(self, *exception: object) -> None:
-        self._timeline.mark((SECTION_END, self._name))
+        clock, side = self._timeline.clock, self._sides.pop()
+        if side is None or not isinstance(clock, EventClock):
+            self._timeline.mark((SECTION_END, self._name))
+        elif stamp := self._guard.run(Sections.name, clock.end_on_side_stream, *side):
+            self._timeline.add((SIDE_SECTION, (self._name, stamp)), stamp)
 
 
 def section(name: str) -> AbstractContextManager[None]:
     """Times the block on the step's own clock, without changing any bucket.
 
-    It does nothing outside a timed run, in another thread or process, or in code that ``torch.compile`` traces.
+    It does nothing outside a timed run, in another process or a thread other than autograd's, or in
+    code that ``torch.compile`` traces.
     """
     if torch.compiler.is_compiling():
         return nullcontext()
-    timeline = _current.timeline
-    if timeline is None or timeline.thread is None:
+    probe = _current.probe or next((_of_timeline.get(t) for t in IN_BACKWARD if t.is_in_our_backward()), None)
+    if probe is None or probe.timeline.thread is None:
         return nullcontext()
-    name = str(name)
-    if name not in _current.names:
-        if len(_current.names) >= MAX_NAMES:
-            if len(_current.names) == MAX_NAMES:
-                _current.names.add(f"\0{name}")
-                warn(f"lightning-steptime times {MAX_NAMES} section names at most: {name!r} and later ones are not.")
-            return nullcontext()
-        _current.names.add(name)
-    return _Section(timeline, name)
+    return probe.section(str(name))
 
 
 class Sections(Probe):
@@ -60,19 +66,28 @@ class Sections(Probe):
     name = "the timing of sections"
 
     def on_setup(self) -> None:
-        self.patches.callback(_restore, dict(vars(_current)))
-        _current.timeline, _current.names = self.timeline, set()
+        self._names: set[str] = set()
+        self.patches.callback(setattr, _current, "probe", _current.probe)
+        self.patches.callback(_of_timeline.pop, self.timeline)
+        _current.probe = _of_timeline[self.timeline] = self
 
-
-def _restore(outer: dict[str, object]) -> None:
-    vars(_current).clear()
-    vars(_current).update(outer)
+    def section(self, name: str) -> AbstractContextManager[None]:
+        if name not in self._names:
+            if len(self._names) >= MAX_NAMES:
+                if len(self._names) == MAX_NAMES:
+                    self._names.add(f"\0{name}")
+                    warn(
+                        f"lightning-steptime times {MAX_NAMES} section names at most: {name!r} and later ones are not."
+                    )
+                return nullcontext()
+            self._names.add(name)
+        return _Section(self.timeline, name, self.run.guard)
 
 
 def _stop_in_child() -> None:
     """A forked loader worker inherits our probes, and must not touch the parent's device through them."""
-    if _current.timeline is not None:
-        _current.timeline.stop()
+    for timeline in _of_timeline:
+        timeline.stop()
 
 
 if hasattr(os, "register_at_fork"):

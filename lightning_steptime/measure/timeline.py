@@ -3,9 +3,11 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from threading import get_ident
 from typing import Any, Protocol, TypeVar
 
+from lightning_steptime import internals
 from lightning_steptime.faults import Guard
 from lightning_steptime.measure.rows import COUNT, ENTER, LEAVE, PAUSE, UNPLACED, Mark, RowBuilder, Span
 from lightning_steptime.record.buckets import BUCKETS, HOST, Row
@@ -15,6 +17,7 @@ T = TypeVar("T")
 TIMING = "step timing"
 """The guarded part without which nothing else of the callback runs."""
 
+_WAIT_FOR_THE_DEVICE_S = 120.0
 _SHORTEST_PAUSE_US = 1000
 _MAX_PAUSE_EDGES = 1 << 15  # between two marks
 
@@ -23,6 +26,10 @@ class Clock(Protocol):
     """Tells when each boundary was reached, on the host or on a device."""
 
     name: str
+    is_busy: bool
+    """It is in the middle of a call, which a mark from a tracer or the collector must not interrupt."""
+    fallback: str | None
+    """Why it has gone over to the host's times, if it has."""
 
     def now(self) -> int:
         """The host's monotonic time, in nanoseconds."""
@@ -30,26 +37,34 @@ class Clock(Protocol):
     def stamp(self) -> Any:
         """Notes a boundary. The result means something only to ``read``."""
 
-    def read(self, stamps: Sequence[Any], wait: bool) -> "Readings":
-        """The times of as many leading stamps as are known; of all, if ``wait``. A ``None`` stamp has no time."""
+    def read(self, stamps: Sequence[Any], wait_s: float) -> "Readings":
+        """The times of as many leading stamps as are known; of all, after waiting up to ``wait_s``."""
 
     def read_host(self, stamps: Sequence[Any]) -> list[int | None]:
         """The host's microseconds for all stamps, without a call to the device."""
+
+    def stop_waiting(self) -> None:
+        """The run has failed, and the device may never finish."""
 
     def close(self) -> None:
         """Frees what the clock holds on the device."""
 
 
+@dataclass
 class Readings:
-    """Microseconds on the clock's own timeline, and on the host's where that is another one.
+    """Microseconds on the clock's own timeline. A stamp that is ``None`` has none."""
 
-    ``unplaced`` maps a position to the time just before it whose boundaries the device could not stamp.
-    """
+    times: list[int | None]
+    host: list[int | None] | None = None
+    """On the host's, where that is another one."""
+    lags: list[int | None] = field(default_factory=list)
+    """How far the device was behind the host."""
+    unplaced: dict[int, int] = field(default_factory=dict)
+    """From a position to the time just before it whose boundaries the device could not stamp."""
 
-    def __init__(
-        self, times: list[int | None], host: list[int | None] | None = None, unplaced: dict[int, int] | None = None
-    ) -> None:
-        self.times, self.host, self.unplaced = times, host, unplaced or {}
+
+IN_BACKWARD: list["Timeline"] = []
+"""Those whose training thread is inside a backward pass, which on a GPU runs in a thread of autograd's."""
 
 
 class Timeline:
@@ -79,9 +94,26 @@ class Timeline:
             self._guard.fail(TIMING, error)
             self.stop()
 
+    def is_in_our_backward(self) -> bool:
+        """Whether the calling thread is autograd's, working for the training thread."""
+        if self not in IN_BACKWARD or self.thread is None:
+            return False
+        return bool(self._guard.run("the timing within backward", lambda: internals.GRAPH_TASK_ID.get()() != -1))
+
+    def add(self, mark: Mark, stamp: Any) -> None:
+        """A mark whose stamp has been taken already."""
+        self._pending += (mark, stamp)
+
     def count(self, column: str) -> None:
         """Adds 1 to a column of the open row."""
         self._pending += ((COUNT, column), None)
+
+    def open_pause(self) -> str | None:
+        """The cause of the pause that the process is in now, if any."""
+        cause = self._pause and self._pause[0]
+        for other, begins, _ in list(self.pause_edges):
+            cause = (cause or other) if begins else None if other == cause else cause
+        return cause
 
     def _note_pauses(self) -> None:
         """Those that have ended since the last mark, as marks that are no boundary."""
@@ -99,7 +131,7 @@ class Timeline:
         enter, leave = (ENTER, span), (LEAVE, span)
 
         def timed(*args: Any, **kwargs: Any) -> T:
-            if get_ident() != self.thread:
+            if get_ident() != self.thread and not self.is_in_our_backward():
                 return function(*args, **kwargs)
             self.mark(enter)
             try:
@@ -111,7 +143,7 @@ class Timeline:
 
     def collect(self, wait: bool = False) -> list[Row]:
         """The rows completed by the marks whose times are known by now."""
-        readings = self.clock.read(self._pending[1::2], wait)
+        readings = self.clock.read(self._pending[1::2], _WAIT_FOR_THE_DEVICE_S * wait)
         marks = self._pending[: 2 * len(readings.times) : 2]
         del self._pending[: 2 * len(marks)]
         if readings.host is None:
@@ -120,7 +152,8 @@ class Timeline:
         for position, microseconds in sorted(readings.unplaced.items(), reverse=True):
             marks.insert(position, (UNPLACED, microseconds))
             readings.times.insert(position, None)
-        rows = self._builder.feed(marks, readings.times)
+            readings.lags.insert(position, None)
+        rows = self._builder.feed(marks, readings.times, readings.lags)
         for row, host_row in zip(rows, host_rows, strict=True):
             row.update({HOST + name: host_row[name] for name in BUCKETS if name in host_row})
         return rows

@@ -13,6 +13,7 @@ from lightning_steptime.record.buckets import (
     LR_EXPECTED,
     METRIC,
     MICROSECONDS,
+    PAUSE_CAUSES,
     PAUSED,
     SECTION_AT,
     STEP_BUCKETS,
@@ -142,11 +143,11 @@ class Digest:
 
 
 def _limit_pauses(arrays: dict[str, Floats], absent: Floats) -> None:
-    """Pauses are the host's. One that hid behind queued device work cost no more than its bucket shows."""
+    """A pause cost no more than its bucket shows. Version 0.1 recorded it whole, even behind queued device work."""
     paused = [name for name in arrays if name.startswith(PAUSED)]
     for name in paused:
         arrays[name] = np.minimum(arrays[name], arrays.get(name.removeprefix(PAUSED), absent))
-    for cause in ("gc", "compile"):
+    for cause in PAUSE_CAUSES:
         if cause in arrays:
             felt = np.nansum([arrays.get(PAUSED + name, absent) for name in BUCKETS], axis=0)
             arrays[cause] = np.minimum(arrays[cause], felt)

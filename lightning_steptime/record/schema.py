@@ -19,11 +19,13 @@ Columns = Mapping[str, Sequence[float | None]]
 
 _COLUMNS = {
     *("step", "epoch", "batches", "samples", "epoch_end", *buckets.BUCKETS),
-    *("gc", "compile", "inner_loader", "loader_restart", "unplaced", buckets.OWN_LOGGING),
+    *(*buckets.PAUSE_CAUSES, "traced", "traced_length", "at_peak"),
+    *("inner_loader", "loader_restart", "unplaced", buckets.OWN_LOGGING),
 }
 _COLUMN_FAMILIES = (
     *(buckets.HOST, buckets.HOOK, buckets.PAUSED, buckets.SECTION, buckets.SECTION_AT, buckets.LR, buckets.LR_EXPECTED),
     *(buckets.VALIDATION, buckets.LOADER, buckets.METRIC, buckets.IN_METRICS),
+    *(buckets.IDLE, buckets.CAUGHT_UP, buckets.TRACED, buckets.SYNC_WAIT, buckets.SYNC_IDLE),
 )
 
 
@@ -58,6 +60,8 @@ class Settings(TypedDict, total=False):
     reloads_loaders: bool
     num_workers: list[int]
     prefetched_batches: int
+    pins_memory: bool
+    fused_optimizer: bool
     persistent_workers: list[bool]
 
 
@@ -84,6 +88,8 @@ class Facts(TypedDict, total=False):
     peers: list[dict[str, Any]]
     last_seen_in: str | None
     has_gap: bool
+    peak_flops: int
+    device_fallback: str
     ending: str
     timing_failed: bool
 

@@ -13,6 +13,7 @@ from lightning_steptime.record.buckets import (
     BUCKETS,
     HOOK,
     HOST,
+    IDLE,
     MICROSECONDS,
     SECTION,
     STEP_BUCKETS,
@@ -48,6 +49,7 @@ class Report:
     stage: str = "fit"
     validation: dict[str, float] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
+    device: dict[str, Any] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
@@ -91,6 +93,7 @@ def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequen
         p95_ms={name: float(p95) for name, (_, p95) in spread.items()},
         settings=dict(facts.get("settings", {})),
         notes=[*flaws, *_notes(digest, peers)],
+        device=_device(digest),
         stage=str(facts.get("stage", "fit")),
         validation={name: total / MICROSECONDS for name, total in validation_buckets(digest.totals).items()},
         metrics={name: total / MICROSECONDS for name, total in sorted(metric_totals(digest.totals).items())},
@@ -99,6 +102,17 @@ def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequen
 
 def _seconds(prefix: str, digest: Digest) -> dict[str, float]:
     return {name: total / MICROSECONDS for name, total in sorted(under(prefix, digest.totals).items())}
+
+
+def _device(digest: Digest) -> dict[str, Any]:
+    """Each figure only where it is known."""
+    device: dict[str, Any] = {}
+    if idle := _seconds(IDLE, digest):
+        device |= {"idle_seconds": sum(idle.values()), "idle_by_bucket": idle}
+    later = {name: total - digest.first_step.get(name, 0) for name, total in digest.in_steps.items()}
+    if later.get("at_peak") and (total := sum(later.get(name, 0) for name in STEP_BUCKETS)):
+        device["mfu"] = later["at_peak"] / total
+    return device
 
 
 def _durations(digest: Digest) -> Iterator[tuple[str, Floats]]:
@@ -126,6 +140,8 @@ def _notes(digest: Digest, peers: Sequence[RankTotals]) -> Iterator[str]:
         yield f"lightning-steptime logged fewer points, to keep its share small: each write took {duration(seconds)}."
     if facts.get("timing_failed"):
         yield "The timing stopped early, after a fault in lightning-steptime."
+    if reason := facts.get("device_fallback"):
+        yield f"{reason}. The steps that it had not finished have the host's times."
     if unplaced := digest.totals.get("unplaced"):
         yield f"The device fell so far behind that {unplaced / MICROSECONDS:.3g} s had no events; they are in `other`."
     if facts["rank"]:

@@ -26,6 +26,7 @@ def render_page(report: Report, series: Series) -> str:
         report=report,
         headline=text.headline(report),
         verdict=text.verdict(report),
+        device_use=text.device_use(report),
         clock=text.CLOCKS.get(report.clock, report.clock),
         colours=figures.COLOURS,
         step_buckets=list(series.buckets()),

@@ -40,7 +40,12 @@ def summary(report: "Report") -> str:
     blocks = [f"lightning-steptime: {headline(report)}\n{wrap(verdict(report))}", *map(str, report.findings)]
     if report.wall_seconds:
         blocks.append("\n".join(_table(report)))
-    footer = [*report.notes, *_rank_spread(report), f"Clock: {CLOCKS.get(report.clock, report.clock)}."]
+    footer = [
+        *report.notes,
+        *device_use(report),
+        *_rank_spread(report),
+        f"Clock: {CLOCKS.get(report.clock, report.clock)}.",
+    ]
     return "\n\n".join([*blocks, "\n".join(map(wrap, footer))])
 
 
@@ -72,6 +77,19 @@ def _table(report: "Report") -> list[str]:
         lines += [line(f"  {_ending(name)}", *cells(seconds)) for name, seconds in costliest[:_SHOWN_METRICS]]
         if rest := costliest[_SHOWN_METRICS:]:
             lines.append(line(f"  {len(rest)} more", *cells(sum(seconds for _, seconds in rest))))
+    return lines
+
+
+def device_use(report: "Report") -> list[str]:
+    lines = []
+    if (idle := report.device.get("idle_seconds")) is not None and report.wall_seconds:
+        bucket = max(report.device["idle_by_bucket"], key=report.device["idle_by_bucket"].get)
+        mostly = f", mostly in `{bucket}`" * (idle >= 0.01 * report.wall_seconds)
+        lines.append(
+            f"The GPU was idle for at least {duration(idle)}, {idle / report.wall_seconds:.0%} of the run{mostly}."
+        )
+    if "mfu" in report.device:
+        lines.append(f"MFU: the steps reached {report.device['mfu']:.1%} of the GPU's peak FLOPs.")
     return lines
 
 

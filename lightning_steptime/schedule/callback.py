@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any
 
 from lightning_steptime.faults import Guard, LRScheduleError, in_one_line, say, warn
@@ -81,12 +82,16 @@ class LRScheduleCheck(Callback):
             self._fit = self._guard.run(PART, CheckedFit, trainer, *options)
             if self._fit:
                 self._guard.run(PART, self._fit.begin)
-            box = self._guard.run(mailbox.PART, mailbox.Mailbox.open, trainer, "lr")
+            earlier = takewhile(lambda callback: callback is not self, trainer.callbacks)
+            topic = f"lr{sum(isinstance(callback, LRScheduleCheck) for callback in earlier)}"
+            box = self._guard.run(mailbox.PART, mailbox.Mailbox.open, trainer, topic)
             self._ranks = Ranks(box) if box else None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit:
             self._guard.run(PART, self._fit.note_configuration)
+        if self._ranks:
+            self._guard.run(mailbox.PART, self._ranks.join)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Where a resumed run stands is settled only as its first batch begins.

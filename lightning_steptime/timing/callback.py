@@ -196,7 +196,7 @@ class StepTimeCallback(Callback):
 
     def _close(self, run: TimedRun, failure: BaseException | None) -> None:
         try:
-            self._guard.run(TIMING, run.close_timeline)
+            self._guard.run(TIMING, run.close_timeline, failure is not None)
             self._guard.run("the last logged point", run.outputs.log_last_point)
         finally:
             self._guard.run("the removal of its probes", run.undo)

@@ -3,9 +3,9 @@
 import os
 from dataclasses import asdict
 
-from lightning_steptime.faults import Guard
 from lightning_steptime.measure.drift_causes import memory
-from lightning_steptime.measure.timeline import TIMING, Timeline
+from lightning_steptime.measure.probe import RunContext
+from lightning_steptime.measure.timeline import TIMING
 from lightning_steptime.record.buckets import STEP_BUCKETS, Row
 from lightning_steptime.record.files import FOLDER
 from lightning_steptime.report.model import Report, build_report
@@ -16,7 +16,6 @@ from lightning_steptime.timing.points import Points, of_stage
 from lightning_steptime.timing.recorder import RECORD, Recorder
 from lightning_steptime.trainer import loggers, loop, mailbox
 from lightning_steptime.trainer.loggers import Point, PointWriter
-from lightning_steptime.trainer.namespaces import Trainer
 
 _SAVE_NS = 2_500_000_000
 _FLUSH_ROWS = 512
@@ -27,17 +26,10 @@ _PROGRESS_BAR_NS = 250_000_000
 class Outputs:
     """Does a run's periodic work, between its steps."""
 
-    def __init__(
-        self, trainer: Trainer, stage: str, options: Options, timeline: Timeline, recorder: Recorder, guard: Guard
-    ) -> None:
-        self._trainer, self._stage, self._options, self._guard, self._recorder = (
-            trainer,
-            stage,
-            options,
-            guard,
-            recorder,
-        )
-        self._now = timeline.clock.now
+    def __init__(self, run: RunContext, options: Options, recorder: Recorder) -> None:
+        trainer, guard = self._trainer, self._guard = run.trainer, run.guard
+        self._stage, self._device, self._options, self._recorder = run.stage, run.device, options, recorder
+        self._now = run.timeline.clock.now
         self._alerts = Alerts()
         self._points: Points | None = None
         self._writer = PointWriter(trainer, guard, self._now)
@@ -132,7 +124,7 @@ class Outputs:
     def _log(self, points: list[Point]) -> None:
         for step, metrics in points:
             if "steptime/step_ms" in metrics:
-                used = self._guard.run("the logging of memory", memory, self._trainer.strategy.root_device) or {}
+                used = self._guard.run("the logging of memory", memory, self._device) or {}
                 metrics |= {f"steptime/{name}": megabytes for name, megabytes in used.items()} | self._rank_keys
                 self._rank_keys = {}
             if self._stage == "fit":

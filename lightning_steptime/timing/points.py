@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from lightning_steptime.record.buckets import (
     BUCKETS,
+    HOST,
+    IDLE,
     LR,
     LR_EXPECTED,
     METRIC,
@@ -14,6 +16,7 @@ from lightning_steptime.record.buckets import (
     VALIDATION,
     Row,
     metric_totals,
+    under,
 )
 from lightning_steptime.trainer.loggers import Point
 
@@ -72,6 +75,10 @@ class Points:
         means = {name: sums[name] for name in STEP_BUCKETS if name in self._buckets_seen}
         means |= {name: us for name, us in sums.items() if name.startswith(SECTION)}
         means |= {METRIC + name: us for name, us in metric_totals(sums).items()}
+        if under(HOST, sums):  # the clock is a device's
+            means["device_idle"] = sum(under(IDLE, sums).values())
+        if total and sums.get("at_peak"):
+            point["steptime/mfu"] = sums["at_peak"] / total
         point |= {f"steptime/{name}_ms": us / steps / 1000 for name, us in means.items()}
         if total and not sums["unsized"]:
             point["steptime/samples_per_s"] = sums["samples"] * self._replicas * MICROSECONDS / total
@@ -90,7 +97,7 @@ class Points:
         columns = {
             name: [row.get(name, 0) for row in rows]
             for name in latest
-            if name in STEP_BUCKETS or name == "samples" or name.startswith((SECTION, METRIC))
+            if name in STEP_BUCKETS or name in ("samples", "at_peak") or name.startswith((SECTION, METRIC, IDLE, HOST))
         }
         sums = {name: sum(values) for name, values in columns.items()}
         for name, total in sums.items():

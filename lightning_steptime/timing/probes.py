@@ -1,8 +1,18 @@
 """Every measurement. A new one is a ``Probe`` in a file of its own, and a line here."""
 
-from lightning_steptime.measure import drift_causes, gradients, inner_loaders, metrics, pauses, sections, wall_clock
+from lightning_steptime.measure import (
+    drift_causes,
+    gradients,
+    inner_loaders,
+    metrics,
+    pauses,
+    sections,
+    streams,
+    traced_steps,
+    wall_clock,
+)
 from lightning_steptime.measure.probe import Probe
-from lightning_steptime.trainer import actions, fetches, learning_rates, mlflow_files, probes, settings
+from lightning_steptime.trainer import actions, fetches, flops, learning_rates, mlflow_files, probes, settings
 
 PROBES: tuple[type[Probe], ...] = (
     actions.Actions,
@@ -17,6 +27,9 @@ PROBES: tuple[type[Probe], ...] = (
     probes.Checkpoints,
     probes.Loggers,
     sections.Sections,
+    streams.LoopStream,
+    traced_steps.TracedSteps,
+    flops.Flops,
     metrics.Metrics,
     pauses.CollectorPauses,
     pauses.CompilerPauses,

@@ -56,9 +56,14 @@ class Recorder:
         """The rows that have been completed since the last call."""
         with self.lock:
             rows = self._timeline.collect(wait)
-            if self._timeline.clock.name != "host":  # an LR on a device has been copied to the host by now
-                for row in rows:
-                    row.update({name: float(lr) for name, lr in row.items() if name.startswith(LR)})
+            clock = self._timeline.clock
+            for row in rows if clock.name != "host" else ():
+                for name in [name for name, lr in row.items() if name.startswith(LR) and not isinstance(lr, float)]:
+                    lr = row.pop(name)
+                    if not clock.fallback:  # the step's last event has finished, and so has the copy to the host
+                        row[name] = float(lr)
+            if clock.fallback:
+                self.learn({"device_fallback": clock.fallback})
             self.rows += rows
         return rows
 

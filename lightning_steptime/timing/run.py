@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning_steptime.faults import Guard
 from lightning_steptime.measure import clocks
+from lightning_steptime.measure.device import Device
 from lightning_steptime.measure.patches import Patches
 from lightning_steptime.measure.probe import Probe, RunContext
 from lightning_steptime.measure.rows import END, ENTER, EPOCH_END, LEAVE, OUR_WORK, START, STEP_END, Span
@@ -30,7 +31,7 @@ class TimedRun:
     def __init__(self, trainer: Trainer, stage: str, options: Options, guard: Guard, callback: object) -> None:
         self.trainer, self.stage, self._guard = trainer, stage, guard
         self.has_started = False
-        device, module = trainer.strategy.root_device, trainer.lightning_module
+        device, module = Device(trainer.strategy.root_device), trainer.lightning_module
         self._timeline = timeline = Timeline(clocks.choose_clock(device, options.sync), guard)
         self._patches = Patches()
         self._patches.callback(timeline.clock.close)
@@ -55,7 +56,7 @@ class TimedRun:
         self._patches.callback(recorder.stop_watching)
         recorder.learn({"stage": stage, "rank": rank, "world_size": world_size, "started": time.time()})
         recorder.learn({"clock": timeline.clock.name, "ignore": list(options.ignore)})
-        self.outputs = Outputs(trainer, stage, options, timeline, recorder, guard)
+        self.outputs = Outputs(self._context, options, recorder)
         self._batches = self._steps = self._axis = 0
         self._samples: int | None = 0
 
@@ -130,7 +131,9 @@ class TimedRun:
         self.keep_up(flush=True, wait=True)
         self._timeline.spanned(OUR_WORK, self.outputs.log_last_point)()
 
-    def close_timeline(self) -> None:
+    def close_timeline(self, has_failed: bool) -> None:
+        if has_failed:
+            self._timeline.clock.stop_waiting()
         self._close_step()
         self.outputs.keep_up(wait=True)  # frees the device's events, so that the last mark is sure to get one
         self._timeline.mark((END, {}))

@@ -9,7 +9,7 @@ from lightning_steptime import internals
 from lightning_steptime.measure.patches import Function, untraced
 from lightning_steptime.measure.probe import Probe, RunContext
 from lightning_steptime.measure.rows import ENTER, LEAVE, STEP_LOOP, Span
-from lightning_steptime.measure.timeline import TIMING, Timeline
+from lightning_steptime.measure.timeline import IN_BACKWARD, TIMING, Timeline
 from lightning_steptime.record.buckets import HOOK, STEP_HOOKS
 from lightning_steptime.trainer.namespaces import is_a, is_users
 
@@ -78,6 +78,19 @@ class _MarkedStep(_Marked):
         self._timeline.in_step = False
 
 
+class _MarkedBackward(_Marked):
+    """The same for the backward pass."""
+
+    def __enter__(self) -> str:
+        IN_BACKWARD.append(self._timeline)
+        self._timeline.mark(self._enter)
+        return self._action
+
+    def __exit__(self, *exception: object) -> None:
+        self._timeline.mark(self._leave)
+        IN_BACKWARD.remove(self._timeline)
+
+
 class _Actions(dict[str, AbstractContextManager[Any] | None]):
     """The context manager for each of Lightning's actions, worked out at its first use. None for any other action."""
 
@@ -93,6 +106,8 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
             context = nullcontext(action) if is_lightnings else None
         elif span.bucket == "forward" and not span.is_validations:
             context = _MarkedStep(self._timeline, span, action)
+        elif span.bucket == "backward" and not self._timeline.in_step:
+            context = _MarkedBackward(self._timeline, span, action)
         else:
             context = (_MarkedUntraced if self._timeline.in_step else _Marked)(self._timeline, span, action)
         if len(self) < _MAX_ACTIONS:

@@ -4,10 +4,10 @@ A collective hangs when one rank does not join it. Nothing here waits for anothe
 """
 
 import json
-import os
+import secrets
 import time
-from collections import Counter
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch.distributed
@@ -17,17 +17,18 @@ from lightning_steptime.trainer.namespaces import Trainer
 
 PART = "the exchange between ranks"
 
-_runs: Counter[str] = Counter()
-
 
 class Mailbox:
-    """Open it in ``setup``. Lightning's barrier after that hook makes what was posted there visible to all."""
+    """The keys of one run. Open it in ``setup``, and use it only after Lightning's barrier that follows that hook.
 
-    def __init__(self, store: Any, prefix: str, rank: int, world_size: int) -> None:
-        self._store = torch.distributed.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+    The store outlives a run, and even a restart by torchrun. So rank 0 posts a new token, under which all keys lie.
+    """
+
+    def __init__(self, store: Any, topic: str, rank: int, world_size: int) -> None:
+        self._whole_store, self._topic = store, f"steptime/{topic}"
         self.rank, self.world_size = rank, world_size
-        self.post(f"rank/{rank}", None)
-        self.count("members", 1)
+        if rank == 0:
+            store.set(self._topic, secrets.token_hex(8))
 
     @classmethod
     def open(cls, trainer: Trainer, topic: str) -> "Mailbox | None":
@@ -37,9 +38,20 @@ class Mailbox:
             return None
         if dist.get_backend() == "fake":
             return None
-        _runs[topic] += 1
-        prefix = f"steptime/{topic}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{_runs[topic]}/"
-        return cls(internals.DEFAULT_STORE.get()(), prefix, trainer.global_rank, trainer.world_size)
+        return cls(internals.DEFAULT_STORE.get()(), topic, trainer.global_rank, trainer.world_size)
+
+    @cached_property
+    def _store(self) -> Any:
+        whole = self._whole_store
+        token = whole.get(self._topic).decode() if whole.check([self._topic]) else "none"
+        store = torch.distributed.PrefixStore(f"{self._topic}/{token}", whole)  # type: ignore[attr-defined]
+        store.set(f"rank/{self.rank}", "null")
+        store.add("members", 1)
+        return store
+
+    def join(self) -> None:
+        """From now on the others may wait for this rank. Any other call joins too."""
+        self.count("members")
 
     def post(self, key: str, message: Any) -> None:
         self._store.set(key, json.dumps(message))
@@ -70,7 +82,7 @@ class Mailbox:
         return int(self._store.add(key, amount))
 
     def wait_for_all(self, key: str, seconds: float) -> None:
-        """Until every rank that opened this mailbox has counted itself under ``key``."""
+        """Until every rank that has joined has counted itself under ``key``."""
         members = self.count("members")
         wait_until(lambda: self.count(key) >= members, seconds)
 

@@ -1,5 +1,8 @@
 """Marks for what Lightning does not name to its profiler."""
 
+import re
+from inspect import isfunction
+
 import torch.distributed
 from torch.nn.parallel import DistributedDataParallel
 
@@ -11,10 +14,13 @@ from lightning_steptime.trainer import loop
 from lightning_steptime.trainer.namespaces import is_a
 
 _COMM = Span("comm")
-COLLECTIVES = (
-    *("all_reduce", "all_gather", "all_gather_into_tensor", "all_gather_object", "barrier"),
-    *("broadcast", "broadcast_object_list", "gather", "gather_object", "reduce"),
+# Not isend and irecv, which return at once, and which torch recognises by their identity.
+_COLLECTIVE = re.compile(
+    r"(all_(gather|reduce|to_all)|gather|reduce|scatter|broadcast|send|recv|(monitored_)?barrier).*"
 )
+COLLECTIVES = [
+    name for name, value in vars(torch.distributed).items() if _COLLECTIVE.fullmatch(name) and isfunction(value)
+]
 
 
 class Validation(Probe):
@@ -82,3 +88,4 @@ class Communication(Probe):
         for name in COLLECTIVES:  # Lightning's, torchmetrics' and the user's alike. DDP's own are made in C++.
             timed = self.timeline.spanned(_COMM, getattr(torch.distributed, name))
             self.patches.wrap_function(torch.distributed, name, timed)
+        self.patches.wrap(torch.distributed.Work, "wait", self.as_span(_COMM, may_be_compiled=True))

@@ -1,6 +1,5 @@
 """The settings of a run as plain data, so that advice can fit them."""
 
-import os
 import platform
 import sys
 
@@ -8,6 +7,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_steptime import __version__, internals
+from lightning_steptime.measure.cores import cores_per_rank
+from lightning_steptime.measure.device import Device
 from lightning_steptime.measure.probe import Probe
 from lightning_steptime.record.schema import Facts, Settings
 from lightning_steptime.trainer.loop import loaders_of, loop_of, replicas
@@ -23,25 +24,23 @@ class RunSettings(Probe):
         self._facts: Facts = {"detect_anomaly": False}
 
     def on_start(self) -> None:
-        self._facts["settings"] = _describe(self.run.trainer, self.run.stage)
+        self._facts["settings"] = _describe(self.run.trainer, self.run.stage, self.run.device)
 
     def facts(self) -> Facts:
         self._facts["detect_anomaly"] |= self.run.stage == "fit" and torch.is_anomaly_enabled()
         return self._facts
 
 
-def _describe(trainer: Trainer, stage: str) -> Settings:
+def _describe(trainer: Trainer, stage: str, device: Device) -> Settings:
     package = next(kind.__module__ for kind in type(trainer).__mro__ if not is_users(kind)).partition(".")[0]
-    device = trainer.strategy.root_device
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     loaders = [loader for loader in loaders_of(loop_of(trainer, stage)) if isinstance(loader, DataLoader)]
     return {
         "lightning_steptime": __version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "lightning": sys.modules[package].__version__,
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-        "cores_per_rank": max(1, cores // trainer.num_devices),
+        "device": device.name,
+        "cores_per_rank": cores_per_rank(trainer.num_devices, trainer.world_size),
         "module": type(trainer.lightning_module).__name__,
         "strategy": type(trainer.strategy).__name__,
         "replicas": replicas(trainer),
@@ -59,5 +58,7 @@ def _describe(trainer: Trainer, stage: str) -> Settings:
         "prefetched_batches": max(
             (loader.num_workers * (loader.prefetch_factor or 0) for loader in loaders), default=0
         ),
+        "pins_memory": all(loader.pin_memory for loader in loaders),
+        "fused_optimizer": any(group.get("fused") for each in trainer.optimizers for group in each.param_groups),
         "persistent_workers": [bool(loader.persistent_workers) for loader in loaders],
     }

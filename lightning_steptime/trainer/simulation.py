@@ -11,12 +11,12 @@ from types import ModuleType
 from typing import Any
 from unittest.mock import MagicMock
 
-import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from lightning_steptime import internals
 from lightning_steptime.faults import InputError
+from lightning_steptime.measure.device import change_gpu_count, count_gpus
 from lightning_steptime.measure.patches import Function, wrap_for_good
 from lightning_steptime.trainer.namespaces import PACKAGES, is_a
 
@@ -38,7 +38,7 @@ class Simulation:
         os.environ.update(WANDB_MODE="disabled", COMET_MODE="offline")
         if self._devices:  # for scripts that work out the world for themselves
             os.environ.update(_RANK_ZERO, WORLD_SIZE=str(self._world_size), LOCAL_WORLD_SIZE=str(self._devices))
-        wrap_for_good(torch.cuda, "device_count", self._device_count)
+        change_gpu_count(self._device_count)
         wrap_for_good(dist, "init_process_group", lambda _: lambda *args, **kwargs: self._join(self._world_size))
         wrap_for_good(DataLoader, internals.MAKE_LOADER_ITERATOR.name, _without_workers)
         wrap_for_good(dist, "all_reduce", _all_reduce)
@@ -152,6 +152,9 @@ class Simulation:
             def broadcast(self, obj: Any, src: int = 0) -> Any:
                 return obj
 
+        base = import_module(f"{package.__name__}.strategies").Strategy
+        for name in ("training_step", "validation_step"):  # Lightning 2.0's own would call the missing wrapper
+            setattr(Simulated, name, getattr(base, name))
         setattr(Simulated, internals.CONFIGURE_LAUNCHER.name, lambda strategy: None)
         return Simulated()
 
@@ -221,6 +224,6 @@ def _count_devices(options: dict[str, Any]) -> int:
     accelerator = options.get("accelerator", "auto")
     if accelerator == "cpu" or is_a(accelerator, "CPUAccelerator"):
         return 1
-    if torch.cuda.device_count() or (accelerator == "auto" and devices == "auto" and options.get("num_nodes", 1) == 1):
-        return max(1, torch.cuda.device_count())
+    if count_gpus() or (accelerator == "auto" and devices == "auto" and options.get("num_nodes", 1) == 1):
+        return max(1, count_gpus())
     raise InputError(f"The script has devices={devices!r}, and this machine has no GPU to count. Pass --devices N.")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from lightning_steptime.measure.device import Device
 from lightning_steptime.measure.patches import Function, Patches, passed_through, untraced
 from lightning_steptime.trainer import shape
 from lightning_steptime.trainer.namespaces import Trainer, is_users
@@ -90,5 +91,5 @@ def group_names(optimizer: Any, optimizers: Sequence[Any]) -> list[str]:
 def read_lr(lr: Any) -> Any:
     """A float; or, for an LR that lives on a GPU, a copy on its way to the host, since ``float`` would wait."""
     if isinstance(lr, torch.Tensor) and lr.is_cuda:
-        return None if torch.cuda.is_current_stream_capturing() else lr.detach().to("cpu", non_blocking=True)
+        return None if Device.is_capturing() else lr.detach().to("cpu", non_blocking=True)
     return None if lr is None else float(lr)

@@ -2,14 +2,17 @@
 
 import json
 import os
+import random
 import sys
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 from torchmetrics import SumMetric
 
 from lightning_steptime import LRScheduleCheck, StepTimeCallback, load_report
@@ -18,14 +21,16 @@ from lightning_steptime.schedule.live.fit import CheckedFit
 from lightning_steptime.timing.outputs import Outputs
 from lightning_steptime.trainer.probes import COLLECTIVES
 
+from fake_cuda import FakeCuda
 from harness import CLOCK, Model, Recording, lightning, loader, make_trainer, pl, spend
 from impure import outcome
 from safety import both, wraps_of
 from schedules import linear
 
-clocks.choose_clock = lambda device, sync: clocks.HostClock(CLOCK)
-ALL_REDUCE = torch.distributed.all_reduce
+clocks.host_time = lambda: CLOCK
+ALL_REDUCE, WORK_WAIT = torch.distributed.all_reduce, vars(torch.distributed.Work)["wait"]
 PATCHES = ExitStack()
+EXCHANGES = ("gather", "scatter", "send", "all_to_all", "monitored", "work")
 
 
 class Waiting(pl.Callback):
@@ -35,16 +40,24 @@ class Waiting(pl.Callback):
         CLOCK.ns, group = 0, torch.distributed.new_group()
 
         def wait():
-            ALL_REDUCE(latest := torch.tensor(CLOCK.ns), torch.distributed.ReduceOp.MAX, group)
-            CLOCK.ns = int(latest)
+            cuda = getattr(module, "cuda_device", None)
+            latest = torch.tensor(cuda.arrival() if cuda else CLOCK.ns)
+            WORK_WAIT(ALL_REDUCE(latest, torch.distributed.ReduceOp.MAX, group, async_op=True))
+            if cuda:  # as with NCCL, the host goes on
+                cuda.collective(last_arrival=int(latest))
+            else:
+                CLOCK.ns = int(latest)
 
         def waiting(function):
-            return lambda *args, **kwargs: wait() or function(*args, **kwargs)
+            return lambda *args, **kwargs: (kwargs.get("async_op") or wait(), function(*args, **kwargs))[1]
 
         if module.slow:
             queue = torch.autograd.Variable._execution_engine.queue_callback
             hook = module.layer.bias.register_hook(lambda gradient: queue(wait))
             PATCHES.callback(hook.remove)
+            if getattr(module, "kind", "") == "work":
+                PATCHES.enter_context(mock.patch.object(torch.distributed.Work, "wait", waiting(WORK_WAIT)))
+                return
             for owner, name in [
                 (DistributedDataParallel, "_sync_buffers"),
                 *((torch.distributed, c) for c in COLLECTIVES),
@@ -82,6 +95,53 @@ class Synced(Ranked):
         torch.distributed.all_reduce(torch.ones(1))
         self.log("loss", loss, sync_dist=True)
         return loss
+
+
+class Exchanging(Ranked):
+    """Rank 0 waits in one kind of exchange."""
+
+    def __init__(self, kind):
+        super().__init__("forward")
+        self.kind = kind
+
+    def loss(self, batch):
+        loss, dist, one, two = super().loss(batch), torch.distributed, torch.ones(1), torch.ones(2)
+        {
+            "gather": lambda: getattr(dist, "all_gather_single", dist.all_gather_object)(
+                *((two, one) if hasattr(dist, "all_gather_single") else ([0, 0], 1))
+            ),
+            "scatter": lambda: dist.scatter(one, None if self.global_rank else [one, one]),
+            "send": lambda: dist.send(one, 0) if self.global_rank else dist.recv(one, 1),
+            "all_to_all": lambda: dist.all_to_all_single(two, two.clone()),
+            "monitored": dist.monitored_barrier,
+            "work": lambda: dist.all_reduce(one, async_op=True).wait(),
+        }[self.kind]()
+        return loss
+
+
+class Checkpointing(Ranked):
+    """The last gradient is made in a nested backward pass, at whose end DDP then waits."""
+
+    def loss(self, batch):
+        return checkpoint(super().loss, batch.requires_grad_(), use_reentrant=True)
+
+    def pay(self, name):
+        spend(50 * (name == "backward" and self.global_rank == 1) + (name == "forward") / 2)
+
+
+class OnGpu(Ranked):
+    """The kernels of rank 1 are late by a drawn time. A collective in the backward pass runs on autograd's thread."""
+
+    def __init__(self):
+        super().__init__("forward")
+        self.cuda_device = PATCHES.enter_context(FakeCuda().installed())
+
+    def pay(self, name):
+        if name in ("forward", "backward"):
+            late = random.Random(self.batches).uniform(20, 80) * (self.global_rank == 1 and name == "backward")
+            self.cuda_device.launch(10 + late, name)
+        if name == "backward":
+            torch.distributed.all_reduce(torch.ones(1))  # as SyncBatchNorm does
 
 
 class Plateau(Ranked):
@@ -178,6 +238,9 @@ def scenario(name):
         "uneven": lambda: (Uneven(), {"batches": None}),
         "fault": lambda: (Ranked(), {"callbacks": [FaultOnRankOne()]}),
         "exception": lambda: (Failing(), {}),
+        **{kind: partial(lambda kind: (Exchanging(kind), {}), kind) for kind in EXCHANGES},
+        "reentrant": lambda: (Checkpointing("backward"), {}),
+        "gpu": lambda: (OnGpu(), {}),
         "tested": lambda: (Evaluated(), {}),
         "sharded": lambda: (Sharded(), {"strategy": lightning("strategies").ModelParallelStrategy(2, 1)}),
     }[name]()
@@ -213,6 +276,7 @@ def run(name, strategy, world):
         "loaded_is_live": trainer.is_global_zero and load_report(name) == report,
         "lr_findings": [vars(finding) for finding in check.findings],
         "test_report": timer.report("test").to_dict(),
+        "device_log": model.cuda_device.seconds_by_label() if hasattr(model, "cuda_device") else None,
         "is_unwrapped": is_unwrapped,
         "error": error,
         "batches": model.batches,

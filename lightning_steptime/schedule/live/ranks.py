@@ -19,6 +19,9 @@ class Ranks:
         self._own: deque[tuple[int, dict[str, float]]] = deque(maxlen=3)
         self._checks = -1
 
+    def join(self) -> None:
+        self._mailbox.join()
+
     def compare(self, step: int, lrs: dict[str, float], final: bool = False) -> Finding | None:
         """Posts this rank's LRs. Rank 0 holds what the others last posted against its own at that step."""
         self._mailbox.share([step, lrs])

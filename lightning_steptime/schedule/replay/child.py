@@ -15,6 +15,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from lightning_steptime.faults import warnings_ignored
 from lightning_steptime.schedule.replay import sandbox
 
 T = TypeVar("T")
@@ -132,26 +133,3 @@ def _sigchld_hidden() -> Iterator[None]:
             has_ended = None
         if has_ended:
             signal.raise_signal(signal.SIGCHLD)
-
-
-class _InThisThread:
-    """Takes the place of a warnings filter's pattern, and matches in the thread that made it."""
-
-    def __init__(self) -> None:
-        self._thread = threading.get_ident()
-
-    def match(self, message: str) -> bool:
-        return threading.get_ident() == self._thread
-
-
-@contextmanager
-def warnings_ignored() -> Iterator[None]:
-    """Unlike ``catch_warnings``, it leaves other threads' warnings, and the memory of those already shown, alone."""
-    filters: Any = warnings.filters
-    ignore = ("ignore", _InThisThread(), Warning, None, 0)
-    filters.insert(0, ignore)
-    try:
-        yield
-    finally:
-        with suppress(ValueError):
-            filters.remove(ignore)

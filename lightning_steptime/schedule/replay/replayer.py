@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from lightning_steptime.schedule.replay.child import NoIsolation, NotReplayable, run_in_child, warnings_ignored
+from lightning_steptime.faults import warnings_ignored
+from lightning_steptime.schedule.replay.child import NoIsolation, NotReplayable, run_in_child
 from lightning_steptime.schedule.replay.pure import copy_of, is_pure, private_tensors
 from lightning_steptime.trainer.namespaces import Trainer
 from lightning_steptime.trainer.progress import report_reads_of_progress

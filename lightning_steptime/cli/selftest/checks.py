@@ -1,0 +1,189 @@
+"""Each check holds one number or finding of ours against an independent one."""
+
+import logging
+import platform
+import statistics
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+
+from lightning_steptime import __version__
+from lightning_steptime.cli.selftest.workload import PHASES, Costs, Outcome, Workload
+from lightning_steptime.faults import InputError
+from lightning_steptime.findings import Finding
+from lightning_steptime.formatting import printable
+from lightning_steptime.measure.device import Device
+
+_STEPS = 60
+_COST_TOLERANCE = 0.1
+_OVERHEAD_ROUNDS = 4
+
+
+@dataclass(frozen=True)
+class Check:
+    """One row of the table."""
+
+    name: str
+    ours: str
+    reference: str
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Result:
+    """The table, with what a bug report needs beside it."""
+
+    versions: dict[str, str]
+    checks: list[Check]
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"passed": self.passed, "versions": self.versions, "checks": [vars(check) for check in self.checks]}
+
+    def __str__(self) -> str:
+        rows = [
+            ("check", "ours", "reference", ""),
+            *((c.name, c.ours, c.reference, "ok" if c.passed else "FAILED") for c in self.checks),
+        ]
+        table = [f"{name:<40}{ours:>15}{reference:>15}  {verdict}".rstrip() for name, ours, reference, verdict in rows]
+        failed = sum(not check.passed for check in self.checks)
+        verdict = (
+            f"{failed} of {len(self.checks)} checks failed." if failed else f"All {len(self.checks)} checks agree."
+        )
+        return "\n".join(
+            [*(f"{name}: {printable(value)}" for name, value in self.versions.items()), "", *table, "", verdict]
+        )
+
+
+def run(name: str | None) -> Result:
+    try:
+        device = Device.named(name)
+    except RuntimeError as error:
+        raise InputError(f"{name!r} is not a device. Allowed: cuda, cuda:N, cpu.") from error
+    if device is None:
+        raise InputError(f"This machine has no {name or 'cuda'} device that torch can use. Try --device cpu.")
+    for package in ("pytorch_lightning", "lightning", "lightning_fabric"):
+        logging.getLogger(package).setLevel(logging.ERROR)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        workload = Workload(device)
+        parts = [
+            _healthy,
+            _stalled_loader,
+            *[_hidden_sync, _side_stream, _host_bound] * device.is_cuda,
+            _overhead,
+            _profiled,
+        ]
+        checks = [check for part in parts for check in part(workload)]
+    faults = sum(str(warning.message).startswith("lightning-steptime ") for warning in caught)
+    checks.append(Check("internal faults", str(faults), "0", not faults))
+    versions = {
+        "device": device.name,
+        "lightning-steptime": __version__,
+        "torch": f"{torch.__version__}" + f" (CUDA {torch.version.cuda})" * bool(torch.version.cuda),
+        "lightning": vars(pl)["__version__"],
+        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+    }
+    return Result(versions, checks)
+
+
+def _ms(workload: Workload, name: str, ours: float | None, reference: float | None, tolerance: float = 0.02) -> Check:
+    """A CPU's buckets also hold Lightning's own code, and its clock every other process."""
+    allowed = (reference or 0) * tolerance + (0.05 if workload.device.is_cuda else 1.0)
+    agree = ours is not None and reference is not None and abs(ours - reference) <= allowed
+    shown = ["missing" if ms is None else f"{ms:,.2f} ms" for ms in (ours, reference)]
+    return Check(name, shown[0], shown[1], agree)
+
+
+def _warnings(outcome: Outcome) -> list[Finding]:
+    return [finding for finding in outcome.report.findings if finding.serious]
+
+
+def _finding(name: str, outcome: Outcome, expected: str) -> Check:
+    found = ", ".join(finding.code for finding in _warnings(outcome)) or "none"
+    return Check(f"{name}: warning", found, expected, found == expected)
+
+
+def _cost(workload: Workload, name: str, faulty: Outcome, fixed: Outcome) -> Check:
+    """Against what the same run saves without the cause."""
+    cost = sum(finding.seconds_lost or 0 for finding in _warnings(faulty)) * 1000 / max(1, faulty.report.steps)
+    saved = statistics.mean(faulty.step_ms) - statistics.mean(fixed.step_ms)
+    return _ms(workload, f"{name}: cost a step", cost, saved, _COST_TOLERANCE)
+
+
+def _healthy(workload: Workload) -> Iterator[Check]:
+    costs = Costs(data=5 * workload.device.is_cuda)  # on a GPU, that wait hides behind the kernels
+    outcome = workload.fit(costs, _STEPS)
+    for phase in PHASES:
+        reference = workload.synchronized_ms(getattr(costs, phase))
+        yield _ms(workload, f"{phase}, against synchronized timing", outcome.report.median_ms.get(phase), reference)
+    yield _ms(
+        workload, "all buckets, against a stopwatch", outcome.report.wall_seconds * 1e3, outcome.wall_seconds * 1e3
+    )
+    yield _finding("healthy run", outcome, "none")
+
+
+def _profiled(workload: Workload) -> Iterator[Check]:
+    """It comes last, since the profiler leaves CUDA calls slower."""
+    report, reference = workload.profiled(Costs(), _STEPS // 3)
+    for phase in PHASES:
+        yield _ms(workload, f"{phase}, against torch.profiler", report.median_ms.get(phase), reference.get(phase))
+
+
+def _stalled_loader(workload: Workload) -> Iterator[Check]:
+    costs = Costs(3, 5, 2, data=40)
+    faulty, fixed = workload.fit(costs, _STEPS), workload.fit(replace(costs, data=0), _STEPS)
+    yield _finding("host stall in the loader", faulty, "input-bound")
+    yield _cost(workload, "host stall in the loader", faulty, fixed)
+    if workload.device.is_cuda:
+        idle = faulty.report.device.get("idle_seconds", 0) * 1000 / _STEPS
+        yield _ms(
+            workload, "GPU idle a step", idle, statistics.mean(faulty.step_ms) - statistics.mean(fixed.step_ms), 0.1
+        )
+
+
+def _hidden_sync(workload: Workload) -> Iterator[Check]:
+    costs = Costs(25, 10, 2, host=20, syncs=True)
+    faulty, fixed = workload.fit(costs, _STEPS), workload.fit(replace(costs, syncs=False), _STEPS)
+    yield _finding("hidden sync", faulty, "host-sync")
+    function = next((f.evidence["lines"][0]["function"] for f in _warnings(faulty) if f.evidence.get("lines")), "none")
+    function = function.rpartition(".")[2]
+    yield Check("hidden sync: its place", function, "training_step", function == "training_step")
+    yield _cost(workload, "hidden sync", faulty, fixed)
+    yield _finding("sync that costs nothing", workload.fit(replace(costs, host=0), _STEPS), "none")
+
+
+def _side_stream(workload: Workload) -> Iterator[Check]:
+    costs = Costs(side_stream=15)
+    report = workload.fit(costs, _STEPS // 2).report
+    yield _ms(
+        workload,
+        "forward, beside a side stream",
+        report.median_ms.get("forward"),
+        workload.synchronized_ms(costs.forward),
+    )
+    section_ms = report.sections.get("side stream", 0) * 1000 / max(1, report.steps)
+    yield _ms(workload, "section on a side stream", section_ms, workload.synchronized_ms(costs.side_stream), 0.05)
+
+
+def _host_bound(workload: Workload) -> Iterator[Check]:
+    yield _finding("slow host", workload.fit(Costs(0.02, 0.02, 0.02, host=20), _STEPS), "host-bound")
+
+
+def _overhead(workload: Workload) -> Iterator[Check]:
+    """Runs with and without us take turns. On a CPU our time cannot hide behind kernels, and is harder to tell."""
+    costs, limit = Costs(6, 12, 2), 0.005 if workload.device.is_cuda else 0.05
+    middle = statistics.mean if workload.device.is_cuda else statistics.median  # a GPU's host runs ahead in bursts
+    ratios = []
+    for _ in range(_OVERHEAD_ROUNDS):
+        ours, bare = (middle(workload.fit(costs, _STEPS, with_us).step_ms) for with_us in (True, False))
+        ratios.append(ours / bare - 1)
+    added = statistics.median(ratios)
+    yield Check("added to a 20 ms step", f"{added:+.2%}", f"under {limit:.1%}", added < limit)

@@ -1,0 +1,158 @@
+"""Why the GPU is idle: the host keeps waiting for it, or cannot queue work fast enough."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from lightning_steptime.diagnosis.run import Run
+from lightning_steptime.findings import Finding
+from lightning_steptime.formatting import duration, line_entry
+from lightning_steptime.record.buckets import (
+    CAUGHT_UP,
+    HOST,
+    IDLE,
+    MICROSECONDS,
+    PAUSED,
+    STEP_BUCKETS,
+    SYNC_IDLE,
+    SYNC_WAIT,
+    TRACED,
+    under,
+)
+
+_LAUNCHING = ("transfer", "forward", "backward", "optimizer", "other")
+_HOST_BOUND_SHARE = 0.5
+_PAGEABLE_SHARE = 0.25
+
+
+def host_sync(run: Run) -> Iterator[Finding]:
+    """The user's own syncs. Without them the host would get ahead by what it waits now, and hide that much idling."""
+    waits, idle = _syncs(run)
+    waits.pop("", None)
+    by_bucket = _summed([idle[line] for line in waits])
+    seconds = min(sum(waits.values()), sum(by_bucket.values()))
+    if not run.is_costly(seconds):
+        return
+    _explain(run, by_bucket, seconds)
+    weights = {line: waits[line] + sum(idle[line].values()) for line in waits}
+    lines = [
+        line_entry(line, weights[line] / sum(weights.values())) for line in sorted(waits, key=lambda at: -weights[at])
+    ]
+    others = f", and {len(lines) - 1} more line{'s' * (len(lines) > 2)}," * (len(lines) > 1)
+    yield Finding(
+        "host-sync",
+        "warning",
+        f"At {lines[0]['location']}{others} the host waits {run.per_step(sum(waits.values()))} a step for the GPU. The "
+        f"GPU then has nothing queued, and idles for {run.per_step(seconds)} a step, {run.share(seconds)}.",
+        "Keep the value on the GPU: log the tensor itself, and call .item(), print or .cpu() only every N steps. "
+        "Copy to the GPU from pinned memory, with non_blocking=True.",
+        {"lines": lines[:5], "wait_seconds": sum(waits.values())},
+        seconds,
+    )
+
+
+def frameworks_sync(run: Run) -> Iterator[Finding]:
+    """Those of Lightning and the gradient scaler, for whatever idling no other finding has explained."""
+    waits, idle = _syncs(run)
+    by_bucket = {bucket: min(seconds, run.unexplained[bucket]) for bucket, seconds in idle[""].items()}
+    seconds = min(waits.get("", 0), sum(by_bucket.values()))
+    if run.is_costly(seconds):
+        _explain(run, by_bucket, seconds)
+        yield Finding(
+            "host-sync",
+            "note",
+            f"Lightning itself waits for the GPU in each step, which then idles for {run.per_step(seconds)}, "
+            f"{run.share(seconds)}. No line of yours is the cause.",
+            "It does so for values in the progress bar, for the gradient scaler (not with bf16 or a fused optimizer), "
+            "and from 2.5.2 on for each batch under DDP. Larger batches make it matter less.",
+            {"lines": [], "wait_seconds": waits[""]},
+            seconds,
+        )
+
+
+def pageable_batches(run: Run) -> Iterator[Finding]:
+    """Torch does not warn of this wait, but it shows as host time in `transfer` that the device's lacks."""
+    wait = run.after_warm_up(HOST + "transfer") - run.after_warm_up("transfer")
+    if run.settings.get("pins_memory", True) or wait < _PAGEABLE_SHARE * run.training:
+        return
+    idle = {bucket: _paced_by_host(run, bucket) for bucket in _LAUNCHING}
+    seconds = min(wait, sum(idle.values()))
+    if run.is_costly(seconds):
+        _explain(run, idle, seconds)
+        message = (
+            f"The host waits {run.per_step(wait)} a step to copy the batch from pageable memory. The GPU then has "
+            f"nothing queued, and idles for {run.per_step(seconds)} a step, {run.share(seconds)}."
+        )
+        yield Finding(
+            "host-sync", "warning", message, "Pass pin_memory=True to the DataLoader.", {"lines": []}, seconds
+        )
+
+
+def host_bound(run: Run) -> Iterator[Finding]:
+    """It has no ``seconds_lost``: events do not show how long the kernels within those stretches ran."""
+    paced = {bucket: _paced_by_host(run, bucket) for bucket in _LAUNCHING}
+    seconds = sum(paced.values())
+    if not run.is_costly(seconds) or seconds < _HOST_BOUND_SHARE * sum(run.unexplained[name] for name in _LAUNCHING):
+        return
+    _explain(run, paced, seconds)
+    fixes = ["Use larger batches, if memory allows: the host's time for a step stays the same."]
+    if not run.seconds("compile"):
+        fixes.append('torch.compile(model, mode="reduce-overhead") queues far fewer kernels.')
+    if paced["optimizer"] > 0.15 * seconds and not run.settings.get("fused_optimizer"):
+        fixes.append(f"Pass fused=True to the optimizer, whose step takes the host {run.per_step(paced['optimizer'])}.")
+    bucket = max(paced, key=paced.__getitem__)
+    yield Finding(
+        "host-bound",
+        "warning",
+        f"The GPU finishes its work as fast as the host can queue it, for {duration(seconds / run.steps)} a step, "
+        f"{run.share(seconds)}, mostly in `{bucket}`. A faster GPU would not shorten that.",
+        " ".join(fixes),
+        {"bucket": bucket, "host_paced_seconds": seconds},
+    )
+
+
+def _paced_by_host(run: Run, bucket: str) -> float:
+    """Traced steps leave out waits in a sync, and the others leave out what the tracing itself costs the host."""
+    in_all_steps = run.after_warm_up(CAUGHT_UP + bucket) + run.after_warm_up(IDLE + bucket)
+    explained = max(0.0, run.recurring(bucket) - run.unexplained[bucket])
+    paced = min(
+        in_all_steps - run.after_warm_up(PAUSED + bucket), _for_the_run(run, run.digest.totals.get(TRACED + bucket, 0))
+    )
+    return max(0.0, paced - explained)
+
+
+def _syncs(run: Run) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
+    """By line, for the whole run: the host's waits, and the idling in each bucket that follows them."""
+    totals = run.digest.totals
+    waits = {line: _for_the_run(run, us) for line, us in under(SYNC_WAIT, totals).items()}
+    idle: dict[str, dict[str, float]] = defaultdict(dict)
+    paced = sum(under(TRACED, totals).values())
+    kept = max(0.0, 1 - _cost_of_tracing(run) / paced) if waits and paced else 0.0
+    for column, us in under(SYNC_IDLE, totals).items():
+        bucket, _, line = column.partition("/")
+        is_workers_pace = bucket == "data" and any(run.settings.get("num_workers", []))  # they load meanwhile anyway
+        if bucket in STEP_BUCKETS and bucket != "comm" and not is_workers_pace:
+            idle[line][bucket] = _for_the_run(run, us * kept)
+    return waits, idle
+
+
+def _cost_of_tracing(run: Run) -> float:
+    """Microseconds by which the traced steps were longer than the usual one."""
+    usual = float(np.median(np.sum([run.digest.step_sample.seconds(name) for name in STEP_BUCKETS], axis=0)))
+    totals = run.digest.totals
+    return max(0.0, totals.get("traced_length", 0) - totals.get("traced", 0) * usual * MICROSECONDS)
+
+
+def _for_the_run(run: Run, microseconds: float) -> float:
+    traced = run.digest.totals.get("traced", 0)
+    return microseconds / MICROSECONDS * run.steps / traced if traced else 0.0
+
+
+def _summed(parts: list[dict[str, float]]) -> dict[str, float]:
+    return {bucket: sum(part.get(bucket, 0) for part in parts) for bucket in STEP_BUCKETS}
+
+
+def _explain(run: Run, by_bucket: dict[str, float], seconds: float) -> None:
+    for bucket, part in by_bucket.items():
+        run.explain(bucket, seconds * part / sum(by_bucket.values()))

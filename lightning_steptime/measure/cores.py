@@ -1,0 +1,36 @@
+"""How many cores a rank really has."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def cores_per_rank(local_ranks: int, world_size: int) -> int:
+    if not hasattr(os, "sched_getaffinity"):
+        return max(1, (os.cpu_count() or 1) // local_ranks)
+    allowed = len(os.sched_getaffinity(0))
+    cores = allowed if _has_own_mask(allowed, local_ranks, world_size) else allowed / local_ranks
+    return max(1, int(min(cores, _quota() / local_ranks)))
+
+
+def _has_own_mask(allowed: int, local_ranks: int, world_size: int) -> bool:
+    """As when srun starts a task for each rank, or a launcher binds each to a part of its own cores."""
+    shared_out = 0
+    if os.environ.get("SLURM_NTASKS") == str(world_size):
+        shared_out = int(os.environ.get("SLURM_CPUS_ON_NODE") or os.cpu_count() or 0)
+    elif {"TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_RANK"} & os.environ.keys():
+        with suppress(OSError):
+            shared_out = len(os.sched_getaffinity(os.getppid()))
+    return allowed * local_ranks <= shared_out
+
+
+def _quota() -> float:
+    """A container's limit in cores, which its ranks share."""
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # ValueError for "max"
+            quota, period = map(int, " ".join((CGROUP / name).read_text() for name in files).split())
+            return quota / period if quota > 0 else math.inf
+    return math.inf

@@ -1,0 +1,18 @@
+"""Which of a GPU's streams the buckets are measured on."""
+
+from lightning_steptime.measure.event_clock import EventClock
+from lightning_steptime.measure.probe import Probe
+from lightning_steptime.record.buckets import Row
+
+
+class LoopStream(Probe):
+    """Keeps the events on the training loop's stream, also if the user's code sets another for good."""
+
+    name = "the choice of a stream"
+
+    def on_start(self) -> None:
+        self.on_step({})
+
+    def on_step(self, row: Row) -> None:
+        if isinstance(clock := self.timeline.clock, EventClock):
+            clock.follow_stream()

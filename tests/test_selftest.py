@@ -1,0 +1,75 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_steptime.cli.selftest import checks
+from lightning_steptime.measure import event_clock
+
+from fake_cuda import Event, host_spends_hand_time
+from launch import ROOT, python
+
+
+@pytest.fixture
+def selftest(cli, cuda):
+    def run(*words):
+        with host_spends_hand_time():
+            return cli("selftest", *words)
+
+    return run
+
+
+def test_all_agrees_on_the_simulated_device(selftest):
+    status, out, err = selftest()
+    assert (status, err) == (0, ""), out
+    assert (out.startswith("device: Simulated A100\n"), out.endswith("checks agree.\n")) == (True, True)
+    assert max(map(len, out.splitlines())) <= 80
+
+
+def test_it_fails_when_the_devices_clock_is_fast(selftest, monkeypatch):
+    elapsed_time = Event.elapsed_time
+    monkeypatch.setattr(Event, "elapsed_time", lambda start, end: 1.05 * elapsed_time(start, end))
+    status, out, _ = selftest("--json")
+    failed = [check["name"] for check in json.loads(out)["checks"] if not check["passed"]]
+    assert (status, "forward, against torch.profiler" in failed, "all buckets, against a stopwatch" in failed) == (
+        1,
+        True,
+        True,
+    )
+
+
+def test_it_fails_when_events_are_recorded_on_the_wrong_stream(selftest, monkeypatch):
+    record = event_clock.EventClock._record
+    monkeypatch.setattr(
+        event_clock.EventClock, "_record", lambda clock, stamp, _: record(clock, stamp, torch.cuda.Stream())
+    )
+    status, out, _ = selftest()
+    assert (status, "FAILED" in out) == (1, True)
+
+
+def test_a_missing_device(refused, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "Try --device cpu" in refused("selftest")
+    assert "not a device" in refused("selftest", "--device", "gpu")
+
+
+@pytest.mark.real_clock
+def test_on_the_cpu_it_runs_what_applies(cli, monkeypatch):
+    """Whether the numbers agree depends on the machine's load."""
+    monkeypatch.setattr(checks, "_STEPS", 6)
+    status, out, _ = cli("selftest", "--device", "cpu", "--json")
+    result = json.loads(out)
+    assert (status, result["versions"]["device"]) == (not result["passed"], "cpu")
+    assert [check["name"] for check in result["checks"] if "missing" in (check["ours"], check["reference"])] == []
+    assert not any("sync" in check["name"].split() for check in result["checks"])
+
+
+def test_the_one_command_for_a_gpu_runs_against_the_simulated_device():
+    status, out, err = python(ROOT / "benchmarks/gpu.py", "results.json", STEPTIME_SIMULATE_GPU="1", PYTHONPATH="")
+    result = json.loads(Path("results.json").read_text())
+    assert (status, result["passed"], result["simulated"]) == (0, True, True), out + err
+    assert [part["name"] for part in result["parts"]] == ["selftest", "hardware tests", "benchmark"]
+    assert " passed" in result["parts"][1]["output"]
+    assert os.listdir() == ["results.json"]
