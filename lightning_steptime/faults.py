@@ -80,6 +80,8 @@ class Guard:
 
     def __init__(self) -> None:
         self.failed: dict[str, str] = {}
+        self.on_failure: dict[str, Callable[[], object]] = {}
+        """What undoes a part."""
         self._told: dict[str, str] = {}
 
     def run(self, part: str, function: Callable[..., T], *args: Any) -> T | None:
@@ -102,6 +104,8 @@ class Guard:
 
     def fail(self, part: str, error: Exception) -> None:
         self.failed.setdefault(part, self._tell(part, error, "switched off {} ({}). Training goes on."))
+        with suppress(Exception):
+            self.on_failure.pop(part, lambda: None)()
 
     def _tell(self, part: str, error: Exception, message: str) -> str:
         if _from_signal_handler(error):  # such as a time limit of the user's, which only happened to strike here

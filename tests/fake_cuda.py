@@ -202,6 +202,7 @@ class FakeCuda:
             "_sleep": lambda cycles: self.launch(cycles / CYCLES_PER_MS),
             "device": lambda device: nullcontext(),
             "memory_allocated": lambda device: 2e9,
+            "get_device_capability": lambda device=None: (8, 0),
             "get_device_name": lambda device=None: "Simulated A100",
         }
         with ExitStack() as stack, ThreadPoolExecutor(1, "autograd") as pool:

@@ -122,6 +122,17 @@ def test_buckets_idle_time_and_costs_match_the_devices_log(seed):
     assert all(finding.seconds_lost == pytest.approx(saved, rel=0.1) for finding in report.findings)
 
 
+@pytest.mark.parametrize("threshold", [6, 11, 17, 23])
+def test_collections_in_the_middle_of_our_own_calls(threshold):
+    usual = gc.get_threshold()
+    gc.set_threshold(threshold, threshold % 3, 10**9)
+    try:
+        report, _ = simulated(Step(side_stream=4, data=70), batches=24)
+    finally:
+        gc.set_threshold(*usual)
+    assert (report.steps, report.sections["side"]) == (24, pytest.approx(0.096, rel=0.01))
+
+
 def test_a_hidden_wait_costs_nothing_and_one_that_starves_the_device_is_data():
     report, _ = simulated(Step(data=15))
     assert (report.clock, report.findings, report.seconds["data"]) == ("events", [], 0)

@@ -45,7 +45,7 @@ def methods(*classes):
 
 
 # These contain a fault themselves, and the next test fails inside `mark`.
-GUARDS = {"mark", "stop", "undo", "_guarded", "stop_watching", "_watch"}
+GUARDS = {"mark", "stop", "undo", "_guarded", "stop_watching", "_watch", "is_in_our_backward"}
 # These are reached by a stalled run or by the ranks of a distributed one, and are broken in those tests.
 REACHED_ELSEWHERE = {"preview", "_save_preview", "live_lrs"}
 TIMING = (run.TimedRun, outputs.Outputs, recorder.Recorder, points.Points, alerts.Alerts, *PROBES, loggers.PointWriter)
@@ -126,7 +126,7 @@ SCENARIOS = [
     lambda: (Busy(scheduler=cosine), both(), {}),
     lambda: (Meddling(cosine), [LRScheduleCheck()], scaled()),
     lambda: (Meddling(cosine), [LRScheduleCheck(expect=lambda update: 0.1)], {}),
-    lambda: (OnGpu(), both(), {"limit_train_batches": 12}),
+    lambda: (OnGpu(forward=2), both(), {"limit_train_batches": 12}),
     lambda: (on_plateau(), [LRScheduleCheck()], {"max_epochs": 4, "limit_train_batches": 3}),
     lambda: (Validated(cosine), [LRScheduleCheck()], {"ckpt_path": checkpoint()}),
     lambda: (on_two_schedulers(), [LRScheduleCheck()], {}),

@@ -45,6 +45,7 @@ def test_a_record_of_format_1_gives_the_report_that_it_gave(name, cli):
         [found] = [other for other in now["findings"] if other["code"] == finding["code"]]
         assert finding["evidence"].items() <= found["evidence"].items()
         assert (found["severity"], found["seconds_lost"]) == (finding["severity"], finding["seconds_lost"])
+    saved["wall_seconds"] = pytest.approx(saved["wall_seconds"], rel=1e-12)  # `sum` rounds differently from Python 3.12
     assert {key: now[key] for key in saved if key != "findings"} == {
         key: saved[key] for key in saved if key != "findings"
     }

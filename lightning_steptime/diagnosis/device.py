@@ -114,7 +114,7 @@ def host_bound(run: Run) -> Iterator[Finding]:
 
 def _paced_by_host(run: Run, bucket: str) -> float:
     """Traced steps leave out waits in a sync, and the others leave out what the tracing itself costs the host."""
-    in_all_steps = run.after_warm_up(CAUGHT_UP + bucket) + run.after_warm_up(IDLE + bucket)
+    in_all_steps = run.after_warm_up((IDLE if bucket == "other" else CAUGHT_UP) + bucket)
     explained = max(0.0, run.recurring(bucket) - run.unexplained[bucket])
     paced = min(
         in_all_steps - run.after_warm_up(PAUSED + bucket), _for_the_run(run, run.digest.totals.get(TRACED + bucket, 0))

@@ -19,10 +19,10 @@ class Stamp:
 
     __slots__ = ("device_us", "event", "host_us", "is_unplaced", "lag_us", "since", "unfinished_at_us")
 
-    def __init__(self, host_us: int) -> None:
+    def __init__(self, host_us: int, since: Any) -> None:
         self.host_us = self.unfinished_at_us = host_us
         self.event: Any = None
-        self.since: Any = None
+        self.since = since
         """On a side stream, the event that it is measured from. Then ``device_us`` is that duration."""
         self.device_us: int | None = None
         self.lag_us: int | None = None
@@ -52,11 +52,12 @@ class EventClock:
         if not self.fallback:
             self._stream = self._device.stream()
 
-    def stamp(self) -> Stamp:
+    def stamp(self, side_stream: Any = None, since: Any = None) -> Stamp:
+        """With the result of ``start_on_side_stream``, the stamp ends that stretch and is no boundary."""
         self.is_busy = True
         try:
-            stamp = Stamp(self.now() // 1000)
-            self._record(stamp, self._stream)
+            stamp = Stamp(self.now() // 1000, since)
+            self._record(stamp, self._stream if since is None else side_stream)
             return stamp
         finally:
             self.is_busy = False
@@ -68,12 +69,6 @@ class EventClock:
         event = self._device.new_event()
         event.record(stream)
         return stream, event
-
-    def end_on_side_stream(self, stream: Any, since: Any) -> Stamp:
-        stamp = Stamp(self.now() // 1000)
-        stamp.since = since
-        self._record(stamp, stream)
-        return stamp
 
     def _record(self, stamp: Stamp, stream: Any) -> None:
         try:

@@ -9,7 +9,7 @@ from threading import get_ident
 from typing import Any
 
 from lightning_steptime import internals
-from lightning_steptime.measure.patches import Function, untraced
+from lightning_steptime.measure.patches import untraced
 from lightning_steptime.measure.probe import Probe
 from lightning_steptime.measure.rows import SAMPLE
 from lightning_steptime.measure.timeline import Timeline
@@ -25,16 +25,16 @@ class CollectorPauses(Probe):
         # runs after it, and the collector drops what its callbacks raise. `getattr(phases, phase, info)` runs none.
         starts, stops = (partial(next, _edges(self.timeline, "gc", begins)) for begins in (True, False))
         if self.timeline.clock.name == "events":
-            starts = partial(untraced(self._before_collection), starts)
+            mark, note_start = untraced(self.guarded), starts
+            starts = partial(lambda phases: (mark(self._before_collection), note_start(phases)))
         on_collection = partial(getattr, type("Phases", (), {"start": property(starts), "stop": property(stops)})())
         gc.callbacks.append(on_collection)
         self.patches.callback(_remove, gc.callbacks.remove, on_collection)
 
-    def _before_collection(self, note_start: Function, phases: object) -> None:
+    def _before_collection(self) -> None:
         counts, thresholds = gc.get_count(), gc.get_threshold()
         if counts[0] <= thresholds[0] or counts[1] > thresholds[1]:  # asked for, or more than the youngest objects
-            self.guarded(_mark_queue, self.timeline)
-        note_start(phases)
+            _mark_queue(self.timeline)
 
 
 def _mark_queue(timeline: Timeline) -> None:

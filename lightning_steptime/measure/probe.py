@@ -54,6 +54,10 @@ class Probe:
     def on_start(self) -> None:
         """As the first epoch begins, when the wrapped model, the loaders and the optimizers exist."""
 
+    def needs_steps(self) -> bool:
+        """Whether ``on_step`` has anything to do in this run. It is asked after ``on_start``."""
+        return type(self).on_step is not Probe.on_step
+
     def on_step(self, row: Row) -> None:
         """Adds columns that are no durations to a step that has ended. This is the hot path."""
 

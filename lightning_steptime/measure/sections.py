@@ -42,8 +42,8 @@ class _Section:
         clock, side = self._timeline.clock, self._sides.pop()
         if side is None or not isinstance(clock, EventClock):
             self._timeline.mark((SECTION_END, self._name))
-        elif stamp := self._guard.run(Sections.name, clock.end_on_side_stream, *side):
-            self._timeline.add((SIDE_SECTION, (self._name, stamp)), stamp)
+        elif stamp := self._guard.run(Sections.name, clock.stamp, *side):
+            self._guard.run(Sections.name, self._timeline.add, (SIDE_SECTION, (self._name, stamp)), stamp)
 
 
 def section(name: str) -> AbstractContextManager[None]:
@@ -57,7 +57,7 @@ def section(name: str) -> AbstractContextManager[None]:
     probe = _current.probe or next((_of_timeline.get(t) for t in IN_BACKWARD if t.is_in_our_backward()), None)
     if probe is None or probe.timeline.thread is None:
         return nullcontext()
-    return probe.section(str(name))
+    return probe.guarded(probe.section, str(name)) or nullcontext()
 
 
 class Sections(Probe):

@@ -13,6 +13,9 @@ class LoopStream(Probe):
     def on_start(self) -> None:
         self.on_step({})
 
+    def needs_steps(self) -> bool:
+        return isinstance(self.timeline.clock, EventClock)
+
     def on_step(self, row: Row) -> None:
         if isinstance(clock := self.timeline.clock, EventClock):
             clock.follow_stream()

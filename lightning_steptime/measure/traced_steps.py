@@ -3,6 +3,7 @@
 import sys
 import warnings
 from contextlib import suppress
+from functools import partial
 from threading import get_ident
 from types import FrameType
 from typing import Any
@@ -58,7 +59,7 @@ class TracedSteps(Probe):
         filters: Any = warnings.filters
         filters.insert(0, self._filter)
         self._filters = filters
-        self._tracer = Tracer(self.timeline.clock.now, self._interval, self._on_sample)
+        self._tracer = Tracer(self.timeline.clock.now, self._interval, partial(self.guarded, self._on_sample))
         self.run.device.warn_of_syncs(True)
 
     def _stop(self) -> None:
@@ -80,7 +81,7 @@ class TracedSteps(Probe):
         if code is _OnWarning.match.__code__:  # if the warning is of a sync, this was the wait
             self._before_warning = elapsed
         elif (pause := timeline.open_pause()) is None and timeline.thread is not None:
-            self.guarded(self._sample, frame, elapsed)
+            self._sample(frame, elapsed)
         elif pause != "gc" and self._tracer:  # a compilation would be slowed, and a forked child is not ours to trace
             self._tracer.stop()
         return True

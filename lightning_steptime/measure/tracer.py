@@ -11,7 +11,7 @@ from typing import Any
 from lightning_steptime import internals
 from lightning_steptime.measure.patches import untraced
 
-OnSample = Callable[[FrameType, str, Any, int], bool]
+OnSample = Callable[[FrameType, str, Any, int], bool | None]
 """Gets the frame, the profile event and its argument, and the nanoseconds since the last sample. False postpones it."""
 
 

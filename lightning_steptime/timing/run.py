@@ -65,15 +65,16 @@ class TimedRun:
         after_batch, after_epoch = (partial(self._guarded, method) for method in (self._after_batch, self._after_epoch))
         steps.watch_steps(self.trainer, self.stage, self._timeline, self._patches, after_batch, after_epoch)
         self._probes = [probe(self._context) for probe in PROBES if self.stage in probe.stages]
-        self._step_probes = [probe for probe in self._probes if type(probe).on_step is not Probe.on_step]
         for probe in self._probes:
             self._patches.enter_context(probe.patches)
+            self._guard.on_failure[probe.name] = probe.patches.close  # a part of a bucket would be a wrong number
         self._tell_probes("on_setup")
 
     def start(self) -> None:
         self.has_started = True
         self._timeline.mark((ENTER, _SETUP))
         self._tell_probes("on_start")
+        self._step_probes = [probe for probe in self._probes if self._guard.run(probe.name, probe.needs_steps)]
         self.outputs.open()
         self._timeline.mark((LEAVE, _SETUP))
 
@@ -83,8 +84,6 @@ class TimedRun:
     def _tell_probes(self, event: str) -> None:
         for probe in self._probes:
             self._guard.run(probe.name, getattr(probe, event))
-            if probe.name in self._guard.failed:  # all or nothing: a part of a bucket would be a wrong number
-                probe.patches.close()
 
     def count_batch(self, batch: object) -> None:
         if not self._batches:

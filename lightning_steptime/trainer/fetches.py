@@ -1,5 +1,6 @@
 """Waiting for batches, and starting the loaders that give them."""
 
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -20,23 +21,18 @@ class _Fetches(Probe):
     """Calls ``_before`` and ``_after`` around each fetch of one loop, which Lightning names to its profiler."""
 
     def _watch(self, action: str) -> None:
-        def calling(method: Function) -> Function:
-            def maybe(name: str) -> None:
-                if type(name) is str and name.endswith(action):
+        def calling(method: Function, original: Function) -> Function:
+            def watched(action_name: str, *args: Any, **kwargs: Any) -> Any:
+                if type(action_name) is str and action_name.endswith(action):
                     # A step that takes `dataloader_iter` fetches inside what may be a compiled function.
-                    outside_a_graph(method) if self.timeline.in_step else self.guarded(method)
+                    (outside_a_graph if self.timeline.in_step else guarded)(self.name, method)
+                return original(action_name, *args, **kwargs)
 
-            return maybe
+            return watched
 
-        def starting(start: Function) -> Function:
-            return lambda action_name, *args, **kwargs: (start(action_name, *args, **kwargs), before(action_name))[0]
-
-        def stopping(stop: Function) -> Function:
-            return lambda action_name, *args, **kwargs: (after(action_name), stop(action_name, *args, **kwargs))[1]
-
-        outside_a_graph, before, after = untraced(self.guarded), calling(self._before), calling(self._after)
-        self.patches.wrap(self.run.trainer.profiler, "start", starting)
-        self.patches.wrap(self.run.trainer.profiler, "stop", stopping)
+        guarded, outside_a_graph = self.run.guard.run, untraced(self.run.guard.run)
+        self.patches.wrap(self.run.trainer.profiler, "start", partial(calling, self._before))
+        self.patches.wrap(self.run.trainer.profiler, "stop", partial(calling, self._after))
 
     def _before(self) -> None:
         raise NotImplementedError
@@ -53,17 +49,17 @@ class TrainingFetches(_Fetches):
 
     def on_setup(self) -> None:
         trainer = self.run.trainer
-        self._loop, self._span, self._fetches, self._is_inside_step = loop.loop_of(trainer, "fit"), _DATA, 0, False
+        self._loop, self._span, self._fetches = loop.loop_of(trainer, "fit"), _DATA, 0
         for private in (internals.SET_UP_TRAINING_DATA, internals.START_TRAINING_ITERATOR):
             self.patches.wrap_private(private, trainer, self.as_span(_LOADER_START))
         self.patches.wrap_private(internals.START_TRAINING_ITERATOR, trainer, followed_by(self.guarded, self._started))
         self._watch(internals.FETCH_ACTIONS["fit"])
 
-    def on_start(self) -> None:
-        self._is_inside_step = loop.fetches_inside_step(self._loop)
+    def needs_steps(self) -> bool:
+        return loop.fetches_inside_step(self._loop)
 
     def on_step(self, row: Row) -> None:
-        if self._is_inside_step and self._fetches != row["batches"]:  # we are shown only the last batch that it took
+        if self._fetches != row["batches"]:  # we are shown only the last batch that it took
             row.pop("samples", None)
         self._fetches = 0
 

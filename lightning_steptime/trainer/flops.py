@@ -31,6 +31,9 @@ class Flops(Probe):
         with warnings_ignored():  # of a card that it does not know
             self._peak = peak_of(torch.device("cuda", self.run.device.torch_device.index), dtype)
 
+    def needs_steps(self) -> bool:
+        return bool(self._peak)
+
     def on_step(self, row: Row) -> None:
         if self._peak and isinstance(flops := getattr(self.run.module, "flops_per_batch", None), int | float):
             row["at_peak"] = round(row["batches"] * flops / self._peak * 1e6)

@@ -71,6 +71,9 @@ class ExpectedLearningRates(Probe):
         for check in self._checks:
             check._leave_logging_to_the_timer()
 
+    def needs_steps(self) -> bool:
+        return bool(self._checks)
+
     def on_step(self, row: Row) -> None:
         for check in self._checks:
             row.update(check._expected_at(row["step"]))

@@ -42,8 +42,12 @@ def assume_length(length: int) -> None:
 
     for kind in get_all_subclasses(Dataset):
         change(kind)
-    inherited = Dataset.__init_subclass__.__func__  # type: ignore[attr-defined]
-    Dataset.__init_subclass__ = classmethod(lambda kind, **options: (inherited(kind, **options), change(kind))[0])  # type: ignore[assignment,method-assign,func-returns-value]
+
+    def on_subclass(kind: Any, /, **options: Any) -> None:
+        super(Dataset, kind).__init_subclass__(**options)
+        change(kind)
+
+    Dataset.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment,method-assign]
     wrap_for_good(DataLoader, "__init__", sized)
 
 

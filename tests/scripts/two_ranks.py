@@ -126,7 +126,7 @@ class Checkpointing(Ranked):
         return checkpoint(super().loss, batch.requires_grad_(), use_reentrant=True)
 
     def pay(self, name):
-        spend(50 * (name == "backward" and self.global_rank == 1) + (name == "forward") / 2)
+        spend(50 * (name == "backward" and self.global_rank == 1) + (name == "forward" and not torch.is_grad_enabled()))
 
 
 class OnGpu(Ranked):

@@ -66,8 +66,8 @@ class Workload:
             self.device.spin(round(ms * self._cycles_per_ms)) if self.device.is_cuda else hold_host(ms)
 
     def synchronized_ms(self, ms: float) -> float:
-        """What a kernel takes by the host's clock, with the device waited for on both sides."""
-        return statistics.median(self._timed_ms(lambda: self.kernel(ms)) for _ in range(5))
+        """What a kernel takes by the host's clock, with the device waited for on both sides. Noise only adds."""
+        return min(self._timed_ms(lambda: self.kernel(ms)) for _ in range(5))
 
     def _timed_ms(self, work: Callable[[], None]) -> float:
         self.drain()
