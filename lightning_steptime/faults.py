@@ -32,7 +32,8 @@ class LRScheduleError(RuntimeError):
 
 def warn(message: str) -> None:
     try:
-        warnings.warn(message, StepTimeWarning, stacklevel=2)
+        # No line of ours or of Lightning's is its cause, so the package's name stands where a file's would.
+        warnings.warn_explicit(message, StepTimeWarning, "lightning-steptime", 0, module="lightning_steptime")
     except StepTimeWarning:  # `-W error` must not turn an observer into the reason that training stopped
         logging.getLogger(__name__).warning(message)
 
@@ -81,7 +82,7 @@ class Guard:
     def __init__(self) -> None:
         self.failed: dict[str, str] = {}
         self.on_failure: dict[str, Callable[[], object]] = {}
-        """What undoes a part."""
+        """For a part that must not stay in place until the next epoch, such as a tracer."""
         self._told: dict[str, str] = {}
 
     def run(self, part: str, function: Callable[..., T], *args: Any) -> T | None:

@@ -1,6 +1,7 @@
 """Numbers and users' text, as a person reads them."""
 
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -35,3 +36,14 @@ def line_entry(line: str, share: float) -> dict[str, Any]:
     """From "path:line function" to the form that a report has."""
     location, _, function = line.rpartition(" ")
     return {"location": location, "function": function, "share": share}
+
+
+def name_line(line: dict[str, Any]) -> str:
+    """Of an entry in that form."""
+    return f"{line['location']} ({line['function']}{', calling ' + line['call'] if 'call' in line else ''})"
+
+
+def name_ranks(numbers: Sequence[int], count: int = 0) -> str:
+    more = max(count, len(numbers)) - len(numbers[:4])
+    listed = ", ".join(map(str, numbers[:4])) + (f" and {more} more" if more else "")
+    return f"rank{'s' if len(numbers) > 1 else ''} {listed}"

@@ -75,6 +75,9 @@ FETCH_ACTIONS = {"fit": "train_dataloader_next", "validate": "val_next", "test":
 # torch
 NEXT_BATCH = Private("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__")
 SHUT_DOWN_WORKERS = Private("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter._shutdown_workers")
+START_WORKERS = Private("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter.__init__")
+WORKER_LOOP = Private("torch.utils.data._utils.worker", "_worker_loop")
+FETCHES = [Private("torch.utils.data._utils.fetch", f"_{kind}DatasetFetcher.fetch") for kind in ("Map", "Iterable")]
 MAKE_LOADER_ITERATOR = Private("torch.utils.data", "DataLoader._get_iterator")
 QUEUE_AFTER_BACKWARD = Private("torch.autograd", "Variable._execution_engine.queue_callback")
 GRAPH_TASK_ID = Private("torch", "_C._current_graph_task_id")

@@ -51,6 +51,11 @@ def wraps_of(trainer):
         [(owner.__name__, name) for owner in shared for name, value in vars(owner).items() if is_ours(value)],
         [*gc.callbacks, *optimizer_module._global_optimizer_pre_hooks, *optimizer_module._global_optimizer_post_hooks],
         [*compiler.start_callbacks, *compiler.end_callbacks],
-        [sys.getprofile(), *(each for each in warnings.filters if "lightning_steptime" in type(each[1]).__module__)],
+        [
+            sys.getprofile(),
+            sys.gettrace(),
+            torch.utils.data._utils.worker._worker_loop,
+            *(each for each in warnings.filters if "lightning_steptime" in type(each[1]).__module__),
+        ],
         [thread for thread in threading.enumerate() if thread.name == "lightning-steptime"],
     ]

@@ -91,6 +91,7 @@ def test_nothing_hangs_and_all_ranks_stop_together():
     assert first["batches"] == second["batches"] < 128
     assert [rank["steps"] for rank in seen("early-stop")["report"]["ranks"]] == [7, 7]
     assert [rank["steps"] for rank in seen("uneven")["report"]["ranks"]] == [25, 115]
+    assert "unequal numbers of steps: 25 on rank 0, 115 on rank 1" in seen("uneven")["report"]["notes"][0]
     assert (seen("fault")["batches"], seen("fault", 1)["batches"], seen("fault")["report"]["steps"]) == (40, 40, 40)
     assert err.count("switched off step timing") == err.count("switched off the exchange between ranks") == 1
 

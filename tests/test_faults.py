@@ -45,9 +45,9 @@ def methods(*classes):
 
 
 # These contain a fault themselves, and the next test fails inside `mark`.
-GUARDS = {"mark", "stop", "undo", "_guarded", "stop_watching", "_watch", "is_in_our_backward"}
+GUARDS = {"mark", "stop", "undo", "_stop", "_guarded", "is_in_our_backward"}
 # These are reached by a stalled run or by the ranks of a distributed one, and are broken in those tests.
-REACHED_ELSEWHERE = {"preview", "_save_preview", "live_lrs"}
+REACHED_ELSEWHERE = {"preview", "_save_preview", "live_lrs", "stuck", "_stuck_workers"}
 TIMING = (run.TimedRun, outputs.Outputs, recorder.Recorder, points.Points, alerts.Alerts, *PROBES, loggers.PointWriter)
 RECORDING = (digest.Digest, rows.RowBuilder, writer.RecordWriter, storage.LocalFile, timeline.Timeline)
 CHECKING = (
@@ -89,6 +89,16 @@ class OnGpu(Model):
         return super().loss(batch)
 
 
+class Fetching(Model):
+    """Takes its batch itself, and reads a loader with a worker."""
+
+    def training_step(self, dataloader_iter):
+        batch = next(dataloader_iter)
+        if not self.batches:
+            list(loader(1, num_workers=1))
+        return Model.training_step(self, batch if torch.is_tensor(batch) else batch[0], 0)
+
+
 class Meddling(Validated):
     def on_train_batch_start(self, batch, batch_idx):
         if self.batches == 9:
@@ -127,6 +137,7 @@ SCENARIOS = [
     lambda: (Meddling(cosine), [LRScheduleCheck()], scaled()),
     lambda: (Meddling(cosine), [LRScheduleCheck(expect=lambda update: 0.1)], {}),
     lambda: (OnGpu(forward=2), both(), {"limit_train_batches": 12}),
+    lambda: (Fetching(), both(), {}),
     lambda: (on_plateau(), [LRScheduleCheck()], {"max_epochs": 4, "limit_train_batches": 3}),
     lambda: (Validated(cosine), [LRScheduleCheck()], {"ckpt_path": checkpoint()}),
     lambda: (on_two_schedulers(), [LRScheduleCheck()], {}),

@@ -6,7 +6,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_steptime import StepTimeCallback, load_report
-from lightning_steptime.trainer.loop import batch_size
+from lightning_steptime.trainer.loop import batch_shape
 
 from harness import Manual, Model, Recording, Validated, loader, make_trainer, pl, timed
 
@@ -85,7 +85,7 @@ def test_every_optimizer_and_group_has_a_key():
     ],
 )
 def test_batch_size(batch, size):
-    assert batch_size(batch) == size
+    assert (batch_shape(batch) or [None])[0] == size
 
 
 @pytest.mark.parametrize("options", [{"logger": False}, {"barebones": True}])

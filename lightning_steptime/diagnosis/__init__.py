@@ -1,14 +1,37 @@
 """Rules from a run's digest to findings."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from lightning_steptime.diagnosis import device, drift, evaluation, loaders, metrics, overheads, pauses, ranks, settings
+from lightning_steptime.diagnosis import (
+    compute,
+    device,
+    drift,
+    evaluation,
+    hangs,
+    loaders,
+    metrics,
+    overheads,
+    pauses,
+    ranks,
+    settings,
+)
+from lightning_steptime.diagnosis.lines import entries
 from lightning_steptime.diagnosis.run import Run
 from lightning_steptime.findings import Finding
+from lightning_steptime.formatting import name_line
+from lightning_steptime.record.buckets import HOOK, VALIDATION
 from lightning_steptime.record.digest import Digest
 from lightning_steptime.record.schema import RankTotals
 
 _MIN_STEPS = 3
+_NAMED_SHARE = 0.2
+_BUCKETS = {
+    "comm-bound": "comm",
+    "slow-checkpoint": "checkpoint",
+    "slow-validation": "validation",
+    "loader-startup": "loader_start",
+}
 
 # From the specific to the general: a later rule sees only the time that earlier ones left unexplained.
 _COST_RULES = (
@@ -33,12 +56,44 @@ _COST_RULES = (
     ranks.comm_bound,
     device.frameworks_sync,
     device.host_bound,
+    compute.slow_lines,
+    compute.slow_optimizer,
+    compute.oversubscribed,
+    compute.slow_setup,
 )
-_SETTING_RULES = (settings.anomaly_mode, settings.frozen_global_step, settings.clock_jump)
+_SETTING_RULES = (hangs.hangs, settings.anomaly_mode, settings.frozen_global_step, settings.clock_jump)
 
 
 def diagnose(digest: Digest, peers: Sequence[RankTotals] = ()) -> list[Finding]:
     run = Run(digest, peers)
     cost_rules = _COST_RULES if run.steps >= _MIN_STEPS else (metrics.slow_metrics,)
     rules = (*cost_rules, *_SETTING_RULES) if run.wall > 0 else _SETTING_RULES
-    return [finding for rule in rules for finding in rule(run)]
+    return [_with_lines(run, finding) for rule in rules for finding in rule(run)]
+
+
+def _with_lines(run: Run, finding: Finding) -> Finding:
+    """Adds the user's lines in the part of the run that a finding is about."""
+    code, evidence, times = finding.code, finding.evidence, run.lines
+    within = VALIDATION * (evidence.get("stage") == "validation")
+    if code == "drift" and "input_growth" not in evidence["causes"]:
+        lines, what = times.growth(evidence["bucket"]), "the growth"
+    elif code == "stall":
+        lines, what = entries(times.long_waits.get(evidence["bucket"], {}), 0), "the long waits"
+    elif code == "input-bound":
+        lines, what = entries(times.parts.get(within + "data", {}), times.seconds(within + "data")), "the loading"
+    elif code == "slow-callback":
+        hook = evidence["name"].removesuffix("." + evidence["hook"]) + "." + evidence["hook"]
+        seen = times.parts.get(within + HOOK + hook, {})
+        waits = times.long_waits.get("validation" if within else "callbacks", {})
+        seen = seen or {line: seconds for line, seconds in waits.items() if line.place.endswith(hook)}
+        lines, what = entries(seen, times.seconds(within + HOOK + hook)), "it"
+    elif code == "host-bound":
+        lines, what = entries(times.of(evidence["bucket"]), times.seconds(evidence["bucket"])), "the host's time there"
+    elif code in _BUCKETS and not within:
+        lines, what = entries(times.of(_BUCKETS[code]), times.seconds(_BUCKETS[code])), "it"
+    else:
+        return finding
+    if not lines or lines[0]["share"] < _NAMED_SHARE:
+        return finding
+    message = f"{finding.message} {lines[0]['share']:.0%} of {what} is at {name_line(lines[0])}."
+    return replace(finding, message=message, evidence={**evidence, "lines": lines})

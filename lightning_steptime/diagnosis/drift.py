@@ -99,16 +99,31 @@ def drift(run: Run) -> Iterator[Finding]:
         message += " More parameters were unfrozen during the run, which makes a step longer."
         yield Finding("drift", "note", message, "", {**evidence, "causes": []}, seconds)
         return
+    if grown := _follows_the_input(run, trend):
+        message += f" The input grew with it, from {grown[0]:,.0f} to {grown[1]:,.0f} elements a step."
+        yield Finding("drift", "note", message, "", {**evidence, "causes": ["input_growth"]})
+        return
     causes = dict(_causes(run, set(costs)))
-    fix = (
-        _FIXES[next(iter(causes))]
-        if causes
-        else f"No cause was found. Look for something in {culprit} that grows, or starts late."
-    )
+    fix = _FIXES[next(iter(causes))] if causes else f"Look for something in {culprit} that grows, or starts late."
     severity: Severity = "warning" if seconds >= 1.4 * MIN_SHARE_OF_RUN * run.wall else "note"
     yield Finding(
         "drift", severity, " ".join([message, *causes.values()]), fix, {**evidence, "causes": list(causes)}, seconds
     )
+
+
+def _follows_the_input(run: Run, trend: _Trend) -> tuple[float, float] | None:
+    """Where equal inputs came early and late, their times decide. Otherwise time may grow as attention's does."""
+    sizes = run.digest.step_sample["elements"][run.alike(run.digest.step_sample)]
+    if np.isnan(sizes).any() or (size := _Trend.of(sizes)).growth < 1.2:
+        return None
+    half = len(sizes) // 2
+    ratios = [
+        np.median(trend.values[half:][sizes[half:] == each])
+        / max(1e-9, np.median(trend.values[:half][sizes[:half] == each]))
+        for each in np.intersect1d(sizes[:half], sizes[half:])
+    ]
+    follows = np.median(ratios) < _MIN_GROWTH if len(ratios) > 2 else trend.growth <= 1.2 * size.growth**2
+    return (size.early, size.late) if follows else None
 
 
 def _outgrows(trend: _Trend, others: list[_Trend]) -> bool:

@@ -69,10 +69,10 @@ def start_up(run: Run) -> Iterator[Finding]:
 
 def input_bound(run: Run) -> Iterator[Finding]:
     seconds = run.unexplained["data"]
-    if run.is_costly(seconds):
+    if severity := run.severity(seconds):
         yield Finding(
             "input-bound",
-            "warning",
+            severity,
             f"Steps wait {run.per_step(seconds)} for data on average, {run.share(seconds)}.",
             _input_fix(run),
             {"seconds_per_step": seconds / run.steps, "num_workers": run.settings.get("num_workers", [])},

@@ -3,10 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+import numpy as np
+
 from lightning_steptime.diagnosis.run import MIN_SHARE_OF_RUN, Run
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import duration, times
 from lightning_steptime.record.buckets import HOOK, OWN_LOGGING
+
+_WRITE_FILES = {"CSVLogger", "TensorBoardLogger"}
 
 
 def callbacks(run: Run) -> Iterator[Finding]:
@@ -18,7 +22,7 @@ def callbacks(run: Run) -> Iterator[Finding]:
     for place, (name, hooks) in enumerate(sorted(by_owner.items(), key=lambda item: -sum(item[1].values()))):
         seconds = min(sum(hooks.values()), run.unexplained["callbacks"])
         is_largest_of_many = place == 0 and run.is_costly(together) and seconds >= MIN_SHARE_OF_RUN * run.wall
-        if not (run.is_costly(seconds) or is_largest_of_many):
+        if not (severity := "warning" if is_largest_of_many else run.severity(seconds)):
             return
         run.explain("callbacks", seconds)
         column = max(hooks, key=hooks.__getitem__)
@@ -30,14 +34,14 @@ def callbacks(run: Run) -> Iterator[Finding]:
         elif name.endswith("ProgressBar"):
             fix = "Raise the progress bar's refresh_rate, or show fewer metrics in it."
         message = f"{name} takes {cost}{'' if name == column else f', mostly in {hook}'}: {run.share(seconds)}."
-        if not run.is_costly(seconds):
+        if is_largest_of_many and not run.is_costly(seconds):
             message += f" All callbacks and hooks together take {run.share(together)}."
-        yield Finding("slow-callback", "warning", message, fix, {"name": name, "hook": hook}, seconds)
+        yield Finding("slow-callback", severity, message, fix, {"name": name, "hook": hook}, seconds)
 
 
 def logging(run: Run) -> Iterator[Finding]:
     seconds = run.unexplained["logging"]
-    if not run.is_costly(seconds):
+    if not (severity := run.severity(seconds)):
         return
     names, ours = (
         " and ".join(run.settings.get("loggers", [])) or "the run record",
@@ -51,18 +55,30 @@ def logging(run: Run) -> Iterator[Finding]:
     if own and own != trainers and ours > seconds / 2:
         fix = f"Raise StepTimeCallback's log_every_n_steps from {own}"
     evidence = {"loggers": run.settings.get("loggers", []), "own_seconds": ours}
-    yield Finding(
-        "slow-logging", "warning", message, f"{fix}, or log to a local disk and upload later.", evidence, seconds
-    )
+    loggers = set(run.settings.get("loggers", []))
+    fix += "." if loggers <= _WRITE_FILES else ", or log to a local disk and upload later."
+    if grown := _growth_of_writes(run):
+        message += f" A step's writes grew from {duration(grown[0])} to {duration(grown[1])}."
+        if "CSVLogger" in loggers:
+            fix = "Log the same keys in every step: CSVLogger writes its whole file again after each new key."
+    yield Finding("slow-logging", severity, message, fix, evidence, seconds)
+
+
+def _growth_of_writes(run: Run) -> tuple[float, float] | None:
+    """The means of the first and the last third, if each third took clearly longer than the one before."""
+    if len(seconds := run.sample[1]["logging"]) < 30:
+        return None
+    early, middle, late = (float(third.mean()) for third in np.array_split(seconds, 3))
+    return (early, late) if late > 1.3 * middle > 1.69 * early > 0 else None
 
 
 def checkpoints(run: Run) -> Iterator[Finding]:
     seconds, count = run.unexplained["checkpoint"], run.digest.rows_with["checkpoint"]
-    if run.is_costly(seconds):
+    if severity := run.severity(seconds):
         background = "" if run.settings.get("async_checkpoints") else ", in the background with AsyncCheckpointIO"
         yield Finding(
             "slow-checkpoint",
-            "warning",
+            severity,
             f"Training stopped {times(count)} to save checkpoints, for {duration(seconds / count)} on average: "
             f"{run.share(seconds)}.",
             f"Save less often (ModelCheckpoint's every_n_train_steps or train_time_interval){background}, "

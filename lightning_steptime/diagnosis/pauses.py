@@ -16,10 +16,10 @@ _STALLING = ("data", "transfer", "forward", "backward", "optimizer", "other")  #
 
 def collector(run: Run) -> Iterator[Finding]:
     seconds, count = run.after_warm_up("gc"), run.digest.rows_with["gc"]
-    if run.is_costly(seconds):
+    if severity := run.severity(seconds):
         yield Finding(
             "gc-pauses",
-            "warning",
+            severity,
             f"Python's garbage collector stopped {count:,} steps, for {duration(seconds / count)} on average: "
             f"{run.share(seconds)}. A full collection visits every live object.",
             "Keep fewer Python objects alive: look for lists that grow with each step. Call gc.freeze() after "
@@ -80,20 +80,27 @@ def stall(run: Run) -> Iterator[Finding]:
             costs[bucket] = min(float(stalls.sum()) * weight, run.unexplained[bucket])
             count += round(len(stalls) * weight)
     seconds = sum(costs.values())
-    if not run.is_costly(seconds):
+    if not (severity := run.severity(seconds)):
         return
     for bucket, cost in costs.items():
         run.explain(bucket, cost)
     bucket = max(costs, key=costs.__getitem__)
-    steps = [int(step) for step in numbers[np.any([excess[name] > limit for name in costs], axis=0)]]
+    is_slow = np.any([excess[name] > limit for name in costs], axis=0)
+    steps = [int(step) for step in numbers[is_slow]]
     listed = ", ".join(map(str, steps[:5])) + (f" and {count - 5:,} more" if count > 5 else "")
-    yield Finding(
-        "stall",
-        "warning",
+    message = (
         f"Step{'s' if len(steps) > 1 else ''} {listed} took up to {duration(excess[bucket].max() + typical)}, "
-        f"where {duration(typical)} is usual. The time went to `{bucket}`: {run.share(seconds)}.",
-        "The record shows no cause. Look at what those steps share: an unusual batch, periodic work in your code, "
-        "or the storage and other jobs at that time.",
-        {"bucket": bucket, "steps": steps},
-        seconds,
+        f"where {duration(typical)} is usual. The time went to `{bucket}`: {run.share(seconds)}."
     )
+    fix = "Look at what those steps share: an unusual batch, periodic work in your code, the storage or other jobs."
+    causes, is_new = [], run.digest.slowest["new_shape"][run.alike(run.digest.slowest)] > 0
+    if (
+        bucket != "data"
+        and count > 1
+        and is_new[is_slow].mean() >= 0.9
+        and run.digest.totals["new_shape"] <= 2 * count + 1
+    ):
+        causes = ["new_shapes"]
+        message += " Those are the steps whose input had a shape not seen before."
+        fix = "Pad to a few fixed sizes. If torch.backends.cudnn.benchmark is on, switch it off: it tunes each shape."
+    yield Finding("stall", severity, message, fix, {"bucket": bucket, "steps": steps, "causes": causes}, seconds)

@@ -53,18 +53,56 @@ def comm_bound(run: Run) -> Iterator[Finding]:
     if len(numbers) < 2 or len(numbers) < run.facts["world_size"]:
         return  # a rank that we have not heard from may be the one that all wait for
     seconds = min(float(per_step["comm"].min()) * run.steps, run.unexplained["comm"])
-    if run.is_costly(seconds):
-        accumulation = run.settings.get("accumulate_grad_batches", 1)
-        yield Finding(
-            "comm-bound",
-            "warning",
-            f"Every rank waits on communication for at least {run.per_step(seconds)} a step, {run.share(seconds)}.",
-            f"Do more work for each exchange, with larger batches or accumulate_grad_batches above {accumulation}; "
-            "compress the gradients with a DDP comm hook; or check the interconnect. Batches of uneven cost look "
-            "the same, since ranks then take turns to wait.",
-            {"seconds_per_step": seconds / run.steps},
-            seconds,
+    if not run.is_costly(seconds):
+        return
+    if single := _single_wait(run, seconds):
+        yield single
+        return
+    message = f"Every rank waits on communication for at least {run.per_step(seconds)} a step, {run.share(seconds)}."
+    fix = (
+        "Do more work for each exchange, with larger batches or accumulate_grad_batches above "
+        f"{run.settings.get('accumulate_grad_batches', 1)}; compress the gradients with a DDP comm hook; "
+        "or check the interconnect."
+    )
+    causes = []
+    logs = sum(seconds for line, seconds in run.lines.of("comm").items() if line.call.endswith((".log", ".log_dict")))
+    if logs > run.lines.seconds("comm") / 2:
+        causes = ["sync_dist"]
+        message += " Most of that is self.log(sync_dist=True), and not the gradients."
+        fix = "Pass sync_dist=True only with on_step=False, on_epoch=True: it then syncs once an epoch."
+    elif _waits_after_small_batches(run):
+        causes = ["unequal_work"]
+        message += " The ranks get unequal work: this rank waits longest when its own batch is small."
+        fix = (
+            "Give the ranks batches of like size in each step: group samples by length, or fill each to a token budget."
         )
+    yield Finding(
+        "comm-bound", "warning", message, fix, {"seconds_per_step": seconds / run.steps, "causes": causes}, seconds
+    )
+
+
+def _single_wait(run: Run, seconds: float) -> Finding | None:
+    """A step that failed in its wait never ended, and so is among the rows between steps."""
+    slowest, between = run.digest.slowest, run.digest.gap_sample
+    waits = slowest.seconds("comm") * (slowest["index"] > 0)
+    longest = max(float(waits.max()), float(between.seconds("comm")[1:].max(initial=0)))
+    if longest < 0.75 * seconds:
+        return None
+    step = int(slowest["step"][waits.argmax()]) if longest == waits.max() else run.digest.last_step + 1
+    return Finding(
+        "stall",
+        "warning",
+        f"At step {step:,} this rank waited once for the others, for {duration(longest)}: {run.share(longest)}.",
+        "Look at what the other ranks did at that step: one may have been stuck, or have left out a collective call.",
+        {"bucket": "comm", "steps": [step], "causes": []},
+        longest,
+    )
+
+
+def _waits_after_small_batches(run: Run) -> bool:
+    sizes, waits = run.digest.step_sample["elements"][run.alike(run.digest.step_sample)], run.sample[1]["comm"]
+    varies = len(sizes) >= 20 and sizes.std() > 0.1 * sizes.mean() and waits.std() > 0
+    return bool(varies and np.corrcoef(sizes, waits)[0, 1] < -0.45)
 
 
 def _per_step(run: Run) -> tuple[list[int], dict[str, Floats]]:

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
+from lightning_steptime.diagnosis.lines import LineTimes
 from lightning_steptime.findings import Severity
 from lightning_steptime.formatting import duration
 from lightning_steptime.record.buckets import (
@@ -24,6 +26,7 @@ MIN_SHARE_OF_RUN = 1 / 20
 WARNING_SHARE_OF_TRAINING = 1 / 5
 _NOTED_SHARE_OF_VALIDATION = 0.4
 _MIN_SECONDS = 0.8
+_MIN_NOTED_SECONDS = 0.2
 _MIN_SECONDS_PER_STEP = 0.001
 
 
@@ -49,6 +52,7 @@ class Run:
         self.unexplained["callbacks"] = max(self.unexplained["callbacks"], sum(self.hooks.values()))
         sizes, counts = np.unique(np.nan_to_num(digest.step_sample["batches"], nan=1), return_counts=True)
         self._usual_batches = sizes[np.argmax(counts)] if len(sizes) else 1
+        self.lines = LineTimes(digest)
         self.sample = self.comparable(digest.step_sample)
 
     def seconds(self, column: str) -> float:
@@ -89,18 +93,27 @@ class Run:
             and seconds >= 0.9 * WARNING_SHARE_OF_TRAINING * self.training
         )
 
+    def is_notable(self, seconds: float) -> bool:
+        return seconds >= max(_MIN_NOTED_SECONDS, MIN_SHARE_OF_RUN * self.wall)
+
+    def severity(self, seconds: float) -> Severity | None:
+        return "warning" if self.is_costly(seconds) else "note" if self.is_notable(seconds) else None
+
     def share(self, seconds: float) -> str:
-        return f"{seconds / self.wall:.0%} of the run"
+        return f"{min(1, seconds / self.wall):.0%} of the run"
 
     def per_step(self, seconds: float) -> str:
         return duration(seconds / self.steps)
+
+    def alike(self, rows: KeptRows) -> NDArray[np.bool_]:
+        return (rows["index"] > 0) & (np.nan_to_num(rows["batches"], nan=1) == self._usual_batches)  # type: ignore[no-any-return]
 
     def comparable(self, rows: KeptRows) -> tuple[Floats, dict[str, Floats]]:
         """The kept steps' numbers, and each bucket's seconds in them without pauses and metrics.
 
         It leaves out the first step, and steps of another size, as under an accumulation schedule.
         """
-        alike = (rows["index"] > 0) & (np.nan_to_num(rows["batches"], nan=1) == self._usual_batches)
+        alike = self.alike(rows)
         apart = {name: rows.seconds(PAUSED + name) + rows.seconds(IN_METRICS + name) for name in STEP_BUCKETS}
         seconds = {name: np.maximum(rows.seconds(name) - apart[name], 0)[alike] for name in STEP_BUCKETS}
         return rows["step"][alike], seconds

@@ -29,6 +29,8 @@ class RunContext:
     rank: int
     world_size: int
     is_manual: bool
+    traces_lines: bool
+    hang_after: float | None
     optimizers: Callable[[], list[Any]]
     trainer: Any
     callback: object

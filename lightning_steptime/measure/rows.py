@@ -10,7 +10,9 @@ from lightning_steptime.measure.idle import IdleTime
 from lightning_steptime.record.buckets import (
     BETWEEN_BUCKETS,
     BUCKETS,
+    BY_OPTIMIZER,
     IN_METRICS,
+    LINE,
     METRIC,
     OWN_LOGGING,
     PAUSED,
@@ -18,10 +20,12 @@ from lightning_steptime.record.buckets import (
     SECTION_AT,
     VALIDATION,
     Row,
+    under,
 )
+from lightning_steptime.record.lines import Line
 
 ENTER, LEAVE, START, STEP_END, EPOCH_END, END, SECTION_START, SECTION_END = range(8)
-METRIC_START, METRIC_END, COUNT, PAUSE, UNPLACED, SAMPLE, SYNC, SIDE_SECTION = range(8, 16)
+METRIC_START, METRIC_END, COUNT, PAUSE, UNPLACED, SAMPLE, SYNC, SIDE_SECTION, LINES, UPDATED = range(8, 18)
 
 Mark = tuple[int, Any]
 """What happened (a constant above), and its subject."""
@@ -194,10 +198,27 @@ class RowBuilder:
             microseconds = self._idle.felt(row, bucket, self._part(), microseconds) if self._idle else microseconds
             for column in (cause, *(PAUSED + column for column in (bucket, *details))) if microseconds else ():
                 row[column] += microseconds
+        elif what == LINES:
+            self._add_lines(*subject)
+        elif what == UPDATED:  # it is charged with all the compute since the update before
+            compute = sum(row.get(name, 0) for name in ("forward", "backward", "optimizer"))
+            row[BY_OPTIMIZER + subject] += compute - sum(under(BY_OPTIMIZER, row).values())
         elif what == UNPLACED:
             row["other"] += subject
             row["unplaced"] += subject
             self._last = (self._last or 0) + subject
+
+    def _add_lines(self, times: dict[Line, int], overhead: float) -> None:
+        """What the tracing itself took goes to our own logging, so that the step's buckets are as in any other."""
+        _, row, bucket, details, _ = self._stack[-1]
+        part = details[0] if details and bucket in ("callbacks", "validation") else bucket
+        for line, microseconds in times.items():
+            row[LINE + line.key(part)] += microseconds
+        if overhead := min(overhead, *(row.get(column, 0) for column in (bucket, *details))):
+            for column in (bucket, *details):
+                row[column] -= overhead
+            row["logging"] += overhead
+            row[OWN_LOGGING] += overhead
 
     def _close_rows(self, done: list[Row]) -> None:
         for row in (self._before, self._step, self._after):

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 from lightning_steptime import internals
 from lightning_steptime.faults import Guard
-from lightning_steptime.measure.rows import COUNT, ENTER, LEAVE, PAUSE, UNPLACED, Mark, RowBuilder, Span
+from lightning_steptime.measure.rows import COUNT, ENTER, LEAVE, LINES, PAUSE, UNPLACED, Mark, RowBuilder, Span
 from lightning_steptime.record.buckets import BUCKETS, HOST, Row
 
 T = TypeVar("T")
@@ -82,6 +82,7 @@ class Timeline:
         self._guard = guard
         self._stamp = clock.stamp
         self._pending: list[Any] = []  # mark, stamp, mark, stamp: flat, so that the collector has nothing to count
+        self._collected = 0
         self._builder = RowBuilder()
         self._host_builder = RowBuilder()
 
@@ -93,6 +94,25 @@ class Timeline:
         except Exception as error:  # noqa: BLE001  (Guard.run, inlined)
             self._guard.fail(TIMING, error)
             self.stop()
+
+    @property
+    def marks(self) -> int:
+        """A number that changes whenever the run moves on. Pauses alone do not change it."""
+        return self._collected + len(self._pending)
+
+    def take_lines_from(self, take: Callable[[], tuple[Any, int] | None] | None) -> None:
+        """From now on each mark follows one with the lines' times and the tracing's overhead since the last."""
+
+        def stamp_with_lines() -> Any:
+            taken, stamp = take() if take else None, self.clock.stamp()
+            if taken:
+                self._pending += (
+                    ((LINES, (taken[0], 0)), None) if self.clock.name == "events" else ((LINES, taken), stamp)
+                )
+            return stamp
+
+        if self.thread is not None:
+            self._stamp = stamp_with_lines if take else self.clock.stamp
 
     def is_in_our_backward(self) -> bool:
         """Whether the calling thread is autograd's, working for the training thread."""
@@ -146,6 +166,7 @@ class Timeline:
         readings = self.clock.read(self._pending[1::2], _WAIT_FOR_THE_DEVICE_S * wait)
         marks = self._pending[: 2 * len(readings.times) : 2]
         del self._pending[: 2 * len(marks)]
+        self._collected += 2 * len(marks)
         if readings.host is None:
             return self._builder.feed(marks, readings.times)
         host_rows = self._host_builder.feed(marks, readings.host)

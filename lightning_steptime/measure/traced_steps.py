@@ -30,12 +30,16 @@ class TracedSteps(Probe):
     name = "the tracing of steps"
 
     def on_setup(self) -> None:
-        self._steps, self._next = 0, _FIRST_STEP if self.timeline.clock.name == "events" else -1
+        self._steps, self._next = 0, _FIRST_STEP
         self._tracer: Tracer | None = None
         self._user_code = UserCode([self.run.module])
         self._filter = ("ignore", _OnWarning(self), Warning, None, 0)
         self._began = self._samples = self._interval = self._left = self._before_warning = 0
         self.patches.callback(self._stop)
+        self.run.guard.on_failure[self.name] = self._stop
+
+    def needs_steps(self) -> bool:
+        return self.timeline.clock.name == "events" and self.run.traces_lines
 
     def on_step(self, row: Row) -> None:
         self._steps += 1
@@ -47,9 +51,11 @@ class TracedSteps(Probe):
         elif self._steps == self._next - 1:
             self._began = self.timeline.clock.now()
         elif self._steps == self._next:
-            self._next *= _GROWTH
-            if is_thread_free() and not self.run.device.warns_of_syncs():
-                self._start((self.timeline.clock.now() - self._began) // _SAMPLES_PER_STEP)
+            length, self._began = self.timeline.clock.now() - self._began, self.timeline.clock.now()
+            is_free = is_thread_free() and not self.run.device.warns_of_syncs()
+            self._next = self._next * _GROWTH if is_free else self._next + 1  # this step's lines may be traced
+            if is_free:
+                self._start(length // _SAMPLES_PER_STEP)
 
     def on_end(self) -> None:
         self._stop()

@@ -18,6 +18,8 @@ TRACED = "traced/"
 SYNC_WAIT = "sync_wait/"
 SYNC_IDLE = "sync_idle/"
 HOST = "host/"
+LINE = "line/"
+BY_OPTIMIZER = "by_optimizer/"
 PAUSE_CAUSES = ("gc", "compile", "graph_recording")
 
 HOOK = "hook/"

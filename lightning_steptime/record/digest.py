@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from lightning_steptime.record.buckets import (
     BUCKETS,
     IN_METRICS,
+    LINE,
     LR,
     LR_EXPECTED,
     METRIC,
@@ -30,10 +31,13 @@ _KEPT = (
     "index",
     "step",
     "batches",
+    "elements",
+    "new_shape",
     *BUCKETS,
     *(PAUSED + name for name in BUCKETS),
     *(IN_METRICS + name for name in STEP_BUCKETS),
 )
+_MAX_TRACED = 100
 _NOT_SUMMED = ("step", "epoch")
 _GOLDEN_RATIO = 0.6180339887498949
 
@@ -85,6 +89,9 @@ class Digest:
         self.step_sample = KeptRows(SAMPLED_ROWS)
         self.gap_sample = KeptRows(SAMPLED_ROWS)
         self.slowest = KeptRows(SLOWEST_STEPS)
+        self.traced_steps: list[tuple[int, Row]] = []
+        """The count of steps so far, and the lines' columns."""
+        self.last_step = -1
         self._gaps = 0
 
     def add(self, columns: Columns) -> None:
@@ -103,6 +110,13 @@ class Digest:
         step_index, gap_index = self.steps + np.cumsum(is_step), self._gaps + np.cumsum(~is_step)
         arrays["index"] = np.where(is_step, step_index, gap_index) - 1.0
         self._sum(arrays, is_step, step_index)
+        for row in np.flatnonzero(is_step & (arrays.get("lines_traced", absent) > 0))[
+            : _MAX_TRACED - len(self.traced_steps)
+        ]:
+            lines = {name.removeprefix(LINE): values[row] for name, values in arrays.items() if name.startswith(LINE)}
+            self.traced_steps.append((int(step_index[row]), {name: float(us) for name, us in lines.items() if us > 0}))
+        if is_step.any():
+            self.last_step = int(arrays["step"][is_step][-1])
 
         table = np.stack([arrays.get(name, absent) for name in _KEPT], axis=1)
         # Multiples of the golden ratio spread evenly over the run, and fall in with no period of it.

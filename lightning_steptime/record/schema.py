@@ -19,12 +19,12 @@ Columns = Mapping[str, Sequence[float | None]]
 
 _COLUMNS = {
     *("step", "epoch", "batches", "samples", "epoch_end", *buckets.BUCKETS),
-    *(*buckets.PAUSE_CAUSES, "traced", "traced_length", "at_peak"),
+    *(*buckets.PAUSE_CAUSES, "traced", "traced_length", "at_peak", "lines_traced", "elements", "new_shape"),
     *("inner_loader", "loader_restart", "unplaced", buckets.OWN_LOGGING),
 }
 _COLUMN_FAMILIES = (
     *(buckets.HOST, buckets.HOOK, buckets.PAUSED, buckets.SECTION, buckets.SECTION_AT, buckets.LR, buckets.LR_EXPECTED),
-    *(buckets.VALIDATION, buckets.LOADER, buckets.METRIC, buckets.IN_METRICS),
+    *(buckets.VALIDATION, buckets.LOADER, buckets.METRIC, buckets.IN_METRICS, buckets.LINE, buckets.BY_OPTIMIZER),
     *(buckets.IDLE, buckets.CAUGHT_UP, buckets.TRACED, buckets.SYNC_WAIT, buckets.SYNC_IDLE),
 )
 
@@ -62,7 +62,22 @@ class Settings(TypedDict, total=False):
     prefetched_batches: int
     pins_memory: bool
     fused_optimizer: bool
+    unfused_optimizers: list[str]
+    threads: int
     persistent_workers: list[bool]
+
+
+class Hang(TypedDict):
+    """Where a rank stood still. A line is the user's "path:line function", and the library function that it calls."""
+
+    rank: int
+    step: int
+    bucket: str
+    line: list[str]
+    workers: dict[str, list[str]]
+    ranks: list[dict[str, Any]]
+    seconds: float
+    has_ended: bool
 
 
 class Facts(TypedDict, total=False):
@@ -87,6 +102,10 @@ class Facts(TypedDict, total=False):
     lr_findings: list[dict[str, Any]]
     peers: list[dict[str, Any]]
     last_seen_in: str | None
+    worker_lines: dict[str, int]
+    long_waits: dict[str, int]
+    hangs: list[Hang]
+    other_threads_share: float
     has_gap: bool
     peak_flops: int
     device_fallback: str

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 import numpy as np
 
 from lightning_steptime.faults import InputError
+from lightning_steptime.formatting import name_ranks
 from lightning_steptime.record.reader import Record, find_record
 from lightning_steptime.record.schema import RankTotals
-from lightning_steptime.report.model import Report, build_report, name_ranks
+from lightning_steptime.report.model import Report, build_report
 
 
 def load_report(path: str | os.PathLike[str], stage: str | None = None) -> Report:

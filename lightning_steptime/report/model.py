@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from lightning_steptime.diagnosis import diagnose
+from lightning_steptime.diagnosis.lines import LineTimes, entries
 from lightning_steptime.findings import Finding
-from lightning_steptime.formatting import duration
+from lightning_steptime.formatting import duration, name_ranks
 from lightning_steptime.record.buckets import (
     BUCKETS,
+    BY_OPTIMIZER,
     HOOK,
     HOST,
     IDLE,
@@ -50,6 +52,8 @@ class Report:
     validation: dict[str, float] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     device: dict[str, Any] = field(default_factory=dict)
+    lines: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    optimizers: dict[str, float] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
@@ -94,6 +98,8 @@ def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequen
         settings=dict(facts.get("settings", {})),
         notes=[*flaws, *_notes(digest, peers)],
         device=_device(digest),
+        lines=_lines(digest),
+        optimizers=_seconds(BY_OPTIMIZER, digest),
         stage=str(facts.get("stage", "fit")),
         validation={name: total / MICROSECONDS for name, total in validation_buckets(digest.totals).items()},
         metrics={name: total / MICROSECONDS for name, total in sorted(metric_totals(digest.totals).items())},
@@ -102,6 +108,11 @@ def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequen
 
 def _seconds(prefix: str, digest: Digest) -> dict[str, float]:
     return {name: total / MICROSECONDS for name, total in sorted(under(prefix, digest.totals).items())}
+
+
+def _lines(digest: Digest) -> dict[str, list[dict[str, Any]]]:
+    times = LineTimes(digest)
+    return {bucket: lines for bucket in BUCKETS if (lines := entries(times.of(bucket), times.seconds(bucket)))}
 
 
 def _device(digest: Digest) -> dict[str, Any]:
@@ -150,11 +161,10 @@ def _notes(digest: Digest, peers: Sequence[RankTotals]) -> Iterator[str]:
         heard = {peer.rank for peer in peers}
         named = [rank for rank in range(1, min(facts["world_size"], len(peers) + 9)) if rank not in heard]
         yield f"The numbers of {name_ranks(named, absent)} are missing."
+    if ending and len({peer.steps for peer in peers if peer.final} | {digest.steps}) > 1:
+        most = max([digest.rank_totals(), *peers], key=lambda rank: rank.steps)
+        least = min([digest.rank_totals(), *(peer for peer in peers if peer.final)], key=lambda rank: rank.steps)
+        counts = ", ".join(f"{rank.steps:,} on rank {rank.rank}" for rank in (least, most))
+        yield f"The ranks made unequal numbers of steps: {counts}."
     if ending and (behind := [peer.rank for peer in peers if not peer.final]):
         yield f"The numbers of {name_ranks(behind)} end before the run does."
-
-
-def name_ranks(numbers: Sequence[int], count: int = 0) -> str:
-    more = max(count, len(numbers)) - len(numbers[:4])
-    listed = ", ".join(map(str, numbers[:4])) + (f" and {more} more" if more else "")
-    return f"rank{'s' if len(numbers) > 1 else ''} {listed}"

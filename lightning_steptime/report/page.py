@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from lightning_steptime.formatting import duration
+from lightning_steptime.formatting import duration, name_line
 from lightning_steptime.record.buckets import LR, LR_EXPECTED
 from lightning_steptime.report import figures, text
 from lightning_steptime.report.model import Report
@@ -21,7 +21,7 @@ def render_page(report: Report, series: Series) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters["duration"] = duration
+    environment.filters |= {"duration": duration, "name_line": name_line}
     return environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8")).render(
         report=report,
         headline=text.headline(report),

@@ -1,8 +1,9 @@
 """The summary for a terminal, within 80 columns."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from lightning_steptime.formatting import counted, duration, printable, wrap
+from lightning_steptime.findings import TIMING_CODES
+from lightning_steptime.formatting import counted, duration, name_line, printable, wrap
 from lightning_steptime.record.buckets import BETWEEN_BUCKETS, STEP_BUCKETS
 
 if TYPE_CHECKING:
@@ -13,7 +14,8 @@ CLOCKS = {
     "events": "device events (the GPU's own timeline)",
     "blocking": "host, after waiting for the device at each boundary",
 }
-_COMPUTE = ("forward", "backward", "optimizer")
+_COMPUTE = ("forward", "backward")
+_SHOWN_LINES, _SHOWN_SHARE = 4, 0.05
 _NAME_WIDTH = 24
 _SHOWN_METRICS = 5
 
@@ -29,6 +31,8 @@ def verdict(report: "Report") -> str:
         return f"{len(serious)} problem{'s' * (len(serious) > 1)} found: {', '.join(dict.fromkeys(serious))}."
     if not report.steps or not report.wall_seconds:
         return "No step was timed."
+    if noted := dict.fromkeys(f.code for f in report.findings if f.code in TIMING_CODES and f.code != "clock-jump"):
+        return f"No serious problem found, but see the note{'s' * (len(noted) > 1)} on {', '.join(noted)}."
     parts = {name: seconds for name, seconds in report.seconds.items() if name not in _COMPUTE}
     parts = {f"`{name}`": seconds for name, seconds in parts.items()}
     parts["the model's compute"] = sum(report.seconds.get(name, 0) for name in _COMPUTE)
@@ -40,6 +44,9 @@ def summary(report: "Report") -> str:
     blocks = [f"lightning-steptime: {headline(report)}\n{wrap(verdict(report))}", *map(str, report.findings)]
     if report.wall_seconds:
         blocks.append("\n".join(_table(report)))
+    if costliest := costliest_lines(report)[:_SHOWN_LINES]:
+        named = [f"{share:.0%} {bucket}: {name_line(line)}" for share, bucket, line in costliest]
+        blocks.append("\n".join(["Your costliest lines, as shares of the run", *(wrap(text, "  ") for text in named)]))
     footer = [
         *report.notes,
         *device_use(report),
@@ -47,6 +54,17 @@ def summary(report: "Report") -> str:
         f"Clock: {CLOCKS.get(report.clock, report.clock)}.",
     ]
     return "\n\n".join([*blocks, "\n".join(map(wrap, footer))])
+
+
+def costliest_lines(report: "Report") -> list[tuple[float, str, dict[str, Any]]]:
+    """With their shares of the run on the host, and their buckets."""
+    seconds = report.host_seconds or report.seconds
+    lines = [
+        (line["share"] * seconds.get(bucket, 0) / report.wall_seconds, bucket, line)
+        for bucket in report.lines
+        for line in report.lines[bucket]
+    ]
+    return sorted((line for line in lines if line[0] >= _SHOWN_SHARE), key=lambda line: -line[0])
 
 
 def _table(report: "Report") -> list[str]:
@@ -71,6 +89,9 @@ def _table(report: "Report") -> list[str]:
     if report.sections:
         lines.append("sections (within the above)")
         lines += [line(f"  {name}", *cells(seconds)) for name, seconds in report.sections.items()]
+    if report.optimizers:
+        lines.append("optimizers, each with its forward and backward")
+        lines += [line(f"  {name}", *cells(seconds)) for name, seconds in report.optimizers.items()]
     if report.metrics:
         costliest = sorted(report.metrics.items(), key=lambda item: -item[1])
         lines.append("metrics (within the above)")

@@ -42,6 +42,8 @@ class StepTimeCallback(Callback):
         ignore: Codes of findings to leave out.
         progress_bar: Whether to show ``step_ms`` in the training progress bar.
         charts: Whether to add overlay charts and the summary to a TensorBoard logger.
+        lines: Whether to trace a few steps, to name the costliest lines of your code.
+        hang_after: Seconds without progress after which each rank says where it is. ``None`` switches that off.
     """
 
     def __init__(
@@ -54,8 +56,12 @@ class StepTimeCallback(Callback):
         ignore: Sequence[str] = (),
         progress_bar: bool = False,
         charts: bool = True,
+        lines: bool = True,
+        hang_after: float | None = 300.0,
     ) -> None:
-        self._options = Options(log_every_n_steps, sync, dirpath, summary, check_codes(ignore), progress_bar, charts)
+        self._options = Options(
+            log_every_n_steps, sync, dirpath, summary, check_codes(ignore), progress_bar, charts, lines, hang_after
+        )
         self._forget_results()
 
     def _forget_results(self) -> None:

@@ -15,6 +15,8 @@ class Options:
     ignore: tuple[str, ...]
     progress_bar: bool
     charts: bool
+    lines: bool = True
+    hang_after: float | None = 300.0
 
     def __post_init__(self) -> None:
         every = self.log_every_n_steps
@@ -24,7 +26,10 @@ class Options:
             self._refuse("sync", "'events' or 'blocking'")
         if self.dirpath is not None and not (isinstance(self.dirpath, str | os.PathLike) and os.fspath(self.dirpath)):
             self._refuse("dirpath", "a folder's path or URL, or None for the log directory")
-        for name in ("summary", "progress_bar", "charts"):
+        after = self.hang_after
+        if after is not None and (isinstance(after, bool) or not isinstance(after, int | float) or not 0 < after < 1e9):
+            self._refuse("hang_after", "seconds above 0, or None for no watch")
+        for name in ("summary", "progress_bar", "charts", "lines"):
             if not isinstance(getattr(self, name), bool):
                 self._refuse(name, "True or False")
 

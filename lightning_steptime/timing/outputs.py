@@ -41,6 +41,10 @@ class Outputs:
         if trainer.is_global_zero:
             guard.run(RECORD, self._choose_record)
 
+    @property
+    def mailbox(self) -> "mailbox.Mailbox | None":
+        return self._peers.mailbox if self._peers else None
+
     def _meet_peers(self) -> peers.Peers | None:
         box = mailbox.Mailbox.open(self._trainer, "timing")
         return peers.Peers(box) if box else None

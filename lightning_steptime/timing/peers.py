@@ -5,10 +5,8 @@ from dataclasses import asdict
 from lightning_steptime.record.buckets import STEP_BUCKETS
 from lightning_steptime.record.digest import Digest
 from lightning_steptime.record.schema import RankTotals
-from lightning_steptime.trainer.mailbox import Mailbox
+from lightning_steptime.trainer.mailbox import END_PATIENCE_S, Mailbox
 
-PATIENCE_S = 10.0
-"""How long rank 0 waits at the end for the others' totals."""
 PATIENCE_AFTER_FAILURE_S = 0.5
 
 _EARLY_STEPS = (5, 10, 20, 50)
@@ -52,5 +50,5 @@ class Peers:
         self.mailbox.share({"totals": asdict(totals), "busy_ms": None})
         self.mailbox.count("finished", 1)
         if self.mailbox.rank == 0:
-            self.mailbox.wait_for_all("finished", PATIENCE_AFTER_FAILURE_S if failed else PATIENCE_S)
+            self.mailbox.wait_at_the_end("finished", PATIENCE_AFTER_FAILURE_S if failed else END_PATIENCE_S)
             self.read()

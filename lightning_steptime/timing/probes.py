@@ -12,7 +12,17 @@ from lightning_steptime.measure import (
     wall_clock,
 )
 from lightning_steptime.measure.probe import Probe
-from lightning_steptime.trainer import actions, fetches, flops, learning_rates, mlflow_files, probes, settings
+from lightning_steptime.trainer import (
+    actions,
+    fetches,
+    flops,
+    learning_rates,
+    lines,
+    mlflow_files,
+    probes,
+    settings,
+    worker_lines,
+)
 
 PROBES: tuple[type[Probe], ...] = (
     actions.Actions,
@@ -29,6 +39,8 @@ PROBES: tuple[type[Probe], ...] = (
     sections.Sections,
     streams.LoopStream,
     traced_steps.TracedSteps,
+    lines.Lines,
+    worker_lines.WorkerLines,
     flops.Flops,
     metrics.Metrics,
     pauses.CollectorPauses,

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from threading import Event, RLock, Thread
+from threading import RLock
 from typing import Any, cast
 
 from lightning_steptime.faults import Guard
@@ -33,7 +33,6 @@ class Recorder:
         self._writer: RecordWriter | None = None
         self._new_facts: dict[str, Any] = {}
         self._last_preview: tuple[int, str] | None = None
-        self._has_ended, self._watcher = Event(), Thread(target=self._watch, name="lightning-steptime", daemon=True)
 
     @property
     def bytes_written(self) -> int:
@@ -45,12 +44,12 @@ class Recorder:
     def open(self, rank: int) -> None:
         if self.place:
             self._writer = RecordWriter(*self.place, rank)
-            self._watcher.start()
 
     def learn(self, facts: Facts) -> None:
-        changed = {name: value for name, value in facts.items() if self.digest.facts.get(name) != value}
-        self.digest.facts.update(cast(Facts, changed))
-        self._new_facts.update(changed)
+        with self.lock:
+            changed = {name: value for name, value in facts.items() if self.digest.facts.get(name) != value}
+            self.digest.facts.update(cast(Facts, changed))
+            self._new_facts.update(changed)
 
     def collect(self, wait: bool) -> list[Row]:
         """The rows that have been completed since the last call."""
@@ -83,23 +82,19 @@ class Recorder:
             columns, self.rows, self._saved_rows = to_columns(self.rows), [], 0
             self.digest.add(columns)
 
-    def stop_watching(self) -> None:
-        self._has_ended.set()
-        if self._watcher.is_alive():
-            self._watcher.join(STALL_S)
+    def save_if_stalled(self, now: bool = False) -> None:
+        """For another thread than the training's."""
+        if self._writer and (now or time.monotonic() - self._saved_at > STALL_S):
+            self._save_preview(now)
 
-    def _watch(self) -> None:
-        while not self._has_ended.wait(STALL_S / 4):
-            if time.monotonic() - self._saved_at > STALL_S:
-                self._guard.run("the saving of a stalled run", self._save_preview)
-
-    def _save_preview(self) -> None:
+    def _save_preview(self, has_news: bool) -> None:
         """The training thread saves only between steps, and a stalled job is usually killed before it gets there."""
         with self.lock:
             rows, bucket = self._timeline.preview()
             rows = self.rows[self._saved_rows :] + rows
-            if self._writer and not self._has_ended.is_set() and (len(rows), bucket) != self._last_preview:
+            if self._writer and self._timeline.thread and (has_news or (len(rows), bucket) != self._last_preview):
                 self._last_preview, self._saved_at = (len(rows), bucket), time.monotonic()
+                facts = cast(Facts, self._new_facts | {"last_seen_in": bucket})
                 self._new_facts["last_seen_in"] = None  # for the next chunk
                 rows = [{name: value for name, value in row.items() if isinstance(value, int | float)} for row in rows]
-                self._guard.attempt(RECORD, self._writer.write, {"last_seen_in": bucket}, {}, False, to_columns(rows))
+                self._guard.attempt(RECORD, self._writer.write, facts, {}, False, to_columns(rows))

@@ -1,5 +1,6 @@
 """One timed stage on one rank: puts the probes in place, closes each step, and takes everything out again."""
 
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -19,10 +20,13 @@ from lightning_steptime.timing.options import Options
 from lightning_steptime.timing.outputs import Outputs
 from lightning_steptime.timing.probes import PROBES
 from lightning_steptime.timing.recorder import Recorder
+from lightning_steptime.timing.watchdog import Watchdog
 from lightning_steptime.trainer import loop, steps
 from lightning_steptime.trainer.namespaces import Trainer
+from lightning_steptime.trainer.worker_lines import WorkerLines
 
 _SETUP = Span("setup")
+_MAX_SHAPES = 4096
 
 
 class TimedRun:
@@ -46,6 +50,8 @@ class TimedRun:
             rank,
             world_size,
             is_manual,
+            options.lines,
+            options.hang_after,
             lambda: trainer.optimizers,
             trainer,
             callback,
@@ -53,12 +59,15 @@ class TimedRun:
         self._probes: list[Probe] = []
         self._step_probes: list[Probe] = []
         recorder = Recorder(timeline, guard, self._facts_of_probes)
-        self._patches.callback(recorder.stop_watching)
+        self._watchdog = Watchdog(self._context, recorder, options.ignore, self._stuck_workers)
+        self._patches.callback(self._watchdog.stop)
         recorder.learn({"stage": stage, "rank": rank, "world_size": world_size, "started": time.time()})
         recorder.learn({"clock": timeline.clock.name, "ignore": list(options.ignore)})
         self.outputs = Outputs(self._context, options, recorder)
         self._batches = self._steps = self._axis = 0
         self._samples: int | None = 0
+        self._shapes: set[tuple[int, ...]] = set()
+        self._elements, self._has_new_shape = 0, False
 
     def set_up(self, on_failure: Callable[[BaseException], None]) -> None:
         steps.watch_failure(self.trainer, self._patches, on_failure)
@@ -67,8 +76,8 @@ class TimedRun:
         self._probes = [probe(self._context) for probe in PROBES if self.stage in probe.stages]
         for probe in self._probes:
             self._patches.enter_context(probe.patches)
-            self._guard.on_failure[probe.name] = probe.patches.close  # a part of a bucket would be a wrong number
         self._tell_probes("on_setup")
+        self._guard.run("the watch for hangs", self._watchdog.start)
 
     def start(self) -> None:
         self.has_started = True
@@ -76,6 +85,7 @@ class TimedRun:
         self._tell_probes("on_start")
         self._step_probes = [probe for probe in self._probes if self._guard.run(probe.name, probe.needs_steps)]
         self.outputs.open()
+        self._watchdog.mailbox = self.outputs.mailbox
         self._timeline.mark((LEAVE, _SETUP))
 
     def before_validation(self) -> None:
@@ -84,13 +94,20 @@ class TimedRun:
     def _tell_probes(self, event: str) -> None:
         for probe in self._probes:
             self._guard.run(probe.name, getattr(probe, event))
+            if probe.name in self._guard.failed:  # all or nothing: a part of a bucket would be a wrong number
+                probe.patches.close()
 
     def count_batch(self, batch: object) -> None:
         if not self._batches:
             self._axis = loop.logging_step(self.trainer) if self.stage == "fit" else self._steps
         self._batches += 1
-        size = self._guard.run("samples per second", loop.batch_size, batch)
-        self._samples = None if size is None or self._samples is None else self._samples + size
+        shape = self._guard.run("samples per second", loop.batch_shape, batch)
+        self._samples = None if shape is None or self._samples is None else self._samples + shape[0]
+        if shape is not None:
+            self._elements += math.prod(shape)
+            if shape not in self._shapes and len(self._shapes) < _MAX_SHAPES:
+                self._shapes.add(shape)
+                self._has_new_shape = True
 
     def _after_batch(self) -> None:
         if self._close_step() and self.outputs.is_due(self._steps, self._axis):
@@ -104,15 +121,23 @@ class TimedRun:
             return False
         row: Row = {"step": self._axis, "epoch": self.trainer.current_epoch, "batches": self._batches}
         if self._samples is not None:
-            row["samples"] = self._samples
+            row["samples"], row["elements"] = self._samples, self._elements
+        if self._has_new_shape:
+            row["new_shape"] = 1
+        failed = self._guard.failed
         for probe in self._step_probes:
-            self._guard.run(probe.name, probe.on_step, row)
+            try:  # Guard.run, inlined
+                if not (failed and probe.name in failed):
+                    probe.on_step(row)
+            except Exception as error:  # noqa: BLE001
+                self._guard.fail(probe.name, error)
         self._timeline.mark((STEP_END, row))
         self._steps, self._batches, self._samples = self._steps + 1, 0, 0
+        self._watchdog.steps, self._elements, self._has_new_shape = self._steps, 0, False
         return True
 
     def _after_epoch(self) -> None:
-        self._batches, self._samples = 0, 0  # a window that was cut short is no step
+        self._batches, self._samples, self._elements = 0, 0, 0  # a window that was cut short is no step
         self._timeline.mark((EPOCH_END, {"epoch_end": 1}))
         self._timeline.spanned(OUR_WORK, self._tell_probes)("on_epoch")
         self.keep_up()
@@ -147,6 +172,9 @@ class TimedRun:
         for probe in self._probes:
             facts.update(self._guard.run(probe.name, probe.facts) or {})
         return facts
+
+    def _stuck_workers(self) -> dict[int, list[str]]:
+        return next((probe.stuck() for probe in self._probes if isinstance(probe, WorkerLines)), {})
 
     def _guarded(self, method: Callable[[], Any]) -> None:
         self._guard.run(TIMING, method)

@@ -11,6 +11,7 @@ from lightning_steptime.measure.probe import Probe, RunContext
 from lightning_steptime.measure.rows import ENTER, LEAVE, STEP_LOOP, Span
 from lightning_steptime.measure.timeline import IN_BACKWARD, TIMING, Timeline
 from lightning_steptime.record.buckets import HOOK, STEP_HOOKS
+from lightning_steptime.trainer.learning_rates import Check
 from lightning_steptime.trainer.namespaces import is_a, is_users
 
 _ACTION = re.compile(r"\[(Strategy|LightningModule|LightningDataModule|Callback)\](.*)\.(\w+)", re.DOTALL)
@@ -156,6 +157,8 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
                 continue
             if is_a(callback, "LearningRateFinder", "BatchSizeFinder"):
                 return Span("setup")  # their trial steps are not the run's
+            if hook == "on_train_end" and isinstance(callback, Check):
+                return None  # it waits for the other ranks there, which is not its own cost
             method = getattr(callback, hook)
             if is_users(method) or not method.__qualname__.startswith("Callback."):
                 return Span("callbacks", f"{HOOK}{type(callback).__name__}.{hook}")

@@ -4,10 +4,11 @@ from typing import Any, Protocol, runtime_checkable
 
 from lightning_steptime.findings import Finding
 from lightning_steptime.measure.probe import Probe
+from lightning_steptime.measure.rows import UPDATED
 from lightning_steptime.record.buckets import LR, Row
 from lightning_steptime.record.schema import Facts
 from lightning_steptime.trainer.namespaces import Trainer
-from lightning_steptime.trainer.updates import group_names, read_lr, watch_updates
+from lightning_steptime.trainer.updates import group_names, optimizer_name, read_lr, watch_updates
 
 
 class LearningRates(Probe):
@@ -39,6 +40,8 @@ class LearningRates(Probe):
         if columns is None:
             columns = [LR + name for name in group_names(optimizer, self.run.optimizers())]
             self._columns[id(optimizer), len(groups)] = columns
+        if len(optimizers := self.run.optimizers()) > 1:
+            self.timeline.mark((UPDATED, optimizer_name(optimizer, optimizers)))
         for column, group in zip(columns, groups, strict=True):
             lr = group.get("lr")
             if type(lr) is float or (lr := read_lr(lr)) is not None:
@@ -46,7 +49,7 @@ class LearningRates(Probe):
 
 
 @runtime_checkable
-class _Check(Protocol):
+class Check(Protocol):
     """LRScheduleCheck, as far as StepTimeCallback knows it."""
 
     def _expected_at(self, step: int) -> dict[str, float]: ...
@@ -55,7 +58,7 @@ class _Check(Protocol):
 
 
 def _checks_in(trainer: Trainer) -> list[Any]:
-    return list({id(callback): callback for callback in trainer.callbacks if isinstance(callback, _Check)}.values())
+    return list({id(callback): callback for callback in trainer.callbacks if isinstance(callback, Check)}.values())
 
 
 class ExpectedLearningRates(Probe):

@@ -53,19 +53,22 @@ def replicas(trainer: Trainer) -> int:
     return int((trainer.distributed_sampler_kwargs or {}).get("num_replicas", trainer.world_size))
 
 
-def batch_size(batch: object, depth: int = 0) -> int | None:
-    """Lightning's rule: the length of the first tensor. Only plain containers are searched; an iterator is not."""
+def batch_shape(batch: object, depth: int = 0) -> tuple[int, ...] | None:
+    """The first tensor's, whose length is the batch size by Lightning's rule.
+
+    Only plain containers are searched; an iterator is not.
+    """
     parts: Iterable[object] = ()
     if isinstance(batch, (list, tuple)):
         parts = batch
     elif isinstance(batch, torch.Tensor):
-        return (batch.shape or (1,))[0]
+        return (batch.size(0),) if batch.is_nested else batch.shape or (1,)
     elif isinstance(batch, Mapping):
         parts = batch.values()
     elif dataclasses.is_dataclass(batch):
         parts = (getattr(batch, field.name, None) for field in dataclasses.fields(batch))
     if depth < 8:
         for part in parts:
-            if (size := batch_size(part, depth + 1)) is not None:
-                return size
+            if (shape := batch_shape(part, depth + 1)) is not None:
+                return shape
     return None

@@ -16,6 +16,8 @@ from lightning_steptime import internals
 from lightning_steptime.trainer.namespaces import Trainer
 
 PART = "the exchange between ranks"
+END_PATIENCE_S = 5.0
+_RUNS = "steptime/runs"
 
 
 class Mailbox:
@@ -29,6 +31,7 @@ class Mailbox:
         self.rank, self.world_size = rank, world_size
         if rank == 0:
             store.set(self._topic, secrets.token_hex(8))
+            store.add(_RUNS, 1)
 
     @classmethod
     def open(cls, trainer: Trainer, topic: str) -> "Mailbox | None":
@@ -85,6 +88,14 @@ class Mailbox:
         """Until every rank that has joined has counted itself under ``key``."""
         members = self.count("members")
         wait_until(lambda: self.count(key) >= members, seconds)
+
+    def wait_at_the_end(self, key: str, seconds: float = END_PATIENCE_S) -> None:
+        """Ranks that have kept us waiting once in this run, for either callback, are not waited for again."""
+        store, run = self._whole_store, self._whole_store.add(_RUNS, 0)
+        if not store.check([late := f"steptime/late/{run}"]):
+            self.wait_for_all(key, seconds)
+            if self.count(key) < self.count("members"):
+                store.set(late, "")
 
 
 def wait_until(condition: Callable[[], object], seconds: float) -> None:

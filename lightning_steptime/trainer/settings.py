@@ -2,6 +2,9 @@
 
 import platform
 import sys
+import time
+from threading import get_ident
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -25,9 +28,14 @@ class RunSettings(Probe):
 
     def on_start(self) -> None:
         self._facts["settings"] = _describe(self.run.trainer, self.run.stage, self.run.device)
+        self._cpu_times = time.process_time(), time.thread_time()
 
     def facts(self) -> Facts:
         self._facts["detect_anomaly"] |= self.run.stage == "fit" and torch.is_anomaly_enabled()
+        settings = self._facts.get("settings", {})
+        if settings.get("threads", 0) > settings.get("cores_per_rank", 1) and get_ident() == self.timeline.thread:
+            whole, own = time.process_time() - self._cpu_times[0], time.thread_time() - self._cpu_times[1]
+            self._facts["other_threads_share"] = round(1 - own / whole, 1) if whole else 0
         return self._facts
 
 
@@ -60,5 +68,20 @@ def _describe(trainer: Trainer, stage: str, device: Device) -> Settings:
         ),
         "pins_memory": all(loader.pin_memory for loader in loaders),
         "fused_optimizer": any(group.get("fused") for each in trainer.optimizers for group in each.param_groups),
+        "unfused_optimizers": sorted(
+            {type(each).__name__ for each in trainer.optimizers if _could_be_fused(each, device)}
+        ),
+        "threads": torch.get_num_threads() if device.torch_device.type == "cpu" else 0,
         "persistent_workers": [bool(loader.persistent_workers) for loader in loaders],
     }
+
+
+def _could_be_fused(optimizer: Any, device: Device) -> bool:
+    is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+    if not is_adam or device.torch_device.type not in ("cpu", "cuda"):
+        return False
+    return all(
+        not (group.get("fused") or group.get("differentiable"))
+        and all(each.is_floating_point() for each in group["params"])
+        for group in optimizer.param_groups
+    )

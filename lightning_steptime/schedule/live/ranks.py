@@ -8,7 +8,6 @@ from lightning_steptime.trainer.mailbox import Mailbox
 
 EVERY_N_STEPS = 20
 _START_PATIENCE_S = 60.0
-_END_PATIENCE_S = 10.0
 
 
 class Ranks:
@@ -31,7 +30,7 @@ class Ranks:
         if self._mailbox.rank:
             return None
         if final:
-            self._mailbox.wait_for_all("ended", _END_PATIENCE_S)
+            self._mailbox.wait_at_the_end("ended")
         own = dict(self._own)
         for rank, (at, theirs) in self._mailbox.shared().items():
             for name, lr in own.get(at, {}).items():
@@ -63,5 +62,8 @@ class Ranks:
     def agree(self, moment: str) -> str | None:
         """Waits until every rank has had its say, and passes a check."""
         self._mailbox.count(moment, 1)
-        self._mailbox.wait_for_all(moment, _START_PATIENCE_S if moment == "start" else _END_PATIENCE_S)
+        if moment == "start":
+            self._mailbox.wait_for_all(moment, _START_PATIENCE_S)
+        else:
+            self._mailbox.wait_at_the_end(moment)
         return self.pass_check()

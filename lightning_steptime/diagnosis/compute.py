@@ -1,0 +1,88 @@
+"""What is avoidable inside the step and its set-up: slow lines, a slow optimizer, too many threads."""
+
+from collections.abc import Iterator
+
+from lightning_steptime.diagnosis.lines import entries
+from lightning_steptime.diagnosis.run import Run
+from lightning_steptime.findings import Finding
+from lightning_steptime.formatting import duration, name_line
+from lightning_steptime.record.buckets import CAUGHT_UP, IDLE
+
+_WITH_LINES = ("forward", "backward", "optimizer", "transfer", "other", "validation")
+_MAX_LINES = 2
+_OPTIMIZER_SHARE = 0.1
+_SETUP_SHARE, _MIN_SETUP_S = 0.2, 1.0
+_BUSY_THREADS = 0.2
+
+
+def slow_lines(run: Run) -> Iterator[Finding]:
+    found = []
+    for bucket in _WITH_LINES:
+        times = {line: seconds for line, seconds in run.lines.of(bucket).items() if not line.is_tensor_work}
+        limit, whole = run.unexplained[bucket], run.lines.seconds(bucket)
+        if run.facts.get("clock") == "events":  # host work costs only while the device has nothing else to do
+            limit = min(limit, run.seconds(CAUGHT_UP + bucket) + run.seconds(IDLE + bucket))
+        explained = max(0.0, run.seconds(bucket) - run.unexplained[bucket])
+        for line in entries(times, whole):
+            seconds = min(line["share"] * whole, limit)
+            if run.is_notable(min(seconds, line["share"] * whole - explained)):
+                found.append((seconds, bucket, line))
+    for seconds, bucket, line in sorted(found, key=lambda each: -each[0])[:_MAX_LINES]:
+        run.explain(bucket, seconds)
+        yield Finding(
+            "slow-line",
+            "note",
+            f"{name_line(line)} takes {run.per_step(seconds)} a step in `{bucket}`, {run.share(seconds)}. "
+            "That is not tensor work.",
+            "Do that work once and keep the result, use tensor operations, or move it into the loader's workers.",
+            {"bucket": bucket, "lines": [line]},
+            seconds,
+        )
+
+
+def slow_setup(run: Run) -> Iterator[Finding]:
+    seconds, times = run.seconds("setup"), run.lines.of("setup")
+    if seconds < max(_MIN_SETUP_S, _SETUP_SHARE * run.wall) or not times:
+        return
+    costliest, lines = max(times, key=times.__getitem__), entries(times, seconds)
+    if times[costliest] < _SETUP_SHARE * seconds:
+        return
+    where = name_line(lines[0]) if costliest.place and lines else costliest.call
+    fix = "That is paid once. If it matters, keep its result between runs."
+    if "hyperparam" in costliest.call:
+        fix = "Keep large objects out of the hyperparameters: save_hyperparameters(ignore=[...])."
+    message = (
+        f"Set-up took {duration(seconds)}, {run.share(seconds)}. At least {duration(times[costliest])} went to {where}."
+    )
+    yield Finding("slow-line", "note", message, fix, {"bucket": "setup", "lines": lines})
+
+
+def slow_optimizer(run: Run) -> Iterator[Finding]:
+    names, seconds = run.settings.get("unfused_optimizers"), run.unexplained["optimizer"]
+    if names and run.is_notable(seconds) and seconds >= max(_OPTIMIZER_SHARE * run.wall, 0.001 * run.steps):
+        yield Finding(
+            "slow-optimizer",
+            "note",
+            f"The update takes {run.per_step(seconds)} a step, {run.share(seconds)}.",
+            f"Pass fused=True to {' and '.join(names)}, which then goes over the weights once."
+            + " With a gradient scaler, Lightning does not clip a fused optimizer's gradients."
+            * run.settings.get("precision", "").startswith("16"),
+            {"optimizers": names, "seconds": seconds},
+        )
+
+
+def oversubscribed(run: Run) -> Iterator[Finding]:
+    """It has no ``seconds_lost``, since no step shows how fast it would be with fewer threads."""
+    threads, cores = run.settings.get("threads", 0), run.settings.get("cores_per_rank", 1)
+    compute = sum(run.seconds(name) for name in ("forward", "backward", "optimizer"))
+    are_busy = run.facts.get("other_threads_share", 0) >= _BUSY_THREADS
+    if threads > cores and are_busy and run.is_notable(compute):
+        workers = sum(run.settings.get("num_workers", []))
+        yield Finding(
+            "oversubscribed",
+            "warning" if threads >= 2 * cores and run.is_costly(compute) else "note",
+            f"Torch runs {threads} threads{f', beside {workers} loader workers,' * bool(workers)} on this rank's "
+            f"{cores} core{'s' * (cores > 1)}. Each operation then waits for a thread that is not running.",
+            f"Call torch.set_num_threads({cores}), or set OMP_NUM_THREADS={cores}.",
+            {"threads": threads, "workers": workers, "cores": cores},
+        )

@@ -1,0 +1,185 @@
+"""Shares out the calling thread's time among the user's lines.
+
+It samples at calls, returns and the user's own line events, since an operator or a plain loop makes no call. A sampling
+thread would get the GIL only when torch lets go of it, and so blame the tensor operation after slow Python.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from threading import get_ident
+from types import FrameType
+from typing import Any
+
+from lightning_steptime import internals
+from lightning_steptime.measure.frames import UserCode
+from lightning_steptime.measure.patches import untraced
+from lightning_steptime.record.lines import NO_LINE, Line
+
+INTERVAL_NS = 100_000
+MAX_EVENTS = 200_000
+_PLAIN_PYTHON_NS = 15_000  # between two events, at most
+_EVENTS_OF_A_LOOP = 1000
+_LINES_PER_TAKE = 8
+
+
+class LineTracer:
+    """Runs from its creation until ``stop``, or for ``MAX_EVENTS``. ``cost_ns`` is what one event adds."""
+
+    def __init__(
+        self, now: Callable[[], int], user_code: UserCode, cost_ns: float, on_fault: Callable[[Exception], None]
+    ) -> None:
+        self._now, self._user_code, self._cost_ns, self._thread = now, user_code, cost_ns, get_ident()
+        self._times: Counter[Line] = Counter()
+        self._overhead_ns = 0
+        self._is_users: dict[object, bool] = {}
+        self._lines: dict[int, int] = {}  # from a frame's id to the line that it has been running
+        self._loop: FrameType | None = None
+        self._loop_line, self._loop_end = NO_LINE, 0
+        self.events = self._sampled_events = self._line_events = 0
+        self._last = self._loop_began = now()
+        self._loop_events = 0
+        self.is_stopped = False
+
+        def guarded(method: Callable[..., None], *arguments: Any) -> None:
+            try:
+                method(self, *arguments)
+            except Exception as error:  # noqa: BLE001  (it would surface in the user's code)
+                self.stop()
+                on_fault(error)
+
+        # The three handlers call no Python but this, or the compiler would take that up.
+        self._slowly = guarded
+        if "torch._dynamo" in sys.modules:  # a spawned loader worker need not import it
+            self._slowly = untraced(guarded)
+            for handler in (self._on_call, self._on_line, self._on_new_frame):
+                internals.DYNAMO_SKIP_CODE.get()(handler.__code__)
+        self._profile, self._trace, self._local_trace = self._on_call, self._on_new_frame, self._on_line
+        sys.settrace(self._trace)
+        sys.setprofile(self._profile)
+
+    def stop(self) -> None:
+        """Whatever has taken our place meanwhile, such as a debugger, stays."""
+        self.is_stopped, self._loop = True, None
+        if sys.getprofile() is self._profile:
+            sys.setprofile(None)
+        if sys.gettrace() is self._trace:
+            sys.settrace(None)
+
+    def take(self) -> tuple[dict[Line, int], int]:
+        """The microseconds of each line since the last call, and those that the tracing itself took."""
+        if get_ident() == self._thread and not self.is_stopped:
+            self._leave_loop() if self._loop else self._charge(NO_LINE)
+        times, overhead, self._times, self._overhead_ns = self._times, self._overhead_ns, Counter(), 0
+        costliest = Counter(dict(times.most_common(_LINES_PER_TAKE)))
+        costliest[NO_LINE] += times.total() - costliest.total()
+        return {line: ns // 1000 for line, ns in costliest.items() if ns >= 1000}, overhead // 1000
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> None:
+        self.events += 1
+        if self._now() - self._last >= INTERVAL_NS:
+            self._slowly(LineTracer._sample, frame, event, argument)
+        if event == "call":
+            if frame.f_code not in self._is_users:
+                self._slowly(LineTracer._classify, frame)
+            if self._is_users.get(frame.f_code) and frame.f_trace is None and not self.is_stopped:
+                frame.f_trace = self._local_trace
+
+    def _on_line(self, frame: FrameType, event: str, argument: Any) -> None:
+        self.events += 1
+        self._line_events += 1
+        if self._loop is not None:
+            self._slowly(LineTracer._leave_loop)
+        elif event == "line" and self._now() - self._last >= INTERVAL_NS:
+            self._slowly(LineTracer._sample, frame, event, argument)
+        if frame.f_lineno > self._lines.get(-id(frame), 0):
+            self._lines[-id(frame)] = frame.f_lineno  # the furthest, which is where a loop ends
+        self._lines[id(frame)] = frame.f_lineno
+        if event == "return":
+            del self._lines[id(frame)], self._lines[-id(frame)]
+
+    def _on_new_frame(self, frame: FrameType, event: str, argument: Any) -> None:
+        if self._loop is not None:
+            self._sampled_events -= 1  # it has an event's cost, and does not count towards the limit
+            if frame.f_back is self._loop and self._loop.f_lineno > self._loop_end:
+                self._slowly(LineTracer._leave_loop)
+
+    def _classify(self, frame: FrameType) -> None:
+        began = self._now()
+        self._is_users[frame.f_code] = self._user_code.owns(frame)
+        self._overhead_ns += (spent := self._now() - began)
+        self._last += spent
+
+    def _sample(self, frame: FrameType, event: str, argument: Any) -> None:
+        began = self._now()
+        if self.is_stopped or self.events > MAX_EVENTS or sys.gettrace() is not self._trace:
+            return self.stop()
+        busy = frame.f_back or frame if event == "call" else frame
+        place, call = self._user_code.line_in(busy, self._lines.get(id(frame)) if event == "line" else None)
+        is_dense = began - self._last <= INTERVAL_NS + _PLAIN_PYTHON_NS
+        if event in ("c_return", "c_exception"):
+            package = _package_of(argument)
+            call, is_torch = call or f"{package.lstrip('_')}.{argument.__name__}", package == "torch"
+        else:  # a long stretch without a call is an operator, which may be a tensor's
+            is_torch = not is_dense and (not call or "torch" in busy.f_globals)
+        is_torch |= call.startswith("torch") or str(busy.f_globals.get("__name__")).startswith("torch")
+        line = Line(place, call, is_torch) if place else NO_LINE
+        self._charge(line, began)
+        if event == "line" and self.events - self._loop_events >= _EVENTS_OF_A_LOOP:
+            self._skip_if_in_a_loop(frame, line)
+        return None
+
+    def _charge(self, line: Line, until: int | None = None) -> None:
+        until = self._now() if until is None else until
+        elapsed = until - self._last
+        added = min(elapsed, round((self.events - self._sampled_events) * self._cost_ns))
+        self._times[line] += elapsed - added
+        self._last, self._sampled_events = self._now(), self.events
+        self._overhead_ns += added + self._last - until
+
+    def _skip_if_in_a_loop(self, frame: FrameType, line: Line) -> None:
+        """Tracing would make a tight loop of the user's ten times as slow, so that runs on unseen."""
+        events = self.events - self._loop_events
+        is_tight = self._line_events > events / 8 and self._last - self._loop_began < 4 * events * self._cost_ns
+        self._loop_events, self._line_events, self._loop_began = self.events, 0, self._last
+        if is_tight and sys.getprofile() is self._profile:
+            self._loop, self._loop_line, self._loop_end = frame, line, self._lines.get(-id(frame), 0)
+            frame.f_trace_lines = False
+            if frame.f_code.co_name == "<genexpr>":  # which returns for each item
+                frame.f_trace = None
+            sys.setprofile(None)
+
+    def _leave_loop(self) -> None:
+        frame, self._loop = self._loop, None
+        if frame is not None:
+            frame.f_trace_lines = True
+            self._lines[id(frame)] = frame.f_lineno
+            self._charge(self._loop_line)
+            if sys.getprofile() is None and sys.gettrace() is self._trace:
+                sys.setprofile(self._profile)
+
+
+def _package_of(function: Any) -> str:
+    """Of a built-in function, or of the class that has the built-in method."""
+    owner = getattr(function, "__self__", None)
+    kinds = (owner if isinstance(owner, type) else type(owner)).__mro__
+    kind = next((kind for kind in reversed(kinds) if function.__name__ in vars(kind)), kinds[0])
+    return str(function.__module__ or kind.__module__).partition(".")[0]
+
+
+def cost_of_an_event(now: Callable[[], int]) -> float:
+    """Nanoseconds, by running a few calls with a tracer and without."""
+
+    def calls() -> int:
+        began = now()
+        for number in range(50):
+            (lambda value: abs(value))(number)
+        return now() - began
+
+    plain = min(calls() for _ in range(3))
+    tracer = LineTracer(now, UserCode([]), 0, lambda error: None)
+    try:
+        traced = min(calls() - tracer.take()[1] * 1000 for _ in range(5))
+    finally:
+        tracer.stop()
+    return max(0, traced - plain) / 200

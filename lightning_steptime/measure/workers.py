@@ -1,0 +1,126 @@
+"""What runs inside a loader's worker: it traces a few batches, and says where one is stuck.
+
+It stands around torch's own loop and touches neither ``worker_init_fn`` nor a seed, so that the batches stay the same.
+"""
+
+import json
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
+
+from lightning_steptime import internals
+from lightning_steptime.measure.frames import UserCode
+from lightning_steptime.measure.line_tracer import LineTracer, cost_of_an_event
+from lightning_steptime.measure.patches import Function, wrap_for_good
+from lightning_steptime.measure.tracer import is_thread_free
+from lightning_steptime.record.lines import Line
+
+MAX_WORKERS = 32
+_TRACED_WORKERS = 2
+_MESSAGE_BYTES = 4096
+_GROWTH = 4
+
+
+class Messages:
+    """Shared memory with two messages for each worker: its lines, and where it is stuck."""
+
+    def __init__(self, workers: int) -> None:
+        shape = min(workers, MAX_WORKERS), 2, _MESSAGE_BYTES
+        self._bytes = torch.zeros(shape, dtype=torch.uint8, device="cpu").share_memory_()
+
+    def write(self, worker: int, kind: int, message: object) -> None:
+        data = json.dumps(message).encode().ljust(_MESSAGE_BYTES)
+        if len(data) == _MESSAGE_BYTES and worker < len(self._bytes):
+            self._bytes.numpy()[worker, kind] = memoryview(data)
+
+    def read(self, kind: int) -> dict[int, Any]:
+        messages = {}
+        for worker, data in enumerate(self._bytes.numpy()[:, kind]):
+            with suppress(ValueError):  # none yet, or just being written
+                messages[worker] = json.loads(data.tobytes().decode())
+        return {worker: message for worker, message in messages.items() if message}
+
+
+LINES, STUCK = range(2)
+
+
+class WorkerLoop:
+    """Takes the place of torch's function while a loader starts its workers."""
+
+    def __init__(
+        self, messages: Messages, traces: bool, stuck_after: float | None, loop: Function | None = None
+    ) -> None:
+        self._messages, self._traces, self._stuck_after, self._loop = messages, traces, stuck_after, loop
+        self._times: Counter[Line] = Counter()
+        self._batches, self._next_traced = 0, 2  # the first one opens files and fills caches
+        self._is_fetching, self._cost_ns = False, -1.0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WorkerLoop, (self._messages, self._traces, self._stuck_after)  # a spawned worker has torch's own
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        loop = self._loop or internals.WORKER_LOOP.get()
+        with suppress(Exception):  # a worker's warning would repeat without end
+            setattr(internals.WORKER_LOOP.module(), internals.WORKER_LOOP.name, loop)
+            for fetch in internals.FETCHES:
+                wrap_for_good(fetch.owner(fetch.module()), fetch.name, self._watched)
+            if self._stuck_after:
+                arguments = threading.get_ident(), self._stuck_after
+                threading.Thread(target=self._watch, args=arguments, name="lightning-steptime", daemon=True).start()
+        return loop(*args, **kwargs)
+
+    def _watched(self, fetch: Function) -> Function:
+        def watched(*args: Any) -> Any:
+            if self._is_fetching:  # a loader inside the data set
+                return fetch(*args)
+            self._batches, self._is_fetching, tracer = self._batches + 1, True, None
+            try:
+                if self._batches == self._next_traced:
+                    tracer = _quietly(self._start)
+                return fetch(*args)
+            finally:
+                self._is_fetching = False
+                if tracer:
+                    _quietly(lambda: self._finish(tracer))
+
+        return watched
+
+    def _start(self) -> LineTracer | None:
+        worker: Any = get_worker_info()
+        if not (self._traces and worker.id < _TRACED_WORKERS and is_thread_free()):
+            return None
+        self._next_traced *= _GROWTH
+        if self._cost_ns < 0:
+            self._cost_ns = cost_of_an_event(time.perf_counter_ns)
+        return LineTracer(time.perf_counter_ns, UserCode([worker.dataset]), self._cost_ns, lambda error: None)
+
+    def _finish(self, tracer: LineTracer) -> None:
+        try:
+            self._times.update(tracer.take()[0])
+        finally:
+            tracer.stop()
+        worker: Any = get_worker_info()
+        self._messages.write(worker.id, LINES, {line.key(""): us for line, us in self._times.most_common(12)})
+
+    def _watch(self, thread: int, stuck_after: float) -> None:
+        seen = -1
+        with suppress(Exception):
+            while True:
+                time.sleep(stuck_after)
+                if worker := get_worker_info():
+                    # Before the first batch it may be in worker_init_fn.
+                    is_stuck = seen == self._batches and (self._is_fetching or not seen)
+                    line = UserCode([worker.dataset]).line_of_thread(thread) if is_stuck else None
+                    self._messages.write(worker.id, STUCK, line if line and (line[0] or seen) else None)
+                    seen = self._batches
+
+
+def _quietly(function: Callable[[], Any]) -> Any:
+    with suppress(Exception):
+        return function()

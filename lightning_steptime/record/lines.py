@@ -1,0 +1,24 @@
+"""A line of the user's, as the record names it."""
+
+from typing import NamedTuple
+
+
+class Line(NamedTuple):
+    """``place`` is "path:line function", and ``call`` the library function that it called, where that is known."""
+
+    place: str
+    call: str
+    is_tensor_work: bool
+
+    def key(self, part: str) -> str:
+        """``part`` is the column that the time went to: a bucket, a hook, or a bucket of validation."""
+        return f"{part}\t{'tensor' if self.is_tensor_work else 'python'}\t{self.call}\t{self.place}"
+
+    @classmethod
+    def parse(cls, key: str) -> tuple[str, "Line"]:
+        part, kind, call, place = [*key.split("\t", 3), "", "", ""][:4]
+        return part, cls(place, call, kind == "tensor")
+
+
+NO_LINE = Line("", "", False)
+"""For time outside the user's code."""

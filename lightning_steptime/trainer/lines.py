@@ -1,0 +1,84 @@
+"""Chooses the steps and validations whose lines are traced."""
+
+from functools import partial
+
+from lightning_steptime.measure.frames import UserCode
+from lightning_steptime.measure.line_tracer import LineTracer, cost_of_an_event
+from lightning_steptime.measure.probe import Probe
+from lightning_steptime.measure.tracer import is_thread_free
+from lightning_steptime.record.buckets import Row
+from lightning_steptime.record.lines import Line
+from lightning_steptime.trainer.namespaces import is_a
+
+_FIRST_STEP, _GROWTH, _RETRY = 3, 1.5, 1.05
+_BUDGET_NS, _BUDGET_SHARE = 60_000_000, 0.001
+
+
+class Lines(Probe):
+    """Traces single steps and validations, ever more rarely, and less often if that is costly."""
+
+    name = "the tracing of lines"
+
+    def on_setup(self) -> None:
+        trainer = self.run.trainer
+        self._is_on = self.run.traces_lines and not is_a(trainer.profiler, "AdvancedProfiler", "PyTorchProfiler")
+        self._user_code = UserCode([self.run.module, trainer.datamodule])
+        self._tracer: LineTracer | None = None
+        self._steps, self._next_step, self._validations, self._next_validation = 0, _FIRST_STEP, 0, 1
+        self._began, self._spent_us, self._cost_ns = self.timeline.clock.now(), 0, -1.0
+        self._is_on_a_step = False
+        self.patches.callback(self._stop)
+        self.run.guard.on_failure[self.name] = self._stop
+
+    def needs_steps(self) -> bool:
+        return self._is_on
+
+    def on_step(self, row: Row) -> None:
+        self._steps += 1
+        if self._tracer:
+            if self._is_on_a_step:
+                row["lines_traced"] = 1
+            self._stop()
+        elif self._steps >= self._next_step:
+            self._is_on_a_step = self._start()
+            self._next_step = round(self._steps * (_GROWTH if self._is_on_a_step else _RETRY)) + 1
+
+    def on_epoch(self) -> None:
+        if self._is_on and self._steps and self.run.stage == "fit" and self.run.trainer.validating:
+            self._validations += 1
+            if (
+                self._validations >= self._next_validation
+                and not self._tracer
+                and self._start(self._next_validation == 1)
+            ):
+                self._next_validation, self._is_on_a_step = 2 * self._validations, False
+        elif not self._is_on_a_step:
+            self._stop()
+
+    def on_end(self) -> None:
+        self._stop()
+
+    def _start(self, is_first: bool = False) -> bool:
+        now = self.timeline.clock.now
+        if self._spent_us * 1000 > _BUDGET_NS + _BUDGET_SHARE * (now() - self._began) and not is_first:
+            return False
+        if not is_thread_free():
+            return False
+        if self._cost_ns < 0:
+            self._cost_ns = cost_of_an_event(now)
+        self._tracer = LineTracer(now, self._user_code, self._cost_ns, partial(self.run.guard.fail, self.name))
+        self.timeline.take_lines_from(partial(self.guarded, self._take, self._tracer))
+        return True
+
+    def _take(self, tracer: LineTracer) -> tuple[dict[Line, int], int]:
+        times, overhead = tracer.take()
+        self._spent_us += overhead
+        if self.run.device.is_cuda:  # there a call into torch takes as long as the kernels queued before it
+            times = {line: us for line, us in times.items() if not line.is_tensor_work}
+        return times, overhead
+
+    def _stop(self) -> None:
+        if tracer := self._tracer:
+            self._tracer = None
+            tracer.stop()
+            self.timeline.take_lines_from(None)

@@ -1,0 +1,209 @@
+"""The user's costliest lines. A planted line advances the hand clock itself."""
+
+import inspect
+import json
+import sys
+import time
+from functools import partial
+
+import pytest
+import torch
+from scripts.slow_samples import Augmented
+from torch.utils.data import DataLoader
+
+from lightning_steptime import StepTimeCallback, load_report
+
+from harness import CLOCK, Model, Samples, Validated, codes, loader, only, pl, timed
+
+MS = 1_000_000
+
+
+def place_of(function, marker="planted"):
+    source, first = inspect.getsourcelines(function)
+    number = first + next(index for index, line in enumerate(source) if marker in line)
+    return f"{inspect.getsourcefile(function).rpartition('/')[2]}:{number}"
+
+
+def assert_first(lines, function, share=None):
+    assert lines[0]["location"].endswith(place_of(function)), lines
+    assert function.__qualname__.replace(".<locals>", "").endswith(lines[0]["function"])
+    assert share is None or lines[0]["share"] == pytest.approx(share, abs=0.02)
+
+
+class TwoLines(Model):
+    def loss(self, batch):
+        CLOCK.ns += 10 * MS
+        CLOCK.ns += 30 * MS  # planted
+        return super().loss(batch)
+
+
+class SlowSamples(Samples):
+    def __getitem__(self, index):
+        CLOCK.ns += 20 * MS  # planted
+        return self.values[index]
+
+
+def test_each_bucket_has_its_lines_in_the_report_the_summary_and_the_record():
+    report = timed(TwoLines(), DataLoader(SlowSamples(80), 2), timer=StepTimeCallback(dirpath="record"))
+    assert_first(report.lines["forward"], TwoLines.loss, 0.75)
+    assert report.lines["forward"][1]["share"] == pytest.approx(0.25, abs=0.02)
+    assert_first(report.lines["data"], SlowSamples.__getitem__, 1)
+    finding = only(report.findings)
+    assert_first(finding.evidence["lines"], SlowSamples.__getitem__, 1)
+    assert place_of(SlowSamples.__getitem__) in finding.message
+    assert place_of(TwoLines.loss).partition(":")[2] + "(" in "".join(str(report).split())
+    assert load_report("record") == report
+
+
+def test_a_callback_a_collate_function_and_validation():
+    class Slow(pl.Callback):
+        def on_train_batch_end(self, *args):
+            CLOCK.ns += 40 * MS  # planted
+
+    class SlowValidation(Validated):
+        def validation_step(self, batch, batch_idx):
+            CLOCK.ns += 100 * MS  # planted
+
+    def collate(samples):
+        CLOCK.ns += 5 * MS  # planted
+        return torch.stack(samples)
+
+    report = timed(SlowValidation(forward=20), loader(30, collate_fn=collate), loader(5), [Slow()])
+    assert_first(report.lines["data"], collate, 1)
+    assert_first(report.lines["validation"], SlowValidation.validation_step, 1)
+    assert_first(only(report.findings).evidence["lines"], Slow.on_train_batch_end, 1)
+
+
+def test_drift_names_the_line_that_grew_and_not_the_largest():
+    class Growing(Model):
+        def loss(self, batch):
+            CLOCK.ns += 60 * MS
+            CLOCK.ns += self.batches * MS // 2  # planted
+            return super().loss(batch)
+
+    finding = only(timed(Growing(backward=20), loader(200)).findings)
+    assert finding.code == "drift"
+    assert_first(finding.evidence["lines"], Growing.loss, 1)
+
+
+def test_plain_python_gets_a_note_and_an_operator_does_not():
+    class Looping(Model):
+        def loss(self, batch):
+            for _ in range(2000):
+                CLOCK.ns += 4000  # planted
+            return super().loss(batch)
+
+    report = timed(Looping(backward=20), loader(60))
+    [note] = report.findings
+    assert (note.code, note.severity, note.seconds_lost) == ("slow-line", "note", pytest.approx(0.48, rel=0.05))
+    assert_first(note.evidence["lines"], Looping.loss)
+    assert "No problem found" not in str(report)
+    assert timed(TwoLines(), loader(60)).findings == []
+
+
+def test_on_a_gpu_no_line_is_blamed_for_waiting_on_kernels(cuda):
+    class Waiting(Model):
+        def loss(self, batch):
+            cuda.launch(50)
+            batch.sum().item()
+            for _ in range(500):
+                CLOCK.ns += 4000  # planted
+            return super().loss(batch)
+
+    [line] = timed(Waiting(), loader(40)).lines["forward"]
+    assert_first([line], Waiting.loss, 2 / 52)
+
+
+def test_lines_off_traces_nothing():
+    seen = set()
+    model = Model(forward=lambda batches: seen.update([sys.gettrace(), sys.getprofile()]) or 10)
+    assert timed(model, loader(20), timer=StepTimeCallback(lines=False)).lines == {}
+    assert seen == {None}
+
+
+@pytest.mark.parametrize(("install", "installed"), [(sys.settrace, sys.gettrace), (sys.setprofile, sys.getprofile)])
+@pytest.mark.parametrize("from_batch", [1, 4])
+def test_it_stands_aside_for_another_tool_also_in_the_middle_of_a_traced_step(install, installed, from_batch):
+    def tool(*args):
+        return None
+
+    def cost(batches):
+        if batches == from_batch:
+            install(tool)
+        seen.append(installed())
+        return 10
+
+    seen = []
+    try:
+        timed(Model(forward=cost), loader(20))
+        after = installed()
+    finally:
+        install(None)
+    assert {*seen[from_batch - 1 :], after} == {tool}
+    assert (sys.gettrace(), sys.getprofile()) == (None, None)
+
+
+@pytest.mark.real_clock
+@pytest.mark.parametrize(("context", "persistent"), [("fork", False), ("fork", True), ("spawn", True)])
+def test_a_workers_line_with_the_same_batches_as_without_us(context, persistent):
+    class Keeping(Model):
+        def loss(self, batch):
+            batches.append(batch.tolist())
+            return super().loss(batch)
+
+    def fit(**options):
+        pl.seed_everything(1, workers=True)
+        data = DataLoader(
+            Augmented(), 2, True, num_workers=2, persistent_workers=persistent, multiprocessing_context=context
+        )
+        return timed(Keeping(), data, timer=StepTimeCallback(**options), max_epochs=2)
+
+    batches = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PL_GLOBAL_SEED", "1")
+        patch.setenv("PL_SEED_WORKERS", "1")
+        report = fit()
+        fit(lines=False)
+    assert batches[:20] == batches[20:]
+    assert_first(report.lines["data"], Augmented.__getitem__)
+    assert report.lines["data"][0]["call"] == "time.sleep"
+
+
+def test_a_long_step_and_a_long_set_up_are_looked_at_from_another_thread(monkeypatch):
+    def wait_until_seen(timer, bucket):
+        facts = timer._run._watchdog._recorder.digest.facts
+        while sum(us for key, us in facts.get("long_waits", {}).items() if key.startswith(bucket)) < 1e6:
+            CLOCK.ns += 20 * MS; time.sleep(0.02)  # planted  # noqa: E702  # fmt: skip
+
+    class Stalling(Model):
+        def configure_optimizers(self):
+            wait_until_seen(timer, "setup")
+            return super().configure_optimizers()
+
+    timer = StepTimeCallback()
+    model = Stalling(
+        forward=5, backward=lambda batches: wait_until_seen(timer, "backward") or 5 if batches == 30 else 5
+    )
+    found = {finding.code: finding.evidence for finding in timed(model, loader(40), timer=timer).findings}
+    assert (found["stall"]["steps"], found["slow-line"]["bucket"]) == ([29], "setup")
+    assert {found[code]["lines"][0]["function"].rpartition(".")[2] for code in ("stall", "slow-line")} == {
+        "wait_until_seen"
+    }
+
+
+def test_a_path_stays_text_and_no_value_is_stored(cli):
+    names = {"CLOCK": CLOCK}
+    source = "def cost(secret):\n    CLOCK.ns += 30_000_000\n    return 0"
+    exec(compile(source, "/a\tb/<i>\x1b[31m c.py", "exec"), names)
+    timed(
+        Model(forward=lambda batches: partial(names["cost"], "hunter2")()),
+        loader(20),
+        timer=StepTimeCallback(dirpath="record"),
+    )
+    out = cli("report", "record", "--json")[1]
+    assert json.loads(out)["lines"]["forward"][0]["location"] == "/a\tb/<i>\x1b[31m c.py:2"
+    assert "hunter2" not in out
+    assert "\x1b" not in cli("report", "record", "--html", "page.html")[1] + str(load_report("record"))
+    with open("page.html", encoding="utf-8") as page:
+        assert "&lt;i&gt;" in page.read()
+    assert codes(load_report("record").findings) == []
