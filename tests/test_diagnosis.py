@@ -90,6 +90,7 @@ def test_ignore():
 
 def test_a_stall_names_its_steps():
     assert only(findings_of(made_up_rows(extra=every(150, data=3000)))).evidence == {
+        "causes": [],
         "bucket": "data",
         "steps": [149, 299],
     }

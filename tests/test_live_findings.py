@@ -20,6 +20,7 @@ def test_the_optimizer_slows_as_its_state_turns_subnormal():
     logger = Recording()
     model = Decaying(raw_optimizer=True, forward=4, backward=6, optimizer=lambda batches: 14 if batches > 100 else 5)
     finding = only(timed(model, loader(300), logger=logger).findings)
+    assert finding.evidence.pop("lines")[0]["function"] == "HandClock.spend"
     assert finding.evidence == {
         "bucket": "optimizer",
         "causes": ["subnormals"],
@@ -169,12 +170,12 @@ def test_an_early_one_off_cost_raises_nothing(our_warnings):
 
 
 def test_the_summary(capsys):
-    timed(Model(forward=10, backward=30), loader(100, ms=40), timer=StepTimeCallback())
+    timed(Model(forward=10, backward=30), loader(100, ms=40), timer=(timer := StepTimeCallback(lines=False)))
     assert capsys.readouterr().out.splitlines()[1:] == [
         "lightning-steptime: 100 steps in 8.00 s",
         "1 problem found: input-bound.",
         "",
-        *str(timed(Model(forward=10, backward=30), loader(100, ms=40)).findings[0]).splitlines(),
+        *str(timer.report().findings[0]).splitlines(),
         "",
         "                              total      share     median        p95",
         "step                         7.96 s      99.5%    80.0 ms    80.0 ms",

@@ -52,7 +52,7 @@ class UserCode:
                 function = name.replace(".<locals>", "").replace(" ", "_")
                 return f"{_shown(code.co_filename)}:{number or frame.f_lineno} {function}", callee
             if not module.startswith(("lightning_steptime", "contextlib")) and "<locals>" not in name:
-                callee = f"{module.partition('.')[0]}.{name}"
+                callee = f"{module.partition('.')[0]}.{name}".replace("_wrapped_call_impl", "__call__")
             frame, number = frame.f_back, None
         return "", callee
 

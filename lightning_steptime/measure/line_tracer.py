@@ -17,14 +17,14 @@ from lightning_steptime.measure.patches import untraced
 from lightning_steptime.record.lines import NO_LINE, Line
 
 INTERVAL_NS = 100_000
-MAX_EVENTS = 200_000
+MAX_EVENTS, MAX_OVERHEAD_NS = 200_000, 100_000_000
 _PLAIN_PYTHON_NS = 15_000  # between two events, at most
 _EVENTS_OF_A_LOOP = 1000
 _LINES_PER_TAKE = 8
 
 
 class LineTracer:
-    """Runs from its creation until ``stop``, or for ``MAX_EVENTS``. ``cost_ns`` is what one event adds."""
+    """Runs from its creation until ``stop``, or up to its limits. ``cost_ns`` is what one event adds."""
 
     def __init__(
         self, now: Callable[[], int], user_code: UserCode, cost_ns: float, on_fault: Callable[[Exception], None]
@@ -36,7 +36,8 @@ class LineTracer:
         self._lines: dict[int, int] = {}  # from a frame's id to the line that it has been running
         self._loop: FrameType | None = None
         self._loop_line, self._loop_end = NO_LINE, 0
-        self.events = self._sampled_events = self._line_events = 0
+        self.events = self._line_events = self._taken_ns = 0
+        self._sampled_events = 0.0
         self._last = self._loop_began = now()
         self._loop_events = 0
         self.is_stopped = False
@@ -71,6 +72,7 @@ class LineTracer:
         if get_ident() == self._thread and not self.is_stopped:
             self._leave_loop() if self._loop else self._charge(NO_LINE)
         times, overhead, self._times, self._overhead_ns = self._times, self._overhead_ns, Counter(), 0
+        self._taken_ns += overhead
         costliest = Counter(dict(times.most_common(_LINES_PER_TAKE)))
         costliest[NO_LINE] += times.total() - costliest.total()
         return {line: ns // 1000 for line, ns in costliest.items() if ns >= 1000}, overhead // 1000
@@ -100,7 +102,7 @@ class LineTracer:
 
     def _on_new_frame(self, frame: FrameType, event: str, argument: Any) -> None:
         if self._loop is not None:
-            self._sampled_events -= 1  # it has an event's cost, and does not count towards the limit
+            self._sampled_events -= 0.4  # it costs that much of an event
             if frame.f_back is self._loop and self._loop.f_lineno > self._loop_end:
                 self._slowly(LineTracer._leave_loop)
 
@@ -112,7 +114,8 @@ class LineTracer:
 
     def _sample(self, frame: FrameType, event: str, argument: Any) -> None:
         began = self._now()
-        if self.is_stopped or self.events > MAX_EVENTS or sys.gettrace() is not self._trace:
+        is_spent = self.events > MAX_EVENTS or self._taken_ns + self._overhead_ns > MAX_OVERHEAD_NS
+        if self.is_stopped or is_spent or sys.gettrace() is not self._trace:
             return self.stop()
         busy = frame.f_back or frame if event == "call" else frame
         place, call = self._user_code.line_in(busy, self._lines.get(id(frame)) if event == "line" else None)
@@ -132,7 +135,7 @@ class LineTracer:
     def _charge(self, line: Line, until: int | None = None) -> None:
         until = self._now() if until is None else until
         elapsed = until - self._last
-        added = min(elapsed, round((self.events - self._sampled_events) * self._cost_ns))
+        added = round(min(0.75 * elapsed, (self.events - self._sampled_events) * self._cost_ns))
         self._times[line] += elapsed - added
         self._last, self._sampled_events = self._now(), self.events
         self._overhead_ns += added + self._last - until
