@@ -154,3 +154,15 @@ def test_ranks_that_are_late_at_the_end_are_waited_for_once_in_each_run(monkeypa
             box.count("ended", 1)
             box.wait_at_the_end("ended")
     assert waits == [5, 5]
+
+
+def test_hyperparameters_that_take_long_to_save():
+    rows = made_up_rows(100)
+    rows[0]["logging"] = 2_400_000
+    waits = {Line("", "pytorch_lightning._log_hyperparams", False).key("logging"): 2_200_000}
+    [note] = build_report(digest_of(rows, long_waits=waits)).findings
+    assert (note.code, note.evidence["bucket"], "save_hyperparameters(ignore" in note.fix) == (
+        "slow-line",
+        "setup",
+        True,
+    )
