@@ -1,5 +1,6 @@
 """The user's costliest lines. A planted line advances the hand clock itself."""
 
+import contextlib
 import inspect
 import json
 import sys
@@ -207,3 +208,28 @@ def test_a_path_stays_text_and_no_value_is_stored(cli):
     with open("page.html", encoding="utf-8") as page:
         assert "&lt;i&gt;" in page.read()
     assert codes(load_report("record").findings) == []
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_code_that_tracing_could_break(on_gpu, request):
+    def names(first=1):
+        for name in locals():
+            later = len(name)
+        return later
+
+    class Unusual(Model):
+        def loss(self, batch):
+            exec(compile("", __file__, "exec"))  # an empty module has no line
+            with contextlib.suppress(KeyError):
+                for _ in (yielded for yielded in range(3)):
+                    try:
+                        raise KeyError
+                    finally:
+                        CLOCK.ns += MS
+            seen.add(names())
+            return super().loss(batch)
+
+    seen = set()
+    if on_gpu:
+        request.getfixturevalue("cuda")
+    assert (timed(Unusual(), loader(14)).steps, seen) == (14, {5})

@@ -4,6 +4,7 @@ It samples at calls, returns and the user's own line events, since an operator o
 thread would get the GIL only when torch lets go of it, and so blame the tensor operation after slow Python.
 """
 
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from typing import Any
 from lightning_steptime import internals
 from lightning_steptime.measure.frames import UserCode
 from lightning_steptime.measure.patches import untraced
+from lightning_steptime.measure.tracer import CHANGES_LOCALS
 from lightning_steptime.record.lines import NO_LINE, Line
 
 INTERVAL_NS = 100_000
@@ -32,8 +34,10 @@ class LineTracer:
         self._now, self._user_code, self._cost_ns, self._thread = now, user_code, cost_ns, get_ident()
         self._times: Counter[Line] = Counter()
         self._overhead_ns = 0
-        self._is_users: dict[object, bool] = {}
+        self._is_users: dict[str, bool] = {}
         self._lines: dict[int, int] = {}  # from a frame's id to the line that it has been running
+        self._furthest: dict[int, int] = {}  # and to the last one so far, where a loop ends
+        self._pid = os.getpid()
         self._loop: FrameType | None = None
         self._loop_line, self._loop_end = NO_LINE, 0
         self.events = self._line_events = self._taken_ns = 0
@@ -61,6 +65,8 @@ class LineTracer:
 
     def stop(self) -> None:
         """Whatever has taken our place meanwhile, such as a debugger, stays."""
+        if self._loop is not None:
+            self._loop.f_trace_lines = True
         self.is_stopped, self._loop = True, None
         if sys.getprofile() is self._profile:
             sys.setprofile(None)
@@ -82,9 +88,12 @@ class LineTracer:
         if self._now() - self._last >= INTERVAL_NS:
             self._slowly(LineTracer._sample, frame, event, argument)
         if event == "call":
-            if frame.f_code not in self._is_users:
+            code = frame.f_code
+            if code.co_filename not in self._is_users:
                 self._slowly(LineTracer._classify, frame)
-            if self._is_users.get(frame.f_code) and frame.f_trace is None and not self.is_stopped:
+            if CHANGES_LOCALS and "locals" in code.co_names:
+                self._slowly(LineTracer.stop)
+            elif self._is_users.get(code.co_filename) and sys.gettrace() is self._trace:
                 frame.f_trace = self._local_trace
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> None:
@@ -94,28 +103,27 @@ class LineTracer:
             self._slowly(LineTracer._leave_loop)
         elif event == "line" and self._now() - self._last >= INTERVAL_NS:
             self._slowly(LineTracer._sample, frame, event, argument)
-        if frame.f_lineno > self._lines.get(-id(frame), 0):
-            self._lines[-id(frame)] = frame.f_lineno  # the furthest, which is where a loop ends
-        self._lines[id(frame)] = frame.f_lineno
+        key, number = id(frame), frame.f_lineno or 0  # some instructions have no line
+        self._lines[key], self._furthest[key] = number, max(number, self._furthest.get(key, 0))
         if event == "return":
-            del self._lines[id(frame)], self._lines[-id(frame)]
+            del self._lines[key], self._furthest[key]
 
     def _on_new_frame(self, frame: FrameType, event: str, argument: Any) -> None:
         if self._loop is not None:
             self._sampled_events -= 0.4  # it costs that much of an event
-            if frame.f_back is self._loop and self._loop.f_lineno > self._loop_end:
+            if frame.f_back is self._loop and (self._loop.f_lineno or 0) > self._loop_end:
                 self._slowly(LineTracer._leave_loop)
 
     def _classify(self, frame: FrameType) -> None:
         began = self._now()
-        self._is_users[frame.f_code] = self._user_code.owns(frame)
+        self._is_users[frame.f_code.co_filename] = self._user_code.owns(frame)
         self._overhead_ns += (spent := self._now() - began)
         self._last += spent
 
     def _sample(self, frame: FrameType, event: str, argument: Any) -> None:
         began = self._now()
         is_spent = self.events > MAX_EVENTS or self._taken_ns + self._overhead_ns > MAX_OVERHEAD_NS
-        if self.is_stopped or is_spent or sys.gettrace() is not self._trace:
+        if self.is_stopped or is_spent or os.getpid() != self._pid or sys.gettrace() is not self._trace:
             return self.stop()
         busy = frame.f_back or frame if event == "call" else frame
         place, call = self._user_code.line_in(busy, self._lines.get(id(frame)) if event == "line" else None)
@@ -146,7 +154,7 @@ class LineTracer:
         is_tight = self._line_events > events / 8 and self._last - self._loop_began < 4 * events * self._cost_ns
         self._loop_events, self._line_events, self._loop_began = self.events, 0, self._last
         if is_tight and sys.getprofile() is self._profile:
-            self._loop, self._loop_line, self._loop_end = frame, line, self._lines.get(-id(frame), 0)
+            self._loop, self._loop_line, self._loop_end = frame, line, self._furthest.get(id(frame), 0)
             frame.f_trace_lines = False
             if frame.f_code.co_name == "<genexpr>":  # which returns for each item
                 frame.f_trace = None

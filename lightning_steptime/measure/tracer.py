@@ -14,6 +14,9 @@ from lightning_steptime.measure.patches import untraced
 OnSample = Callable[[FrameType, str, Any, int], bool | None]
 """Gets the frame, the profile event and its argument, and the nanoseconds since the last sample. False postpones it."""
 
+CHANGES_LOCALS = sys.version_info < (3, 13)
+"""Each event may then refresh the dictionary that ``locals()`` gave, and so break a loop over it."""
+
 
 def is_thread_free() -> bool:
     """Whether no debugger, coverage tool or profiler is at work."""
@@ -35,7 +38,9 @@ class Tracer:
                 last = now()
 
         def on_event(frame: FrameType, event: str, argument: Any) -> None:
-            if (at := now()) - last >= interval_ns:
+            if CHANGES_LOCALS and event == "call" and "locals" in frame.f_code.co_names:
+                sys.setprofile(None)
+            elif (at := now()) - last >= interval_ns:
                 sample(frame, event, argument, at)
 
         internals.DYNAMO_SKIP_CODE.get()(on_event.__code__)
