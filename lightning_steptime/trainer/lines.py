@@ -10,8 +10,8 @@ from lightning_steptime.record.buckets import Row
 from lightning_steptime.record.lines import Line
 from lightning_steptime.trainer.namespaces import is_a
 
-_FIRST_STEP, _GROWTH, _RETRY = 3, 1.5, 1.05
-_BUDGET_NS, _BUDGET_SHARE = 60_000_000, 0.001
+_FIRST_STEP, _SECOND_STEP, _GROWTH, _RETRY = 3, 5, 1.5, 1.05
+_BUDGET_SHARE, _EARLY_SHARE, _EARLY_BUDGET_NS = 0.001, 0.008, 60_000_000
 
 
 class Lines(Probe):
@@ -40,7 +40,7 @@ class Lines(Probe):
                 row["lines_traced"] = 1
             self._stop()
         elif self._steps >= self._next_step:
-            self._is_on_a_step = self._start()
+            self._is_on_a_step = self._start(self._next_step <= _SECOND_STEP)
             self._next_step = round(self._steps * (_GROWTH if self._is_on_a_step else _RETRY)) + 1
 
     def on_epoch(self) -> None:
@@ -58,11 +58,12 @@ class Lines(Probe):
     def on_end(self) -> None:
         self._stop()
 
-    def _start(self, is_first: bool = False) -> bool:
+    def _start(self, is_first: bool) -> bool:
+        """The first traces are made whatever they cost, so that a short run has lines too."""
         now = self.timeline.clock.now
-        if self._spent_us * 1000 > _BUDGET_NS + _BUDGET_SHARE * (now() - self._began) and not is_first:
-            return False
-        if not is_thread_free():
+        elapsed = now() - self._began
+        budget = min(_EARLY_BUDGET_NS, _EARLY_SHARE * elapsed) + _BUDGET_SHARE * elapsed
+        if (self._spent_us * 1000 > budget and not is_first) or not is_thread_free():
             return False
         if self._cost_ns < 0:
             self._cost_ns = cost_of_an_event(now)
