@@ -88,6 +88,7 @@ FAKE_STORE = Private("torch.testing._internal.distributed.fake_pg", "FakeStore")
 DYNAMO_CALLBACKS = Private("torch._dynamo.callback", "callback_handler")
 DYNAMO_SKIP_CODE = Private("torch._dynamo.eval_frame", "skip_code")
 MODULE_HOOKS = [Private("Module", f"_{kind}_hooks") for kind in ("forward", "forward_pre", "backward", "backward_pre")]
+MODULE_CALL = Private("Module", "_wrapped_call_impl")
 TENSOR_HOOKS = Private("Tensor", "_backward_hooks")
 INNER_SCHEDULERS = Private("SequentialLR", "_schedulers")
 SCHEDULER_MILESTONES = Private("SequentialLR", "_milestones")

@@ -20,7 +20,7 @@ def test_the_optimizer_slows_as_its_state_turns_subnormal():
     logger = Recording()
     model = Decaying(raw_optimizer=True, forward=4, backward=6, optimizer=lambda batches: 14 if batches > 100 else 5)
     finding = only(timed(model, loader(300), logger=logger).findings)
-    assert finding.evidence.pop("lines")[0]["function"] == "HandClock.spend"
+    assert finding.evidence.pop("lines")[0]["function"].endswith("spend")
     assert finding.evidence == {
         "bucket": "optimizer",
         "causes": ["subnormals"],

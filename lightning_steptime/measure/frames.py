@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from types import FrameType
 
+from lightning_steptime import internals
+
 _NEVER_THE_USERS = ("torch", "lightning_steptime", "pytorch_lightning", "lightning", "lightning_fabric", "torchmetrics")
 _LOOPS = (
     *(
@@ -52,7 +54,7 @@ class UserCode:
                 function = name.replace(".<locals>", "").replace(" ", "_")
                 return f"{_shown(code.co_filename)}:{number or frame.f_lineno} {function}", callee
             if not module.startswith(("lightning_steptime", "contextlib")) and "<locals>" not in name:
-                callee = f"{module.partition('.')[0]}.{name}".replace("_wrapped_call_impl", "__call__")
+                callee = f"{module.partition('.')[0]}.{name}".replace(internals.MODULE_CALL.name, "__call__")
             frame, number = frame.f_back, None
         return "", callee
 

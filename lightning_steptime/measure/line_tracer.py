@@ -42,7 +42,7 @@ class LineTracer:
         self._loop_line, self._loop_end = NO_LINE, 0
         self.events = self._line_events = self._taken_ns = 0
         self._sampled_events = 0.0
-        self._last = self._loop_began = now()
+        self._last = self._loop_began = self._event_before = self._event_at = now()
         self._loop_events = 0
         self.is_stopped = False
 
@@ -85,7 +85,8 @@ class LineTracer:
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> None:
         self.events += 1
-        if self._now() - self._last >= INTERVAL_NS:
+        self._event_before, self._event_at = self._event_at, self._now()
+        if self._event_at - self._last >= INTERVAL_NS:
             self._slowly(LineTracer._sample, frame, event, argument)
         if event == "call":
             code = frame.f_code
@@ -99,9 +100,10 @@ class LineTracer:
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> None:
         self.events += 1
         self._line_events += 1
+        self._event_before, self._event_at = self._event_at, self._now()
         if self._loop is not None:
             self._slowly(LineTracer._leave_loop)
-        elif event == "line" and self._now() - self._last >= INTERVAL_NS:
+        elif event == "line" and self._event_at - self._last >= INTERVAL_NS:
             self._slowly(LineTracer._sample, frame, event, argument)
         key, number = id(frame), frame.f_lineno or 0  # some instructions have no line
         self._lines[key], self._furthest[key] = number, max(number, self._furthest.get(key, 0))
@@ -127,7 +129,7 @@ class LineTracer:
             return self.stop()
         busy = frame.f_back or frame if event == "call" else frame
         place, call = self._user_code.line_in(busy, self._lines.get(id(frame)) if event == "line" else None)
-        is_dense = began - self._last <= INTERVAL_NS + _PLAIN_PYTHON_NS
+        is_dense = self._event_at - self._event_before <= _PLAIN_PYTHON_NS
         if event in ("c_return", "c_exception"):
             package = _package_of(argument)
             call, is_torch = call or f"{package.lstrip('_')}.{argument.__name__}", package == "torch"
