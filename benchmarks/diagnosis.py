@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import pytorch_lightning as pl
 import torch
@@ -25,6 +26,7 @@ from adam_slows_down import ByHand
 from common import random_data
 
 EPOCHS, BATCHES = 4, 40
+PAIRS = 3
 
 
 def sleep(ms):
@@ -215,22 +217,29 @@ def busy_neighbours():
             neighbour.wait()
 
 
-def judge(label, faulty, clean, wanted):
-    found = {finding.code: finding for finding in faulty.findings if finding.serious}
+def judge(label, run_faulty, run_clean, wanted):
+    """Whether each faulty run got the right cause, and the error of the median claim against the median saving."""
+    rights, claims, savings = [], [], []
 
     def matches(value, expected):
         return expected in value if isinstance(value, list) else value == expected
 
-    right = found.keys() == wanted.keys() and all(
-        matches(found[code].evidence[key], value) for code in wanted for key, value in wanted[code].items()
+    for _ in range(PAIRS):
+        faulty, clean = run_faulty(), run_clean()
+        found = {finding.code: finding for finding in faulty.findings if finding.serious}
+        rights.append(
+            found.keys() == wanted.keys()
+            and all(matches(found[code].evidence[key], value) for code in wanted for key, value in wanted[code].items())
+        )
+        claims.append(sum(finding.seconds_lost or 0 for finding in found.values()))
+        savings.append(faulty.wall_seconds - clean.wall_seconds)
+    claimed, real = statistics.median(claims), statistics.median(savings)
+    moved = {name: round(seconds - clean.seconds.get(name, 0), 2) for name, seconds in faulty.seconds.items()}
+    say(
+        f"{'ok   ' if all(rights) else 'WRONG'} {label}: {list(found)}, claims {claimed:.2f} s of {real:.2f} s; "
+        f"the last pair differs by { {name: seconds for name, seconds in moved.items() if abs(seconds) > 0.03} }"
     )
-    claimed, real = (
-        sum(finding.seconds_lost or 0 for finding in found.values()),
-        faulty.wall_seconds - clean.wall_seconds,
-    )
-    error = claimed / real - 1 if right and claimed else None
-    say(f"{'ok   ' if right else 'WRONG'} {label}: {list(found)}, claims {claimed:.2f} s of {real:.2f} s")
-    return right, error
+    return rights, claimed / real - 1 if any(rights) and claimed else None
 
 
 def subnormal_adam():
@@ -241,7 +250,8 @@ def subnormal_adam():
             ByHand(), DataLoader(random_data(2048), 32, shuffle=True), {"max_epochs": 64, "log_every_n_steps": 50}
         )
 
-    return judge("subnormal Adam", fit(False), fit(True), {"drift": {"bucket": "optimizer", "causes": "subnormals"}})
+    wanted = {"drift": {"bucket": "optimizer", "causes": "subnormals"}}
+    return judge("subnormal Adam", partial(fit, False), partial(fit, True), wanted)
 
 
 def say(text):
@@ -255,7 +265,7 @@ if __name__ == "__main__":
     torch._dynamo.config.recompile_limit = 1000
     run(reshape=10**6, batches=2)  # imports and caches, which only the first run would pay for
     results = [
-        judge(fault, run(**fault), run(**clean), wanted)
+        judge(fault, partial(run, **fault), partial(run, **clean), wanted)
         for fault, clean, wanted in (RANK_FAULTS if two_ranks else FAULTS)
     ]
     if not two_ranks:
@@ -278,6 +288,6 @@ if __name__ == "__main__":
         sys.exit()
     errors = [abs(error) for _, error in results if error is not None]
     say(f"seconds_lost within 15%: {sum(error <= 0.15 for error in errors)} of {len(errors)}")
-    say(f"right cause: {sum(right for right, _ in results)} of {len(results)}")
+    say(f"right cause: {sum(sum(rights) for rights, _ in results)} of {PAIRS * len(results)} runs")
     say(f"false warnings: {false_warnings} in {len(healthy)} healthy runs")
     say(f"seconds_lost: median error {statistics.median(errors):.1%}, worst {max(errors):.1%}")

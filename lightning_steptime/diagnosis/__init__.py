@@ -79,6 +79,8 @@ def _with_lines(run: Run, finding: Finding) -> Finding:
         lines, what = times.growth(evidence["bucket"]), "the growth"
     elif code == "stall":
         lines, what = entries(times.long_waits.get(evidence["bucket"], {}), 0), "the long waits"
+    elif code == "gc-pauses":
+        lines, what = entries(times.collections, run.seconds("gc")), "that time"
     elif code == "input-bound":
         lines, what = entries(times.parts.get(within + "data", {}), times.seconds(within + "data")), "the loading"
     elif code == "slow-callback":

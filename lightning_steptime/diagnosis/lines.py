@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from lightning_steptime.formatting import line_entry
-from lightning_steptime.record.buckets import HOOK, HOST, LINE, MICROSECONDS, STEP_BUCKETS, VALIDATION, under
+from lightning_steptime.record.buckets import COLLECTIONS, HOOK, HOST, LINE, MICROSECONDS, PAUSED, STEP_BUCKETS, VALIDATION, under
 from lightning_steptime.record.digest import Digest
 from lightning_steptime.record.lines import Line
 
@@ -16,6 +16,7 @@ Times = dict[Line, float]
 _SHOWN = 5
 _MIN_SHARE = 0.02
 _STALL_FACTOR = 5
+_MANY_COLLECTIONS = 5  # in each traced step
 
 
 def bucket_of(part: str) -> str:
@@ -29,6 +30,9 @@ class LineTimes:
         self._digest = digest
         self._traced = [(step, _by_part(columns)) for step, columns in digest.traced_steps]
         self.long_waits = _by_part(digest.facts.get("long_waits", {}))
+        self._collections = _by_part(under(COLLECTIONS, digest.totals))
+        self.collections: Times = {}
+        """The seconds of the long collections, by the lines that make the objects."""
         parts = {part for _, times in self._traced for part in times if bucket_of(part) in STEP_BUCKETS}
         self.parts = {part: self._over_all_steps(part) for part in sorted(parts)}
         for part, times in _by_part(under(LINE, digest.totals)).items():
@@ -60,7 +64,17 @@ class LineTimes:
             {line: seconds * (edges[index + 1] - edges[index]) for line, seconds in times.items()}
             for index, (_, times) in enumerate(kept)
         )
-        return _scaled(total, min(self.seconds(part), sum(total.values())))
+        pauses = self._long_collections(part)
+        self.collections = _summed([self.collections, pauses])
+        return _summed([_scaled(total, min(self.seconds(part) - sum(pauses.values()), sum(total.values()))), pauses])
+
+    def _long_collections(self, part: str) -> Times:
+        """They are too rare for a traced step to meet, but come from the lines that set off the short ones."""
+        totals, counts = self._digest.totals, self._collections.get(part, {})
+        if sum(counts.values()) * MICROSECONDS < _MANY_COLLECTIONS * len(self._traced):
+            return {}
+        microseconds = totals.get(PAUSED + part, 0) - totals.get("compile", 0) - totals.get("graph_recording", 0)
+        return _scaled(counts, max(0, microseconds) / MICROSECONDS)
 
     def of(self, bucket: str) -> Times:
         """A line that was traced is not counted again for its long waits."""

@@ -4,13 +4,14 @@ It samples at calls, returns and the user's own line events, since an operator o
 thread would get the GIL only when torch lets go of it, and so blame the tensor operation after slow Python.
 """
 
+import gc
 import os
 import sys
 from collections import Counter
 from collections.abc import Callable
 from threading import get_ident
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_steptime import internals
 from lightning_steptime.measure.frames import UserCode
@@ -25,6 +26,16 @@ _EVENTS_OF_A_LOOP = 1000
 _LINES_PER_TAKE = 8
 
 
+class Traced(NamedTuple):
+    """What a tracer has seen in one stretch."""
+
+    microseconds: dict[Line, int]
+    collections: Counter[Line]
+    """Of the youngest objects, which a line sets off by making many."""
+    overhead: int
+    """The microseconds that the tracing itself took."""
+
+
 class LineTracer:
     """Runs from its creation until ``stop``, or up to its limits. ``cost_ns`` is what one event adds."""
 
@@ -33,6 +44,8 @@ class LineTracer:
     ) -> None:
         self._now, self._user_code, self._cost_ns, self._thread = now, user_code, cost_ns, get_ident()
         self._times: Counter[Line] = Counter()
+        self._collections: Counter[Line] = Counter()
+        self._collected = _count_collections()
         self._overhead_ns = 0
         self._is_users: dict[str, bool] = {}
         self._lines: dict[int, int] = {}  # from a frame's id to the line that it has been running
@@ -73,15 +86,16 @@ class LineTracer:
         if sys.gettrace() is self._trace:
             sys.settrace(None)
 
-    def take(self) -> tuple[dict[Line, int], int]:
-        """The microseconds of each line since the last call, and those that the tracing itself took."""
+    def take(self) -> Traced:
+        """Since the last call."""
         if get_ident() == self._thread and not self.is_stopped:
             self._leave_loop() if self._loop else self._charge(NO_LINE)
         times, overhead, self._times, self._overhead_ns = self._times, self._overhead_ns, Counter(), 0
         self._taken_ns += overhead
         costliest = Counter(dict(times.most_common(_LINES_PER_TAKE)))
         costliest[NO_LINE] += times.total() - costliest.total()
-        return {line: ns // 1000 for line, ns in costliest.items() if ns >= 1000}, overhead // 1000
+        collections, self._collections = self._collections, Counter()
+        return Traced({line: ns // 1000 for line, ns in costliest.items() if ns >= 1000}, collections, overhead // 1000)
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> None:
         self.events += 1
@@ -145,8 +159,11 @@ class LineTracer:
     def _charge(self, line: Line, until: int | None = None) -> None:
         until = self._now() if until is None else until
         elapsed = until - self._last
-        added = round(min(0.75 * elapsed, (self.events - self._sampled_events) * self._cost_ns))
+        added = round(min(0.9 * elapsed, (self.events - self._sampled_events) * self._cost_ns))
         self._times[line] += elapsed - added
+        if (collected := _count_collections()) > self._collected:
+            self._collections[line] += collected - self._collected
+            self._collected = collected
         self._last, self._sampled_events = self._now(), self.events
         self._overhead_ns += added + self._last - until
 
@@ -172,6 +189,10 @@ class LineTracer:
                 sys.setprofile(self._profile)
 
 
+def _count_collections() -> int:
+    return sum(generation["collections"] for generation in gc.get_stats())
+
+
 def _package_of(function: Any) -> str:
     """Of a built-in function, or of the class that has the built-in method."""
     owner = getattr(function, "__self__", None)
@@ -192,7 +213,7 @@ def cost_of_an_event(now: Callable[[], int]) -> float:
     plain = min(calls() for _ in range(3))
     tracer = LineTracer(now, UserCode([]), 0, lambda error: None)
     try:
-        traced = min(calls() - tracer.take()[1] * 1000 for _ in range(5))
+        traced = min(calls() - tracer.take().overhead * 1000 for _ in range(5))
     finally:
         tracer.stop()
     return max(0, traced - plain) / 200

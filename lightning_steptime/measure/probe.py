@@ -66,6 +66,9 @@ class Probe:
     def on_epoch(self) -> None:
         """Before each validation in a fit, and after each epoch."""
 
+    def on_finding(self) -> None:
+        """When a review of the running report has first seen a problem, which the next review may announce."""
+
     def on_end(self) -> None:
         """After the last step, if the run gets that far."""
 

@@ -11,6 +11,7 @@ from lightning_steptime.record.buckets import (
     BETWEEN_BUCKETS,
     BUCKETS,
     BY_OPTIMIZER,
+    COLLECTIONS,
     IN_METRICS,
     LINE,
     METRIC,
@@ -208,12 +209,14 @@ class RowBuilder:
             row["unplaced"] += subject
             self._last = (self._last or 0) + subject
 
-    def _add_lines(self, times: dict[Line, int], overhead: float) -> None:
+    def _add_lines(self, times: dict[Line, int], collections: dict[Line, int], overhead: float) -> None:
         """What the tracing itself took goes to our own logging, so that the step's buckets are as in any other."""
         _, row, bucket, details, _ = self._stack[-1]
         part = details[0] if details and bucket in ("callbacks", "validation") else bucket
         for line, microseconds in times.items():
             row[LINE + line.key(part)] += microseconds
+        for line, count in collections.items():
+            row[COLLECTIONS + line.key(part)] += count
         if overhead := min(overhead, *(row.get(column, 0) for column in (bucket, *details))):
             for column in (bucket, *details):
                 row[column] -= overhead

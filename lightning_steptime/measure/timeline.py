@@ -100,15 +100,14 @@ class Timeline:
         """A number that changes whenever the run moves on. Pauses alone do not change it."""
         return self._collected + len(self._pending)
 
-    def take_lines_from(self, take: Callable[[], tuple[Any, int] | None] | None) -> None:
+    def take_lines_from(self, take: Callable[[], Any] | None) -> None:
         """From now on each mark follows one with the lines' times and the tracing's overhead since the last."""
 
         def stamp_with_lines() -> Any:
             taken, stamp = take() if take else None, self.clock.stamp()
             if taken:
-                self._pending += (
-                    ((LINES, (taken[0], 0)), None) if self.clock.name == "events" else ((LINES, taken), stamp)
-                )
+                is_device = self.clock.name == "events"  # whose times the tracing has not lengthened
+                self._pending += (LINES, taken._replace(overhead=0) if is_device else taken), None if is_device else stamp
             return stamp
 
         if self.thread is not None:

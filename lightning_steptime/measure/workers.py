@@ -102,7 +102,7 @@ class WorkerLoop:
 
     def _finish(self, tracer: LineTracer) -> None:
         try:
-            self._times.update(tracer.take()[0])
+            self._times.update(tracer.take().microseconds)
         finally:
             tracer.stop()
         worker: Any = get_worker_info()

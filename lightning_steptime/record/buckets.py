@@ -19,6 +19,7 @@ SYNC_WAIT = "sync_wait/"
 SYNC_IDLE = "sync_idle/"
 HOST = "host/"
 LINE = "line/"
+COLLECTIONS = "collections/"
 BY_OPTIMIZER = "by_optimizer/"
 PAUSE_CAUSES = ("gc", "compile", "graph_recording")
 

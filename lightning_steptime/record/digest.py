@@ -75,7 +75,7 @@ class KeptRows:
 
 
 class Digest:
-    """A rank's exact totals, an even sample of its rows, and its slowest steps."""
+    """A rank's exact totals, an even sample of its untraced rows, and its slowest steps."""
 
     def __init__(self) -> None:
         self.facts: Facts = {}
@@ -110,9 +110,8 @@ class Digest:
         step_index, gap_index = self.steps + np.cumsum(is_step), self._gaps + np.cumsum(~is_step)
         arrays["index"] = np.where(is_step, step_index, gap_index) - 1.0
         self._sum(arrays, is_step, step_index)
-        for row in np.flatnonzero(is_step & (arrays.get("lines_traced", absent) > 0))[
-            : _MAX_TRACED - len(self.traced_steps)
-        ]:
+        is_traced = is_step & (arrays.get("lines_traced", absent) > 0)
+        for row in np.flatnonzero(is_traced)[: _MAX_TRACED - len(self.traced_steps)]:
             lines = {name.removeprefix(LINE): values[row] for name, values in arrays.items() if name.startswith(LINE)}
             self.traced_steps.append((int(step_index[row]), {name: float(us) for name, us in lines.items() if us > 0}))
         if is_step.any():
@@ -121,7 +120,7 @@ class Digest:
         table = np.stack([arrays.get(name, absent) for name in _KEPT], axis=1)
         # Multiples of the golden ratio spread evenly over the run, and fall in with no period of it.
         luck = (arrays["index"] * _GOLDEN_RATIO) % 1
-        self.step_sample.offer(table[is_step], luck[is_step])
+        self.step_sample.offer(table[is_step & ~is_traced], luck[is_step & ~is_traced])
         self.gap_sample.offer(table[~is_step], luck[~is_step])
         lengths = np.nansum([arrays.get(name, absent) for name in BUCKETS], axis=0)
         self.slowest.offer(table[is_step], -lengths[is_step])

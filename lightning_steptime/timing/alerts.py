@@ -18,6 +18,7 @@ class Alerts:
     def __init__(self) -> None:
         self._started = 0
         self._suspected: set[str] = set()
+        self._seen: set[str] = set()
         self._announced: set[str] = set()
 
     def start(self, now: int) -> int:
@@ -27,16 +28,18 @@ class Alerts:
     def next_review(self, now: int) -> int:
         return now + min(_LONGEST_WAIT_NS, max(_FIRST_REVIEW_NS, (now - self._started) // 3))
 
-    def review(self, report: Report) -> None:
-        """Announces what this review and the one before it both found."""
+    def review(self, report: Report) -> bool:
+        """Announces what this review and the one before it both found. Tells whether it has seen anything new."""
         if report.steps < _MIN_STEPS:
-            return
+            return False
         is_young = report.wall_seconds - report.seconds.get("setup", 0) < _OCCASIONAL_MIN_S
         found = _serious(report)
         self._announce(
             {key: f for key, f in found.items() if key in self._suspected and not (is_young and _is_occasional(f))}
         )
-        self._suspected = set(found)
+        is_new, self._suspected = bool(found.keys() - self._seen), set(found)
+        self._seen.update(found)
+        return is_new
 
     def announce_rest(self, report: Report) -> None:
         self._announce(_serious(report))

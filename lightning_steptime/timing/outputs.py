@@ -89,7 +89,9 @@ class Outputs:
     def save_is_due(self) -> bool:
         return self._now() >= self._next_save
 
-    def after_step(self, steps: int) -> None:
+    def after_step(self, steps: int) -> bool:
+        """Tells whether there is a new finding."""
+        has_news = None
         self._next_collection = steps + _COLLECT_STEPS
         posting = self._peers is not None and peers.posts_at(steps)
         reviewing = self._now() >= self._next_review
@@ -101,10 +103,11 @@ class Outputs:
         if reviewing:
             self._next_review = self._alerts.next_review(self._now())
             if self._trainer.is_global_zero:
-                self._guard.run("the warnings during the run", lambda: self._alerts.review(self.report()))
+                has_news = self._guard.run("the warnings during the run", lambda: self._alerts.review(self.report()))
         self._next_work = min(self._next_save, self._next_review)
         if self._options.progress_bar:
             self._next_work = min(self._next_work, self._now() + _PROGRESS_BAR_NS)
+        return bool(has_news)
 
     def keep_up(self, flush: bool = False, wait: bool = False) -> None:
         rows = self._recorder.collect(wait)

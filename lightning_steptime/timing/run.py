@@ -112,7 +112,8 @@ class TimedRun:
     def _after_batch(self) -> None:
         if self._close_step() and self.outputs.is_due(self._steps, self._axis):
             self._timeline.mark((ENTER, OUR_WORK))
-            self.outputs.after_step(self._steps)
+            if self.outputs.after_step(self._steps):
+                self._tell_probes("on_finding")
             self._timeline.mark((LEAVE, OUR_WORK))
 
     def _close_step(self) -> bool:

@@ -3,11 +3,10 @@
 from functools import partial
 
 from lightning_steptime.measure.frames import UserCode
-from lightning_steptime.measure.line_tracer import LineTracer, cost_of_an_event
+from lightning_steptime.measure.line_tracer import LineTracer, Traced, cost_of_an_event
 from lightning_steptime.measure.probe import Probe
 from lightning_steptime.measure.tracer import is_thread_free
 from lightning_steptime.record.buckets import Row
-from lightning_steptime.record.lines import Line
 from lightning_steptime.trainer.namespaces import is_a
 
 _FIRST_STEP, _SECOND_STEP, _GROWTH, _RETRY = 3, 5, 1.5, 1.05
@@ -26,7 +25,7 @@ class Lines(Probe):
         self._tracer: LineTracer | None = None
         self._steps, self._next_step, self._validations, self._next_validation = 0, _FIRST_STEP, 0, 1
         self._began, self._spent_us, self._cost_ns = self.timeline.clock.now(), 0, -1.0
-        self._is_on_a_step = False
+        self._is_on_a_step = self._is_needed = False
         self.patches.callback(self._stop)
         self.run.guard.on_failure[self.name] = self._stop
 
@@ -40,7 +39,8 @@ class Lines(Probe):
                 row["lines_traced"] = 1
             self._stop()
         elif self._steps >= self._next_step:
-            self._is_on_a_step = self._start(self._next_step <= _SECOND_STEP)
+            self._is_on_a_step = self._start(self._next_step <= _SECOND_STEP or self._is_needed)
+            self._is_needed = False
             self._next_step = round(self._steps * (_GROWTH if self._is_on_a_step else _RETRY)) + 1
 
     def on_epoch(self) -> None:
@@ -55,15 +55,18 @@ class Lines(Probe):
         elif not self._is_on_a_step:
             self._stop()
 
+    def on_finding(self) -> None:
+        self._next_step, self._next_validation, self._is_needed = self._steps, 1, True
+
     def on_end(self) -> None:
         self._stop()
 
-    def _start(self, is_first: bool) -> bool:
-        """The first traces are made whatever they cost, so that a short run has lines too."""
+    def _start(self, is_needed: bool) -> bool:
+        """The first traces, and one for each new finding, are made whatever they cost."""
         now = self.timeline.clock.now
         elapsed = now() - self._began
         budget = min(_EARLY_BUDGET_NS, _EARLY_SHARE * elapsed) + _BUDGET_SHARE * elapsed
-        if (self._spent_us * 1000 > budget and not is_first) or not is_thread_free():
+        if (self._spent_us * 1000 > budget and not is_needed) or not is_thread_free():
             return False
         if self._cost_ns < 0:
             self._cost_ns = cost_of_an_event(now)
@@ -71,12 +74,14 @@ class Lines(Probe):
         self.timeline.take_lines_from(partial(self.guarded, self._take, self._tracer))
         return True
 
-    def _take(self, tracer: LineTracer) -> tuple[dict[Line, int], int]:
-        times, overhead = tracer.take()
-        self._spent_us += overhead
+    def _take(self, tracer: LineTracer) -> Traced:
+        traced = tracer.take()
+        self._spent_us += traced.overhead
         if self.run.device.is_cuda:  # there a call into torch takes as long as the kernels queued before it
-            times = {line: us for line, us in times.items() if not line.is_tensor_work}
-        return times, overhead
+            return traced._replace(
+                microseconds={line: us for line, us in traced.microseconds.items() if not line.is_tensor_work}
+            )
+        return traced
 
     def _stop(self) -> None:
         if tracer := self._tracer:
