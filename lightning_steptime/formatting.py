@@ -1,6 +1,7 @@
 """Numbers and users' text, as a person reads them."""
 
 import textwrap
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,10 @@ def duration(seconds: float) -> str:
             digits = 0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2
             return f"{value:.{digits}f} {unit}"
     return f"{seconds} s"
+
+
+def moment(unix_time: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(unix_time))
 
 
 def counted(count: int, noun: str) -> str:
@@ -41,6 +46,10 @@ def line_entry(line: str, share: float) -> dict[str, Any]:
 def name_line(line: dict[str, Any]) -> str:
     """Of an entry in that form."""
     return f"{line['location']} ({line['function']}{', calling ' + line['call'] if 'call' in line else ''})"
+
+
+def name_rank(number: int, host: str | None) -> str:
+    return f"rank {number}" + f" (host {host})" * bool(host)
 
 
 def name_ranks(numbers: Sequence[int], count: int = 0) -> str:

@@ -1,6 +1,7 @@
 """Two real gloo processes. Each has a hand-advanced clock, which waiting for the other puts forward."""
 
 import json
+import socket
 import sys
 from pathlib import Path
 
@@ -26,7 +27,8 @@ def serious(findings):
 def assert_straggler(name, bucket):
     result = seen(name)
     report = result["report"]
-    assert serious(report["findings"])["straggler"] == {"rank": 1, "bucket": bucket}, name
+    evidence = serious(report["findings"])["straggler"]
+    assert (evidence["rank"], evidence["host"], evidence["bucket"]) == (1, socket.gethostname(), bucket), name
     waiting, slow = (rank["seconds"] for rank in report["ranks"])
     # Up to one step's wait falls before the first step or after the last.
     assert (slow[bucket] - waiting[bucket], waiting["comm"]) == pytest.approx((2, 2), abs=0.051), name
@@ -37,6 +39,14 @@ def assert_straggler(name, bucket):
     assert result["is_unwrapped"]
 
 
+def assert_leak_on_rank_one(name):
+    result = seen(name)
+    [(code, evidence)] = serious(result["report"]["findings"]).items()
+    assert (code, evidence["rank"], evidence["lines"][0]["function"].endswith("leak")) == ("drift", 1, True)
+    assert result["loaded_is_live"]
+    assert [step < 200 for step, text in result["warnings"] if text.startswith("drift: On rank 1 (host")] == [True]
+
+
 def succeed(*arguments, **options):
     status, out, err = python(*arguments, **options)
     assert status == 0, err
@@ -45,7 +55,8 @@ def succeed(*arguments, **options):
 
 def test_the_rank_that_waits_is_never_blamed():
     slow_in = {"data": "data", "buffers": "data", "synced": "forward", "backward": "backward", "callbacks": "callbacks"}
-    out, err = succeed(SCRIPT, "ddp", 1, *slow_in)
+    out, err = succeed(SCRIPT, "ddp", 1, *slow_in, "leak")
+    assert_leak_on_rank_one("leak")
     for name, bucket in slow_in.items():
         assert_straggler(name, bucket)
     assert out.count("lightning-steptime: 40 steps") == len(slow_in)
@@ -127,12 +138,13 @@ def test_torchrun_and_a_sharded_strategy():
         "--master-addr=127.0.0.1",
         f"--master-port={free_port()}",
     ]
-    succeed(*launcher, SCRIPT, "ddp", 1, "forward", "raise", *["sharded"] * can_shard)
+    succeed(*launcher, SCRIPT, "ddp", 1, "forward", "raise", *["sharded", "sharded-leak"] * can_shard)
     assert_straggler("forward", "forward")
     assert seen("raise")["error"] == seen("raise", 1)["error"] == "LRScheduleError"
     if can_shard:
         report = seen("sharded")["report"]
         assert (report["steps"], len(report["ranks"]), "comm" in report["seconds"]) == (40, 2, False)
+        assert_leak_on_rank_one("sharded-leak")
 
 
 def test_two_nodes_and_an_exception_on_one():

@@ -13,8 +13,10 @@ from scripts.slow_samples import Augmented
 from torch.utils.data import DataLoader
 
 from lightning_steptime import StepTimeCallback, load_report
+from lightning_steptime.record.lines import Line
 
 from harness import CLOCK, Model, Samples, Validated, codes, loader, only, pl, timed
+from records import findings_of, made_up_rows
 
 MS = 1_000_000
 
@@ -233,3 +235,43 @@ def test_code_that_tracing_could_break(on_gpu, request):
     if on_gpu:
         request.getfixturevalue("cuda")
     assert (timed(Unusual(), loader(14)).steps, seen) == (14, {5})
+
+
+def test_tracing_causes_no_recompile_and_no_graph_break():
+    def graphs(**options):
+        torch.compiler.reset()
+        compiled, model = [], Model(forward=5)
+        model.layer = torch.compile(
+            torch.nn.Sequential(model.layer, Doubling()), backend=lambda graph, inputs: compiled.append(graph) or graph
+        )
+        report = timed(model, loader(30), timer=StepTimeCallback(**options))
+        return len(compiled), bool(report.lines)
+
+    class Doubling(torch.nn.Module):
+        def forward(self, values):
+            return 2 * values
+
+    assert (graphs(), graphs(lines=False)) == ((1, True), (1, False))
+
+
+def test_long_collections_go_to_the_line_that_makes_the_objects():
+    rows = made_up_rows(200, lambda step: dict.fromkeys(("data", "gc", "paused/data"), 150 * (step % 10 == 9)))
+    making, other = Line("a.py:1 make", "", False).key("data"), Line("a.py:2 read", "", False).key("data")
+    for row in rows[4::20]:
+        row |= {"lines_traced": 1, f"line/{making}": 100, f"line/{other}": 400, f"collections/{making}": 20}
+    finding = only(findings_of(rows))
+    assert (finding.code, finding.evidence["lines"][0]["location"]) == ("gc-pauses", "a.py:1")
+
+
+def test_a_new_finding_is_traced_at_once():
+    class Late(Model):
+        def loss(self, batch):
+            traced.extend([self.batches] * bool(sys.getprofile()))
+            CLOCK.ns += 40 * MS * (self.batches > start)
+            return super().loss(batch)
+
+    runs = []
+    for start in (10**6, 300):  # noqa: B007
+        runs.append(traced := [])
+        timed(Late(backward=10), loader(500))
+    assert len(runs[1]) > len(runs[0]) > 0

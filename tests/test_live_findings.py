@@ -190,6 +190,7 @@ def test_the_summary(capsys):
         "  setup                     0.00 ms       0.0%    0.00 ms    0.00 ms",
         "  loader_start              40.0 ms       0.5%    40.0 ms    40.0 ms",
         "",
+        "25.0 samples/s over the whole run, set-up included.",
         "Clock: host (monotonic).",
     ]
 

@@ -200,3 +200,19 @@ def test_the_record_is_no_experiment_to_mlflow(monkeypatch):
     report = timed(Model(), logger=logger)
     assert not Path("mlruns/steptime").exists()
     assert load_report("mlruns") == load_report(Path("mlruns", logger.experiment_id, logger.run_id)) == report
+
+
+def test_samples_a_second_are_named_for_what_they_count():
+    report = timed(Model(forward=10, setup=160), loader(4))
+    assert report.samples_per_s == pytest.approx({"within_steps": 200, "whole_run": 40})
+    assert "40.0 samples/s over the whole run" in str(report)
+
+
+def test_a_tensorboard_logger_of_the_users_own_sees_every_point():
+    class Watching(pl.loggers.TensorBoardLogger):
+        def log_metrics(self, metrics, step=None):
+            keys.update(metrics)
+
+    keys = set()
+    timed(Model(forward=1), logger=Watching("logs"), log_every_n_steps=2)
+    assert "steptime/forward_ms" in keys

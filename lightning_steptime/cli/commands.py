@@ -13,11 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from lightning_steptime.factory import VARIABLE
 from lightning_steptime.faults import InputError
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import printable, wrap
 from lightning_steptime.record.reader import Record, find_record
 from lightning_steptime.report import figures
+from lightning_steptime.report.job import read_job
 from lightning_steptime.report.loading import read_report, reading
 from lightning_steptime.report.series import read_series
 
@@ -33,6 +35,7 @@ def selftest(arguments: Namespace) -> int:
     with redirect_stderr(io.StringIO()):
         from lightning_steptime.cli.selftest import run
 
+    os.environ.pop(VARIABLE, None)  # some of its fits must be without us
     result = run(arguments.device)
     print(json.dumps(result.to_dict()) if arguments.json else result)
     return int(not result.passed)
@@ -44,19 +47,20 @@ def report(arguments: Namespace) -> int:
     if arguments.html:
         figures.require_matplotlib()
     record = find_record(arguments.path, arguments.stage)
-    result = read_report(record)
+    result, job = read_report(record), read_job(arguments.path, record) if arguments.job else None
     if arguments.html:
         from lightning_steptime.report.page import render_page
 
         with reading(record):
-            page = render_page(result, read_series(record))
+            page = render_page(result, read_series(record), job)
         _write(arguments.html, [page.encode(errors="backslashreplace")])
     if arguments.trace:
         from lightning_steptime.report.trace import trace_text
 
         _write(arguments.trace, map(str.encode, trace_text(record, arguments.steps)))
-    _say_which(record, arguments.json)
-    print(json.dumps(result.to_dict()) if arguments.json else result)
+    if job is None or len(job.attempts) < record.runs_found:
+        _say_which(record, arguments.json)
+    print(json.dumps((job or result).to_dict()) if arguments.json else job or result)
     return 0
 
 
@@ -64,13 +68,13 @@ def compare(arguments: Namespace) -> int:
     from lightning_steptime.report.compare import compare
 
     records = [find_record(path, arguments.stage) for path in (arguments.before, arguments.after)]
-    result = compare(*records)
+    result = compare(*records, allow_slower_machine=arguments.allow_slower_machine)
     failed = arguments.fail_over is not None and result.exceeds(arguments.fail_over)
     for record in records:
         _say_which(record, arguments.json)
     print(json.dumps({**result.to_dict(), "failed": failed}) if arguments.json else result)
     if arguments.fail_over is not None and not arguments.json:
-        print(f"Gate {'failed:' if failed else 'passed: not'} slower by over {arguments.fail_over:g}% beyond noise.")
+        print(wrap(result.gate(arguments.fail_over)))
     return int(failed)
 
 

@@ -64,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command("report", "Print the summary of a finished, crashed or running job.")
     add("path", metavar="PATH", help="a log directory, a record's folder, or a record file")
     add("--stage", choices=STAGES, help=_STAGE)
+    add("--job", action="store_true", help="join the fit with the earlier attempts that it resumed from")
     add("--html", metavar="FILE", help="also write a self-contained page")
     add("--trace", metavar="FILE", help="also write a Chrome trace, for Perfetto")
     add("--steps", type=_step_range, metavar="FIRST:LAST", help="the steps that the trace shows")
@@ -72,6 +73,11 @@ def _parser() -> argparse.ArgumentParser:
     add("before", metavar="BEFORE")
     add("after", metavar="AFTER")
     add("--stage", choices=STAGES, help=_STAGE)
+    add(
+        "--allow-slower-machine",
+        action="store_true",
+        help="count a shift of all buckets alike as noise, up to 60%%",
+    )
     add(
         "--fail-over", type=_number(float, 0), metavar="PERCENT", help="exit 1 if AFTER is slower by more, beyond noise"
     )

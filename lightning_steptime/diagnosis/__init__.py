@@ -1,6 +1,6 @@
 """Rules from a run's digest to findings."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from lightning_steptime.diagnosis import (
@@ -17,14 +17,16 @@ from lightning_steptime.diagnosis import (
     settings,
 )
 from lightning_steptime.diagnosis.lines import entries
-from lightning_steptime.diagnosis.run import Run
+from lightning_steptime.diagnosis.merge import merge
+from lightning_steptime.diagnosis.run import MIN_SHARE_OF_RUN, Run
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import name_line
-from lightning_steptime.record.buckets import HOOK, VALIDATION
+from lightning_steptime.record.buckets import BUCKETS, HOOK, VALIDATION
 from lightning_steptime.record.digest import Digest
 from lightning_steptime.record.schema import RankTotals
 
 _MIN_STEPS = 3
+_FINDINGS_OF_A_RANK = 4
 _NAMED_SHARE = 0.2
 _BUCKETS = {
     "comm-bound": "comm",
@@ -64,11 +66,44 @@ _COST_RULES = (
 _SETTING_RULES = (hangs.hangs, settings.anomaly_mode, settings.frozen_global_step, settings.clock_jump)
 
 
-def diagnose(digest: Digest, peers: Sequence[RankTotals] = ()) -> list[Finding]:
-    run = Run(digest, peers)
-    cost_rules = _COST_RULES if run.steps >= _MIN_STEPS else (metrics.slow_metrics,)
-    rules = (*cost_rules, *_SETTING_RULES) if run.wall > 0 else _SETTING_RULES
-    return [_with_lines(run, finding) for rule in rules for finding in rule(run)]
+class Diagnosis:
+    """Applies the rules to one rank's digest. Iterating over it applies one at a time."""
+
+    def __init__(self, digest: Digest, peers: Sequence[RankTotals] = ()) -> None:
+        self._run, self._peers = Run(digest, peers), peers
+        cost_rules = _COST_RULES if digest.steps >= _MIN_STEPS else (metrics.slow_metrics,)
+        self._rules = iter((*cost_rules, *_SETTING_RULES) if self._run.wall > 0 else _SETTING_RULES)
+        self._findings: list[Finding] = []
+
+    def __iter__(self) -> Iterator[None]:
+        for rule in self._rules:
+            self._findings += [_with_lines(self._run, finding) for finding in rule(self._run)]
+            yield
+
+    def findings(self) -> list[Finding]:
+        """Of all ranks and of the LR check, the worst first."""
+        facts = self._run.facts
+        findings = merge(self._own_findings(), self.totals(), self._peers) if self._peers else self._own_findings()
+        return self._ranked(findings + [Finding.from_dict(finding) for finding in facts.get("lr_findings", [])])
+
+    def totals(self) -> RankTotals:
+        """With this rank's own findings and costliest lines, for rank 0."""
+        run = self._run
+        findings = [vars(finding) for finding in self._ranked(self._own_findings())[:_FINDINGS_OF_A_RANK]]
+        buckets = [name for name in BUCKETS if name != "comm" and run.seconds(name) > MIN_SHARE_OF_RUN * run.wall]
+        lines = {name: entries(run.lines.of(name), run.lines.seconds(name))[:2] for name in buckets}
+        return replace(run.ranks[0], findings=findings, lines={name: each for name, each in lines.items() if each})
+
+    def _own_findings(self) -> list[Finding]:
+        for _ in self:
+            pass
+        return self._findings
+
+    def _ranked(self, findings: list[Finding]) -> list[Finding]:
+        return sorted(
+            (finding for finding in findings if finding.code not in self._run.facts.get("ignore", ())),
+            key=lambda finding: (("error", "warning", "note").index(finding.severity), -(finding.seconds_lost or 0)),
+        )
 
 
 def _with_lines(run: Run, finding: Finding) -> Finding:

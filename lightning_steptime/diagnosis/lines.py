@@ -7,7 +7,17 @@ from statistics import median
 from typing import Any
 
 from lightning_steptime.formatting import line_entry
-from lightning_steptime.record.buckets import COLLECTIONS, HOOK, HOST, LINE, MICROSECONDS, PAUSED, STEP_BUCKETS, VALIDATION, under
+from lightning_steptime.record.buckets import (
+    COLLECTIONS,
+    HOOK,
+    HOST,
+    LINE,
+    MICROSECONDS,
+    PAUSED,
+    STEP_BUCKETS,
+    VALIDATION,
+    under,
+)
 from lightning_steptime.record.digest import Digest
 from lightning_steptime.record.lines import Line
 

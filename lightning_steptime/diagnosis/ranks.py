@@ -6,7 +6,7 @@ import numpy as np
 
 from lightning_steptime.diagnosis.run import Run
 from lightning_steptime.findings import Finding
-from lightning_steptime.formatting import duration
+from lightning_steptime.formatting import duration, name_rank
 from lightning_steptime.record.buckets import BUCKETS
 from lightning_steptime.record.digest import Floats
 
@@ -36,14 +36,15 @@ def straggler(run: Run) -> Iterator[Finding]:
         if explained > seconds / 2 or (bucket in _NAMED_ON_RANK_ZERO and run.is_costly(run.unexplained[bucket])):
             return  # another rule names the cause
         run.explain(bucket, excess[bucket] * run.steps)
-    own = float(per_step[bucket][slow])
+    own, host = float(per_step[bucket][slow]), next(each.host for each in run.ranks if each.rank == rank)
     yield Finding(
         "straggler",
         "warning",
-        f"Rank {rank} spends {duration(own)} a step in `{bucket}`, against {duration(own - excess[bucket])} on other "
-        f"ranks. They wait {duration(wait)} a step for it, {run.share(seconds)}.",
+        f"R{name_rank(rank, host)[1:]} spends {duration(own)} a step in `{bucket}`, against "
+        f"{duration(own - excess[bucket])} on other ranks. They wait {duration(wait)} a step for it, "
+        f"{run.share(seconds)}.",
         _FIXES.get(bucket, _FIX),
-        {"rank": rank, "bucket": bucket},
+        {"rank": rank, "bucket": bucket, **({"host": host} if host else {})},
         seconds,
     )
 

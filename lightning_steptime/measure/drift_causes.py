@@ -23,14 +23,14 @@ _VALUES_PER_TENSOR = 2048
 
 
 class DriftCauses(Probe):
-    """Samples the model's hooks, its autograd graph, the optimizer's state and the memory in use, on rank 0."""
+    """Samples the model's hooks, its autograd graph, the optimizer's state and the memory in use."""
 
     name = "the search for causes of drift"
 
     def on_setup(self) -> None:
         self._graph_watch = self.patches.enter_context(Patches())
         self._samples: list[dict[str, float]] = []
-        self._steps, self._next_sample = 0, 2 if self.run.rank == 0 else -1
+        self._steps, self._next_sample = 0, 2
 
     def on_step(self, row: Row) -> None:
         self._steps += 1

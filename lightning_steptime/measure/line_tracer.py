@@ -114,7 +114,8 @@ class LineTracer:
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> None:
         self.events += 1
         self._line_events += 1
-        self._event_before, self._event_at = self._event_at, self._now()
+        if event == "line":  # a return is timed by the other handler, which comes just after
+            self._event_before, self._event_at = self._event_at, self._now()
         if self._loop is not None:
             self._slowly(LineTracer._leave_loop)
         elif event == "line" and self._event_at - self._last >= INTERVAL_NS:

@@ -32,6 +32,10 @@ class RunContext:
     traces_lines: bool
     hang_after: float | None
     optimizers: Callable[[], list[Any]]
+    steps_done: Callable[[], int]
+    """With the open step, once its update has been made."""
+    record_now: Callable[[Facts], None]
+    """For facts that must be on disk even if the process is killed in this step."""
     trainer: Any
     callback: object
     """Ours. Like ``trainer``, it is for the probes in `trainer/`."""

@@ -107,7 +107,10 @@ class Timeline:
             taken, stamp = take() if take else None, self.clock.stamp()
             if taken:
                 is_device = self.clock.name == "events"  # whose times the tracing has not lengthened
-                self._pending += (LINES, taken._replace(overhead=0) if is_device else taken), None if is_device else stamp
+                self._pending += (
+                    (LINES, taken._replace(overhead=0) if is_device else taken),
+                    None if is_device else stamp,
+                )
             return stamp
 
         if self.thread is not None:

@@ -37,6 +37,7 @@ _KEPT = (
     *(PAUSED + name for name in BUCKETS),
     *(IN_METRICS + name for name in STEP_BUCKETS),
 )
+_INDEX = _KEPT.index("index")
 _MAX_TRACED = 100
 _NOT_SUMMED = ("step", "epoch")
 _GOLDEN_RATIO = 0.6180339887498949
@@ -50,25 +51,36 @@ class KeptRows:
     """The rows with the lowest scores so far, in the order in which they came."""
 
     def __init__(self, size: int) -> None:
-        self._size = size
-        self._scores = np.empty(0)
-        self._rows = np.empty((0, len(_KEPT)))
+        self._size, self._count = size, 0
+        self._scores = np.empty(size)
+        self._columns = np.empty((len(_KEPT), size))
+        self._order: NDArray[np.int_] | None = None
 
-    def offer(self, rows: Floats, scores: Floats) -> None:
-        if len(self._scores) == self._size:
-            wanted = scores < self._scores.max()
-            rows, scores = rows[wanted], scores[wanted]
-        if len(scores):
-            scores = np.concatenate([self._scores, scores])
-            keep = np.sort(np.argsort(scores, kind="stable")[: self._size])
-            self._scores, self._rows = scores[keep], np.concatenate([self._rows, rows])[keep]
+    def offer(self, columns: Floats, scores: Floats) -> None:
+        """New rows take the places of those that they displace, so that the rest is never copied."""
+        free = min(self._size - self._count, len(scores))
+        self._put(np.arange(self._count, self._count + free), columns[:, :free], scores[:free])
+        self._count += free
+        wanted = free + np.flatnonzero(scores[free:] < self._scores[: self._count].max(initial=-np.inf))
+        if count := min(len(wanted), self._size):
+            worst = np.flatnonzero(self._scores >= np.partition(self._scores, -count)[-count])
+            columns = np.concatenate([self._columns[:, worst], columns[:, wanted]], axis=1)
+            scores = np.concatenate([self._scores[worst], scores[wanted]])
+            best = np.lexsort((columns[_INDEX], scores))[: len(worst)]  # of equal ones, the earlier
+            self._put(worst, columns[:, best], scores[best])
+
+    def _put(self, places: NDArray[np.int_], columns: Floats, scores: Floats) -> None:
+        if len(places):
+            self._columns[:, places], self._scores[places], self._order = columns, scores, None
 
     def __len__(self) -> int:
-        return len(self._scores)
+        return self._count
 
     def __getitem__(self, column: str) -> Floats:
         """One column, with NaN where a row lacks it."""
-        return self._rows[:, _KEPT.index(column)]
+        if self._order is None:
+            self._order = np.argsort(self._columns[_INDEX, : self._count])
+        return self._columns[_KEPT.index(column)].take(self._order)  # type: ignore[no-any-return]
 
     def seconds(self, column: str) -> Floats:
         return np.fmax(self[column], 0) / MICROSECONDS  # 0 for NaN
@@ -117,19 +129,20 @@ class Digest:
         if is_step.any():
             self.last_step = int(arrays["step"][is_step][-1])
 
-        table = np.stack([arrays.get(name, absent) for name in _KEPT], axis=1)
+        table = np.array([arrays.get(name, absent) for name in _KEPT])
         # Multiples of the golden ratio spread evenly over the run, and fall in with no period of it.
         luck = (arrays["index"] * _GOLDEN_RATIO) % 1
-        self.step_sample.offer(table[is_step & ~is_traced], luck[is_step & ~is_traced])
-        self.gap_sample.offer(table[~is_step], luck[~is_step])
+        self.step_sample.offer(table[:, is_step & ~is_traced], luck[is_step & ~is_traced])
+        self.gap_sample.offer(table[:, ~is_step], luck[~is_step])
         lengths = np.nansum([arrays.get(name, absent) for name in BUCKETS], axis=0)
-        self.slowest.offer(table[is_step], -lengths[is_step])
+        self.slowest.offer(table[:, is_step], -lengths[is_step])
         self.steps, self._gaps = int(step_index[-1]), int(gap_index[-1])
 
     def _sum(self, arrays: dict[str, Floats], is_step: NDArray[np.bool_], step_index: NDArray[np.int_]) -> None:
         names = [name for name in arrays if name not in (*_NOT_SUMMED, "index")]
         table = np.array([arrays[name] for name in names]).reshape(len(names), len(is_step))
-        present, values = ~np.isnan(table), np.nan_to_num(table)
+        present = ~np.isnan(table)
+        values = np.where(present, table, 0.0)
         first_step = is_step & (step_index == 1)
         for sums, chosen in (
             (self.totals, np.ones_like(is_step)),
@@ -152,7 +165,8 @@ class Digest:
             for name in seconds
         }
         sync = sum(total for name, total in under(METRIC, self.totals).items() if name.endswith("/sync"))
-        return RankTotals(self.facts["rank"], self.steps, seconds, warm_up, final, file_bytes, sync / MICROSECONDS)
+        rank, host = self.facts["rank"], self.facts.get("host", "")
+        return RankTotals(rank, self.steps, seconds, warm_up, final, file_bytes, sync / MICROSECONDS, host)
 
 
 def _limit_pauses(arrays: dict[str, Floats], absent: Floats) -> None:

@@ -14,7 +14,7 @@ from lightning_steptime.faults import InputError
 from lightning_steptime.record.buckets import STAGES
 from lightning_steptime.record.digest import Digest
 from lightning_steptime.record.files import FOLDER, GZIP, FileName
-from lightning_steptime.record.schema import FORMAT, MAGIC, Columns, Facts, known_columns, known_facts
+from lightning_steptime.record.schema import FORMAT, MAGIC, Checkpoint, Columns, Facts, known_columns, known_facts
 
 _BLOCK_BYTES = 1 << 12  # small, because a block with damage in it yields nothing
 _MAX_LINE_BYTES = 32 << 20
@@ -30,7 +30,8 @@ class RankFile:
     filesystem: Any
     paths: list[str] = field(default_factory=list)
     facts: Facts = field(default_factory=Facts)
-    """Filled in by reading, like ``flaw``."""
+    """Filled in by reading, like ``saved`` and ``flaw``."""
+    saved: list[Checkpoint] = field(default_factory=list)
     flaw: str | None = None
 
     @property
@@ -73,12 +74,15 @@ class RankFile:
         lines = self._lines()
         self._check_header(next(lines, b""))
         unsaved: Columns = {}
+        self.saved = []
         for line in lines:
             chunk = _parse(line)
             if not (isinstance(chunk.get("facts"), dict) and (rows := _table(chunk.get("rows"))) is not None):
                 self.flaw = "is damaged"
                 break
             self.facts.update(known_facts(chunk["facts"]))
+            if "saved" in chunk["facts"]:  # the fact itself holds only the latest
+                self.saved.append(self.facts["saved"])
             unsaved = _table(chunk.get("unsaved")) or {}  # whatever comes next holds these rows for good
             yield rows
         yield unsaved
@@ -146,9 +150,7 @@ def find_record(location: str | os.PathLike[str], stage: str | None = None) -> R
     if not location or not filesystem.exists(path):
         raise InputError(f"{location!r} does not exist.")
     if filesystem.isdir(path):
-        runs = _group(filesystem, filesystem.find(path, maxdepth=_SEARCH_DEPTH))
-        runs = runs or _group(filesystem, filesystem.find(f"{path}/{FOLDER}", maxdepth=1))  # a link is not followed
-        if not runs:
+        if not (runs := _runs_under(filesystem, path)):
             raise InputError(f"{location} holds no run record (steptime/fit*-rank*.jsonl.gz).")
     elif name := FileName.parse(path):
         siblings = filesystem.ls(path.rpartition("/")[0], detail=False)
@@ -166,6 +168,19 @@ def find_record(location: str | os.PathLike[str], stage: str | None = None) -> R
     newest = max(last_in_folder.values(), key=lambda key: runs[key][min(runs[key])].started())
     ranks = runs[newest]
     return Record(ranks[min(ranks)].paths[0], ranks, newest.stage, sum(key.stage == newest.stage for key in chosen))
+
+
+def find_fits(location: str | os.PathLike[str]) -> list[tuple[float, Record]]:
+    """Every fit under a folder, or beside a file, with the time at which it started."""
+    filesystem, path = fsspec.core.url_to_fs(os.fspath(location))
+    runs = _runs_under(filesystem, path if filesystem.isdir(path) else path.rpartition("/")[0])
+    fits = [(ranks[min(ranks)], ranks) for key, ranks in runs.items() if key.stage == "fit"]
+    return [(lead.started(), Record(lead.paths[0], ranks, "fit", len(fits))) for lead, ranks in fits]
+
+
+def _runs_under(filesystem: Any, folder: str) -> dict["_Key", dict[int, RankFile]]:
+    runs = _group(filesystem, filesystem.find(folder, maxdepth=_SEARCH_DEPTH))
+    return runs or _group(filesystem, filesystem.find(f"{folder}/{FOLDER}", maxdepth=1))  # a link is not followed
 
 
 class _Key(NamedTuple):

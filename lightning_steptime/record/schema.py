@@ -4,7 +4,7 @@ A reader leaves out whatever it does not know, so later versions can add facts, 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, TypedDict, cast
 
 from lightning_steptime import __version__
@@ -80,6 +80,15 @@ class Hang(TypedDict):
     has_ended: bool
 
 
+class Checkpoint(TypedDict, total=False):
+    """One that a fit has saved or loaded. ``hash`` is of a few weights, and ``steps`` are those of the saving fit."""
+
+    path: str
+    global_step: int
+    hash: str
+    steps: int
+
+
 class Facts(TypedDict, total=False):
     """What is true of a run as a whole. A later chunk's fact replaces an earlier one's."""
 
@@ -87,7 +96,11 @@ class Facts(TypedDict, total=False):
     rank: int
     world_size: int
     clock: str
+    host: str
     started: float
+    written: float
+    resumed_from: Checkpoint
+    saved: Checkpoint
     ignore: list[str]
     settings: Settings
     evaluation_loaders: list[LoaderSettings | None]
@@ -126,10 +139,14 @@ class RankTotals:
     file_bytes: int = 0
     metric_sync: float = 0.0
     """Seconds in which metrics gathered their state."""
+    host: str = ""
+    findings: list[dict[str, Any]] | None = None
+    """What its own rows show. None if they have not been diagnosed."""
+    lines: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "RankTotals":
-        return cls(**{field.name: data[field.name] for field in fields(cls) if field.name in data})
+        return cls(**{entry.name: data[entry.name] for entry in fields(cls) if entry.name in data})
 
 
 def known_facts(data: Mapping[str, Any]) -> Facts:

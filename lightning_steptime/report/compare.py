@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lightning_steptime.faults import InputError
-from lightning_steptime.formatting import duration, wrap
+from lightning_steptime.formatting import duration, name_line, wrap
 from lightning_steptime.record.buckets import BUCKETS, STEP_BUCKETS
 from lightning_steptime.record.digest import Floats
 from lightning_steptime.record.reader import Record
@@ -20,7 +20,10 @@ _BLOCKS = 10  # neighbouring steps are alike, so the error comes from the means 
 _STANDARD_ERRORS = 3
 _BETWEEN_RUNS = 0.03  # what two runs differ by, however steady each one is
 _MOST_NOISE = 0.08
+_ERROR_OF_ONE = 0.1  # of what happened only once, such as a single validation
 _SLOWEST_MACHINE = 1.6
+_EXPLAINED_SHARE = 0.3
+_SHOWN_LINES = 4
 _TOTAL = "total"
 
 
@@ -49,9 +52,22 @@ class Comparison:
     findings_new: list[str]
     differences: list[str]
     notes: list[str]
+    lines: list[dict[str, Any]]
+    """Those that changed most, each with its bucket, and its ``before`` and ``after`` in milliseconds a step."""
+    metrics: dict[str, dict[str, float]]
 
     def exceeds(self, percent: float) -> bool:
         return self.slowdown_percent - self.uncertainty_percent > percent
+
+    def gate(self, percent: float) -> str:
+        if self.exceeds(percent):
+            worst = max(self.buckets, key=lambda name: self.buckets[name].change)
+            where = f", most of all in `{worst}`" * (self.buckets[worst].verdict == "slower")
+            return f"Gate failed: slower by over {percent:g}% beyond noise{where}."
+        passed = f"Gate passed: not slower by over {percent:g}% beyond noise."
+        if self.slowdown_percent > percent:
+            passed += f" These runs can show only a slowdown of over {percent + self.uncertainty_percent:.0f}%."
+        return passed
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": 1, **asdict(self)}
@@ -72,9 +88,18 @@ class Comparison:
             values = ["-" if ms is None else duration(ms / 1e3) for ms in (row.before, row.after)]
             change = "+" * (row.change >= 0) + duration(row.change / 1e3)
             lines.append(_line(name, *values, change, f"± {duration(row.uncertainty / 1e3)}", row.verdict))
-        if unit == "sample":
-            lines.append(_line("samples/s", *(f"{rate:,.1f}" for rate in self.samples_per_s.values())))
         lines.append("")
+        changed = [(f"In `{line['bucket']}`, {name_line(line)}", line) for line in self.lines]
+        changed += [(f"The metric {name}", ms) for name, ms in self.metrics.items()]
+        lines += [
+            wrap(f"{what} went from {duration(ms['before'] / 1e3)} to {duration(ms['after'] / 1e3)} a step.")
+            for what, ms in changed
+        ]
+        if unit == "sample":
+            before, after = self.samples_per_s.values()
+            lines.append(
+                wrap(f"Samples/s after warm-up, with the time between steps: {before:,.1f}, then {after:,.1f}.")
+            )
         lines += [
             wrap(f"Findings {what}: {', '.join(codes)}.")
             for what, codes in (("gone", self.findings_gone), ("new", self.findings_new))
@@ -105,7 +130,7 @@ class _Side:
             last = series.count - (name in STEP_BUCKETS and self.report.stage == "fit")
             ms = series.gaps.get(name, place * np.nan)[(place > self.warm_up) & (place <= last)] * 1e3
             if len(ms := ms[~np.isnan(ms)]) and name != "setup":
-                error = float(ms.std(ddof=1) * math.sqrt(len(ms)) if len(ms) > 1 else ms[0] / 4) / steps
+                error = float(ms.std(ddof=1) * math.sqrt(len(ms)) if len(ms) > 1 else _ERROR_OF_ONE * ms[0]) / steps
                 self.ms[name] = self.ms.get(name, 0) + float(ms.sum()) / steps
                 self.errors[name] = math.hypot(self.errors.get(name, 0), error)
                 variance += error**2
@@ -129,23 +154,32 @@ class _Side:
             "clock": report.clock,
         }
 
+    def lines(self, bucket: str) -> dict[tuple[str, ...], dict[str, Any]]:
+        """By file, function and call, since an edit moves the line numbers."""
+        lines: dict[tuple[str, ...], dict[str, Any]] = {}
+        for line in self.report.lines.get(bucket, ()):
+            key = line["location"].rpartition(":")[0].rpartition("/")[2], line["function"], line.get("call", "")
+            entry = lines.setdefault(key, {name: line[name] for name in line if name != "share"} | {"ms": 0.0})
+            entry["ms"] += line["share"] * self.ms.get(bucket, 0)
+        return lines
+
     def problems(self) -> list[str]:
         return list(dict.fromkeys(f.code for f in self.report.findings if f.serious))
 
 
-def compare(before_record: Record, after_record: Record) -> Comparison:
-    before, after = _Side(before_record), _Side(after_record)
+def compare(*records: Record, allow_slower_machine: bool = False) -> Comparison:
+    before, after = map(_Side, records)
     notes = [f"The first {before.warm_up} and {after.warm_up} steps, and setup, are left out as warm-up."]
     differences = [
         f"The runs differ in {trait}: {old} before, {new} after."
         for (trait, old), new in zip(before.traits().items(), after.traits().values(), strict=True)
         if old != new
     ]
-    machine = 0.0 if differences else _common_shift(before, after)
-    if machine:
-        notes.append(
-            f"All buckets moved by about {machine:.0%}, as when a machine's speed changes. That counts as noise."
-        )
+    shift = 0.0 if differences else _common_shift(before, after)
+    machine = shift * allow_slower_machine
+    if shift:
+        choice = "That counts as noise." if machine else "--allow-slower-machine would count that as noise."
+        notes.append(f"All buckets moved by about {shift:.0%}, as when a machine's speed changes. {choice}")
 
     def change(name: str) -> Change:
         old, new = before.ms.get(name), after.ms.get(name)
@@ -164,9 +198,12 @@ def compare(before_record: Record, after_record: Record) -> Comparison:
     total = change(_TOTAL)
     step_ratio = after.ms[_TOTAL] / before.ms[_TOTAL]
     ratio = before.rate / after.rate if before.rate and after.rate else step_ratio
+    buckets = {name: change(name) for name in BUCKETS if name in before.ms or name in after.ms}
     return Comparison(
         total=total,
-        buckets={name: change(name) for name in BUCKETS if name in before.ms or name in after.ms},
+        buckets=buckets,
+        lines=_changed_lines(before, after, buckets),
+        metrics=_changed_metrics(before, after, machine),
         samples_per_s={"before": before.rate, "after": after.rate},
         slowdown_percent=100 * (ratio - 1),
         uncertainty_percent=100 * total.uncertainty / before.ms[_TOTAL] * ratio / step_ratio,
@@ -179,6 +216,30 @@ def compare(before_record: Record, after_record: Record) -> Comparison:
             *(f"After: {note}" for note in after.report.notes),
         ],
     )
+
+
+def _changed_lines(before: _Side, after: _Side, buckets: dict[str, Change]) -> list[dict[str, Any]]:
+    """Lines come from a few steps, so only those count that explain much of a bucket's change."""
+    changed = []
+    for bucket, change in buckets.items() if before.report.lines and after.report.lines else ():
+        old, new = before.lines(bucket), after.lines(bucket)
+        for key, line in (old | new).items() if change.verdict != "noise" else ():
+            first, second = (lines[key]["ms"] if key in lines else 0.0 for lines in (old, new))
+            if (second - first) / change.change >= _EXPLAINED_SHARE:
+                named = {name: line[name] for name in line if name != "ms"}
+                changed.append({"bucket": bucket, **named, "before": first, "after": second})
+    return sorted(changed, key=lambda line: -abs(line["after"] - line["before"]))[:_SHOWN_LINES]
+
+
+def _changed_metrics(before: _Side, after: _Side, machine: float) -> dict[str, dict[str, float]]:
+    if not (before.report.host and after.report.host):  # version 0.1 timed no metric
+        return {}
+    changed = {}
+    for name in before.report.metrics | after.report.metrics:
+        old, new = (1e3 * side.report.metrics.get(name, 0) / side.report.steps for side in (before, after))
+        if abs(new - old) > max(_BETWEEN_RUNS * before.ms[_TOTAL], (_EXPLAINED_SHARE + machine) * min(old, new)):
+            changed[name] = {"before": old, "after": new}
+    return changed
 
 
 def _block_error(values: Floats) -> float:

@@ -28,6 +28,10 @@ COLOURS = {
     "loader_start": "#EE7733",
     "validation": "#0077BB",
     "checkpoint": "#882255",
+    "useful": "#44AA99",
+    "repeated": "#CC6677",
+    "overhead": "#DDCC77",
+    "down": "#DDDDDD",
 }
 _LINES = ("#0077BB", "#EE7733", "#009988", "#AA3377")
 _BINS = 400

@@ -3,9 +3,11 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
+from lightning_steptime.diagnosis import Diagnosis
 from lightning_steptime.faults import InputError
 from lightning_steptime.formatting import name_ranks
 from lightning_steptime.record.reader import Record, find_record
@@ -36,13 +38,14 @@ def read_report(record: Record) -> Report:
         peers = {totals["rank"]: RankTotals.from_dict(totals) for totals in digest.facts.get("peers", [])}
         for rank in rest:
             # A whole file would only repeat what its rank has sent.
-            if rank not in peers or peers[rank].file_bytes != record.ranks[rank].size:
+            sent = peers.get(rank)
+            if not sent or sent.findings is None or sent.file_bytes != record.ranks[rank].size:
                 try:
                     totals = _read_totals(record, rank)
                 except InputError:
                     record.ranks[rank].flaw = "cannot be read"
                     continue
-                if rank not in peers or totals.steps > peers[rank].steps:
+                if not sent or totals.steps > sent.steps - (sent.findings is None):
                     peers[rank] = totals
         flaws = [f"The record of rank {rank} {file.flaw}." for rank, file in record.ranks.items() if file.flaw]
         flaws = flaws[:3] + [f"So do the records of {len(flaws) - 3} more ranks."] * (len(flaws) > 3)
@@ -70,4 +73,4 @@ def reading(record: Record) -> Iterator[None]:
 def _read_totals(record: Record, rank: int) -> RankTotals:
     digest = record.ranks[rank].digest()
     digest.facts["rank"] = rank
-    return digest.rank_totals(final="ending" in digest.facts)
+    return replace(Diagnosis(digest).totals(), final="ending" in digest.facts)

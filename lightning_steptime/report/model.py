@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from lightning_steptime.diagnosis import diagnose
+from lightning_steptime.diagnosis import Diagnosis
 from lightning_steptime.diagnosis.lines import LineTimes, entries
 from lightning_steptime.findings import Finding
-from lightning_steptime.formatting import duration, name_ranks
+from lightning_steptime.formatting import duration, moment, name_ranks
 from lightning_steptime.record.buckets import (
     BUCKETS,
     BY_OPTIMIZER,
@@ -54,6 +54,9 @@ class Report:
     device: dict[str, Any] = field(default_factory=dict)
     lines: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     optimizers: dict[str, float] = field(default_factory=dict)
+    samples_per_s: dict[str, float] = field(default_factory=dict)
+    host: str | None = None
+    last_written: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
@@ -76,11 +79,6 @@ def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequen
     facts = digest.facts
     own = digest.rank_totals()
     peers = sorted((peer for peer in peers if peer.rank != own.rank), key=lambda peer: peer.rank)
-    findings = diagnose(digest, peers) + [Finding.from_dict(finding) for finding in facts.get("lr_findings", [])]
-    findings = [finding for finding in findings if finding.code not in facts.get("ignore", ())]
-    findings.sort(
-        key=lambda finding: (("error", "warning", "note").index(finding.severity), -(finding.seconds_lost or 0))
-    )
     spread = {name: np.percentile(seconds, (50, 95)) * 1e3 for name, seconds in _durations(digest)}
     return Report(
         world_size=int(facts["world_size"]),
@@ -89,17 +87,20 @@ def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequen
         seconds=own.seconds,
         sections=_seconds(SECTION, digest),
         ranks=[{"rank": rank.rank, "steps": rank.steps, "seconds": rank.seconds} for rank in (own, *peers)],
-        findings=findings,
+        findings=Diagnosis(digest, peers).findings(),
         clock=facts["clock"],
         host_seconds=_seconds(HOST, digest),
         hooks=_seconds(HOOK, digest),
         median_ms={name: float(median) for name, (median, _) in spread.items()},
         p95_ms={name: float(p95) for name, (_, p95) in spread.items()},
         settings=dict(facts.get("settings", {})),
-        notes=[*flaws, *_notes(digest, peers)],
+        notes=[*flaws, *_notes(digest, peers, bool(flaws))],
         device=_device(digest),
         lines=_lines(digest),
         optimizers=_seconds(BY_OPTIMIZER, digest),
+        samples_per_s=_samples_per_s(digest),
+        host=facts.get("host"),
+        last_written=facts.get("written"),
         stage=str(facts.get("stage", "fit")),
         validation={name: total / MICROSECONDS for name, total in validation_buckets(digest.totals).items()},
         metrics={name: total / MICROSECONDS for name, total in sorted(metric_totals(digest.totals).items())},
@@ -108,6 +109,16 @@ def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequen
 
 def _seconds(prefix: str, digest: Digest) -> dict[str, float]:
     return {name: total / MICROSECONDS for name, total in sorted(under(prefix, digest.totals).items())}
+
+
+def _samples_per_s(digest: Digest) -> dict[str, float]:
+    """Of all replicas, and only if every step's batch size is known."""
+    if digest.rows_with["samples"] + ("samples" in digest.first_step) != digest.steps:
+        return {}
+    samples = digest.in_steps.get("samples", 0) * digest.facts.get("settings", {}).get("replicas", 1)
+    times = {"whole_run": digest.totals, "within_steps": digest.in_steps}
+    lengths = {name: sum(sums.get(bucket, 0) for bucket in BUCKETS) for name, sums in times.items()}
+    return {name: samples * MICROSECONDS / length for name, length in lengths.items() if length and samples}
 
 
 def _lines(digest: Digest) -> dict[str, list[dict[str, Any]]]:
@@ -138,11 +149,13 @@ def _durations(digest: Digest) -> Iterator[tuple[str, Floats]]:
             yield name, digest.gap_sample.seconds(name)[occurred]
 
 
-def _notes(digest: Digest, peers: Sequence[RankTotals]) -> Iterator[str]:
+def _notes(digest: Digest, peers: Sequence[RankTotals], has_flaws: bool) -> Iterator[str]:
     facts = digest.facts
     ending = facts.get("ending")
     if ending not in (None, "complete"):
         yield f"The {'fit' if facts.get('stage', 'fit') == 'fit' else 'run'} ended with {ending}."
+    if has_flaws and not ending and "written" in facts:
+        yield f"The record was last written at {moment(facts['written'])}, on {facts.get('host')}."
     if bucket := facts.get("last_seen_in"):
         yield f"When the record was last written, the run was in `{bucket}`."
     if facts.get("has_gap"):

@@ -10,11 +10,12 @@ import jinja2
 from lightning_steptime.formatting import duration, name_line
 from lightning_steptime.record.buckets import LR, LR_EXPECTED
 from lightning_steptime.report import figures, text
+from lightning_steptime.report.job import PARTS, Job
 from lightning_steptime.report.model import Report
 from lightning_steptime.report.series import Series
 
 
-def render_page(report: Report, series: Series) -> str:
+def render_page(report: Report, series: Series, job: Job | None = None) -> str:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # a glyph of a user's name that matplotlib's font lacks
         charts = {name: _data_url(figure) for name, figure in _charts(report, series).items()}
@@ -26,7 +27,9 @@ def render_page(report: Report, series: Series) -> str:
         report=report,
         headline=text.headline(report),
         verdict=text.verdict(report),
-        device_use=text.device_use(report),
+        device_use=[*text.throughput(report), *text.device_use(report)],
+        job=job,
+        job_parts=PARTS,
         clock=text.CLOCKS.get(report.clock, report.clock),
         colours=figures.COLOURS,
         step_buckets=list(series.buckets()),

@@ -49,6 +49,7 @@ def summary(report: "Report") -> str:
         blocks.append("\n".join(["Your costliest lines, as shares of the run", *(wrap(text, "  ") for text in named)]))
     footer = [
         *report.notes,
+        *throughput(report),
         *device_use(report),
         *_rank_spread(report),
         f"Clock: {CLOCKS.get(report.clock, report.clock)}.",
@@ -99,6 +100,11 @@ def _table(report: "Report") -> list[str]:
         if rest := costliest[_SHOWN_METRICS:]:
             lines.append(line(f"  {len(rest)} more", *cells(sum(seconds for _, seconds in rest))))
     return lines
+
+
+def throughput(report: "Report") -> list[str]:
+    rate = report.samples_per_s.get("whole_run")
+    return [f"{rate:,.{1 if rate < 100 else 0}f} samples/s over the whole run, set-up included."] if rate else []
 
 
 def device_use(report: "Report") -> list[str]:

@@ -56,6 +56,11 @@ class LRScheduleCheck(Callback):
     @property
     def findings(self) -> list[Finding]:
         """What the running or the last fit has shown, each problem once."""
+        findings = self._current_findings()
+        self._handoff.warn_if_unused(self)
+        return findings
+
+    def _current_findings(self) -> list[Finding]:
         if self._fit:
             return self._fit.log.findings
         if (sent := self._handoff.receive().get("fit")) is not None:
@@ -75,6 +80,8 @@ class LRScheduleCheck(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and not self._listings.is_repeat("setup", self, trainer):
             self._end()
+            if self._is_automatic and self._first_of(LRScheduleCheck, trainer) is not self:
+                return
             self._guard, self._findings, self._started, self._stop = Guard(), [], False, None
             self._guard.run(_HANDOFF, self._handoff.begin, trainer)
             self._guard.run(_HANDOFF, self._handoff.receive)  # an earlier fit's
@@ -192,13 +199,13 @@ class LRScheduleCheck(Callback):
                 pickle.dumps(expect)
             except Exception:  # noqa: BLE001
                 expect = None
-        plain = {"_expect": expect, "_findings": [vars(finding) for finding in self.findings]}
+        plain = {"_expect": expect, "_findings": [vars(finding) for finding in self._current_findings()]}
         return state_without(self, _OF_ONE_FIT) | plain | self._handoff.state()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._forget_results()
         self.__dict__.update({name: value for name, value in state.items() if name not in _OF_ONE_FIT})
-        self._handoff.restore(state)
+        self._handoff.restore(state, bool(state["_findings"]))
         self._findings = [Finding(**found) if isinstance(found, dict) else found for found in state["_findings"]]
 
 

@@ -2,7 +2,7 @@
 
 from lightning_steptime.faults import in_one_line, warn
 from lightning_steptime.findings import TIMING_CODES, Finding
-from lightning_steptime.report.model import Report
+from lightning_steptime.record.schema import RankTotals
 
 _FIRST_REVIEW_NS = 1_000_000_000
 _LONGEST_WAIT_NS = 60_000_000_000
@@ -28,21 +28,27 @@ class Alerts:
     def next_review(self, now: int) -> int:
         return now + min(_LONGEST_WAIT_NS, max(_FIRST_REVIEW_NS, (now - self._started) // 3))
 
-    def review(self, report: Report) -> bool:
-        """Announces what this review and the one before it both found. Tells whether it has seen anything new."""
-        if report.steps < _MIN_STEPS:
+    def review(self, findings: list[Finding], totals: RankTotals) -> bool:
+        """Tells whether there is anything new. Rank 0 announces what this review and the one before it both found."""
+        if totals.steps < _MIN_STEPS:
             return False
-        is_young = report.wall_seconds - report.seconds.get("setup", 0) < _OCCASIONAL_MIN_S
-        found = _serious(report)
-        self._announce(
-            {key: f for key, f in found.items() if key in self._suspected and not (is_young and _is_occasional(f))}
-        )
+        is_young = sum(totals.seconds.values()) - totals.seconds.get("setup", 0) < _OCCASIONAL_MIN_S
+        found = _serious(findings)
+        if totals.rank == 0:
+            self._announce(
+                {key: f for key, f in found.items() if key in self._suspected and not (is_young and _is_occasional(f))}
+            )
         is_new, self._suspected = bool(found.keys() - self._seen), set(found)
         self._seen.update(found)
         return is_new
 
-    def announce_rest(self, report: Report) -> None:
-        self._announce(_serious(report))
+    def announce_rest(self, findings: list[Finding]) -> None:
+        self._announce(_serious(findings))
+
+    def announced(self, findings: list[Finding]) -> dict[str, Finding]:
+        """Those among them that the user has been told of, by either callback."""
+        serious = {_subject(finding): finding for finding in findings if finding.serious}
+        return {key: f for key, f in serious.items() if key in self._announced or f.code not in TIMING_CODES}
 
     def _announce(self, findings: dict[str, Finding]) -> None:
         for key, finding in findings.items():
@@ -56,10 +62,10 @@ def _is_occasional(finding: Finding) -> bool:
     return finding.code in _OCCASIONAL or is_per_epoch
 
 
-def _serious(report: Report) -> dict[str, Finding]:
-    """By subject. LRScheduleCheck announces its own."""
-    return {
-        f"{finding.code} {finding.evidence.get('name', '')} {finding.evidence.get('stage', '')}": finding
-        for finding in report.findings
-        if finding.serious and finding.code in TIMING_CODES
-    }
+def _serious(findings: list[Finding]) -> dict[str, Finding]:
+    """LRScheduleCheck announces its own."""
+    return {_subject(finding): finding for finding in findings if finding.serious and finding.code in TIMING_CODES}
+
+
+def _subject(finding: Finding) -> str:
+    return f"{finding.code} {finding.evidence.get('name', '')} {finding.evidence.get('stage', '')}"

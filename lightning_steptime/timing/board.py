@@ -1,11 +1,10 @@
-"""What TensorBoard can show beyond scalars: charts that overlay them, and the summary as text."""
+"""What TensorBoard can show beyond scalars: charts that overlay them, and the findings and the summary as text."""
 
 import re
 import textwrap
 from typing import Any
 
 from lightning_steptime.record.buckets import STEP_BUCKETS
-from lightning_steptime.report.model import Report
 from lightning_steptime.trainer.loggers import key_prefix
 from lightning_steptime.trainer.namespaces import Trainer, is_a
 
@@ -25,11 +24,11 @@ def add_charts(trainer: Trainer) -> None:
             writer.add_custom_scalars({"lightning-steptime": charts})
 
 
-def add_summary(trainer: Trainer, report: Report, step: int) -> None:
-    tag = "steptime/summary" if report.stage == "fit" else f"steptime/{report.stage}/summary"
+def add_text(trainer: Trainer, tag: str, text: str, step: int) -> None:
+    """It is flushed, since the job may be killed before TensorBoard's writer would do that."""
     for logger in _tensorboard_loggers(trainer):
         # Indented, it is a Markdown code block that no name inside it can close.
-        logger.experiment.add_text(key_prefix(logger) + tag, textwrap.indent(str(report), "    "), step)
+        logger.experiment.add_text(key_prefix(logger) + tag, textwrap.indent(text, "    "), step)
         logger.experiment.flush()
 
 

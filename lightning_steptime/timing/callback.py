@@ -83,6 +83,7 @@ class StepTimeCallback(Callback):
         if self._leader:
             return self._leader.report(stage)
         self._receive()
+        self._handoff.warn_if_unused(self)
         ran = [*self._reports, *([self._run.stage] if self._run else [])]
         stage = stage or ("fit" if "fit" in ran or not ran else ran[-1])
         if (run := self._run) and run.stage == stage:
@@ -110,10 +111,10 @@ class StepTimeCallback(Callback):
         self._guard.run(_HANDOFF, self._handoff.begin, trainer)
         self._guard.run(_HANDOFF, self._receive)
         self._reports.pop(stage, None)
-        leader = next((callback for callback in trainer.callbacks if isinstance(callback, StepTimeCallback)), self)
+        leader = self._first_of(StepTimeCallback, trainer)
         self._leader = None if leader is self else leader
         if self._leader:
-            if leader._options != self._options:
+            if leader._options != self._options and not self._is_automatic:
                 warn("This Trainer has two StepTimeCallbacks. The first one times the run, with its own options.")
             return
         self._run = self._guard.run(TIMING, TimedRun, trainer, stage, self._options, self._guard, self)
@@ -222,9 +223,9 @@ class StepTimeCallback(Callback):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._forget_results()
         self.__dict__.update({key: state[key] for key in state if key not in _OF_ONE_RUN + _OF_THE_FIRST_RELEASE})
-        self._handoff.restore(state)
         if "_reports" in state:
             self._options = Options(**state["_options"])
             self._reports = {stage: Report.from_dict(report) for stage, report in state["_reports"].items()}
         elif state["_report"].wall_seconds:  # the first release pickled its objects themselves
             self._reports = {"fit": state["_report"]}
+        self._handoff.restore(state, bool(self._reports))

@@ -1,8 +1,9 @@
 """Where a run's rows go, and when: the loggers, the record, the other ranks, and the user's attention."""
 
 import os
-from dataclasses import asdict
+from dataclasses import replace
 
+from lightning_steptime.diagnosis import Diagnosis
 from lightning_steptime.measure.drift_causes import memory
 from lightning_steptime.measure.probe import RunContext
 from lightning_steptime.measure.timeline import TIMING
@@ -14,11 +15,12 @@ from lightning_steptime.timing.alerts import Alerts
 from lightning_steptime.timing.options import Options
 from lightning_steptime.timing.points import Points, of_stage
 from lightning_steptime.timing.recorder import RECORD, Recorder
+from lightning_steptime.timing.tasks import Task, Tasks
 from lightning_steptime.trainer import loggers, loop, mailbox
 from lightning_steptime.trainer.loggers import Point, PointWriter
 
 _SAVE_NS = 2_500_000_000
-_FLUSH_ROWS = 512
+_DIGEST_ROWS = 256
 _COLLECT_STEPS = 64
 _PROGRESS_BAR_NS = 250_000_000
 
@@ -30,7 +32,9 @@ class Outputs:
         trainer, guard = self._trainer, self._guard = run.trainer, run.guard
         self._stage, self._device, self._options, self._recorder = run.stage, run.device, options, recorder
         self._now = run.timeline.clock.now
-        self._alerts = Alerts()
+        self._alerts, self._tasks = Alerts(), Tasks(guard, self._now)
+        self._has_news = False
+        self._shown: set[str] = set()
         self._points: Points | None = None
         self._writer = PointWriter(trainer, guard, self._now)
         self._interval, self._next_collection = 0, _COLLECT_STEPS
@@ -91,38 +95,90 @@ class Outputs:
 
     def after_step(self, steps: int) -> bool:
         """Tells whether there is a new finding."""
-        has_news = None
-        self._next_collection = steps + _COLLECT_STEPS
-        posting = self._peers is not None and peers.posts_at(steps)
-        reviewing = self._now() >= self._next_review
-        self.keep_up(flush=posting or reviewing)
+        began, tasks = self._now(), self._tasks
+        is_free, posting = not tasks, self._peers is not None and peers.posts_at(steps)
+        reviewing = is_free and began >= self._next_review
+        if is_free or posting or self._owed_step > self._collected_step or steps >= self._next_collection:
+            self._next_collection = steps + _COLLECT_STEPS
+            self._collect(wait=False)
+        digesting = posting or reviewing or (is_free and len(self._recorder.rows) >= _DIGEST_ROWS)
+        if digesting or began >= self._next_save:
+            self._next_save = began + _SAVE_NS
+            tasks.append((TIMING, self._save(digesting)))
         if self._peers and posting:
-            self._guard.run(mailbox.PART, self._peers.post, self._recorder.digest)
-        if self._peers and peers.reads_at(steps) and self._trainer.is_global_zero:
-            self._rank_keys = self._guard.run(mailbox.PART, self._peers.read) or {}
+            tasks.append((mailbox.PART, self._post(self._peers)))
+        if self._peers and self._trainer.is_global_zero and (reviewing or (peers.reads_at(steps) and len(tasks) < 8)):
+            tasks.append((mailbox.PART, self._read(self._peers, peers.reads_at(steps))))
         if reviewing:
-            self._next_review = self._alerts.next_review(self._now())
-            if self._trainer.is_global_zero:
-                has_news = self._guard.run("the warnings during the run", lambda: self._alerts.review(self.report()))
-        self._next_work = min(self._next_save, self._next_review)
+            self._next_review = self._alerts.next_review(began)
+            tasks.append(("the warnings during the run", self._review()))
+        tasks.advance(began)
+        self._next_work = began if tasks else min(self._next_save, self._next_review)
         if self._options.progress_bar:
-            self._next_work = min(self._next_work, self._now() + _PROGRESS_BAR_NS)
-        return bool(has_news)
+            self._next_work = min(self._next_work, began + _PROGRESS_BAR_NS)
+        has_news, self._has_news = self._has_news, False
+        return has_news
+
+    def _save(self, digesting: bool) -> Task:
+        self._collect(wait=False)
+        yield
+        self._recorder.save()
+        yield
+        if digesting:
+            self._recorder.digest_saved_rows()
+            yield
+
+    def _post(self, ranks: peers.Peers) -> Task:
+        ranks.post(self._recorder.digest)
+        yield
+
+    def _read(self, ranks: peers.Peers, to_log: bool) -> Task:
+        yield from ranks.read()
+        if to_log:
+            self._rank_keys = ranks.keys_to_log()
+
+    def _review(self) -> Task:
+        """Each rank diagnoses its own rows, and rank 0 adds what the others have posted."""
+        digest, ranks = self._recorder.digest, self._peers
+        diagnosis = Diagnosis(digest, ranks.others if ranks else [])
+        yield
+        yield from diagnosis
+        findings = diagnosis.findings()
+        self._has_news = self._alerts.review(findings, digest.rank_totals())
+        yield
+        if ranks and not self._trainer.is_global_zero:
+            ranks.diagnosed = diagnosis.totals()
+            self._tasks.append((mailbox.PART, self._post(ranks)))
+        elif (announced := self._alerts.announced(findings)).keys() - self._shown:
+            self._shown.update(announced)
+            self.show_in_tensorboard("\n\n".join(map(str, announced.values())))
+
+    def show_in_tensorboard(self, text: str, name: str = "findings") -> None:
+        if self._options.charts and self._points:
+            tag = f"steptime/{name}" if self._stage == "fit" else f"steptime/{self._stage}/{name}"
+            self._guard.run(board.PART, board.add_text, self._trainer, tag, text, self._training_step())
 
     def keep_up(self, flush: bool = False, wait: bool = False) -> None:
-        rows = self._recorder.collect(wait)
-        self._collected_step = next((int(row["step"]) for row in reversed(rows) if "step" in row), self._collected_step)
-        if self._points:
-            self._log(list(self._points.add(rows)))
-        if self._options.progress_bar and self._stage == "fit":
-            self._show_in_progress_bar([row for row in rows if "step" in row])
-        if flush or len(self._recorder.rows) >= _FLUSH_ROWS:
+        """For the times between steps. ``wait`` is for the run's end, which makes the waiting tasks needless."""
+        self._collect(wait)
+        if wait:
+            self._tasks.clear()
+        if flush:
+            self._tasks.finish()  # a review must not find the digest changed
             self._recorder.flush()
         elif self.save_is_due():
             self._recorder.save()
         else:
             return
         self._next_save = self._now() + _SAVE_NS
+
+    def _collect(self, wait: bool) -> None:
+        rows = self._recorder.collect(wait)
+        self._collected_step = next((int(row["step"]) for row in reversed(rows) if "step" in row), self._collected_step)
+        if self._points:
+            self._log(list(self._points.add(rows)))
+        if self._options.progress_bar and self._stage == "fit":
+            self._show_in_progress_bar([row for row in rows if "step" in row])
 
     def log_last_point(self) -> None:
         self._log(list(self._points.close_window()) if self._points else [])
@@ -152,7 +208,7 @@ class Outputs:
 
     def report(self) -> Report:
         with self._recorder.lock:
-            return build_report(self._recorder.digest, self._peers.totals if self._peers else [])
+            return build_report(self._recorder.digest, self._peers.others if self._peers else [])
 
     def close(self, failure: BaseException | None) -> None:
         """Also after a fault of ours, to keep what was measured before it."""
@@ -163,16 +219,16 @@ class Outputs:
         gathers = self._peers is not None and self._trainer.is_global_zero
         self._guard.run("the last chunk of the record", recorder.flush, not gathers)
         if self._peers:
-            totals = recorder.digest.rank_totals(True, recorder.bytes_written)
+            totals = self._guard.run("the report", lambda: Diagnosis(recorder.digest).totals())
+            totals = replace(totals or recorder.digest.rank_totals(), final=True, file_bytes=recorder.bytes_written)
             self._guard.run(mailbox.PART, self._peers.finish, totals, failure is not None)
-            recorder.learn({"peers": [asdict(totals) for totals in self._peers.totals if totals.rank]})
+            recorder.learn({"peers": [dict(vars(totals)) for totals in self._peers.others]})
         if gathers:
             self._guard.run("the last chunk of the record", recorder.flush, True)
 
     def present(self, report: Report) -> None:
         """Emits pending warnings and prints the summary."""
-        self._alerts.announce_rest(report)
-        if self._options.charts and self._points:
-            self._guard.run(board.PART, board.add_summary, self._trainer, report, self._training_step())
+        self._alerts.announce_rest(report.findings)
+        self.show_in_tensorboard(str(report), "summary")
         if self._options.summary:
             print(f"\n{report}", flush=True)

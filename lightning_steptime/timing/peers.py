@@ -1,6 +1,7 @@
-"""What ranks tell each other: where the record goes, and each one's totals."""
+"""What ranks tell each other: where the record goes, and each one's totals and findings."""
 
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import replace
 
 from lightning_steptime.record.buckets import STEP_BUCKETS
 from lightning_steptime.record.digest import Digest
@@ -11,6 +12,7 @@ PATIENCE_AFTER_FAILURE_S = 0.5
 
 _EARLY_STEPS = (5, 10, 20, 50)
 _EVERY_N_STEPS = 100
+_RANKS_AT_ONCE = 16
 _READ_LAG_STEPS = 2  # by then every rank has posted, since none can be a whole step behind
 
 
@@ -27,28 +29,41 @@ class Peers:
 
     def __init__(self, mailbox: Mailbox) -> None:
         self.mailbox = mailbox
-        self.totals: list[RankTotals] = []
-        self._posted = (0, 0.0)
+        self.diagnosed: RankTotals | None = None
+        """This rank's totals at its last review, for their findings and lines."""
+        self._posts: dict[int, tuple[RankTotals, float | None]] = {}
+        self._posted: tuple[int, float] = (0, 0.0)
+
+    @property
+    def others(self) -> list[RankTotals]:
+        return [totals for rank, (totals, _) in sorted(self._posts.copy().items()) if rank != self.mailbox.rank]
 
     def post(self, digest: Digest) -> None:
         busy_us = sum(digest.in_steps.get(name, 0) for name in STEP_BUCKETS if name != "comm")
         steps, self._posted, before_us = digest.steps - self._posted[0], (digest.steps, busy_us), self._posted[1]
         busy_ms = (busy_us - before_us) / steps / 1000 if steps and "comm" in digest.in_steps else None
-        self.mailbox.share({"totals": asdict(digest.rank_totals()), "busy_ms": busy_ms})
+        totals = digest.rank_totals()
+        if self.diagnosed:
+            totals = replace(totals, findings=self.diagnosed.findings, lines=self.diagnosed.lines)
+        self.mailbox.share({"totals": vars(totals), "busy_ms": busy_ms})
 
-    def read(self) -> dict[str, float]:
-        """Takes in the latest posts, and gives the keys to log."""
-        posts = self.mailbox.shared()
-        self.totals = [RankTotals.from_dict(post["totals"]) for post in posts.values()]
-        busy = {rank: post["busy_ms"] for rank, post in posts.items() if post["busy_ms"] is not None}
+    def read(self) -> Iterator[None]:
+        """Takes in the latest posts, a few ranks at a time."""
+        for first in range(0, self.mailbox.world_size, _RANKS_AT_ONCE):
+            posts = self.mailbox.shared(range(self.mailbox.world_size)[first : first + _RANKS_AT_ONCE])
+            self._posts |= {rank: (RankTotals.from_dict(p["totals"]), p["busy_ms"]) for rank, p in posts.items()}
+            yield
+
+    def keys_to_log(self) -> dict[str, float]:
+        busy = {rank: ms for rank, (_, ms) in self._posts.items() if ms is not None}
         if len(busy) < 2:
             return {}
         slowest = max(busy, key=busy.__getitem__)
         return {"steptime/slowest_rank": slowest, "steptime/rank_spread_ms": busy[slowest] - min(busy.values())}
 
     def finish(self, totals: RankTotals, failed: bool) -> None:
-        self.mailbox.share({"totals": asdict(totals), "busy_ms": None})
+        self.mailbox.share({"totals": vars(totals), "busy_ms": None})
         self.mailbox.count("finished", 1)
         if self.mailbox.rank == 0:
             self.mailbox.wait_at_the_end("finished", PATIENCE_AFTER_FAILURE_S if failed else END_PATIENCE_S)
-            self.read()
+            list(self.read())

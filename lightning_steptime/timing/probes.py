@@ -14,6 +14,7 @@ from lightning_steptime.measure import (
 from lightning_steptime.measure.probe import Probe
 from lightning_steptime.trainer import (
     actions,
+    checkpoints,
     fetches,
     flops,
     learning_rates,
@@ -34,7 +35,8 @@ PROBES: tuple[type[Probe], ...] = (
     probes.ManualOptimizers,
     probes.Communication,
     probes.Validation,
-    probes.Checkpoints,
+    checkpoints.Checkpoints,
+    checkpoints.Attempts,
     probes.Loggers,
     sections.Sections,
     streams.LoopStream,

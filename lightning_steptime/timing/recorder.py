@@ -72,18 +72,27 @@ class Recorder:
         with self.lock:
             unsaved, self._saved_rows, self._saved_at = self.rows[self._saved_rows :], len(self.rows), time.monotonic()
             if self._writer and (unsaved or self._new_facts or last):
+                self.learn({"written": time.time()})
                 facts, self._new_facts, self._last_preview = cast(Facts, self._new_facts), {}, None
                 self._guard.attempt(RECORD, self._writer.write, facts, to_columns(unsaved), last)
 
     def flush(self, last: bool = False) -> None:
-        """The digest too. Its array work has a price per call, so it waits until it is needed."""
         self.save(last)
+        self.digest_saved_rows()
+
+    def digest_saved_rows(self) -> None:
+        """Its array work has a price per call, so it waits until it is needed."""
         with self.lock:
-            columns, self.rows, self._saved_rows = to_columns(self.rows), [], 0
+            columns, self.rows = to_columns(self.rows[: self._saved_rows]), self.rows[self._saved_rows :]
+            self._saved_rows = 0
             self.digest.add(columns)
 
+    def record_now(self, facts: Facts) -> None:
+        self.learn(facts)
+        self.save_if_stalled(now=True)
+
     def save_if_stalled(self, now: bool = False) -> None:
-        """For another thread than the training's."""
+        """Any thread may call it, at any point of a step."""
         if self._writer and (now or time.monotonic() - self._saved_at > STALL_S):
             self._save_preview(now)
 
@@ -94,7 +103,7 @@ class Recorder:
             rows = self.rows[self._saved_rows :] + rows
             if self._writer and self._timeline.thread and (has_news or (len(rows), bucket) != self._last_preview):
                 self._last_preview, self._saved_at = (len(rows), bucket), time.monotonic()
-                facts = cast(Facts, self._new_facts | {"last_seen_in": bucket})
+                facts = cast(Facts, self._new_facts | {"last_seen_in": bucket, "written": time.time()})
                 self._new_facts["last_seen_in"] = None  # for the next chunk
                 rows = [{name: value for name, value in row.items() if isinstance(value, int | float)} for row in rows]
                 self._guard.attempt(RECORD, self._writer.write, facts, {}, False, to_columns(rows))

@@ -1,6 +1,7 @@
 """One timed stage on one rank: puts the probes in place, closes each step, and takes everything out again."""
 
 import math
+import socket
 import time
 from collections.abc import Callable
 from functools import partial
@@ -21,7 +22,7 @@ from lightning_steptime.timing.outputs import Outputs
 from lightning_steptime.timing.probes import PROBES
 from lightning_steptime.timing.recorder import Recorder
 from lightning_steptime.timing.watchdog import Watchdog
-from lightning_steptime.trainer import loop, steps
+from lightning_steptime.trainer import loop, shape, steps
 from lightning_steptime.trainer.namespaces import Trainer
 from lightning_steptime.trainer.worker_lines import WorkerLines
 
@@ -41,6 +42,7 @@ class TimedRun:
         self._patches.callback(timeline.clock.close)
         timeline.mark((START, None))
         rank, world_size, is_manual = trainer.global_rank, trainer.world_size, not module.automatic_optimization
+        recorder = Recorder(timeline, guard, self._facts_of_probes)
         self._context = RunContext(
             stage,
             timeline,
@@ -53,16 +55,17 @@ class TimedRun:
             options.lines,
             options.hang_after,
             lambda: trainer.optimizers,
+            self._steps_done,
+            recorder.record_now,
             trainer,
             callback,
         )
         self._probes: list[Probe] = []
         self._step_probes: list[Probe] = []
-        recorder = Recorder(timeline, guard, self._facts_of_probes)
         self._watchdog = Watchdog(self._context, recorder, options.ignore, self._stuck_workers)
         self._patches.callback(self._watchdog.stop)
         recorder.learn({"stage": stage, "rank": rank, "world_size": world_size, "started": time.time()})
-        recorder.learn({"clock": timeline.clock.name, "ignore": list(options.ignore)})
+        recorder.learn({"clock": timeline.clock.name, "ignore": list(options.ignore), "host": socket.gethostname()})
         self.outputs = Outputs(self._context, options, recorder)
         self._batches = self._steps = self._axis = 0
         self._samples: int | None = 0
@@ -85,7 +88,7 @@ class TimedRun:
         self._tell_probes("on_start")
         self._step_probes = [probe for probe in self._probes if self._guard.run(probe.name, probe.needs_steps)]
         self.outputs.open()
-        self._watchdog.mailbox = self.outputs.mailbox
+        self._watchdog.mailbox, self._watchdog.on_hang = self.outputs.mailbox, self.outputs.show_in_tensorboard
         self._timeline.mark((LEAVE, _SETUP))
 
     def before_validation(self) -> None:
@@ -136,6 +139,9 @@ class TimedRun:
         self._steps, self._batches, self._samples = self._steps + 1, 0, 0
         self._watchdog.steps, self._elements, self._has_new_shape = self._steps, 0, False
         return True
+
+    def _steps_done(self) -> int:
+        return self._steps + (self._batches > 0 and shape.closes_step(self.trainer))
 
     def _after_epoch(self) -> None:
         self._batches, self._samples, self._elements = 0, 0, 0  # a window that was cut short is no step

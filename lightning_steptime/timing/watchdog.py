@@ -8,7 +8,7 @@ from typing import cast
 
 from lightning_steptime.diagnosis.hangs import describe
 from lightning_steptime.faults import say
-from lightning_steptime.formatting import printable
+from lightning_steptime.formatting import printable, wrap
 from lightning_steptime.measure.frames import UserCode
 from lightning_steptime.measure.probe import RunContext
 from lightning_steptime.record.lines import Line
@@ -41,6 +41,7 @@ class Watchdog:
         self._has_ended, self._thread = Event(), Thread(target=self._watch, name="lightning-steptime", daemon=True)
         self.steps = 0
         self.mailbox: mailbox.Mailbox | None = None
+        self.on_hang: Callable[[str], None] = lambda text: None
         self._marks, self._still, self._sampled, self._bucket = -1, 0.0, 0.0, ""
         self._in_steps = 0.0
         self._long_waits: Counter[str] = Counter()
@@ -124,6 +125,7 @@ class Watchdog:
             }
             say(printable(f"hang: {describe(self._hang, run.stage)} The run is left as it is."))
             self._save_hang()
+            self.on_hang(wrap(f"WARNING hang: {describe(self._hang, run.stage)}"))
             self._tell_ranks([self._bucket, step, self._hang["line"][0]])
             self._ranks_due = self._still + min(5.0, self._still)
         elif self.mailbox and run.rank == 0 and not self._hang["ranks"] and self._still >= self._ranks_due:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_steptime import internals
 from lightning_steptime.faults import Guard
-from lightning_steptime.trainer.namespaces import Trainer, is_a
+from lightning_steptime.trainer.namespaces import Trainer, is_a, is_users
 
 Point = tuple[int, dict[str, float]]
 
@@ -77,6 +77,10 @@ class _Queue:
 
     def _write_first(self) -> None:
         logger, (step, metrics) = self._logger, self._points[0]
+        if _is_plain_tensorboard(logger):
+            _add_as_one_event(logger, step, metrics)
+            self._points.popleft()
+            return
         if not is_a(logger, "CSVLogger"):
             logger.log_metrics(dict(metrics), step=step)
             self._points.popleft()
@@ -93,6 +97,25 @@ class _Queue:
             getattr(writer, "metrics_keys", [])[:] = keys
             raise
         self._points.popleft()
+
+
+def _is_plain_tensorboard(logger: Any) -> bool:
+    """Whether no code but Lightning's and torch's would see the scalars on their way to the file."""
+    if not is_a(logger, "TensorBoardLogger") or is_users(logger.log_metrics) or is_users(logger.save):
+        return False
+    writer = logger.experiment
+    is_torchs = getattr(writer.add_scalar, "__module__", None) == "torch.utils.tensorboard.writer"
+    return is_torchs and not hasattr(writer.add_scalar, "__wrapped__") and writer.file_writer is not None
+
+
+def _add_as_one_event(logger: Any, step: int, metrics: dict[str, float]) -> None:
+    """The logger would make an event of each scalar, and an event costs far more than a value in it."""
+    from tensorboard.compat.proto.summary_pb2 import Summary
+
+    summary, prefix = Summary(), key_prefix(logger)
+    for key, value in metrics.items():
+        summary.value.add(tag=prefix + key, simple_value=value)
+    logger.experiment.file_writer.add_summary(summary, step)
 
 
 def logging_interval(trainer: Trainer) -> int:

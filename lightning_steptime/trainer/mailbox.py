@@ -6,7 +6,7 @@ A collective hangs when one rank does not join it. Nothing here waits for anothe
 import json
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -73,12 +73,13 @@ class Mailbox:
         """Replaces this rank's earlier message."""
         self.post(f"rank/{self.rank}", message)
 
-    def shared(self) -> dict[int, Any]:
-        """Each rank's latest message."""
-        keys = {rank: f"rank/{rank}" for rank in range(self.world_size)}
+    def shared(self, ranks: Iterable[int] | None = None) -> dict[int, Any]:
+        """The latest message of each rank, or of these."""
+        keys = {rank: f"rank/{rank}" for rank in ranks or range(self.world_size)}
         if not self._store.check(list(keys.values())):  # asking for an absent key would wait for it
             keys = {rank: key for rank, key in keys.items() if self._store.check([key])}
-        messages = zip(keys, map(json.loads, self._store.multi_get(list(keys.values()))), strict=True)
+        texts = self._store.multi_get(list(keys.values())) if keys else []
+        messages = zip(keys, map(json.loads, texts), strict=True)
         return {rank: message for rank, message in messages if message is not None}
 
     def count(self, key: str, amount: int = 0) -> int:

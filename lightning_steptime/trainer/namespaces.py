@@ -1,5 +1,6 @@
 """Lightning ships as ``pytorch_lightning`` and as ``lightning.pytorch``; each Trainer wants its own ``Callback``."""
 
+import copy
 import logging
 import sys
 from collections import Counter
@@ -46,6 +47,19 @@ _Base: Any = type("_Base", tuple(package.Callback for package in PACKAGES), {})
 
 class Callback(_Base):  # type: ignore[misc]
     """A callback for either Trainer."""
+
+    _is_automatic = False
+    """It was added for LIGHTNING_STEPTIME=1, and stands aside for one of the user's."""
+
+    def _first_of(self, kind: type, trainer: Trainer) -> Any:
+        alike: list[Any] = [callback for callback in trainer.callbacks if isinstance(callback, kind)]
+        return min(alike, key=lambda callback: callback._is_automatic, default=self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Callback":
+        copied = memo[id(self)] = type(self).__new__(type(self))
+        copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        copied._handoff.follow(self._handoff)
+        return copied
 
 
 class Listings:

@@ -34,19 +34,6 @@ class Validation(Probe):
         self.patches.wrap_private(internals.RUN_EVALUATION, validation, self.as_span(Span("validation")))
 
 
-class Checkpoints(Probe):
-    """Times saving, uploading and removing checkpoints."""
-
-    name = "the `checkpoint` bucket"
-
-    def on_setup(self) -> None:
-        trainer, timed = self.run.trainer, self.as_span(Span("checkpoint"))
-        self.patches.wrap(trainer, "save_checkpoint", timed)
-        self.patches.wrap(trainer.strategy, "remove_checkpoint", timed)
-        for logger in trainer.loggers:  # where a tracker uploads the file
-            self.patches.wrap(logger, "after_save_checkpoint", timed)
-
-
 class Loggers(Probe):
     """Times the writes to each logger."""
 

@@ -18,6 +18,7 @@ from torchmetrics import SumMetric
 from lightning_steptime import LRScheduleCheck, StepTimeCallback, load_report
 from lightning_steptime.measure import clocks
 from lightning_steptime.schedule.live.fit import CheckedFit
+from lightning_steptime.timing import alerts
 from lightning_steptime.timing.outputs import Outputs
 from lightning_steptime.trainer.probes import COLLECTIVES
 
@@ -203,6 +204,20 @@ class Sharded(Ranked):
         torch.distributed.fsdp.fully_shard(self.layer, mesh=self.device_mesh["data_parallel"])
 
 
+class Leaking(Ranked):
+    def loss(self, batch):
+        spend(20)
+        self.leak()
+        return super().loss(batch)
+
+    def leak(self):
+        CLOCK.ns += self.global_rank * self.batches * 1_000_000
+
+
+class ShardedLeaking(Leaking, Sharded):
+    """Rank 0 waits for rank 1 in its own forward pass."""
+
+
 class FaultOnRankOne(pl.Callback):
     def on_train_start(self, trainer, module):
         for owner, name in [(Outputs, "is_due"), (CheckedFit, "live_lrs")] * trainer.global_rank:
@@ -242,6 +257,11 @@ def scenario(name):
         "reentrant": lambda: (Checkpointing("backward"), {}),
         "gpu": lambda: (OnGpu(), {}),
         "tested": lambda: (Evaluated(), {}),
+        "leak": lambda: (Leaking("nothing else"), {"batches": 400}),
+        "sharded-leak": lambda: (
+            ShardedLeaking("nothing else"),
+            {"batches": 400, "strategy": lightning("strategies").ModelParallelStrategy(2, 1)},
+        ),
         "sharded": lambda: (Sharded(), {"strategy": lightning("strategies").ModelParallelStrategy(2, 1)}),
     }[name]()
 
@@ -260,7 +280,8 @@ def run(name, strategy, world):
         logger=logger,
         log_every_n_steps=10,
     )
-    error = None
+    error, warned = None, []
+    PATCHES.enter_context(mock.patch.object(alerts, "warn", lambda text: warned.append((model.batches, text))))
     try:
         trainer.fit(model, batches and loader(batches))
         if name == "tested":
@@ -279,6 +300,7 @@ def run(name, strategy, world):
         "device_log": model.cuda_device.seconds_by_label() if hasattr(model, "cuda_device") else None,
         "is_unwrapped": is_unwrapped,
         "error": error,
+        "warnings": warned,
         "batches": model.batches,
         "hook_calls": model.hook_calls,
         "logged": logger.points,

@@ -1,0 +1,156 @@
+"""From each rank's own findings to the job's: each is said once, with the ranks that have it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lightning_steptime.findings import Finding
+from lightning_steptime.formatting import name_line, name_rank, name_ranks
+from lightning_steptime.record.schema import RankTotals
+
+_SUBJECT = ("stage", "name", "bucket")
+_SHARDED_WAITS_IN = ("forward", "backward", "optimizer", "other")
+_MAY_WAIT = ("torch", "pytorch_lightning", "lightning", "deepspeed")
+_MAY_GROW = ("drift", "gc-pauses", "slow-logging")
+_STEADY = {
+    "input-bound": "data",
+    "loader-startup": "loader_start",
+    "slow-callback": "callbacks",
+    "slow-logging": "logging",
+    "slow-checkpoint": "checkpoint",
+    "slow-validation": "validation",
+}
+_OCCASIONAL = ("drift", "stall", "gc-pauses", "recompiles", "loader-in-step", "slow-metric")
+
+
+@dataclass(frozen=True)
+class _Seen:
+    """A finding, and the rank that has it."""
+
+    rank: RankTotals
+    finding: Finding
+
+    @property
+    def cost(self) -> float:
+        return self.finding.seconds_lost or 0.0
+
+
+def merge(findings: list[Finding], own: RankTotals, peers: Sequence[RankTotals]) -> list[Finding]:
+    """``findings`` are those of ``own``, whose rules have also seen the peers' totals."""
+    ranks = [own, *(peer for peer in peers if peer.findings is not None)]
+    if len(ranks) == 1:
+        return findings
+    of_the_job = [finding for finding in findings if _is_of_the_job(finding)]
+    seen = [_Seen(own, finding) for finding in findings if not _is_of_the_job(finding)]
+    seen += [_Seen(peer, Finding.from_dict(data)) for peer in peers for data in peer.findings or ()]
+    groups = _group(_without_waits(seen))
+    for index, finding in enumerate(of_the_job):
+        if finding.code == "straggler":
+            of_the_job[index] = _explain_straggler(finding, groups, ranks)
+    return of_the_job + [_say_once(group, len(ranks), len(peers) + 1) for group in groups]
+
+
+def _is_of_the_job(finding: Finding) -> bool:
+    is_single_wait = finding.code == "stall" and finding.evidence["bucket"] == "comm"
+    return is_single_wait or finding.code in ("straggler", "comm-bound")
+
+
+def _without_waits(seen: list[_Seen]) -> list[_Seen]:
+    """Without a `comm` bucket, one rank's leak or pause shows on all the others, wherever they wait for it."""
+    causes = sorted((each for each in seen if each.cost and not _may_be_a_wait(each)), key=lambda each: -each.cost)
+    has = {(each.rank.rank, each.finding.code) for each in causes}
+    costliest = {each.finding.code: each for each in reversed(causes)}
+
+    def is_a_wait(each: _Seen) -> bool:
+        return _may_be_a_wait(each) and any(
+            cause.cost >= each.cost / 2 and (each.rank.rank, code) not in has
+            for code, cause in costliest.items()
+            if each.finding.code != "drift" or code in _MAY_GROW
+        )
+
+    return [each for each in seen if not is_a_wait(each)]
+
+
+def _may_be_a_wait(each: _Seen) -> bool:
+    evidence = each.finding.evidence
+    if "comm" in each.rank.seconds or each.finding.code not in ("drift", "stall", "slow-line"):
+        return False
+    call = evidence["lines"][0].get("call", "") if evidence.get("lines") else "torch"
+    causes = set(evidence.get("causes", ())) - {"memory_growth"}
+    return evidence["bucket"] in _SHARDED_WAITS_IN and not causes and call.partition(".")[0] in _MAY_WAIT
+
+
+def _group(seen: list[_Seen]) -> list[list[_Seen]]:
+    """The ranks that have one finding about as badly. The first speaks for them: the lowest, or a far worse one."""
+    by_subject: dict[tuple[Any, ...], list[_Seen]] = defaultdict(list)
+    for each in seen:
+        code, evidence = each.finding.code, each.finding.evidence
+        line = evidence["lines"][0]["location"] if code == "slow-line" and evidence["lines"] else ""
+        subject = () if code == "hang" else tuple(map(evidence.get, _SUBJECT))
+        by_subject[code, line, subject].append(each)
+    groups = []
+    for group in by_subject.values():
+        worst = max(group, key=lambda each: (each.finding.serious, each.cost))
+        alike = [each for each in group if each.cost >= worst.cost / 2]
+        first = next(e for e in alike if e.finding.serious == worst.finding.serious and e.cost >= worst.cost / 1.25)
+        groups.append([first, *(each for each in alike if each is not first)])
+    return groups
+
+
+def _say_once(group: list[_Seen], diagnosed: int, heard: int) -> Finding:
+    rank, finding = group[0].rank, group[0].finding
+    numbers = sorted({each.rank.rank for each in group})
+    if finding.code == "hang":  # it names its ranks itself
+        return replace(finding, evidence={**finding.evidence, **_where(rank)})
+    if len(numbers) == diagnosed:
+        message = f"{finding.message} It is so on {'all ' * (diagnosed == heard)}{diagnosed:,} ranks."
+        if _may_be_a_wait(group[0]) and finding.code != "slow-line":
+            message += " This strategy's waits are inside that bucket, so one rank may be the cause."
+        return replace(finding, message=message, evidence={**finding.evidence, "ranks": numbers})
+    others = [number for number in numbers if number != rank.rank]
+    message = (
+        f"On {name_rank(rank.rank, rank.host)}: {finding.message}"
+        + f" It is so on {name_ranks(others)} too." * bool(others)
+    )
+    return replace(finding, message=message, evidence={**finding.evidence, **_where(rank), "ranks": numbers})
+
+
+def _explain_straggler(straggler: Finding, groups: list[list[_Seen]], ranks: list[RankTotals]) -> Finding:
+    """One cause gives one warning. This takes a group that it has used up out of ``groups``."""
+    bucket, seconds = straggler.evidence["bucket"], straggler.seconds_lost or 0
+    if not (slow := next((rank for rank in ranks if rank.rank == straggler.evidence["rank"]), None)):
+        return straggler
+    own = [(group, each) for group in groups if len(group) < len(ranks) for each in group if each.rank is slow]
+    if sum(each.cost for _, each in own if each.finding.serious and each.finding.code in _OCCASIONAL) > seconds / 2:
+        return replace(straggler, severity="note", fix="", seconds_lost=None)
+    for group, each in own:
+        cause = each.finding
+        if _STEADY.get(cause.code) == bucket and each.cost > seconds / 2:
+            groups.remove(group)
+            others = sorted(other.rank.rank for other in group if other is not each)
+            message = f"{straggler.message} There: {cause.message}"
+            message += f" It is so on {name_ranks(others)} too." * bool(others)
+            evidence = {key: cause.evidence[key] for key in ("lines", "name") if key in cause.evidence}
+            fix = f"{straggler.fix} {cause.fix}"
+            return replace(straggler, message=message, fix=fix, evidence=straggler.evidence | evidence)
+    if not (line := _extra_line(slow, ranks, bucket, seconds)):
+        return straggler
+    message = f"{straggler.message} Most of the difference is at {name_line(line)}."
+    return replace(straggler, message=message, evidence={**straggler.evidence, "lines": [line]})
+
+
+def _extra_line(slow: RankTotals, ranks: list[RankTotals], bucket: str, seconds: float) -> dict[str, Any] | None:
+    def time_at(rank: RankTotals, location: str) -> float:
+        share = sum(line["share"] for line in rank.lines.get(bucket, ()) if line["location"] == location)
+        return float(share * rank.seconds.get(bucket, 0))
+
+    for line in slow.lines.get(bucket, ()):
+        times = sorted(time_at(rank, line["location"]) for rank in ranks if rank is not slow)
+        if time_at(slow, line["location"]) - times[len(times) // 2] > seconds / 2:
+            return line
+    return None
+
+
+def _where(rank: RankTotals) -> dict[str, Any]:
+    return {"rank": rank.rank, **({"host": rank.host} if rank.host else {})}

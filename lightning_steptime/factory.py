@@ -1,0 +1,43 @@
+"""What Lightning's ``callbacks_factory`` entry points call for every Trainer. Switched off, it imports nothing."""
+
+import os
+import sys
+from typing import Any
+
+VARIABLE = "LIGHTNING_STEPTIME"
+_ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
+
+
+def callbacks() -> list[Any]:
+    """With ``LIGHTNING_STEPTIME=1``, those of our two callbacks that the Trainer being built lacks."""
+    value = os.environ.get(VARIABLE, "")
+    if value.strip().lower() in _OFF:
+        return []
+    from lightning_steptime.faults import Guard, warn
+
+    if value.strip().lower() not in _ON:
+        warn(f"{VARIABLE}={value!r} is not valid, so no callback is added. Allowed: 1 or 0.")
+        return []
+    return Guard().run(f"{VARIABLE}=1", _missing_callbacks) or []
+
+
+def _missing_callbacks() -> list[Any]:
+    from lightning_steptime.schedule.callback import LRScheduleCheck
+    from lightning_steptime.timing.callback import StepTimeCallback
+
+    present = _callbacks_so_far()
+    added = [kind() for kind in (StepTimeCallback, LRScheduleCheck) if not any(isinstance(c, kind) for c in present)]
+    for callback in added:
+        callback._is_automatic = True
+    return added
+
+
+def _callbacks_so_far() -> list[Any]:
+    """A factory is given no arguments, so the Trainer has to be found among its callers."""
+    from lightning_steptime.trainer.namespaces import is_a
+
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_code.co_name == "__init__" and is_a(trainer := frame.f_locals.get("self"), "Trainer"):
+            return list(getattr(trainer, "callbacks", ()))
+    return []

@@ -1,0 +1,161 @@
+"""Finds the attempts of one job: the fits that resumed from each other's checkpoints."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lightning_steptime.record.buckets import BUCKETS, MICROSECONDS
+from lightning_steptime.record.digest import Floats
+from lightning_steptime.record.reader import Record
+from lightning_steptime.record.schema import Checkpoint, Facts
+
+_CLOCK_SKEW_S = 60.0
+
+
+@dataclass(eq=False)
+class Fit:
+    """What joining needs of a fit's record, from its lowest rank."""
+
+    record: Record
+    facts: Facts
+    saved: list[Checkpoint]
+    first_step: int | None
+    step_seconds: Floats
+    measured: float
+    checkpoint_seconds: list[float]
+    checkpoints_after: list[int]
+    """How many steps came before each save."""
+    kept_steps: int = 0
+    """Those that no later attempt has had to repeat."""
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, record: Record) -> "Fit":
+        file = record.ranks[min(record.ranks)]
+        fit = cls(record, {}, [], None, np.empty(0), 0.0, [], [])
+        parts, count = [fit.step_seconds], 0
+        for block in file.blocks():
+            absent = [None] * len(next(iter(block.values())))
+            table = np.array([block.get(name, absent) for name in ("step", *BUCKETS)], dtype=float)
+            is_step, seconds = ~np.isnan(table[0]), np.nansum(table[1:], axis=0) / MICROSECONDS
+            if fit.first_step is None and is_step.any():
+                fit.first_step = int(table[0][is_step][0])
+            saving = table[1 + BUCKETS.index("checkpoint")] / MICROSECONDS
+            fit.checkpoint_seconds += saving[~np.isnan(saving)].tolist()
+            fit.checkpoints_after += (count + np.cumsum(is_step))[~np.isnan(saving)].tolist()
+            parts.append(seconds[is_step])
+            fit.measured, count = fit.measured + float(seconds.sum()), count + len(parts[-1])
+        fit.facts, fit.saved, fit.step_seconds = file.facts, file.saved, np.concatenate(parts)
+        return fit
+
+    @property
+    def steps(self) -> int:
+        return len(self.step_seconds)
+
+    @property
+    def started(self) -> float:
+        return float(self.facts["started"])
+
+    @property
+    def seconds(self) -> float:
+        """Up to the record's last write, which after a hang is later than its last row."""
+        has_jumped = "clock_jump" in self.facts
+        return max(self.measured, 0 if has_jumped else self.facts.get("written", 0) - self.started)
+
+    @property
+    def names_checkpoints(self) -> bool:
+        """Version 0.1 did not, and only rank 0 does."""
+        return "written" in self.facts and self.facts["rank"] == 0
+
+    @property
+    def has_resumed(self) -> bool:
+        return "resumed_from" in self.facts if self.names_checkpoints else bool(self.first_step)
+
+
+def attempts_of(last: Fit, earlier: "Earlier") -> list[Fit]:
+    """In order, with their ``kept_steps``."""
+    last.kept_steps, chain = last.steps, [last]
+    while chain[0].has_resumed and (found := _parent(chain[0], earlier)):
+        found[0].kept_steps = min(found[1], found[0].steps)
+        chain.insert(0, found[0])
+    if chain[0].has_resumed:
+        source = chain[0].facts["resumed_from"]["path"] if chain[0].names_checkpoints else "a checkpoint"
+        chain[0].notes.append(f"It resumed from {source}, and no one fit here is known to have saved that.")
+    # Attempts that failed, and whose work the next one did not take up. A fit that ran beside the job is another job.
+    attempts = list(chain)
+    for fit in reversed(list(earlier.between(chain[0], last))):
+        overlaps = any(_overlap(fit, other) for other in attempts)
+        if fit not in chain and fit.has_resumed and fit.facts.get("ending") != "complete" and not overlaps:
+            parent = _parent(fit, earlier)
+            attempts += [fit] * bool(parent and parent[0] in attempts)
+    return sorted(attempts, key=lambda fit: fit.started)
+
+
+class Earlier:
+    """The fits under a path, the newest first. Each is read only when it is needed."""
+
+    def __init__(self, records: list[tuple[float, Record]]) -> None:
+        self._records = sorted(records, key=lambda each: -each[0])
+        self._fits: dict[str, Fit | None] = {}
+
+    def before(self, fit: Fit) -> Iterator[Fit]:
+        return self._read(0.0, fit.started)
+
+    def between(self, first: Fit, last: Fit) -> Iterator[Fit]:
+        return self._read(first.started, last.started)
+
+    def _read(self, after: float, before: float) -> Iterator[Fit]:
+        for started, record in self._records:
+            if after < started < before:
+                if record.location not in self._fits:
+                    self._fits[record.location] = _read_if_possible(record)
+                if fit := self._fits[record.location]:
+                    yield fit
+
+
+def _read_if_possible(record: Record) -> Fit | None:
+    """A damaged record of another job must not stop this one's report."""
+    try:
+        return Fit.read(record)
+    except (OSError, ArithmeticError, LookupError, TypeError, ValueError):
+        return None
+
+
+def _parent(fit: Fit, earlier: Earlier) -> tuple[Fit, int] | None:
+    """The fit whose checkpoint it resumed from, and how many of its steps that holds."""
+    if source := fit.facts.get("resumed_from"):
+        moved = None
+        for other in earlier.before(fit):
+            for saved in reversed(other.saved):
+                hashes = {saved["hash"], source["hash"]} - {""}
+                if saved["global_step"] == source["global_step"] and len(hashes) <= 1:
+                    if saved["path"] == source["path"]:
+                        return other, saved["steps"]
+                    if saved["hash"] and source["hash"]:
+                        moved = moved or (other, saved["steps"])
+        if moved:
+            return moved
+    return _parent_by_steps(fit, earlier)
+
+
+def _parent_by_steps(fit: Fit, earlier: Earlier) -> tuple[Fit, int] | None:
+    """For records without checkpoints' names: the one fit of that module which saved where this one goes on."""
+    found = []
+    for other in earlier.before(fit):
+        if fit.first_step is None or other.first_step is None or (other.names_checkpoints and fit.names_checkpoints):
+            continue
+        kept = fit.first_step - other.first_step
+        has_saved = any(abs(kept - steps) <= 1 for steps in other.checkpoints_after)
+        is_alike = other.facts.get("settings", {}).get("module") == fit.facts.get("settings", {}).get("module")
+        if kept > 0 and has_saved and is_alike and not _overlap(fit, other):
+            found.append((other, kept))
+    if len(found) != 1:
+        return None
+    fit.notes.append("It was joined by its step numbers, since the records do not name their checkpoints.")
+    return found[0]
+
+
+def _overlap(one: Fit, other: Fit) -> bool:
+    shared = min(fit.started + fit.seconds for fit in (one, other)) - max(one.started, other.started)
+    return shared > min(_CLOCK_SKEW_S, one.seconds / 2, other.seconds / 2)
