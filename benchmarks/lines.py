@@ -1,6 +1,7 @@
 """Real runs with one planted line each: does it come first in its bucket, and with the right share?
 
-The true share is a stopwatch's around the planted function. `python benchmarks/lines.py cost` measures the tracing.
+The true share is a stopwatch's around the planted function, in a run without tracing.
+`python benchmarks/lines.py cost` measures the tracing.
 """
 
 import copy
@@ -122,16 +123,20 @@ class Net(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), 1e-3)
 
 
-def judge(kind, place):
-    case, timer, bucket = Case(kind, place), steptime.StepTimeCallback(summary=False), PLACES[place]
+def fit(kind, place, lines):
+    case, timer = Case(kind, place), steptime.StepTimeCallback(summary=False, lines=lines)
     data = Samples(case, 40)
     train = DataLoader(data, None, collate_fn=data.collate, num_workers=int(place == "worker"))
     make_trainer([timer], logger=False, max_epochs=2).fit(Net(case), train, [0] * 15)
-    report = timer.report()
+    return case, timer.report()
+
+
+def judge(kind, place):
+    (_, report), (case, untraced), bucket = fit(kind, place, True), fit(kind, place, False), PLACES[place]
     first = (report.lines.get(bucket) or [{"location": ":1", "function": "", "share": 0}])[0]
     source = Path(__file__).read_text().splitlines()[int(first["location"].rpartition(":")[2]) - 1]
     is_first = "# planted" in source and first["function"].startswith(kind.__name__)
-    true = float(case.seconds[0] / (case.seconds[1] if place == "worker" else report.seconds[bucket]))
+    true = float(case.seconds[0] / (case.seconds[1] if place == "worker" else untraced.seconds[bucket]))
     print(
         f"{'ok   ' if is_first else 'WRONG'} {kind.__name__} in {place}: {first['share']:.0%}, truly {true:.0%}",
         flush=True,

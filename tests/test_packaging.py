@@ -39,7 +39,7 @@ import pytorch_lightning as old
 old.Trainer(callbacks=StepTimeCallback(), logger=False, accelerator="cpu")
 """
     status, _, err = python("-c", code)
-    assert (status, "GPU available" in err) == (0, False), err
+    assert (status, "GPU available" in err, "reduce_op" in err) == (0, False, False), err
 
 
 def test_lightning_can_be_quietened_after_we_were_imported_first():

@@ -15,6 +15,7 @@ from lightning_steptime.record.buckets import (
     MICROSECONDS,
     PAUSED,
     STEP_BUCKETS,
+    TRACING,
     VALIDATION,
     under,
 )
@@ -26,6 +27,7 @@ Times = dict[Line, float]
 _SHOWN = 5
 _MIN_SHARE = 0.02
 _STALL_FACTOR = 5
+_TRACING_ERROR = 0.4
 _MANY_COLLECTIONS = 5  # in each traced step
 
 
@@ -41,6 +43,7 @@ class LineTimes:
         self._traced = [(step, _by_part(columns)) for step, columns in digest.traced_steps]
         self.long_waits = _by_part(digest.facts.get("long_waits", {}))
         self._collections = _by_part(under(COLLECTIONS, digest.totals))
+        self._tracing = _by_part(under(TRACING, digest.totals))
         self.collections: Times = {}
         """The seconds of the long collections, by the lines that make the objects."""
         parts = {part for _, times in self._traced for part in times if bucket_of(part) in STEP_BUCKETS}
@@ -76,7 +79,16 @@ class LineTimes:
         )
         pauses = self._long_collections(part)
         self.collections = _summed([self.collections, pauses])
-        return _summed([_scaled(total, min(self.seconds(part) - sum(pauses.values()), sum(total.values()))), pauses])
+        whole = self.seconds(part) - sum(pauses.values())
+        total = self._less_tracing(total, part, sum(total.values()) - whole)
+        return _summed([_scaled(total, min(whole, sum(total.values()))), pauses])
+
+    def _less_tracing(self, times: Times, part: str, excess: float) -> Times:
+        """Where traced steps still seem longer than the others, that is first of all their call-heavy lines' doing."""
+        tracing = self._tracing.get(part, {})
+        most = _TRACING_ERROR * sum(tracing.values()) * self._digest.steps / len(self._traced)
+        less = _scaled(tracing, max(0.0, min(excess, most)))
+        return {line: max(0.0, seconds - less.get(line, 0)) for line, seconds in times.items()}
 
     def _long_collections(self, part: str) -> Times:
         """They are too rare for a traced step to meet, but come from the lines that set off the short ones."""

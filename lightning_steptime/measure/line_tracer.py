@@ -6,6 +6,7 @@ thread would get the GIL only when torch lets go of it, and so blame the tensor 
 
 import gc
 import os
+import pprint
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -32,8 +33,10 @@ class Traced(NamedTuple):
     microseconds: dict[Line, int]
     collections: Counter[Line]
     """Of the youngest objects, which a line sets off by making many."""
+    taken_off: dict[Line, int]
+    """What the tracing is estimated to have added to each line, in microseconds."""
     overhead: int
-    """The microseconds that the tracing itself took."""
+    """All that the tracing took."""
 
 
 class LineTracer:
@@ -45,6 +48,7 @@ class LineTracer:
         self._now, self._user_code, self._cost_ns, self._thread = now, user_code, cost_ns, get_ident()
         self._times: Counter[Line] = Counter()
         self._collections: Counter[Line] = Counter()
+        self._taken_off: Counter[Line] = Counter()
         self._collected = _count_collections()
         self._overhead_ns = 0
         self._is_users: dict[str, bool] = {}
@@ -94,8 +98,10 @@ class LineTracer:
         self._taken_ns += overhead
         costliest = Counter(dict(times.most_common(_LINES_PER_TAKE)))
         costliest[NO_LINE] += times.total() - costliest.total()
-        collections, self._collections = self._collections, Counter()
-        return Traced({line: ns // 1000 for line, ns in costliest.items() if ns >= 1000}, collections, overhead // 1000)
+        kept = {line: ns // 1000 for line, ns in costliest.items() if ns >= 1000}
+        taken_off = {line: self._taken_off[line] // 1000 for line in kept if self._taken_off[line] >= INTERVAL_NS}
+        collections, self._collections, self._taken_off = self._collections, Counter(), Counter()
+        return Traced(kept, collections, taken_off, overhead // 1000)
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> None:
         self.events += 1
@@ -160,8 +166,9 @@ class LineTracer:
     def _charge(self, line: Line, until: int | None = None) -> None:
         until = self._now() if until is None else until
         elapsed = until - self._last
-        added = round(min(0.9 * elapsed, (self.events - self._sampled_events) * self._cost_ns))
+        added = round(min(0.95 * elapsed, (self.events - self._sampled_events) * self._cost_ns))
         self._times[line] += elapsed - added
+        self._taken_off[line] += added
         if (collected := _count_collections()) > self._collected:
             self._collections[line] += collected - self._collected
             self._collected = collected
@@ -203,18 +210,17 @@ def _package_of(function: Any) -> str:
 
 
 def cost_of_an_event(now: Callable[[], int]) -> float:
-    """Nanoseconds, by running a few calls with a tracer and without."""
+    """Nanoseconds, by running ordinary library code with a tracer and without. A bare call would cost too little."""
 
     def calls() -> int:
         began = now()
-        for number in range(50):
-            (lambda value: abs(value))(number)
+        pprint.saferepr([{"numbers": [1, 2, 3]}] * 3)
         return now() - began
 
-    plain = min(calls() for _ in range(3))
+    plain = min(calls() for _ in range(12))
     tracer = LineTracer(now, UserCode([]), 0, lambda error: None)
     try:
-        traced = min(calls() - tracer.take().overhead * 1000 for _ in range(5))
+        traced = sorted(calls() - tracer.take().overhead * 1000 for _ in range(5))[2]
     finally:
         tracer.stop()
-    return max(0, traced - plain) / 200
+    return max(0, traced - plain) / max(1, tracer.events / 5)

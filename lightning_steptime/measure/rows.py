@@ -7,6 +7,7 @@ from itertools import chain, repeat
 from typing import Any
 
 from lightning_steptime.measure.idle import IdleTime
+from lightning_steptime.measure.line_tracer import Traced
 from lightning_steptime.record.buckets import (
     BETWEEN_BUCKETS,
     BUCKETS,
@@ -19,11 +20,11 @@ from lightning_steptime.record.buckets import (
     PAUSED,
     SECTION,
     SECTION_AT,
+    TRACING,
     VALIDATION,
     Row,
     under,
 )
-from lightning_steptime.record.lines import Line
 
 ENTER, LEAVE, START, STEP_END, EPOCH_END, END, SECTION_START, SECTION_END = range(8)
 METRIC_START, METRIC_END, COUNT, PAUSE, UNPLACED, SAMPLE, SYNC, SIDE_SECTION, LINES, UPDATED = range(8, 18)
@@ -200,7 +201,7 @@ class RowBuilder:
             for column in (cause, *(PAUSED + column for column in (bucket, *details))) if microseconds else ():
                 row[column] += microseconds
         elif what == LINES:
-            self._add_lines(*subject)
+            self._add_lines(subject)
         elif what == UPDATED:  # it is charged with all the compute since the update before
             compute = sum(row.get(name, 0) for name in ("forward", "backward", "optimizer"))
             row[BY_OPTIMIZER + subject] += compute - sum(under(BY_OPTIMIZER, row).values())
@@ -209,15 +210,18 @@ class RowBuilder:
             row["unplaced"] += subject
             self._last = (self._last or 0) + subject
 
-    def _add_lines(self, times: dict[Line, int], collections: dict[Line, int], overhead: float) -> None:
+    def _add_lines(self, traced: Traced) -> None:
         """What the tracing itself took goes to our own logging, so that the step's buckets are as in any other."""
         _, row, bucket, details, _ = self._stack[-1]
         part = details[0] if details and bucket in ("callbacks", "validation") else bucket
-        for line, microseconds in times.items():
-            row[LINE + line.key(part)] += microseconds
-        for line, count in collections.items():
-            row[COLLECTIONS + line.key(part)] += count
-        if overhead := min(overhead, *(row.get(column, 0) for column in (bucket, *details))):
+        for family, values in (
+            (LINE, traced.microseconds),
+            (COLLECTIONS, traced.collections),
+            (TRACING, traced.taken_off),
+        ):
+            for line, value in values.items():
+                row[family + line.key(part)] += value
+        if overhead := min(traced.overhead, *(row.get(column, 0) for column in (bucket, *details))):
             for column in (bucket, *details):
                 row[column] -= overhead
             row["logging"] += overhead

@@ -20,6 +20,7 @@ SYNC_IDLE = "sync_idle/"
 HOST = "host/"
 LINE = "line/"
 COLLECTIONS = "collections/"
+TRACING = "tracing/"
 BY_OPTIMIZER = "by_optimizer/"
 PAUSE_CAUSES = ("gc", "compile", "graph_recording")
 

@@ -25,7 +25,15 @@ _COLUMNS = {
 _COLUMN_FAMILIES = (
     *(buckets.HOST, buckets.HOOK, buckets.PAUSED, buckets.SECTION, buckets.SECTION_AT, buckets.LR, buckets.LR_EXPECTED),
     *(buckets.VALIDATION, buckets.LOADER, buckets.METRIC, buckets.IN_METRICS, buckets.LINE, buckets.BY_OPTIMIZER),
-    *(buckets.IDLE, buckets.CAUGHT_UP, buckets.TRACED, buckets.SYNC_WAIT, buckets.SYNC_IDLE, buckets.COLLECTIONS),
+    *(
+        buckets.IDLE,
+        buckets.CAUGHT_UP,
+        buckets.TRACED,
+        buckets.SYNC_WAIT,
+        buckets.SYNC_IDLE,
+        buckets.COLLECTIONS,
+        buckets.TRACING,
+    ),
 )
 
 

@@ -1,7 +1,7 @@
 """Marks for what Lightning does not name to its profiler."""
 
 import re
-from inspect import isfunction
+from types import FunctionType
 
 import torch.distributed
 from torch.nn.parallel import DistributedDataParallel
@@ -18,8 +18,10 @@ _COMM = Span("comm")
 _COLLECTIVE = re.compile(
     r"(all_(gather|reduce|to_all)|gather|reduce|scatter|broadcast|send|recv|(monitored_)?barrier).*"
 )
-COLLECTIVES = [
-    name for name, value in vars(torch.distributed).items() if _COLLECTIVE.fullmatch(name) and isfunction(value)
+COLLECTIVES = [  # `isinstance` would make the deprecated `reduce_op` warn
+    name
+    for name, value in vars(torch.distributed).items()
+    if _COLLECTIVE.fullmatch(name) and type(value) is FunctionType
 ]
 
 
