@@ -1,23 +1,35 @@
-"""Memory, and our own time in a step, early and late in 300,000 steps with both callbacks on."""
+"""Memory, and our own work between steps, over 300,000 steps with both callbacks on."""
 
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from workloads import Discarding, Tiny, make_trainer, random_batches, steptime
 
-from lightning_steptime.timing.vitals import memory  # isort: skip
+from lightning_steptime.measure.device import Device  # isort: skip  (workloads has put it on the path)
+from lightning_steptime.measure.drift_causes import memory  # isort: skip
+from lightning_steptime.timing.run import TimedRun  # isort: skip
 
 AT = (10_000, 30_000, 280_000, 300_000)
+periodic_ms = np.full(301_001, 0.0)
 
 
 def reading():
     report = timer.report()
-    return memory(torch.device("cpu"))["host_memory_mb"], time.process_time(), report.seconds["logging"]
+    return memory(Device(torch.device("cpu")))["host_memory_mb"], time.process_time(), report.seconds["logging"]
 
 
+def after_batch(run, original=TimedRun._after_batch):
+    """All periodic work is done in here. The thread's own clock leaves out the machine's other work."""
+    began = time.thread_time()
+    original(run)
+    periodic_ms[model.steps] = (time.thread_time() - began) * 1e3
+
+
+TimedRun._after_batch = after_batch
 with tempfile.TemporaryDirectory() as folder:
     timer, model = steptime.StepTimeCallback(summary=False), Tiny(AT, reading)
     make_trainer([timer, steptime.LRScheduleCheck()], logger=Discarding(folder), max_epochs=301).fit(
@@ -31,3 +43,7 @@ for first in (0, 2):
     whole, logging = ((clock[first + 1] - clock[first]) / 20_000 * 1e6 for clock in (seconds, ours))
     print(f"from step {AT[first]:,}: {whole:.0f} us a step, {logging:.1f} us of them in `logging`")
 print(f"record: {size / timer.report().steps:.1f} bytes a step")
+print(
+    f"periodic work: {np.quantile(periodic_ms, 0.999):.2f} ms at the 99.9th percentile; over 2 ms in "
+    f"{(periodic_ms > 2).sum()} steps; {periodic_ms.max():.2f} ms at most, in step {periodic_ms.argmax():,}"
+)

@@ -16,6 +16,7 @@ from torch.optim import lr_scheduler as schedulers
 from workloads import ROOT, Tiny, make_trainer, random_batches, steptime
 
 sys.path.append(str(ROOT / "tests"))
+from lightning_steptime.diagnosis import Diagnosis
 from lightning_steptime.record.digest import to_columns
 from lightning_steptime.record.writer import RecordWriter
 from lightning_steptime.report.model import build_report
@@ -69,13 +70,14 @@ def ranks(world=1024):
         for rank in reversed(range(world)):
             digest = slow if rank == 700 else waiting
             digest.facts["rank"] = rank
+            peers[rank].diagnosed = Diagnosis(digest).totals()
             peers[rank].post(digest)
         start = time.perf_counter()
-        peers[0].read()
-        finding = build_report(waiting, peers[0].totals).findings[0]
+        list(peers[0].read())
+        finding = build_report(waiting, peers[0].others).findings[0]
         print(
             f"{world:,} ranks after {steps:,} steps: merged and diagnosed in {time.perf_counter() - start:.3f} s, "
-            f"{finding.code} {finding.evidence}; sent {len(json.dumps(asdict(waiting.rank_totals())))} bytes"
+            f"{finding.code} {finding.evidence}; sent {len(json.dumps(asdict(peers[700].diagnosed)))} bytes"
         )
 
 

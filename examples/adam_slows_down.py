@@ -25,5 +25,5 @@ class ByHand(Regression):
 
 
 if __name__ == "__main__":
-    trainer = pl.Trainer(callbacks=[StepTimeCallback()], accelerator="cpu", max_epochs=64, **QUIET)
+    trainer = pl.Trainer(callbacks=[StepTimeCallback()], max_epochs=64, **QUIET)
     trainer.fit(ByHand(), DataLoader(random_data(2048), batch_size=32, shuffle=True))

@@ -7,7 +7,13 @@ import torch
 from torch.utils.data import TensorDataset
 
 FIXED = "--fix" in sys.argv
-QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+LOGGED = {
+    "accelerator": "cpu",
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
+QUIET = {**LOGGED, "logger": False}
 
 torch.manual_seed(0)
 torch.set_num_threads(1)

@@ -30,5 +30,5 @@ class Scheduled(Regression):
 
 if __name__ == "__main__":
     check = LRScheduleCheck(on_error="raise")
-    trainer = pl.Trainer(callbacks=[check], accelerator="cpu", devices=2, strategy="ddp", max_epochs=10, **QUIET)
+    trainer = pl.Trainer(callbacks=[check], devices=2, strategy="ddp", max_epochs=10, **QUIET)
     trainer.fit(Scheduled())

@@ -1,5 +1,8 @@
 """The docs' examples run, and what they show is what the product prints."""
 
+import ast
+import dataclasses
+import inspect
 import re
 import runpy
 import shlex
@@ -9,6 +12,9 @@ import pytest
 
 import lightning_steptime
 from lightning_steptime.findings import CODES
+from lightning_steptime.report.compare import Comparison
+from lightning_steptime.report.job import Attempt, Job
+from lightning_steptime.report.model import Report
 
 from harness import Model, loader, make_trainer, pl
 from launch import ROOT
@@ -26,8 +32,12 @@ def test_each_code_has_one_entry():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, heading in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
 @pytest.mark.parametrize("code", blocks("python"))
@@ -47,10 +57,47 @@ def test_commands(line, cli):
     assert cli(*shlex.split(line, comments=True)[1:])[::2] == (0, "")
 
 
-def test_the_audit_example(cli, monkeypatch):
-    [(command, _, shown)] = [block.partition("\n") for block in blocks("console") if "audit-lr" in block]
+@pytest.mark.parametrize("block", [block for block in blocks("console") if "check-lr" not in block])
+def test_a_command_prints_what_is_shown(block, cli, monkeypatch):
+    """test_preflight.py does the same for check-lr. A last line of three dots stands for the rest."""
+    command, _, shown = block.partition("\n")
     monkeypatch.chdir(ROOT)
-    assert cli(*shlex.split(command)[2:]) == (1, shown, "")
+    status, out, err = cli(*shlex.split(command)[2:])
+    if shown.endswith("\n...\n"):
+        out = out[: len(shown) - 4] + "...\n"
+    assert (status, out, err) == (int("audit-lr" in command or "Gate failed" in shown), shown, "")
+
+
+def test_the_reference_has_every_field_option_and_flag(cli, capsys):
+    names = [field.name for kind in (Report, Job, Attempt, Comparison) for field in dataclasses.fields(kind)]
+    for callback in (lightning_steptime.StepTimeCallback, lightning_steptime.LRScheduleCheck):
+        names += inspect.signature(callback).parameters
+    for command in ("demo", "report", "compare", "selftest", "check-lr", "audit-lr"):
+        with pytest.raises(SystemExit):
+            cli(command, "--help")
+        names += set(re.findall(r"--[a-z-]+", capsys.readouterr().out.partition("\n\n")[0]))
+    reference = (ROOT / "docs/reference.md").read_text()
+    assert [name for name in names if not re.search(rf"`{name}`|(?=--){name}\b", reference)] == []
+
+
+@pytest.mark.parametrize("folder", sorted(ROOT.glob("examples/records/*")), ids=lambda folder: folder.name)
+def test_a_kept_record_still_fits_its_script(folder):
+    """An edit to an example would otherwise leave the manual pointing at the wrong line."""
+    report = lightning_steptime.load_report(folder)
+    lines = [
+        line
+        for each in (*report.lines.values(), *(f.evidence.get("lines", []) for f in report.findings))
+        for line in each
+    ]
+    assert lines
+    for line in lines:
+        file, _, number = line["location"].partition(":")
+        functions = [
+            node.name
+            for node in ast.walk(ast.parse((ROOT / "examples" / file).read_text()))
+            if isinstance(node, ast.FunctionDef) and node.lineno <= int(number) <= node.end_lineno
+        ]
+        assert (functions or ["<module>"])[0] in line["function"]
 
 
 @pytest.fixture

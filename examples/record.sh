@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Runs the examples that the manual shows, and keeps their records in records/. Their output in docs/ must then be renewed.
+set -u
+cd "$(dirname "$0")"
+rm -rf records lightning_logs checkpoints
+
+keep() {
+  mkdir -p "records/$1"
+  mv lightning_logs/*/steptime/* "records/$1"
+  rm -rf lightning_logs checkpoints
+}
+
+LIGHTNING_STEPTIME=1 python slow_loader.py; keep slow_loader
+LIGHTNING_STEPTIME=1 python slow_loader.py --fix; keep slow_loader_fixed
+python growing_history.py; keep growing_history
+python slow_validation.py; keep slow_validation
+timeout -s KILL 40 python skipped_collective.py; keep skipped_collective
+timeout -s KILL 16 python resumable.py; python resumable.py; keep resumable

@@ -1,0 +1,18 @@
+"""A job that saves rarely, and resumes from its last checkpoint. Kill it, and run it again."""
+
+from pathlib import Path
+
+import pytorch_lightning as pl
+from torch.utils.data import DataLoader
+
+from lightning_steptime import StepTimeCallback
+
+from common import LOGGED, Regression, random_data
+
+CHECKPOINT = Path("checkpoints/latest.ckpt")
+
+if __name__ == "__main__":
+    saving = pl.callbacks.ModelCheckpoint(CHECKPOINT.parent, CHECKPOINT.stem, every_n_epochs=40)
+    options = {**LOGGED, "enable_checkpointing": True}
+    trainer = pl.Trainer(callbacks=[StepTimeCallback(), saving], max_epochs=80, **options)
+    trainer.fit(Regression(), DataLoader(random_data(4096), 64), ckpt_path=CHECKPOINT if CHECKPOINT.exists() else None)
