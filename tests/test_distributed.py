@@ -90,7 +90,7 @@ def test_every_kind_of_waiting_is_comm():
 
 def test_nothing_hangs_and_all_ranks_stop_together():
     names = ["too-long", "plateau", "raise", "raise-on-one", "plateau-raise", "early-stop", "uneven", "fault"]
-    _, err = succeed(SCRIPT, "ddp", 1, *names)
+    _, err = succeed(SCRIPT, "ddp", 1, *names, "exchange-fault")
     assert serious(seen("too-long")["lr_findings"])["lr-never-finishes"]["causes"] == ["world_size", "batch_size"]
     assert serious(seen("plateau")["lr_findings"])["lr-rank-divergence"]["rank"] == 1
     for name in ("raise", "raise-on-one"):
@@ -104,7 +104,8 @@ def test_nothing_hangs_and_all_ranks_stop_together():
     assert [rank["steps"] for rank in seen("uneven")["report"]["ranks"]] == [25, 115]
     assert "unequal numbers of steps: 25 on rank 0, 115 on rank 1" in seen("uneven")["report"]["notes"][0]
     assert (seen("fault")["batches"], seen("fault", 1)["batches"], seen("fault")["report"]["steps"]) == (40, 40, 40)
-    assert err.count("switched off step timing") == err.count("switched off the exchange between ranks") == 1
+    assert [seen("exchange-fault", rank)["report"]["steps"] for rank in (0, 1)] == [40, 40]
+    assert (err.count("switched off step timing"), err.count("switched off the exchange between ranks")) == (1, 3)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])

@@ -48,7 +48,7 @@ def methods(*classes):
 # These contain a fault themselves, and the next test fails inside `mark`.
 GUARDS = {"mark", "stop", "undo", "_stop", "_guarded", "is_in_our_backward"}
 # These are reached by a stalled run or by the ranks of a distributed one, and are broken in those tests.
-REACHED_ELSEWHERE = {"preview", "_save_preview", "live_lrs", "stuck", "_stuck_workers"}
+REACHED_ELSEWHERE = {"preview", "_save_preview", "live_lrs", "stuck", "_stuck_workers", "_post", "_read"}
 TIMING = (run.TimedRun, outputs.Outputs, recorder.Recorder, points.Points, alerts.Alerts, *PROBES, loggers.PointWriter)
 RECORDING = (digest.Digest, rows.RowBuilder, writer.RecordWriter, storage.LocalFile, timeline.Timeline)
 CHECKING = (
@@ -106,6 +106,18 @@ class Meddling(Validated):
             self.optimizers().param_groups[0]["lr"] = 1.0
 
 
+class Saving(Validated):
+    def on_train_epoch_end(self):
+        self.trainer.save_checkpoint("again.ckpt")
+
+
+class Hooked(Model):
+    """Gets a finding while it runs."""
+
+    def on_train_batch_end(self, *args):
+        CLOCK.spend(1000)
+
+
 def on_plateau():
     model = Validated(partial(ReduceLROnPlateau, mode="max"), "epoch")
     model.cadence["monitor"] = "val"
@@ -140,7 +152,8 @@ SCENARIOS = [
     lambda: (OnGpu(forward=2), both(), {"limit_train_batches": 12}),
     lambda: (Fetching(), both(), {}),
     lambda: (on_plateau(), [LRScheduleCheck()], {"max_epochs": 4, "limit_train_batches": 3}),
-    lambda: (Validated(cosine), [LRScheduleCheck()], {"ckpt_path": checkpoint()}),
+    lambda: (Saving(cosine), both(), {"ckpt_path": checkpoint()}),
+    lambda: (Hooked(), both(), {"limit_train_batches": 30}),
     lambda: (on_two_schedulers(), [LRScheduleCheck()], {}),
     lambda: (Manual(scheduler=cosine), [LRScheduleCheck()], {"max_epochs": 1, "limit_train_batches": 60}),
     lambda: (Validated(by(lambda step: random.random())), [StepTimeCallback(progress_bar=True), LRScheduleCheck()], {}),

@@ -113,7 +113,7 @@ def test_no_private_name_stands_anywhere_else():
     ours |= {
         node.attr for _, node in nodes if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self"
     }
-    ours |= {"_exit", "_getframe", "_current_frames", "_Base"}  # Python's
+    ours |= {"_exit", "_getframe", "_current_frames", "_Base", "_replace"}  # Python's
     ours |= {
         "_step",
         "_fit_is_ending",

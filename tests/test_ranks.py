@@ -67,6 +67,20 @@ def test_a_drift_that_may_be_a_wait_is_kept_if_no_rank_has_a_cause():
     assert "one rank may be the cause" in only(load_report("record").findings).message
 
 
+@pytest.mark.parametrize("call", ["torch.cat", "torch.std", "numpy.stack", ""])
+@pytest.mark.parametrize(
+    "waits_in", ["torch.Module.__call__", "torch.all_reduce", "pytorch_lightning.LightningModule.log"]
+)
+def test_a_leak_is_told_from_the_wait_for_it_in_the_same_bucket(call, waits_in):
+    for rank, line in enumerate([Line("train.py:9 step", waits_in, True), Line("train.py:7 step", call, True)]):
+        rows = made_up_rows(extra=lambda step: {"forward": step / 10})
+        for row in rows[5::40]:
+            row |= {"lines_traced": 1, "line/" + line.key("forward"): row["forward"]}
+        write_record("record", rows, fit="fit0-00", rank=rank, world_size=2)
+    evidence = only(load_report("record").findings).evidence
+    assert (evidence["ranks"], evidence["lines"][0]["location"]) == ([1], "train.py:7")
+
+
 def test_a_thousand_ranks_through_a_store_with_one_missing():
     store, world = torch.distributed.HashStore(), 1024
     healthy, slow = (digest_of(rows_of(rank, *FAULTS["leak"][1:], [1], "forward"), world_size=world) for rank in (0, 1))

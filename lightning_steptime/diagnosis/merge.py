@@ -1,5 +1,6 @@
 """From each rank's own findings to the job's: each is said once, with the ranks that have it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,10 @@ from lightning_steptime.record.schema import RankTotals
 
 _SUBJECT = ("stage", "name", "bucket")
 _SHARDED_WAITS_IN = ("forward", "backward", "optimizer", "other")
-_MAY_WAIT = ("torch", "pytorch_lightning", "lightning", "deepspeed")
+# A module, an optimizer or a collective may wait for other ranks. A plain operator, such as torch.cat, does not.
+_MAY_WAIT = re.compile(
+    r"(pytorch_)?lightning|deepspeed|torch\.([A-Z]|.*(all_|reduce|broadcast|barrier|grad|backward|wait))"
+)
 _MAY_GROW = ("drift", "gc-pauses", "slow-logging")
 _STEADY = {
     "input-bound": "data",
@@ -76,9 +80,9 @@ def _may_be_a_wait(each: _Seen) -> bool:
     evidence = each.finding.evidence
     if "comm" in each.rank.seconds or each.finding.code not in ("drift", "stall", "slow-line"):
         return False
-    call = evidence["lines"][0].get("call", "") if evidence.get("lines") else "torch"
+    may_wait = not evidence.get("lines") or _MAY_WAIT.match(evidence["lines"][0].get("call", ""))
     causes = set(evidence.get("causes", ())) - {"memory_growth"}
-    return evidence["bucket"] in _SHARDED_WAITS_IN and not causes and call.partition(".")[0] in _MAY_WAIT
+    return evidence["bucket"] in _SHARDED_WAITS_IN and not causes and bool(may_wait)
 
 
 def _group(seen: list[_Seen]) -> list[list[_Seen]]:

@@ -52,7 +52,7 @@ class Attempts(Probe):
     def _saving(self, save: Function) -> Function:
         def saving(checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
             # Before, since some strategies take the dictionary apart.
-            described = self.guarded(_describe, checkpoint, filepath) if self._is_ours() else None
+            described = self.guarded(self._describe_if_ours, checkpoint, filepath)
             result = save(checkpoint, filepath, *args, **kwargs)
             if described:
                 self.guarded(self._note_saved, described)
@@ -60,8 +60,8 @@ class Attempts(Probe):
 
         return saving
 
-    def _is_ours(self) -> bool:
-        return self._has_started and get_ident() == self.timeline.thread
+    def _describe_if_ours(self, checkpoint: Any, path: Any) -> Checkpoint | None:
+        return _describe(checkpoint, path) if self._has_started and get_ident() == self.timeline.thread else None
 
     def _note_saved(self, checkpoint: Checkpoint) -> None:
         self.run.record_now({"saved": {**checkpoint, "steps": self.run.steps_done()}})

@@ -46,8 +46,8 @@ class Waiting(pl.Callback):
             WORK_WAIT(ALL_REDUCE(latest, torch.distributed.ReduceOp.MAX, group, async_op=True))
             if cuda:  # as with NCCL, the host goes on
                 cuda.collective(last_arrival=int(latest))
-            else:
-                CLOCK.ns = int(latest)
+            else:  # inside a method of torch's, where a real wait is
+                torch.nn.Sequential().apply(partial(vars(CLOCK).update, ns=int(latest)))
 
         def waiting(function):
             return lambda *args, **kwargs: (kwargs.get("async_op") or wait(), function(*args, **kwargs))[1]
@@ -224,6 +224,14 @@ class FaultOnRankOne(pl.Callback):
             PATCHES.enter_context(mock.patch.object(owner, name, side_effect=RuntimeError(name)))
 
 
+class FaultInTheExchange(pl.Callback):
+    def on_train_start(self, trainer, module):
+        def broken(*args):
+            yield 1 / 0
+
+        PATCHES.enter_context(mock.patch.object(Outputs, "_post" if trainer.global_rank else "_read", broken))
+
+
 class Evaluated(Ranked):
     def __init__(self):
         super().__init__("forward")
@@ -252,6 +260,7 @@ def scenario(name):
         "early-stop": lambda: (Stopping(), {}),
         "uneven": lambda: (Uneven(), {"batches": None}),
         "fault": lambda: (Ranked(), {"callbacks": [FaultOnRankOne()]}),
+        "exchange-fault": lambda: (Ranked(), {"callbacks": [FaultInTheExchange()]}),
         "exception": lambda: (Failing(), {}),
         **{kind: partial(lambda kind: (Exchanging(kind), {}), kind) for kind in EXCHANGES},
         "reentrant": lambda: (Checkpointing("backward"), {}),
