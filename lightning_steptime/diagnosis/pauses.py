@@ -66,6 +66,8 @@ def stall(run: Run) -> Iterator[Finding]:
         return
     typical = float(np.median(lengths))
     limit = max(_STALL_FACTOR * typical, 3 * float(np.percentile(lengths, 80)), _MIN_STALL_S) - typical
+    if not any((slowest[bucket] > limit).any() for bucket in _STALLING):
+        return
     excess = {bucket: slowest[bucket] - np.median(usual[bucket]) for bucket in _STALLING}
     costs, count = {}, 0
     for bucket in _STALLING:

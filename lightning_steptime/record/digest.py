@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import repeat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,7 +45,7 @@ _GOLDEN_RATIO = 0.6180339887498949
 
 
 def to_columns(rows: Sequence[Row]) -> Columns:
-    return {name: [row.get(name) for row in rows] for name in sorted(set().union(*rows))}
+    return {name: list(map(dict.get, rows, repeat(name))) for name in sorted(set().union(*rows))}
 
 
 class KeptRows:

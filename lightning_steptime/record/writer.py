@@ -32,7 +32,7 @@ class RecordWriter:
         filesystem, path = fsspec.core.url_to_fs(folder)
         is_local = isinstance(filesystem, LocalFileSystem)
         self._storage = LocalFile(path, run, rank) if is_local else RemoteParts(filesystem, path, run, rank)
-        self._compressor = zlib.compressobj(4, wbits=GZIP)
+        self._compressor = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=GZIP)
         self._facts: Facts = {}
         self._backlog: deque[bytes] = deque()
         self._backlog_bytes = 0
@@ -52,7 +52,7 @@ class RecordWriter:
             self._backlog_bytes -= len(self._backlog.popleft())
             self._facts["has_gap"] = self._owes_facts = True
         if self._storage.was_lost(last):
-            self._compressor = zlib.compressobj(4, wbits=GZIP)
+            self._compressor = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=GZIP)
             self._facts["has_gap"] = self._owes_facts = True
         while self._backlog and self._storage.is_ready(last):
             self._store(self._storage.chunks_at_once or len(self._backlog), last)

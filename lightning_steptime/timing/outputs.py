@@ -20,7 +20,7 @@ from lightning_steptime.trainer import loggers, loop, mailbox
 from lightning_steptime.trainer.loggers import Point, PointWriter
 
 _SAVE_NS = 2_500_000_000
-_DIGEST_ROWS = 256
+_SAVE_ROWS = 192  # more would take over 2 ms to write
 _COLLECT_STEPS = 64
 _PROGRESS_BAR_NS = 250_000_000
 
@@ -101,10 +101,9 @@ class Outputs:
         if is_free or posting or self._owed_step > self._collected_step or steps >= self._next_collection:
             self._next_collection = steps + _COLLECT_STEPS
             self._collect(wait=False)
-        digesting = posting or reviewing or (is_free and len(self._recorder.rows) >= _DIGEST_ROWS)
-        if digesting or began >= self._next_save:
+        if posting or reviewing or (is_free and len(self._recorder.rows) >= _SAVE_ROWS) or began >= self._next_save:
             self._next_save = began + _SAVE_NS
-            tasks.append((TIMING, self._save(digesting)))
+            tasks.append((TIMING, self._save()))
         if self._peers and posting:
             tasks.append((mailbox.PART, self._post(self._peers)))
         if self._peers and self._trainer.is_global_zero and (reviewing or (peers.reads_at(steps) and len(tasks) < 8)):
@@ -119,14 +118,13 @@ class Outputs:
         has_news, self._has_news = self._has_news, False
         return has_news
 
-    def _save(self, digesting: bool) -> Task:
+    def _save(self) -> Task:
         self._collect(wait=False)
         yield
         self._recorder.save()
         yield
-        if digesting:
-            self._recorder.digest_saved_rows()
-            yield
+        self._recorder.digest_saved_rows()
+        yield
 
     def _post(self, ranks: peers.Peers) -> Task:
         ranks.post(self._recorder.digest)

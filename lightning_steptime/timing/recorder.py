@@ -9,7 +9,7 @@ from lightning_steptime.faults import Guard
 from lightning_steptime.measure.timeline import Timeline
 from lightning_steptime.record.buckets import LR, Row
 from lightning_steptime.record.digest import Digest, to_columns
-from lightning_steptime.record.schema import Facts
+from lightning_steptime.record.schema import Columns, Facts
 from lightning_steptime.record.writer import RecordWriter, name_next_run
 
 RECORD = "the run record"
@@ -26,10 +26,12 @@ class Recorder:
         self.lock = RLock()
         """Held while rows move or the digest changes, for another thread that reads them."""
         self.rows: list[Row] = []
+        """Those that have not been saved yet."""
+        self._undigested: list[Columns] = []
         self.place: tuple[str, str] | None = None
         """The record's folder and the run's name in it. Rank 0 chooses for all."""
         self._timeline, self._guard, self._current_facts = timeline, guard, current_facts
-        self._saved_rows, self._saved_at = 0, time.monotonic()
+        self._saved_at = time.monotonic()
         self._writer: RecordWriter | None = None
         self._new_facts: dict[str, Any] = {}
         self._last_preview: tuple[int, str] | None = None
@@ -70,22 +72,21 @@ class Recorder:
         """Brings the record up to date."""
         self.learn(self._current_facts())
         with self.lock:
-            unsaved, self._saved_rows, self._saved_at = self.rows[self._saved_rows :], len(self.rows), time.monotonic()
-            if self._writer and (unsaved or self._new_facts or last):
+            columns, self.rows, self._saved_at = to_columns(self.rows), [], time.monotonic()
+            self._undigested += [columns] * bool(columns)
+            if self._writer and (columns or self._new_facts or last):
                 self.learn({"written": time.time()})
                 facts, self._new_facts, self._last_preview = cast(Facts, self._new_facts), {}, None
-                self._guard.attempt(RECORD, self._writer.write, facts, to_columns(unsaved), last)
+                self._guard.attempt(RECORD, self._writer.write, facts, columns, last)
 
     def flush(self, last: bool = False) -> None:
         self.save(last)
         self.digest_saved_rows()
 
     def digest_saved_rows(self) -> None:
-        """Its array work has a price per call, so it waits until it is needed."""
         with self.lock:
-            columns, self.rows = to_columns(self.rows[: self._saved_rows]), self.rows[self._saved_rows :]
-            self._saved_rows = 0
-            self.digest.add(columns)
+            while self._undigested:
+                self.digest.add(self._undigested.pop(0))
 
     def record_now(self, facts: Facts) -> None:
         self.learn(facts)
@@ -100,7 +101,7 @@ class Recorder:
         """The training thread saves only between steps, and a stalled job is usually killed before it gets there."""
         with self.lock:
             rows, bucket = self._timeline.preview()
-            rows = self.rows[self._saved_rows :] + rows
+            rows = self.rows + rows
             if self._writer and self._timeline.thread and (has_news or (len(rows), bucket) != self._last_preview):
                 self._last_preview, self._saved_at = (len(rows), bucket), time.monotonic()
                 facts = cast(Facts, self._new_facts | {"last_seen_in": bucket, "written": time.time()})
