@@ -41,6 +41,8 @@ class Stripes(Dataset[Sample]):
 
 
 class Classifier(pl.LightningModule):
+    """A small convolutional network that tells the stripes' direction."""
+
     def __init__(self) -> None:
         super().__init__()
         self.layers = nn.Sequential(

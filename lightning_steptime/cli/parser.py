@@ -17,6 +17,8 @@ _STRICT = "exit 3, not 0, if nothing is wrong but something could not be checked
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports a wrong argument in one line, like any other bad input."""
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
 

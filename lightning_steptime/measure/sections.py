@@ -16,6 +16,8 @@ MAX_NAMES = 100
 
 
 class _Current(threading.local):
+    """The probe that times this thread's sections, if any."""
+
     probe: "Sections | None" = None
 
 

@@ -184,6 +184,8 @@ def _runs_under(filesystem: Any, folder: str) -> dict["_Key", dict[int, RankFile
 
 
 class _Key(NamedTuple):
+    """Tells one run's files from another's."""
+
     folder: str
     number: int
     run: str

@@ -31,6 +31,8 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}([.,'’\s]\d{3})+")  # noqa: RUF001
 
 @dataclass
 class LoggedSeries:
+    """One LR curve, as it was read from a log."""
+
     name: str
     points: dict[int, float] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)

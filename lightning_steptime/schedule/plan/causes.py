@@ -41,6 +41,8 @@ class Explanation(NamedTuple):
 
 
 class _Factor(NamedTuple):
+    """A number of the run by which a schedule's length may be off."""
+
     cause: str
     value: float
     name: str

@@ -16,6 +16,8 @@ _FASTEST = 50_000
 
 @dataclass(frozen=True)
 class LRPoints:
+    """LRs at some updates, and how exactly they are known."""
+
     updates: Floats
     lrs: Floats
     relative_error: float = 1e-6
