@@ -275,3 +275,25 @@ def test_a_new_finding_is_traced_at_once():
         runs.append(traced := [])
         timed(Late(backward=10), loader(500))
     assert len(runs[1]) > len(runs[0]) > 0
+
+
+@pytest.mark.parametrize(("tracing", "found"), [(0, ["slow-logging"]), (300_000, [])])
+def test_what_tracing_took_is_not_blamed_on_the_logger(tracing, found):
+    rows = made_up_rows(40)
+    rows[5] |= {"logging": 300_000, "own_logging": 300_000, "own_tracing": tracing}
+    assert [finding.code for finding in findings_of(rows)] == found
+
+
+def test_an_installed_packages_path_starts_at_the_package():
+    made = {"CLOCK": CLOCK}
+    exec(
+        compile("def slow():\n    CLOCK.ns += 10**7\n    return 0", "/lib/site-packages/forecasts/model.py", "exec"),
+        made,
+    )
+    made["__name__"] = __name__
+
+    class Installed(Model):
+        def loss(self, batch):
+            return made["slow"]() + super().loss(batch)
+
+    assert timed(Installed(), loader(10)).lines["forward"][0]["location"] == "forecasts/model.py:2"

@@ -8,7 +8,7 @@ import numpy as np
 from lightning_steptime.diagnosis.run import MIN_SHARE_OF_RUN, Run
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import duration, times
-from lightning_steptime.record.buckets import HOOK, OWN_LOGGING
+from lightning_steptime.record.buckets import HOOK, OWN_LOGGING, OWN_TRACING
 
 _WRITE_FILES = {"CSVLogger", "TensorBoardLogger"}
 
@@ -40,13 +40,12 @@ def callbacks(run: Run) -> Iterator[Finding]:
 
 
 def logging(run: Run) -> Iterator[Finding]:
-    seconds = run.unexplained["logging"]
+    tracing = run.after_warm_up(OWN_TRACING)  # it shows in a short run, and is no write to a logger
+    seconds = run.unexplained["logging"] - tracing
     if not (severity := run.severity(seconds)):
         return
-    names, ours = (
-        " and ".join(run.settings.get("loggers", [])) or "the run record",
-        min(seconds, run.recurring(OWN_LOGGING)),
-    )
+    names = " and ".join(run.settings.get("loggers", [])) or "the run record"
+    ours = min(seconds, run.recurring(OWN_LOGGING) - tracing)
     trainers, own = run.settings.get("log_every_n_steps", 0), run.facts.get("points_every", 0)
     message = f"Writing to {names} takes {run.per_step(seconds)} a step on average, {run.share(seconds)}."
     if ours >= 0.01 * run.wall:

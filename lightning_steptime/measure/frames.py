@@ -90,6 +90,8 @@ def _is_installed(path: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def _shown(path: str) -> str:
+    if (installed := "-packages" + os.sep) in path:
+        return path.rpartition(installed)[2]
     for folder in (os.getcwd(), *filter(os.path.isabs, sys.path[:1])):
         if path.startswith(folder + os.sep) and folder != os.sep:
             return path[len(folder) + 1 :]

@@ -17,6 +17,7 @@ from lightning_steptime.record.buckets import (
     LINE,
     METRIC,
     OWN_LOGGING,
+    OWN_TRACING,
     PAUSED,
     SECTION,
     SECTION_AT,
@@ -224,8 +225,8 @@ class RowBuilder:
         if overhead := min(traced.overhead, *(row.get(column, 0) for column in (bucket, *details))):
             for column in (bucket, *details):
                 row[column] -= overhead
-            row["logging"] += overhead
-            row[OWN_LOGGING] += overhead
+            for column in ("logging", OWN_LOGGING, OWN_TRACING):
+                row[column] += overhead
 
     def _close_rows(self, done: list[Row]) -> None:
         for row in (self._before, self._step, self._after):

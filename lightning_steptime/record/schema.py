@@ -20,7 +20,7 @@ Columns = Mapping[str, Sequence[float | None]]
 _COLUMNS = {
     *("step", "epoch", "batches", "samples", "epoch_end", *buckets.BUCKETS),
     *(*buckets.PAUSE_CAUSES, "traced", "traced_length", "at_peak", "lines_traced", "elements", "new_shape"),
-    *("inner_loader", "loader_restart", "unplaced", buckets.OWN_LOGGING),
+    *("inner_loader", "loader_restart", "unplaced", buckets.OWN_LOGGING, buckets.OWN_TRACING),
 }
 _COLUMN_FAMILIES = (
     *(buckets.HOST, buckets.HOOK, buckets.PAUSED, buckets.SECTION, buckets.SECTION_AT, buckets.LR, buckets.LR_EXPECTED),

@@ -39,7 +39,7 @@ class Lines(Probe):
                 row["lines_traced"] = 1
             self._stop()
         elif self._steps >= self._next_step:
-            self._is_on_a_step = self._start(self._next_step <= _SECOND_STEP or self._is_needed)
+            self._is_on_a_step = self._start(self._is_needed or self._is_early())
             self._is_needed = False
             self._next_step = round(self._steps * (_GROWTH if self._is_on_a_step else _RETRY)) + 1
 
@@ -61,8 +61,12 @@ class Lines(Probe):
     def on_end(self) -> None:
         self._stop()
 
+    def _is_early(self) -> bool:
+        """Two early traces are better than one, unless the first was costly."""
+        return self._next_step <= _SECOND_STEP and self._spent_us * 1000 <= _EARLY_BUDGET_NS // 2
+
     def _start(self, is_needed: bool) -> bool:
-        """The first traces, and one for each new finding, are made whatever they cost."""
+        """The first step and validation, and a step for each new finding, are traced whatever that costs."""
         now = self.timeline.clock.now
         elapsed = now() - self._began
         budget = min(_EARLY_BUDGET_NS, _EARLY_SHARE * elapsed) + _BUDGET_SHARE * elapsed
