@@ -12,7 +12,7 @@ from common import LOGGED, Regression, random_data
 CHECKPOINT = Path("checkpoints/latest.ckpt")
 
 if __name__ == "__main__":
-    saving = pl.callbacks.ModelCheckpoint(CHECKPOINT.parent, CHECKPOINT.stem, every_n_epochs=40)
+    saving = pl.callbacks.ModelCheckpoint(CHECKPOINT.parent, CHECKPOINT.stem, every_n_epochs=20)
     options = {**LOGGED, "enable_checkpointing": True}
-    trainer = pl.Trainer(callbacks=[StepTimeCallback(), saving], max_epochs=80, **options)
+    trainer = pl.Trainer(callbacks=[StepTimeCallback(), saving], max_epochs=50, **options)
     trainer.fit(Regression(), DataLoader(random_data(4096), 64), ckpt_path=CHECKPOINT if CHECKPOINT.exists() else None)

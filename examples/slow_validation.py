@@ -18,7 +18,7 @@ class Ranked(Regression):
         self.auroc.reset()
 
     def validation_step(self, batch, batch_idx):
-        self.auroc.update(self.network(batch[0]), (batch[1] > 0).long())
+        self.auroc.update(batch[0][:, :1].sigmoid(), (batch[1] > 0).long())
         self.log("auroc", self.auroc if FIXED else self.auroc.compute())
 
 

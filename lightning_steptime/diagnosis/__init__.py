@@ -126,6 +126,8 @@ def _with_lines(run: Run, finding: Finding) -> Finding:
         lines, what = entries(seen, times.seconds(within + HOOK + hook)), "it"
     elif code == "host-bound":
         lines, what = entries(times.of(evidence["bucket"]), times.seconds(evidence["bucket"])), "the host's time there"
+    elif code == "slow-validation" and evaluation.is_partly_explained(run, finding.seconds_lost or 0):
+        return finding  # the costliest line would be the other finding's
     elif code in _BUCKETS and not within:
         lines, what = entries(times.of(_BUCKETS[code]), times.seconds(_BUCKETS[code])), "it"
     else:

@@ -91,7 +91,7 @@ def validation(run: Run) -> Iterator[Finding]:
     """What is left of it is wanted work."""
     seconds, count = run.unexplained["validation"], run.digest.rows_with["validation"]
     if run.is_costly(seconds):
-        apart = ", apart from what other findings name" * (seconds < 0.95 * run.recurring("validation"))
+        apart = ", apart from what other findings name" * is_partly_explained(run, seconds)
         in_step = run.after_warm_up(VALIDATION + "forward") > run.after_warm_up("validation") / 2
         yield Finding(
             "slow-validation",
@@ -103,3 +103,7 @@ def validation(run: Run) -> Iterator[Finding]:
             {"count": count},
             seconds,
         )
+
+
+def is_partly_explained(run: Run, unexplained: float) -> bool:
+    return unexplained < 0.95 * run.recurring("validation")

@@ -3,7 +3,7 @@
 import json
 import os
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -163,9 +163,11 @@ def find_record(location: str | os.PathLike[str], stage: str | None = None) -> R
     if stage and stage not in stages:
         raise InputError(f"{location} holds no record of {stage}, only of {' and '.join(stages)}.")
     chosen = sorted(key for key in runs if key.stage == (stage or "fit")) or sorted(runs)
-    # Within a folder the runs are numbered; between folders only the wall clock can tell.
-    last_in_folder = {key.folder: key for key in chosen}
-    newest = max(last_in_folder.values(), key=lambda key: runs[key][min(runs[key])].started())
+    # Within a folder the runs are numbered. Between folders, and in one that records were gathered in, so that
+    # numbers repeat, only the wall clock can tell.
+    gathered = {folder for (folder, _), count in Counter(key[:2] for key in runs).items() if count > 1}
+    latest = {key if key.folder in gathered else key.folder: key for key in chosen}
+    newest = max(latest.values(), key=lambda key: runs[key][min(runs[key])].started())
     ranks = runs[newest]
     return Record(ranks[min(ranks)].paths[0], ranks, newest.stage, sum(key.stage == newest.stage for key in chosen))
 

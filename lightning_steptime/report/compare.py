@@ -177,7 +177,8 @@ def compare(*records: Record, allow_slower_machine: bool = False) -> Comparison:
     ]
     shift = 0.0 if differences else _common_shift(before, after)
     machine = shift * allow_slower_machine
-    if shift:
+    step_ratio = after.ms[_TOTAL] / before.ms[_TOTAL]
+    if machine or shift > (max(step_ratio, 1 / step_ratio) - 1) * _EXPLAINED_SHARE:
         choice = "That counts as noise." if machine else "--allow-slower-machine would count that as noise."
         notes.append(f"All buckets moved by about {shift:.0%}, as when a machine's speed changes. {choice}")
 
@@ -196,7 +197,6 @@ def compare(*records: Record, allow_slower_machine: bool = False) -> Comparison:
         )
 
     total = change(_TOTAL)
-    step_ratio = after.ms[_TOTAL] / before.ms[_TOTAL]
     ratio = before.rate / after.rate if before.rate and after.rate else step_ratio
     buckets = {name: change(name) for name in BUCKETS if name in before.ms or name in after.ms}
     return Comparison(
