@@ -60,6 +60,12 @@ def test_a_run_that_is_slower_throughout_fails_unless_the_user_excuses_it(compar
     assert compare({}, slower, "--fail-over", 5, "--allow-slower-machine")[0] == 0
 
 
+@pytest.mark.parametrize(("data_ms", "is_said"), [(0, True), (200, False)])
+def test_the_machine_is_suspected_only_if_it_explains_much_of_the_change(compare, data_ms, is_said):
+    _, result = compare({}, {"speed": lambda step: 1.2, "extra": lambda step: {"data": data_ms}})
+    assert any("All buckets moved" in note for note in result["notes"]) == is_said
+
+
 @pytest.mark.parametrize("validations", [1, 4])
 def test_a_slower_validation_is_not_hidden_by_faster_steps(compare, cli, validations):
     def validating(ms):

@@ -58,6 +58,18 @@ def test_each_bucket_has_its_lines_in_the_report_the_summary_and_the_record():
     assert load_report("record") == report
 
 
+def test_generated_code_is_charged_to_the_line_that_calls_it():
+    generated = {}
+    exec("def init(): CLOCK.ns += 30 * MS", globals(), generated)  # as dataclasses and namedtuple make their methods
+
+    class Wrapping(Model):
+        def loss(self, batch):
+            generated["init"]()  # planted
+            return super().loss(batch)
+
+    assert_first(timed(Wrapping(), loader(40)).lines["forward"], Wrapping.loss, 1)
+
+
 def test_a_callback_a_collate_function_and_validation():
     class Slow(pl.Callback):
         def on_train_batch_end(self, *args):

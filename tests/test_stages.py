@@ -173,6 +173,11 @@ def test_a_slow_validation_loader(which):
     assert (finding.seconds_lost, "validation loader's num_workers" in finding.fix) == (pytest.approx(4), True)
 
 
+def test_what_is_left_of_a_validation_does_not_name_the_loaders_line():
+    findings = validated(Evaluated(forward=10, validation=100), loader(10, ms=150)).findings
+    assert {each.code: "lines" in each.evidence for each in findings} == {"input-bound": True, "slow-validation": False}
+
+
 def test_validation_workers_that_start_each_time():
     class Starting(DataLoader):
         def __iter__(self):

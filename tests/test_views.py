@@ -49,6 +49,12 @@ def test_it_says_which_run_it_took(cli):
     assert json.loads(cli("report", "logs", "--json")[1])["steps"] == 30
 
 
+def test_records_gathered_in_one_folder_are_ordered_by_their_start(cli):
+    for fit, started in (("fit0-aa", 3), ("fit0-ff", 1), ("fit1-ff", 2)):
+        write_record("logs", made_up_rows(10 * started), fit=fit, started=started)
+    assert json.loads(cli("report", "logs", "--json")[1])["steps"] == 30
+
+
 def test_neither_torch_nor_lightning_is_imported(run):
     code = (
         "import sys; from lightning_steptime.cli import main;"

@@ -33,6 +33,8 @@ class UserCode:
 
     def owns(self, frame: FrameType) -> bool:
         module = str(frame.f_globals.get("__name__"))
+        if frame.f_code.co_filename == "<string>":  # generated, as for a dataclass, unless it is `python -c`
+            return module == "__main__" and sys.argv[:1] == ["-c"]
         package = module.partition(".")[0]
         if module in self._examples or package in self._packages:
             return True
@@ -84,7 +86,7 @@ def _is_prompt(frame: FrameType) -> bool:
 
 @lru_cache(maxsize=4096)
 def _is_installed(path: str) -> bool:
-    is_generated = path.startswith("<") and not path.startswith(("<stdin", "<ipython", "<string"))
+    is_generated = path.startswith("<") and not path.startswith(("<stdin", "<ipython"))
     return is_generated or "-packages" + os.sep in path or path.startswith(_STANDARD_LIBRARY) or "torchinductor" in path
 
 
