@@ -15,5 +15,5 @@ LIGHTNING_STEPTIME=1 python slow_loader.py --fix; keep slow_loader_fixed
 python growing_history.py; keep growing_history
 python slow_validation.py; keep slow_validation
 timeout -s KILL 40 python skipped_collective.py; keep skipped_collective
-python resumable.py & until [ -e checkpoints/latest.ckpt ]; do sleep 0.1; done; sleep 2; kill -9 $!
+python resumable.py & until [ -e checkpoints/latest.ckpt ]; do sleep 0.1; done; sleep 1.5; kill -9 $!
 python resumable.py; keep resumable

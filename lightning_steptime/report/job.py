@@ -75,9 +75,9 @@ class Job:
         return (
             f"A checkpoint takes {duration(best['checkpoint_seconds'])}, and the job failed once in "
             f"{duration(best['seconds_between_failures'])} of running. At that rate, saving every "
-            f"{duration(best['seconds'])} (about {counted(int(best['steps']), 'step')}) loses least: about "
-            f"{duration(best['expected_loss'])} in saves and repeated steps, where this job lost "
-            f"{duration(best['loss'])}."
+            f"{duration(best['seconds'])} (about {counted(int(best['steps']), 'step')}) loses least: on average "
+            f"{duration(best['expected_loss'])} in saves and repeated steps. This job lost {duration(best['loss'])}"
+            + ("." if best["loss"] >= best["expected_loss"] else ", and was lucky in when it failed.")
         )
 
     def __str__(self) -> str:
