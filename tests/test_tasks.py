@@ -21,6 +21,22 @@ def test_a_step_gets_one_long_piece_or_several_short_ones():
     assert spent == [1, 0.5, 1, 0]
 
 
+def test_a_task_does_not_begin_in_a_step_that_has_logged_a_point():
+    tasks, done = Tasks(Guard(), CLOCK), []
+
+    def log_and_advance():
+        began = CLOCK.ns
+        spend(1)
+        tasks.advance(began)
+
+    log_and_advance()
+    tasks.append(("saving", (done.append(piece) for piece in ["saved"])))
+    log_and_advance()
+    assert done == []
+    log_and_advance()
+    assert done == ["saved"]
+
+
 def test_work_that_spans_steps_loses_no_row_and_still_warns_in_time(monkeypatch, our_warnings):
     for name in ("save", "digest_saved_rows", "collect"):
         method = getattr(Recorder, name)

@@ -21,7 +21,7 @@ class Tasks(deque[tuple[str, Task]]):
     def advance(self, since: int) -> None:
         """If other work has used up this step's time they wait, but never twice in a row."""
         until = self._now() + _BUDGET_NS
-        self._has_waited = self._now() - since >= _BUDGET_NS and not self._has_waited
+        self._has_waited = bool(self) and self._now() - since >= _BUDGET_NS and not self._has_waited
         while self and not self._has_waited:
             if self._next_piece() and self._now() >= until:
                 return
