@@ -34,7 +34,7 @@ FAULTS = {
     "stall": ({"extra": every(150, forward=2000)}, "stall", 4),
     "many stalls": ({"extra": every(12, forward=500)}, "stall", 16.5),
     "more stalls than are kept": ({"steps": 11_000, "extra": every(22, forward=500)}, "stall", 250),
-    "ramp": ({"extra": lambda step: {"optimizer": step / 400 * 30}}, "drift", 5.5),
+    "ramp": ({"extra": lambda step: {"optimizer": step / 400 * 30}}, "drift", 6),
     "jump": ({"extra": lambda step: {"backward": 20 * (step >= 250)}}, "drift", 3),
     "slowing loader": ({"extra": lambda step: {"data": 40 * (step >= 200)}}, "drift", 8),
     "validation": ({"between": every(100, validation=3000)}, "slow-validation", 12),
@@ -46,6 +46,14 @@ def test_one_cause_gives_one_warning_with_its_cost(name):
     rows, code, seconds = FAULTS[name]
     finding = only(findings_of(made_up_rows(**rows)))
     assert (finding.code, finding.seconds_lost) == (code, pytest.approx(seconds, rel=0.1))
+
+
+@pytest.mark.parametrize("steps", [100, 160, 2000])
+@pytest.mark.parametrize("spread", [0, 0.3])
+def test_a_steady_rise_costs_all_that_it_adds(steps, spread):
+    added = [60 * step / steps * random.Random(step).lognormvariate(0, spread) for step in range(steps)]
+    finding = only(findings_of(made_up_rows(steps, extra=lambda step: {"optimizer": added[step]})))
+    assert finding.seconds_lost == pytest.approx(sum(added) / 1000, rel=0.03)
 
 
 def varying_lengths(step):

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
 from lightning_steptime import StepTimeCallback, load_report
 from lightning_steptime.trainer.loop import batch_shape
@@ -206,6 +207,16 @@ def test_samples_a_second_are_named_for_what_they_count():
     report = timed(Model(forward=10, setup=160), loader(4))
     assert report.samples_per_s == pytest.approx({"within_steps": 200, "whole_run": 40})
     assert "40.0 samples/s over the whole run" in str(report)
+
+
+def test_a_point_is_one_event_in_tensorboard():
+    logger = pl.loggers.TensorBoardLogger("logs")
+    timed(Model(forward=1), logger=logger, log_every_n_steps=2)
+    [file] = Path(logger.log_dir).glob("events.*")
+    tags = [{value.tag for value in event.summary.value} for event in EventFileLoader(str(file)).Load()]
+    points = [each for each in tags if "steptime/step_ms" in each]
+    assert points
+    assert all("steptime/forward_ms" in each for each in points)
 
 
 def test_a_tensorboard_logger_of_the_users_own_sees_every_point():

@@ -31,6 +31,8 @@ class _Trend:
 
     values: Floats
     levels: Floats
+    means: Floats
+    """Each window's mean without its stalls. A level is steadier, but lower."""
     early: float
     late: float
 
@@ -40,8 +42,9 @@ class _Trend:
         size = len(values) // count
         windows = np.sort(values[np.linspace(0, len(values) - size, count).astype(int)[:, None] + np.arange(size)])
         # A mean, since a median hides every fourth step's wait; capped, so that a stall is not a trend.
-        levels = np.minimum(windows, windows[:, [int(0.85 * (size - 1))]]).mean(axis=1)
-        return cls(values, levels, float(levels[:2].mean()), float(levels[-2:].min()))
+        high = windows[:, [int(0.85 * (size - 1))]]
+        levels, means = (np.minimum(windows, cap).mean(axis=1) for cap in (high, 2 * high))
+        return cls(values, levels, means, float(levels[:2].mean()), float(levels[-2:].min()))
 
     @property
     def growth(self) -> float:
@@ -49,8 +52,10 @@ class _Trend:
 
     def mean_excess(self) -> float:
         """Against the very beginning, since a steady rise has already lifted ``early``."""
-        start = min(self.early, float(self.values[: max(4, len(self.values) // 40)].mean()))
-        return float(np.maximum(self.levels - start, 0).mean())
+        first = self.values[: max(4, len(self.values) // 40)]
+        rise_per_step = max(0.0, self.levels[1] - self.levels[0]) * len(self.levels) / len(self.values)
+        start = min(self.early, first.mean() - rise_per_step * (len(first) + 1) / 2)
+        return float(np.maximum(self.means - max(0.0, start), 0).mean())
 
     def onset(self) -> int:
         """The last position at which the bucket was still as fast as in the beginning."""

@@ -93,4 +93,5 @@ def is_users(hook: object) -> bool:
 
 
 def _is_lightnings(thing: object) -> bool:
-    return (getattr(thing, "__module__", None) or "").partition(".")[0] in ("pytorch_lightning", "lightning")
+    package = (getattr(thing, "__module__", None) or "").partition(".")[0]
+    return package in ("pytorch_lightning", "lightning", "lightning_fabric")
