@@ -4,6 +4,7 @@ Each is read under the guard, so one that has gone switches off only the part th
 looks each up in a running fit, and fails on a private name anywhere else in the package.
 """
 
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from operator import attrgetter
@@ -20,7 +21,8 @@ class Private:
         self.owner: Callable[[Any], Any] = attrgetter(parents) if parents else lambda root: root
 
     def module(self) -> Any:
-        return import_module(self.root)
+        # A collection can call us in the middle of an import, and before Python 3.12 a second can break its lock.
+        return sys.modules.get(self.root) or import_module(self.root)
 
     def get(self) -> Any:
         return self.of(self.module())

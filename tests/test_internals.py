@@ -3,6 +3,7 @@
 import ast
 import copy
 import re
+import sys
 from contextlib import suppress
 
 import pytest
@@ -129,3 +130,16 @@ def test_no_private_name_stands_anywhere_else():
         and (re.fullmatch(r"_[A-Za-z]\w*", name) or name in LOOPS)
     }
     assert {(file, name) for file, name in used if name not in ours} == set()
+
+
+def test_a_loaded_module_is_read_without_the_import_system():
+    """A collection can call us in the middle of the user's import, whose lock Python 3.10 cannot take twice."""
+    internals.GRAPH_TASK_ID.get()
+    files = set()
+    sys.setprofile(lambda frame, event, argument: files.add(frame.f_code.co_filename))
+    try:
+        internals.GRAPH_TASK_ID.get()
+    finally:
+        sys.setprofile(None)
+    assert internals.__file__ in files
+    assert [file for file in files if "importlib" in file] == []
