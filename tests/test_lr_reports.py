@@ -291,7 +291,11 @@ def test_the_lr_finder_is_no_resume(scheduler):
     model = Model(scheduler)
     model.lr = 0.1
     model.make_optimizer = lambda: torch.optim.SGD(model.parameters(), model.lr)
-    assert checked(model, callbacks=[pl.callbacks.LearningRateFinder(num_training_steps=30)]) == []
+    findings = checked(model, callbacks=[pl.callbacks.LearningRateFinder(num_training_steps=30)])
+    # Lightning 2.2 and 2.4 take the finder's 30 batches out of the first epoch, so the schedule really is cut short.
+    assert model.global_step in (128, 98)
+    expected = [("lr-never-finishes", 98)] if scheduler and model.global_step == 98 else []
+    assert [(finding.code, finding.evidence.get("updates")) for finding in findings] == expected
 
 
 def test_a_function_that_returns_an_lr():

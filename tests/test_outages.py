@@ -126,7 +126,7 @@ def test_a_logger_that_fails_for_a_while(failing, our_warnings, faults):
     assert (logger.steps("steptime/step_ms"), len(our_warnings())) == (list(range(1, 40, 2)), 1)
 
 
-@pytest.mark.skipif(LIGHTNING < (2, 2), reason="its CSVLogger fails without us too")
+@pytest.mark.skipif(LIGHTNING < (2, 6), reason="its CSVLogger fails without us too")
 def test_a_csv_loggers_folder_is_removed_and_the_user_logs_nothing(our_warnings, faults):
     logger = pl.loggers.CSVLogger("logs")
     assert recorded({30: lambda: shutil.rmtree("logs")}, logger=logger, log_every_n_steps=10).steps == 100
