@@ -15,7 +15,20 @@ from lightning_steptime.schedule.plan.causes import explain
 from lightning_steptime.schedule.plan.counts import Cadence, Plan
 from lightning_steptime.trainer.mailbox import Mailbox
 
-from harness import Manual, Model, Recording, Validated, codes, lightning, loader, make_trainer, only, pl, timed
+from harness import (
+    LIGHTNING,
+    Manual,
+    Model,
+    Recording,
+    Validated,
+    codes,
+    lightning,
+    loader,
+    make_trainer,
+    only,
+    pl,
+    timed,
+)
 from schedules import by, checked, cosine, linear, linear_factor, one_cycle, warm_cosine
 
 
@@ -293,8 +306,9 @@ def test_the_lr_finder_is_no_resume(scheduler):
     model.make_optimizer = lambda: torch.optim.SGD(model.parameters(), model.lr)
     findings = checked(model, callbacks=[pl.callbacks.LearningRateFinder(num_training_steps=30)])
     # Lightning 2.2 and 2.4 take the finder's 30 batches out of the first epoch, so the schedule really is cut short.
-    assert model.global_step in (128, 98)
-    expected = [("lr-never-finishes", 98)] if scheduler and model.global_step == 98 else []
+    is_cut_short = (2, 2) <= LIGHTNING <= (2, 4)
+    assert model.global_step == (98 if is_cut_short else 128)
+    expected = [("lr-never-finishes", 98)] if scheduler and is_cut_short else []
     assert [(finding.code, finding.evidence.get("updates")) for finding in findings] == expected
 
 
