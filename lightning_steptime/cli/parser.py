@@ -37,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise InputError(f"unrecognized arguments: {' '.join(unknown)} ({hint})")
         from lightning_steptime.cli import commands  # after parsing, so that --help is instant
 
-        return int(getattr(commands, arguments.function)(arguments))
+        module = lr_commands if arguments.function.endswith("_lr") else commands
+        return int(getattr(module, arguments.function)(arguments))
     except InputError as error:
         print(f"lightning-steptime: {printable(str(error))}", file=sys.stderr)
         return 2

@@ -60,6 +60,8 @@ class Settings(TypedDict, total=False):
     cores_per_rank: int
     module: str
     strategy: str
+    backend: str
+    clips_gradients: bool
     replicas: int
     precision: str
     deterministic: bool
@@ -198,6 +200,7 @@ class Facts(TypedDict, total=False):
     slow_write_s: float
     own_writes_s: float
     lr_curves: list[dict[str, Any]]
+    warned: list[dict[str, Any]]
     lr_findings: list[dict[str, Any]]
     peers: list[dict[str, Any]]
     last_seen_in: str | None

@@ -8,7 +8,6 @@ from functools import partial
 from threading import Lock, get_native_id
 from typing import Any, TypeVar
 
-from lightning_steptime.adapter import mlflow_files
 from lightning_steptime.adapter.failure import watch_failure
 from lightning_steptime.adapter.namespaces import Trainer
 from lightning_steptime.base.device import Device
@@ -86,8 +85,6 @@ class TimedRun:
     def set_up(self, on_failure: Callable[[BaseException], None]) -> None:
         watch_failure(self.trainer, self._patches, on_failure)
         watch_steps(self.trainer, self.stage, self.timeline, self._patches, self._after_batch, self._after_epoch)
-        share_files = mlflow_files.avoid_mlflow_key_clashes
-        self._guard.run(mlflow_files.PART, share_files, self.trainer, self._patches, self._guard)
         for probe in make_probes(self._context):
             self._patches.enter_context(probe.patches)
             self._tell_probes("on_setup", probes=[probe])

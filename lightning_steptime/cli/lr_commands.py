@@ -1,0 +1,104 @@
+"""The commands `check-lr` and `audit-lr`."""
+
+import io
+import json
+import os
+import sys
+from argparse import Namespace
+from contextlib import redirect_stderr
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_steptime.cli.files import write_whole
+from lightning_steptime.faults import InputError
+from lightning_steptime.findings import Finding
+from lightning_steptime.formatting import lr_lines, wrap
+from lightning_steptime.record.lr_curve import LRCurve, described
+from lightning_steptime.report.render import figures
+
+
+def check_lr(arguments: Namespace) -> int:
+    if not arguments.is_module and not Path(arguments.script).is_file():
+        is_dotted_name = all(part.isidentifier() for part in arguments.script.split("."))
+        hint = " For a module, pass -m." if is_dotted_name and not arguments.script.endswith(".py") else ""
+        raise InputError(f"{arguments.script} is not a file.{hint}")
+    if arguments.plot:
+        figures.require_matplotlib()
+    plot = arguments.plot and os.path.abspath(arguments.plot)  # the script may change the directory
+    with redirect_stderr(io.StringIO()):  # what libraries say as they load is hidden like the script's own output
+        from lightning_steptime.schedule.preflight.script import check_script
+
+    world = arguments.devices, arguments.num_nodes, arguments.dataset_length
+    result = check_script(arguments.script, arguments.is_module, arguments.script_args, *world)
+    if plot and not result.curves:
+        print("lightning-steptime: no curve could be replayed, so none was drawn.", file=sys.stderr)
+    elif plot:
+        curves: dict[str, Any] = {name: np.array(points).T for name, points in result.curves.items()}
+        expected: dict[str, Any] = {"expected": np.array(result.expected_curve).T} if result.expected_curve else {}
+        _plot(plot, curves, expected)
+    fits = "No problem found: the schedule fits the run."
+    if_none = fits if result.has_scheduler else "configure_optimizers gives no scheduler."
+    return _conclude(arguments, result.to_dict(), result.describe(), result.findings, if_none)
+
+
+def audit_lr(arguments: Namespace) -> int:
+    from lightning_steptime.schedule.audit.intended import Schedule
+    from lightning_steptime.schedule.audit.logs import read_lrs
+    from lightning_steptime.schedule.audit.rules import audit, audit_shape, points_of
+
+    schedule = None
+    if arguments.schedule:
+        if missing := [
+            flag for flag, value in (("--lr", arguments.lr), ("--total-steps", arguments.total_steps)) if not value
+        ]:
+            raise InputError(f"--schedule also needs {' and '.join(missing)}.")
+        schedule = Schedule(arguments.schedule, arguments.lr, arguments.total_steps, arguments.warmup_steps)
+    elif arguments.warmup_steps is not None:
+        raise InputError("--warmup-steps describes the intended schedule, and needs --schedule.")
+    series = read_lrs(arguments.path, arguments.tag)
+    points = points_of(series)
+    curve = LRCurve.of(points.updates, points.lrs)
+    head = [f"Read {series.name}: {points}."]
+    intended: figures.Curves = {}
+    if schedule:
+        findings = audit(series, schedule, arguments.world_size)
+        updates = np.unique(np.rint(np.linspace(0, max(schedule.total_steps, points.updates[-1]), 1000)))
+        intended = {"intended": (updates, schedule(updates))}
+    else:
+        findings = audit_shape(series, curve, arguments.lr, arguments.total_steps)
+        head += lr_lines(described({series.name: curve}))
+    if arguments.plot:
+        _plot(arguments.plot, {series.name: (points.updates, points.lrs)}, intended)
+    if_none = (
+        "It is the intended curve."
+        if schedule
+        else "Nothing is wrong with its shape. --schedule checks its length too."
+    )
+    return _conclude(arguments, {"learning_rates": {series.name: curve.summary()}}, head, findings, if_none)
+
+
+def _conclude(
+    arguments: Namespace, data: dict[str, Any], head: list[str], findings: list[Finding], if_none: str
+) -> int:
+    """Print the result of an LR check, and return its exit status."""
+    is_undecided = any(finding.code == "lr-not-checked" for finding in findings)
+    if any(finding.serious for finding in findings):
+        verdict = "fail"
+    elif is_undecided:
+        verdict = "undecided"
+    else:
+        verdict = "pass"
+    if arguments.json:
+        print(json.dumps({**data, "findings": [vars(finding) for finding in findings], "verdict": verdict}))
+    else:
+        body = [str(finding) for finding in findings] or [if_none]
+        print("\n\n".join(["\n".join(map(wrap, head)), *body]))
+    return {"pass": 0, "fail": 1, "undecided": 3 if arguments.strict else 0}[verdict]
+
+
+def _plot(path: str, live: figures.Curves, expected: figures.Curves) -> None:
+    file_format = Path(path).suffix[1:].lower() or "png"
+    figure = figures.learning_rates(live, expected)
+    write_whole(path, [figures.rendered(figure, file_format)])
