@@ -12,7 +12,6 @@ from lightning_steptime.adapter.callback import Callback
 from lightning_steptime.adapter.failure import watch_failure
 from lightning_steptime.adapter.namespaces import LightningModule, Trainer
 from lightning_steptime.base.guard import ignoring_errors, in_one_line, say, warn, write_out
-from lightning_steptime.base.signals import uninterrupted
 from lightning_steptime.faults import LRScheduleError
 from lightning_steptime.findings import Finding, check_codes
 from lightning_steptime.formatting import lr_lines, printable
@@ -205,7 +204,7 @@ class LRScheduleCheck(Callback):
 
     def _end(self) -> None:
         if fit := self._fit:
-            self._guard.run("the end of the LR check", uninterrupted, fit.patches.close)
+            self._guard.run("the end of the LR check", fit.patches.close)
             self._send_findings(fit)
             self._findings = self.findings
             self._show_curves(fit)
