@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             if arguments.command == "check-lr":
                 hint = f"the script's own go after --, as in: check-lr {arguments.script} -- {unknown[0]} ..."
             raise InputError(f"unrecognized arguments: {' '.join(unknown)} ({hint})")
-        from lightning_steptime.cli import commands  # after parsing, so that --help is instant
+        from lightning_steptime.cli import commands, lr_commands  # after parsing, so that --help is instant
 
         module = lr_commands if arguments.function.endswith("_lr") else commands
         return int(getattr(module, arguments.function)(arguments))
