@@ -7,6 +7,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import Counter
 from itertools import permutations
 
 from torch import nn
@@ -15,6 +16,7 @@ from workloads import Tiny, make_trainer, random_batches, steptime
 
 from lightning_steptime.record.search import find_fits  # isort: skip  (workloads has put it on the path)
 from lightning_steptime.report.compare import compare  # isort: skip
+from lightning_steptime.report.gate import judge  # isort: skip
 
 ROUNDS, STEPS, LIMIT = int(sys.argv[1]) if sys.argv[1:] else 12, 400, 5
 SLOWDOWNS = (0, 0.1, 0.25, 0.5, 1.0)
@@ -48,9 +50,9 @@ with tempfile.TemporaryDirectory() as scratch:
     for share in SLOWDOWNS:
         pairs = [(before[0], after[share]) for before, after in permutations(rounds, 2)]
         strict, lenient = ([compare(*pair, allow_slower_machine=allow) for pair in pairs] for allow in (False, True))
-        seen = [each.slowdown_percent for each in strict]
+        seen = [each.slowdown.percent for each in strict]
         print(
             f"{share:4.0%} slower (seen as {statistics.median(seen):+.0f}%, {min(seen):+.0f}% to {max(seen):+.0f}%): "
-            f"{sum(each.exceeds(LIMIT) for each in strict)} of {len(pairs)} pairs fail; "
-            f"{sum(each.exceeds(LIMIT) for each in lenient)} with --allow-slower-machine"
+            f"{dict(Counter(judge(each, LIMIT).verdict for each in strict))} of {len(pairs)} pairs; "
+            f"{dict(Counter(judge(each, LIMIT).verdict for each in lenient))} with --allow-slower-machine"
         )

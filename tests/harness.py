@@ -1,6 +1,9 @@
 """A hand-advanced clock, and a model, data and logger that spend set amounts of it."""
 
 import os
+import sys
+import threading
+import time
 from collections import defaultdict
 from importlib import import_module
 
@@ -35,6 +38,19 @@ CLOCK = HandClock()
 
 def spend(ms):
     CLOCK.spend(ms)
+
+
+def let_the_record_catch_up():
+    """Waits until each record's thread has written what it was given, and so waits for more."""
+    deadline = time.monotonic() + 120  # only against a hang
+    for thread in threading.enumerate():
+        while thread.name == "lightning-steptime record" and thread.is_alive():
+            frame = sys._current_frames().get(thread.ident)
+            is_idle = frame and frame.f_code.co_name == "_take_all"
+            if is_idle and not thread._target.__self__._queued_bytes and sys._current_frames()[thread.ident] is frame:
+                break
+            assert time.monotonic() < deadline
+            time.sleep(0.0005)
 
 
 class Samples(Dataset):

@@ -55,11 +55,13 @@ def findings_of_ranks(*extras):
     return build_report(digests[0], peers).findings
 
 
-def write_record(folder, rows, chunk=100, fit=None, **facts):
+def write_record(folder, rows, chunk=100, fit=None, ending="complete", **facts):
+    """Without an ending, it is the record of a run that was killed."""
     facts = made_up_facts(**facts)
     writer = RecordWriter(str(folder), fit or name_next_run(str(folder)), facts["rank"])
     writer.write(facts, {})
     for start in range(0, len(rows), chunk):
         writer.write({}, to_columns(rows[start : start + chunk]))
-    writer.write({"ending": "complete"}, {}, last=True)
+    if ending:
+        writer.write({"ending": ending}, {}, last=True)
     return folder

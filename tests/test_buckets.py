@@ -326,3 +326,32 @@ def test_compiled_modules_keep_their_graphs(kind):
     assert graphs(timer) == graphs() != []
     assert_ms(timer.report(), optimizer=60)
     assert "backward" in timer.report().seconds
+
+
+@pytest.mark.parametrize("stage", ["fit", "test"])
+def test_preparing_the_data_is_setup(stage):
+    class Caching(pl.LightningDataModule):
+        def prepare_data(self):
+            spend(3000)
+
+        def setup(self, stage):
+            spend(14_000)
+
+        def train_dataloader(self):
+            return loader()
+
+        test_dataloader = train_dataloader
+
+    class Tested(Model):
+        def prepare_data(self):
+            spend(500)
+
+        def test_step(self, batch, batch_idx):
+            self.pay("forward")
+
+    timer = StepTimeCallback(summary=False)
+    trainer = make_trainer(timer)
+    for _ in range(2 if stage == "test" else 1):
+        spend(999)  # before the stage, and so no part of it
+        getattr(trainer, stage)(Tested(forward=10), datamodule=Caching())
+        assert_ms(timer.report(), setup=17_500, forward=40)

@@ -1,4 +1,5 @@
 import json
+import random
 import re
 
 import pytest
@@ -46,13 +47,41 @@ def test_the_gate(compare, percent, status):
     assert compare({}, {"extra": lambda step: {"backward": 4}}, "--fail-over", percent)[0] == status
 
 
-@pytest.mark.parametrize(("swing", "is_limited"), [(0, False), (0.5, True)], ids=["steady", "noisy"])
-def test_a_passed_gate_says_when_the_runs_were_too_noisy_to_fail_it(compare, cli, swing, is_limited):
+@pytest.mark.parametrize(("swing", "status"), [(0, 0), (0.5, 3)], ids=["steady", "noisy"])
+def test_runs_that_are_too_noisy_to_tell_do_not_pass(compare, cli, swing, status):
     run = {"speed": lambda step: 1 + swing * (step // 40 % 2)}
-    status, result = compare(run, run, "--fail-over", 5)
-    text = " ".join(cli("compare", "before", "after", "--fail-over", 5)[1].split())
-    assert (status, result["uncertainty_percent"] > 5) == (0, is_limited)
-    assert (f"can show only a slowdown of over {5 + result['uncertainty_percent']:.0f}%" in text) == is_limited
+    assert compare(run, run, "--fail-over", 5)[0] == status
+    assert ("too noisy to tell" in cli("compare", "before", "after", "--fail-over", 5)[1]) == (status == 3)
+
+
+def stalling(seed, speed, share=0.01):
+    """Steps of 1.9 ms at a speed of 1, of which a few pause for 150 ms."""
+    stalled = random.Random(seed).sample(range(400), round(400 * share))
+    return {"speed": lambda step: speed / 10, "extra": lambda step: {"data": 150} if step in stalled else {}}
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("speed", "statuses"), [(1, (0, 3)), (1.25, (1,)), (1.5, (1,)), (0.6, (0, 3))])
+def test_a_few_stalls_hide_no_slowdown_and_raise_no_alarm(compare, seed, speed, statuses):
+    assert compare(stalling(seed, 1), stalling(seed + 9, speed), "--fail-over", 5)[0] in statuses
+
+
+def test_stalls_that_come_or_go_count(compare):
+    assert compare(stalling(0, 1, share=0), stalling(1, 1, share=0.03), "--fail-over", 5)[0] == 1
+    every_25th = {"speed": lambda step: 0.1, "extra": lambda step: {"data": 150} if step % 25 == 0 else {}}
+    assert compare(every_25th, stalling(1, 1.25, share=0), "--fail-over", 5)[0] == 0
+
+
+@pytest.mark.parametrize("steps", [3, 400])
+@pytest.mark.parametrize("ending", [None, "SIGTERMException", "RuntimeError"])
+@pytest.mark.parametrize("which", [0, 1])
+def test_a_run_that_did_not_complete_passes_no_gate(cli, steps, ending, which):
+    whole = write_record("whole", made_up_rows())
+    cut = write_record("cut", made_up_rows(steps, speed=lambda step: 0.2), ending=ending)
+    runs = [whole, cut] if which else [cut, whole]
+    status, out, _ = cli("compare", *runs, "--fail-over", 5)
+    assert (status, f"Gate undecided: The {('first', 'second')[which]} run" in out) == (3, True)
+    assert json.loads(cli("compare", *runs, "--fail-over", 5, "--json")[1])["verdict"] == "undecided"
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import pytest
 from test_outages import killed_copy, wait_for
 
 from lightning_steptime import InputError, LRScheduleCheck, StepTimeCallback, load_report
+from lightning_steptime.timing.recorder import Recorder
 from lightning_steptime.timing.sampling import watchdog
 
 from harness import Model, Validated, loader, make_trainer, pl, spend, timed
@@ -116,8 +117,10 @@ def test_a_long_collection_that_falls_in_our_work_is_neither_our_cost_nor_the_lo
 
 
 def test_our_own_cost_is_named_and_is_no_finding(monkeypatch):
-    save = "lightning_steptime.record.writer.RecordWriter.write"
-    monkeypatch.setattr(save, lambda *args: spend(1000))
+    save = Recorder.save
+    monkeypatch.setattr(
+        "lightning_steptime.timing.recorder.Recorder.save", lambda *args, **kwargs: (spend(1000), save(*args, **kwargs))
+    )
     monkeypatch.setattr("lightning_steptime.schedule.live.fit.CheckedFit.start", lambda fit: spend(700))
     report = timed(Model(forward=50), loader(40), callbacks=[LRScheduleCheck()], timer=StepTimeCallback(dirpath="r"))
     assert report.own_seconds == report.seconds["logging"] > report.wall_seconds / 2

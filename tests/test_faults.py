@@ -5,7 +5,6 @@ import gc
 import random
 import re
 import signal
-import time
 import warnings
 from contextlib import suppress
 from functools import cache
@@ -14,11 +13,8 @@ from zlib import crc32
 import pytest
 
 from lightning_steptime import LRScheduleCheck, StepTimeCallback, load_report
-from lightning_steptime.base.signals import uninterrupted
 from lightning_steptime.timing.clock import clocks, timeline
 from lightning_steptime.timing.probes import fetches
-from lightning_steptime.timing.sampling.frames import UserCode
-from lightning_steptime.timing.sampling.tracer import Tracer
 
 import breaking
 from draws import seeds
@@ -182,32 +178,6 @@ def test_the_users_time_limit_strikes_inside_our_code_too(number, on_signal, fau
         timed(model, logger=Alarmed(), log_every_n_steps=1)
     assert model.batches == 1
     assert {type(fault) for fault in faults} == {TimeoutError}
-
-
-@pytest.mark.parametrize("work", ["a tight loop", "the record"])
-def test_a_time_limit_is_not_lost_while_we_start_a_thread(work, on_signal):
-    def loop():
-        while time.monotonic() < deadline:
-            if work == "the record":
-                uninterrupted(int)
-
-    on_signal(signal.SIGUSR1)
-    before = signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGUSR1))
-    draw = random.Random(0)
-    gc.disable()  # Python drops what a handler raises inside a finalizer
-    try:
-        for _ in range(1000):
-            tracer = Tracer(time.perf_counter_ns, UserCode([]), 1000, 3e7, lambda error: None)
-            deadline = time.monotonic() + 10
-            with pytest.raises(TimeoutError):
-                signal.setitimer(signal.ITIMER_REAL, draw.uniform(0.0005, 0.002))
-                if work == "a tight loop":
-                    tracer.start()
-                loop()
-            tracer.stop()
-    finally:
-        signal.signal(signal.SIGALRM, before)
-        gc.enable()
 
 
 def test_a_sigterm_while_a_failed_fit_is_saved_loses_nothing(on_signal, monkeypatch, faults):

@@ -1,10 +1,13 @@
 """A passing failure of the disk or a logger costs at most the data of that while."""
 
 import errno
+import os
 import shutil
+import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import fsspec
@@ -12,20 +15,32 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_steptime import LRScheduleCheck, StepTimeCallback, load_report
-from lightning_steptime.record import writer
+from lightning_steptime.record import writer, writer_thread
 from lightning_steptime.record.digest import to_columns
 from lightning_steptime.timing import recorder
 from lightning_steptime.timing.clock.timeline import Timeline
 from lightning_steptime.timing.sampling import watchdog
 
-from harness import LIGHTNING, Model, Recording, codes, lightning, loader, only, pl, timed
+from harness import (
+    LIGHTNING,
+    Model,
+    Recording,
+    codes,
+    let_the_record_catch_up,
+    lightning,
+    loader,
+    make_trainer,
+    only,
+    pl,
+    timed,
+)
 from records import made_up_facts, made_up_rows
 from schedules import linear
 
 
 def recorded(events, dirpath="record", batches=100, **options):
-    """``events`` has what happens in which batch."""
-    model = Model(forward=lambda batch: (events.get(batch, int)(), 500)[1])
+    """``events`` has what happens in which batch. The record's thread keeps up with the hand-advanced clock."""
+    model = Model(forward=lambda batch: (let_the_record_catch_up(), events.get(batch, int)(), 500)[-1])
     return timed(model, loader(batches), timer=StepTimeCallback(dirpath=dirpath, summary=False), **options)
 
 
@@ -70,7 +85,7 @@ def test_a_disk_that_is_full_for_a_while(full, monkeypatch, our_warnings, faults
             raise OSError(errno.ENOSPC, "No space left on device")
         return real_open(path, mode, *args, **kwargs)
 
-    model, logger, real_open = Model(forward=500), Recording(), Path.open
+    model, logger, real_open = Model(forward=lambda batch: let_the_record_catch_up() or 500), Recording(), Path.open
     monkeypatch.setattr(Path, "open", filling)
     report = timed(model, loader(100), timer=StepTimeCallback(dirpath="record"), logger=logger, log_every_n_steps=1)
     assert (load_report("record"), len(logger.points["steptime/step_ms"]), len(our_warnings())) == (report, 100, 1)
@@ -100,16 +115,96 @@ def test_uploads_that_fail_for_a_while(monkeypatch, our_warnings, faults):
             raise ConnectionError("no route")
         return upload(filesystem, *args, **kwargs)
 
-    def let_the_upload_end():
-        for thread in threading.enumerate():
-            if "_send" in thread.name:
-                thread.join()
-
     kind, uploads = type(fsspec.filesystem("memory")), iter(range(1000))
     upload = kind.pipe_file
     monkeypatch.setattr(kind, "pipe_file", failing)
-    report = recorded(dict.fromkeys(range(100), let_the_upload_end), "memory://bucket/outage")
+    report = recorded({}, "memory://bucket/outage")
     assert (load_report("memory://bucket/outage"), len(our_warnings())) == (report, 1)
+
+
+@pytest.fixture
+def dead_disk(monkeypatch):
+    """Nothing in the record's folder answers until the event is set. It notes the threads that have asked."""
+    answers = threading.Event()
+    answers.threads = set()
+
+    def blocking(function):
+        def blocked(*args, **kwargs):
+            if any(str(each).startswith(str(Path("record").absolute())) for each in args):
+                answers.threads.add(threading.current_thread())
+                answers.wait(120)
+            return function(*args, **kwargs)
+
+        return blocked
+
+    for owner, name in ((Path, "open"), (os, "stat"), (os, "scandir"), (os, "mkdir")):
+        monkeypatch.setattr(owner, name, blocking(getattr(owner, name)))
+    yield answers
+    answers.set()
+    let_the_record_catch_up()
+
+
+def test_a_dead_disk_costs_the_steps_nothing_and_the_end_one_warning(dead_disk, monkeypatch, our_warnings, faults):
+    monkeypatch.setattr(writer_thread, "END_WAIT_S", 0.05)
+    report = timed(Model(forward=500), loader(100), timer=StepTimeCallback(dirpath="record"))
+    assert (report.steps, report.wall_seconds, report.findings) == (100, 50, [])
+    assert ["has not answered" in warning for warning in our_warnings()] == [True]
+    assert dead_disk.threads and threading.main_thread() not in dead_disk.threads
+    dead_disk.set()
+    let_the_record_catch_up()
+    assert load_report("record") == report
+
+
+def test_what_waits_behind_a_dead_disk_is_bounded(dead_disk, monkeypatch):
+    monkeypatch.setattr(writer_thread, "MAX_QUEUED_BYTES", 200_000)
+
+    def forward(batch):
+        if batch == 80:
+            dead_disk.set()
+            let_the_record_catch_up()
+        return 500
+
+    timed(Model(forward=forward), loader(100), timer=StepTimeCallback(dirpath="record"))
+    report = load_report("record")
+    assert (30 < report.steps < 80, report.ending) == (True, "complete")
+    assert "A part of the run is missing" in report.notes[0]
+
+
+def test_ctrl_c_ends_the_wait_for_a_dead_disk(dead_disk, monkeypatch, faults):
+    def interrupting(thread, seconds):
+        if seconds > 1:
+            threading.Timer(0.05, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
+        return wait(thread, 120 if seconds > 1 else 0)
+
+    wait = writer_thread.WriterThread.wait
+    monkeypatch.setattr(writer_thread, "END_WAIT_S", 120)
+    monkeypatch.setattr(writer_thread.WriterThread, "wait", interrupting)
+    trainer = make_trainer(timer := StepTimeCallback(dirpath="record"))
+    with suppress(SystemExit):  # Lightning exits after a Ctrl-C, from 2.4 on
+        trainer.fit(Model(), loader())
+    assert (trainer.interrupted, timer.report().steps, dead_disk.is_set()) == (True, 4, False)
+
+
+@pytest.mark.parametrize("saves_checkpoints", [False, True])
+def test_a_remote_record_has_some_hundreds_of_objects_a_day(saves_checkpoints):
+    """A quarter of a day, in steps of half a minute."""
+    folder = f"memory://bucket/day-{saves_checkpoints}"
+    filesystem = fsspec.filesystem("memory")
+    behind = []
+
+    def forward(batch):
+        let_the_record_catch_up()
+        if saves_checkpoints:
+            model.trainer.save_checkpoint("last.ckpt", weights_only=True)
+        if batch in (10, 700):
+            behind.append(batch - load_report(folder).steps)
+        return 30_000
+
+    model = Model(forward=forward)
+    report = timed(model, loader(720), timer=StepTimeCallback(dirpath=folder, summary=False))
+    assert load_report(folder) == report
+    assert 60 < len(filesystem.ls(folder)) < (170 if saves_checkpoints else 90)
+    assert max(behind) <= 11  # what a kill would have lost
 
 
 @pytest.mark.parametrize("failing", [{1}, {3, 4, 5, 6}])

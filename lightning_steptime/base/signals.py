@@ -1,6 +1,5 @@
 """A signal handler of the user's may run between any two of our statements, and may raise or call us again."""
 
-import _thread
 import signal
 import traceback
 from collections import deque
@@ -8,11 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from operator import methodcaller
-from threading import Lock, Thread
 from types import CodeType, FrameType
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 def from_signal_handler(error: BaseException) -> bool:
@@ -41,41 +37,3 @@ def _was_given_its_caller(frame: FrameType) -> bool:
 def atomically(*calls: Callable[[], object]) -> None:
     """Call built-in functions with no Python code between them, so that no handler or thread sees only some done."""
     deque(map(methodcaller("__call__"), calls), maxlen=0)
-
-
-def uninterrupted(function: Callable[..., T], *args: Any) -> T:
-    """Run the function in another thread, where no handler runs, and wait for it.
-
-    A handler that raises ends the wait, and the function still runs to its end.
-    """
-    results: list[T] = []
-    errors: list[BaseException] = []
-    done = Lock()
-
-    def run() -> None:
-        try:
-            results.append(function(*args))
-        except BaseException as error:  # noqa: BLE001  (raised again in the calling thread)
-            errors.append(error)
-        finally:
-            done.release()
-
-    def start() -> None:
-        try:
-            Thread(target=run, name="lightning-steptime record", daemon=True).start()
-        except RuntimeError:
-            run()
-
-    done.acquire()
-    try:
-        # A handler's exception inside `Thread.start` can turn into another, and be lost. A bare thread starts in one
-        # call, but would stay in `threading.enumerate()` for good if the function asked for the current thread.
-        _thread.start_new_thread(start, ())
-    except RuntimeError as error:  # the process has all the threads that it may have, or is exiting
-        if from_signal_handler(error):
-            raise
-        return function(*args)
-    done.acquire()
-    if errors:
-        raise errors.pop()
-    return results[0]

@@ -24,6 +24,8 @@ from lightning_steptime.report.runs import load_reports, runs_dict
 from lightning_steptime.report.series import read_series
 from lightning_steptime.report.steps import csv_text, read_steps
 
+EXIT_STATUS = {"pass": 0, "fail": 1, "undecided": 3}
+
 
 def demo(arguments: Namespace) -> int:
     from lightning_steptime.cli.demo import run
@@ -39,7 +41,7 @@ def selftest(arguments: Namespace) -> int:
     os.environ.pop(VARIABLE, None)  # some of its fits must be without us
     result = run(arguments.device)
     print(json.dumps(result.to_dict()) if arguments.json else result)
-    return {"pass": 0, "fail": 1, "undecided": 3}[result.verdict]
+    return EXIT_STATUS[result.verdict]
 
 
 def report(arguments: Namespace) -> int:
@@ -84,21 +86,31 @@ def runs(arguments: Namespace) -> int:
 
 
 def compare(arguments: Namespace) -> int:
-    from lightning_steptime.report.compare import compare
-    from lightning_steptime.report.render.comparison_text import comparison_text, gate_text
+    from lightning_steptime.report import gate
+    from lightning_steptime.report.compare import compare, incomplete_runs
+    from lightning_steptime.report.render.comparison_text import comparison_text
 
+    has_gate = arguments.fail_over is not None
     records = [find_record(path, arguments.stage) for path in (arguments.before, arguments.after)]
-    result = compare(*records, allow_slower_machine=arguments.allow_slower_machine)
-    failed = arguments.fail_over is not None and result.exceeds(arguments.fail_over)
+    try:
+        result = compare(*records, allow_slower_machine=arguments.allow_slower_machine)
+    except InputError:  # such as too few steps, which is no fault of the input if the run died early
+        if not (has_gate and (incomplete := incomplete_runs(*map(read_report, records)))):
+            raise
+        data = {"incomplete": incomplete, "failed": False, "verdict": "undecided"}
+        print(json.dumps(data) if arguments.json else wrap(gate.undecided(incomplete).reason))
+        return EXIT_STATUS["undecided"]
+    judged = gate.judge(result, arguments.fail_over) if has_gate else None
+    verdict = judged.verdict if judged else None
     for record in records:
         _say_which(record, arguments.json)
     if arguments.json:
-        print(json.dumps({**result.to_dict(), "failed": failed}))
+        print(json.dumps({**result.to_dict(), "failed": verdict == "fail", "verdict": verdict}))
     else:
         print(comparison_text(result))
-        if arguments.fail_over is not None:
-            print(wrap(gate_text(result, arguments.fail_over)))
-    return 1 if failed else 0
+        if judged:
+            print(wrap(judged.reason))
+    return EXIT_STATUS[verdict] if verdict else 0
 
 
 def _say_which(record: Record, as_json: bool) -> None:

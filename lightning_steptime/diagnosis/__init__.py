@@ -22,6 +22,7 @@ from lightning_steptime.diagnosis import (
     slow_operations,
 )
 from lightning_steptime.diagnosis.accounting import MIN_SHARE_OF_RUN, Run
+from lightning_steptime.diagnosis.earlier_warnings import with_earlier_warnings
 from lightning_steptime.diagnosis.merge import merge
 from lightning_steptime.findings import Finding
 from lightning_steptime.record.buckets import BUCKETS
@@ -125,6 +126,7 @@ class Diagnosis:
         if others := run.ranks[1:]:
             yield
             findings = merge(findings, self._totals, others)
+        findings = with_earlier_warnings(run, findings)
         findings.extend(Finding.from_dict(finding) for finding in run.facts.get("lr_findings", []))
         self._findings = _worst_first(run, findings)
 

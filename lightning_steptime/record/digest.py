@@ -1,5 +1,6 @@
 """All that a report needs from a rank's rows, in bounded memory. It does not depend on how the rows were chunked."""
 
+import copy
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import repeat
@@ -110,6 +111,17 @@ class Digest:
         """The count of steps so far, and the lines' columns."""
         self.last_step = -1
         self._gaps = 0
+
+    def extended(self, columns: Columns, facts: Facts) -> "Digest":
+        """Return a digest with more rows and with these facts, and leave this one as it is."""
+        if columns:
+            shared = {id(self.facts): facts} | {id(entry): entry for entry in self.traced_steps}
+            digest = copy.deepcopy(self, shared)
+            digest.add(columns)
+        else:
+            digest = copy.copy(self)
+            digest.facts = facts
+        return digest
 
     def add(self, columns: Columns) -> None:
         arrays = {

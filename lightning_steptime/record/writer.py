@@ -17,6 +17,7 @@ from lightning_steptime.record.storage import LocalFile, RemoteParts
 from lightning_steptime.record.table import Floats
 
 MAX_BACKLOG_BYTES = 16 << 20
+"""So much is kept while the storage fails. Beyond that the oldest chunks are dropped."""
 
 
 def name_next_run(folder: str, stage: str = "fit") -> str:
@@ -26,57 +27,74 @@ def name_next_run(folder: str, stage: str = "fit") -> str:
     return f"{stage}{max((name.number + 1 for name in names if name), default=0)}-{secrets.token_hex(4)}"
 
 
-class RecordWriter:
-    """Keeps each chunk until it has been stored, so that a write that fails can be made again."""
+def open_storage(folder: str, run: str, rank: int) -> LocalFile | RemoteParts:
+    filesystem, path = fsspec.core.url_to_fs(folder)
+    if isinstance(filesystem, LocalFileSystem):
+        return LocalFile(path, run, rank)
+    return RemoteParts(filesystem, path, run, rank)
 
-    def __init__(self, folder: str, run: str, rank: int) -> None:
-        filesystem, path = fsspec.core.url_to_fs(folder)
-        is_local = isinstance(filesystem, LocalFileSystem)
-        self._storage = LocalFile(path, run, rank) if is_local else RemoteParts(filesystem, path, run, rank)
+
+class RecordEncoder:
+    """Turns facts and rows into chunks, and keeps each until it is stored, so that a failed write can be repeated."""
+
+    def __init__(self) -> None:
         self._compressor = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=GZIP)
-        self._facts: Facts = {}
+        self._facts: dict[str, Any] = {}
+        self._texts_of_facts: dict[str, bytes] = {}
         self._backlog: deque[bytes] = deque()
         self._backlog_bytes = 0
-        self._owes_facts = False
+        self._has_lost_chunks = False
 
     @property
-    def bytes_written(self) -> int:
-        return self._storage.size
+    def has_backlog(self) -> bool:
+        return bool(self._backlog)
 
-    def write(self, facts: Facts, columns: Columns, last: bool = False, unsaved: Columns | None = None) -> None:
-        """Add a chunk, and raise if the storage fails. ``unsaved`` rows count only if no further chunk follows."""
-        self._facts.update(facts)
-        chunk = {"facts": facts, "rows": _as_lists(columns), **({"unsaved": _as_lists(unsaved)} if unsaved else {})}
+    def add(self, facts: Facts, columns: Columns, unsaved: Columns | None = None) -> None:
+        """Add a chunk with the rows and the facts that have changed. ``unsaved`` rows count only in the last chunk."""
+        texts = {name: _line(value) for name, value in facts.items()}
+        changed = {name: value for name, value in facts.items() if texts[name] != self._texts_of_facts.get(name)}
+        self._facts.update(changed)
+        self._texts_of_facts.update(texts)
+        chunk = {"facts": changed, "rows": _as_lists(columns)}
+        if unsaved:
+            chunk["unsaved"] = _as_lists(unsaved)
         self._backlog.append(_line(chunk))
         self._backlog_bytes += len(self._backlog[-1])
         while self._backlog_bytes > MAX_BACKLOG_BYTES and len(self._backlog) > 1:
             self._backlog_bytes -= len(self._backlog.popleft())
-            self._facts["has_gap"] = self._owes_facts = True
-        if self._storage.was_lost(last):
+            self._has_lost_chunks = True
+
+    def store(self, storage: LocalFile | RemoteParts, is_last: bool) -> None:
+        """Write all waiting chunks at once, and raise if the storage fails. ``is_last`` ends the stream."""
+        if storage.was_lost(is_last):
             self._compressor = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=GZIP)
-            self._facts["has_gap"] = self._owes_facts = True
-        while self._backlog and self._storage.is_ready(last):
-            self._store(self._storage.chunks_at_once or len(self._backlog), last)
-        if last:
-            self._storage.is_ready(last)
-
-    def _store(self, count: int, last: bool) -> None:
-        lines = []
-        if self._storage.size == 0:
-            lines.append(_line(HEADER))
-        if self._owes_facts:
-            lines.append(_line({"facts": self._facts, "rows": {}}))
-        lines += [self._backlog[index] for index in range(count)]
+            self._has_lost_chunks = True
+        lines = [] if storage.size else [_line(HEADER)]
+        if self._has_lost_chunks:  # and with them the facts that have not changed since
+            lines.append(_line({"facts": self._facts | {"has_gap": True}, "rows": {}}))
+        lines += self._backlog
         compressor = self._compressor.copy()  # the stream stays as it was if the write fails
-        ending = zlib.Z_FINISH if last and count == len(self._backlog) else zlib.Z_SYNC_FLUSH
-        self._storage.append(compressor.compress(b"".join(lines)) + compressor.flush(ending))
+        data = compressor.compress(b"".join(lines))
+        storage.append(data + compressor.flush(zlib.Z_FINISH if is_last else zlib.Z_SYNC_FLUSH))
         self._compressor = compressor
-        self._owes_facts = False
-        for _ in range(count):
-            self._backlog_bytes -= len(self._backlog.popleft())
+        self._has_lost_chunks = False
+        self._backlog.clear()
+        self._backlog_bytes = 0
 
 
-def _line(data: dict[str, Any]) -> bytes:
+class RecordWriter:
+    """Writes one rank's record in the calling thread. A live run uses a ``WriterThread`` instead."""
+
+    def __init__(self, folder: str, run: str, rank: int) -> None:
+        self._storage = open_storage(folder, run, rank)
+        self._encoder = RecordEncoder()
+
+    def write(self, facts: Facts, columns: Columns, last: bool = False, unsaved: Columns | None = None) -> None:
+        self._encoder.add(facts, columns, unsaved)
+        self._encoder.store(self._storage, last)
+
+
+def _line(data: object) -> bytes:
     return json.dumps(data, separators=(",", ":")).encode() + b"\n"
 
 

@@ -6,11 +6,14 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lightning_steptime.faults import InputError
+from lightning_steptime.formatting import printable
 from lightning_steptime.record.buckets import BUCKETS, COMPUTE_BUCKETS, STEP_BUCKETS
 from lightning_steptime.record.core_waits import core_wait_share
 from lightning_steptime.record.digest import Floats
+from lightning_steptime.record.endings import COMPLETE, describe_ending
 from lightning_steptime.record.reader import Record
 from lightning_steptime.report.loading import read_report, reading
 from lightning_steptime.report.machine import Conditions, MachineChange
@@ -21,12 +24,16 @@ from lightning_steptime.report.submodules import leading
 _MIN_STEPS = 8
 _BLOCKS = 10  # neighbouring steps are alike, so the error comes from the means of long blocks
 _STANDARD_ERRORS = 3
-_BETWEEN_RUNS = 0.03  # what two runs differ by, however steady each one is
+BETWEEN_RUNS = 0.03  # what two runs differ by, however steady each one is
 _MOST_NOISE = 0.08
 _ERROR_OF_ONE = 0.1  # of what happened only once, such as a single validation
 _EXPLAINED_SHARE = 0.3
 _MODULE_SHARE = 0.2
 _SHOWN_LINES = 4
+# A stall is a rare step that takes many times the median. A few of them make a run's mean very uncertain.
+_STALL_FACTOR = 5
+_MOST_STALLED_STEPS = 0.05
+_NOTABLE_STALL_SHARE = 0.1  # of the steps' time; less is the ordinary noise of a machine
 _TOTAL = "total"
 
 
@@ -39,6 +46,25 @@ class Change:
     change: float
     uncertainty: float
     verdict: str
+
+
+@dataclass(frozen=True)
+class Slowdown:
+    """How much longer the later run takes, in percent of the earlier one."""
+
+    percent: float
+    uncertainty_percent: float
+    """A change within this is noise."""
+    error_percent: float
+    """The standard error."""
+    excused_percent: float
+    """What ``--allow-slower-machine`` puts down to the machine."""
+
+    def exceeds(self, limit_percent: float) -> bool:
+        return self.percent - self.uncertainty_percent > limit_percent
+
+    def is_faster(self) -> bool:
+        return self.percent + self.uncertainty_percent < 0
 
 
 @dataclass(frozen=True)
@@ -60,9 +86,12 @@ class Comparison(Breakdown):
     per_sample: Breakdown | None
     """It is given where the runs' steps hold different numbers of samples, and the text then shows it."""
     samples_per_s: dict[str, float | None]
-    slowdown_percent: float
-    uncertainty_percent: float
-    """Like the slowdown, it is in time a sample where both runs know their batch size, and else in time a step."""
+    slowdown: Slowdown
+    """It is in time a sample where both runs know their batch size, and else in time a step."""
+    without_stalls: Slowdown | None
+    """The same without the rare steps that stalled, if those take a notable part of either run."""
+    incomplete: list[str]
+    """A sentence for each run that did not complete."""
     core_wait_share: dict[str, float | None]
     machine_causes: list[str]
     """This is the evidence by which the machine accounts for most of the change."""
@@ -71,24 +100,27 @@ class Comparison(Breakdown):
     differences: list[str]
     notes: list[str]
 
-    def exceeds(self, percent: float) -> bool:
-        """Tell whether the later run is slower by more than that percentage, beyond noise."""
-        return self.slowdown_percent - self.uncertainty_percent > percent
-
     def to_dict(self) -> dict[str, Any]:
-        return {"format": 1, **asdict(self)}
+        data = asdict(self)
+        slowdown = data.pop("slowdown")
+        whole = {"slowdown_percent": slowdown["percent"], "uncertainty_percent": slowdown["uncertainty_percent"]}
+        return {"format": 1, **data, **whole}
 
 
 class _RunTimes:
     """These are one run's mean milliseconds a step, and their standard errors, without warm-up."""
 
-    def __init__(self, record: Record) -> None:
-        self.report: Report = read_report(record)
-        series = read_series(record)
+    def __init__(self, record: Record, report: Report, series: Series, with_stalls: bool = True) -> None:
+        self.report = report
         if series.count < _MIN_STEPS:
             raise InputError(f"{record.location} has {series.count} steps, and a comparison needs {_MIN_STEPS}.")
         self.warm_up = max(2, min(series.count // 10, 50))
         in_steps = {name: seconds[self.warm_up :] * 1e3 for name, seconds in series.buckets().items()}
+        stalled = _stalled(np.sum(list(in_steps.values()), axis=0))
+        in_stalls = sum(values[stalled].sum() for values in in_steps.values())
+        self.has_stalls = bool(in_stalls > _NOTABLE_STALL_SHARE * sum(values.sum() for values in in_steps.values()))
+        if not with_stalls:
+            in_steps = {name: values[~stalled] for name, values in in_steps.items()}
         self.ms = {name: float(values.mean()) for name, values in in_steps.items()}
         medians = {name: float(np.median(values)) for name, values in in_steps.items()}
         with reading(record):
@@ -175,7 +207,8 @@ class _RunTimes:
 
 def compare(*records: Record, allow_slower_machine: bool = False) -> Comparison:
     """Compare two records, the earlier one first."""
-    before, after = map(_RunTimes, records)
+    runs = [(record, read_report(record), read_series(record)) for record in records]
+    before, after = (_RunTimes(*run) for run in runs)
     differences = [
         f"The runs differ in {trait}: {old} before, {new} after."
         for (trait, old), new in zip(before.traits().items(), after.traits().values(), strict=True)
@@ -191,6 +224,11 @@ def compare(*records: Record, allow_slower_machine: bool = False) -> Comparison:
     per_step = _breakdown(before, after, allowance, blames_code=not causes)
     per_sample = _breakdown(*by_sample, allowance, blames_code=not causes) if by_sample else None
 
+    without_stalls = None
+    if before.has_stalls or after.has_stalls:
+        old, new = (_RunTimes(*run, with_stalls=False) for run in runs)
+        without_stalls = _slowdown(*(_by_sample(old, new) or (old, new)), allowance)
+
     notes = machine.notes(ratio)
     if allowance:
         notes.append(f"With --allow-slower-machine, a change of {allowance:.0%} counts as noise.")
@@ -201,14 +239,42 @@ def compare(*records: Record, allow_slower_machine: bool = False) -> Comparison:
         **vars(per_step),
         per_sample=per_sample,
         samples_per_s={"before": before.rate, "after": after.rate},
-        slowdown_percent=100 * (ratio - 1),
-        uncertainty_percent=100 * (per_sample or per_step).total.uncertainty / judged[0].ms[_TOTAL],
+        slowdown=_slowdown(*judged, allowance),
+        without_stalls=without_stalls,
+        incomplete=incomplete_runs(before.report, after.report),
         core_wait_share={"before": before.conditions.core_wait_share, "after": after.conditions.core_wait_share},
         machine_causes=causes,
         findings_gone=[code for code in before.problems() if code not in after.problems()],
         findings_new=[code for code in after.problems() if code not in before.problems()],
         differences=differences,
         notes=notes,
+    )
+
+
+def incomplete_runs(before: Report, after: Report) -> list[str]:
+    """Return a sentence for each run whose record does not show it to its end."""
+    return [
+        f"The {which} run {describe_ending(printable(str(report.ending)))}."
+        for which, report in (("first", before), ("second", after))
+        if report.ending != COMPLETE
+    ]
+
+
+def _stalled(step_ms: Floats) -> NDArray[np.bool_]:
+    """Tell for each step whether it stalled. Long steps that come often are a part of the run's pace."""
+    is_long = step_ms > _STALL_FACTOR * np.median(step_ms)
+    is_rare = is_long.sum() <= max(1, _MOST_STALLED_STEPS * len(step_ms))
+    return np.asarray(is_long & is_rare)
+
+
+def _slowdown(before: _RunTimes, after: _RunTimes, allowance: float) -> Slowdown:
+    change = _change(before, after, _TOTAL, allowance)
+    percent = 100 / before.ms[_TOTAL]
+    return Slowdown(
+        percent=percent * change.change,
+        uncertainty_percent=percent * change.uncertainty,
+        error_percent=percent * math.hypot(before.errors[_TOTAL], after.errors[_TOTAL]),
+        excused_percent=percent * allowance * min(before.ms[_TOTAL], after.ms[_TOTAL]),
     )
 
 
@@ -242,7 +308,7 @@ def _change(before: _RunTimes, after: _RunTimes, name: str, allowance: float) ->
     # A slowdown in part of a run makes that run look noisy, and must not excuse itself by it.
     error = math.hypot(fast_error, min(slow_error, max(2 * fast_error, _MOST_NOISE * fast)))
     difference = (new or 0) - (old or 0)
-    uncertainty = _STANDARD_ERRORS * error + (_BETWEEN_RUNS + allowance) * fast
+    uncertainty = _STANDARD_ERRORS * error + (BETWEEN_RUNS + allowance) * fast
     if abs(difference) <= max(uncertainty, before.ms[_TOTAL] / 100):
         return Change(old, new, difference, uncertainty, "noise")
     return Change(old, new, difference, uncertainty, "slower" if difference > 0 else "faster")
@@ -288,7 +354,7 @@ def _changed_metrics(before: _RunTimes, after: _RunTimes, allowance: float) -> d
     for name in before.metrics | after.metrics:
         old = before.metrics.get(name, 0.0)
         new = after.metrics.get(name, 0.0)
-        if abs(new - old) > max(_BETWEEN_RUNS * before.ms[_TOTAL], (_EXPLAINED_SHARE + allowance) * min(old, new)):
+        if abs(new - old) > max(BETWEEN_RUNS * before.ms[_TOTAL], (_EXPLAINED_SHARE + allowance) * min(old, new)):
             changed[name] = {"before": old, "after": new}
     return changed
 

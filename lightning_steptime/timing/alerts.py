@@ -1,5 +1,7 @@
 """Raises each serious finding once, as a Python warning, as soon as it can be trusted."""
 
+from typing import Any
+
 from lightning_steptime.base.guard import in_one_line, warn
 from lightning_steptime.diagnosis.early import MIN_STEPS, is_premature
 from lightning_steptime.findings import Finding
@@ -17,6 +19,8 @@ class Alerts:
         self._suspected: set[str] = set()
         self._seen: set[str] = set()
         self._announced: set[str] = set()
+        self.warned: list[dict[str, Any]] = []
+        """The warnings that were raised during the run, each with the count of steps at that time."""
 
     def start(self, now: int) -> int:
         """Note when the run began, and return the time of the first review."""
@@ -35,7 +39,10 @@ class Alerts:
             confirmed = {
                 key: finding for key, finding in found.items() if key in self._suspected or finding.traits.is_urgent
             }
-            self._announce({key: each for key, each in confirmed.items() if not is_premature(each, totals.seconds)})
+            due = {key: each for key, each in confirmed.items() if not is_premature(each, totals.seconds)}
+            new = [vars(each) | {"steps": totals.steps} for key, each in due.items() if key not in self._announced]
+            self.warned = self.warned + new
+            self._announce(due)
         is_new = bool(found.keys() - self._seen)
         self._suspected = set(found)
         self._seen.update(found)

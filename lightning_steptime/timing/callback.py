@@ -10,6 +10,7 @@ from lightning_steptime.base.guard import in_one_line, say, warn
 from lightning_steptime.findings import check_codes
 from lightning_steptime.record.buckets import STAGES
 from lightning_steptime.report.model import Report
+from lightning_steptime.timing.clock import clocks
 from lightning_steptime.timing.clock.timeline import TIMING
 from lightning_steptime.timing.options import Options
 from lightning_steptime.timing.run import TimedRun
@@ -41,7 +42,15 @@ class StepTimeCallback(Callback):
         hang_after: Seconds without progress after which each rank says where it is. ``None`` switches that off.
     """
 
-    _not_pickled = ("_run", "_nested", "_leader", "_fit", "_fit_is_ending", "_report")  # the last three are old
+    _not_pickled = (
+        "_run",
+        "_nested",
+        "_leader",
+        "_began_ns",
+        "_fit",
+        "_fit_is_ending",
+        "_report",
+    )  # the last three are old
 
     def __init__(
         self,
@@ -67,6 +76,14 @@ class StepTimeCallback(Callback):
         self._nested = 0  # stages that the user's code has started inside the one being timed
         self._leader: StepTimeCallback | None = None
         self._reports: dict[str, Report] = {}
+        self._began_ns: int | None = None
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # Lightning attaches `log` as a stage begins. It then connects the ranks, and calls `prepare_data` and the
+        # DataModule's `setup`, all before the first hook of a callback.
+        if name == "log":
+            self._began_ns = clocks.host_time()()
+        super().__setattr__(name, value)
 
     def report(self, stage: str | None = None) -> Report:
         """Return the report of a stage's last run, or of its running one so far. Rank 0's covers all ranks.
@@ -101,6 +118,8 @@ class StepTimeCallback(Callback):
         if self._is_repeated_setup(trainer):
             return
         stage = getattr(stage, "value", stage)
+        began_ns = self._began_ns
+        self._began_ns = None
         if self._run and stage != "fit":
             self._nested += 1
             return
@@ -114,7 +133,7 @@ class StepTimeCallback(Callback):
             if leader._options != self._options and not self.is_automatic:
                 warn("This Trainer has two StepTimeCallbacks. The first one times the run, with its own options.")
             return
-        self._run = self._guard.run(TIMING, TimedRun, trainer, stage, self._options, self._guard)
+        self._run = self._guard.run(TIMING, TimedRun, trainer, stage, self._options, self._guard, began_ns)
         if self._run:
             self._guard.run(TIMING, self._run.set_up, self._end)
 

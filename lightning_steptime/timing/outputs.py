@@ -2,18 +2,19 @@
 
 import os
 import sys
-from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lightning_steptime.adapter import loggers, mailbox
 from lightning_steptime.base.guard import write_out
-from lightning_steptime.base.signals import uninterrupted
 from lightning_steptime.diagnosis import Diagnosis
 from lightning_steptime.record.endings import COMPLETE, RUNNING
 from lightning_steptime.record.files import FOLDER
 from lightning_steptime.record.schema import Facts
+from lightning_steptime.record.writer import name_next_run
+from lightning_steptime.record.writer_thread import RECORD
 from lightning_steptime.report.building import build_report
 from lightning_steptime.report.model import Report
 from lightning_steptime.report.render.text import closing_text
@@ -23,18 +24,12 @@ from lightning_steptime.timing.clock.timeline import TIMING
 from lightning_steptime.timing.logged_points import LoggedPoints
 from lightning_steptime.timing.options import Options
 from lightning_steptime.timing.probe import RunContext
-from lightning_steptime.timing.recorder import RECORD, Recorder
+from lightning_steptime.timing.recorder import Recorder
 
-_REVIEW = "the warnings during the run"
-_SAVE_NS = 2_500_000_000
+_SAVE_NS = 2_500_000_000  # a killed run loses no more than this
 _PROGRESS_BAR_NS = 250_000_000
-# No further job begins after so long, or after this share of a long step.
-_STEP_BUDGET_NS = 250_000
-_STEP_BUDGET_SHARE = 0.03
-# More at once would lengthen one step too much, and fewer would cost more in all.
-_COLLECT_STEPS = 100
-_SAVE_STEPS = 200
-_DIGEST_STEPS = 400
+_COLLECT_STEPS = 100  # more at once would lengthen one step too much, and fewer would cost more in all
+_SHORT_WAIT_S = 1.0  # for the storage, where other ranks or an interrupted user are waiting for us
 
 
 class Outputs:
@@ -52,98 +47,72 @@ class Outputs:
         self.due_ns = 0
         self._alerts = Alerts()
         self._shown: set[str] = set()
-        self._jobs: deque[Callable[[], object]] = deque()
-        self._has_put_off_jobs = False
-        self._diagnosis: Diagnosis | None = None
-        self._has_news = False
         self._owed_point: tuple[int, Any] | None = None  # its step, and the stamp that the device must pass
         self._collected_steps = 0
-        self._saved_steps = 0
-        self._digested_steps = 0
         self._next_save = self._now() + _SAVE_NS
         self._next_review = self._next_save
-        self._last_call = (0, self._now())  # the count of steps, and the time
         self._is_closed = False
         self.mailbox = run.guard.run(mailbox.PART, mailbox.Mailbox.open, run.trainer, "timing")
         self._peers = peers.Peers(self.mailbox) if self.mailbox else None
-        if run.rank == 0:
-            run.guard.run(RECORD, self._choose_record)
+        self._folder = run.guard.run(RECORD, self._choose_folder) if run.rank == 0 else None
+        if self.mailbox and run.rank == 0:
+            run.guard.run(mailbox.PART, self.mailbox.post, "record folder", self._folder)
 
-    def _choose_record(self) -> None:
+    def _choose_folder(self) -> str | None:
         if self._options.dirpath is not None:
-            self._recorder.choose_place(os.fspath(self._options.dirpath), self._run.stage)
+            folder = os.fspath(self._options.dirpath)
         elif log_dir := loggers.log_dir(self._run.trainer):
-            self._recorder.choose_place(f"{log_dir}/{FOLDER}", self._run.stage)
-        if self.mailbox:
-            self._guard.run(mailbox.PART, self.mailbox.post, "record", self._recorder.place)
+            folder = f"{log_dir}/{FOLDER}"
+        else:
+            return None
+        # The user's code may change the working directory before the first write.
+        return folder if "://" in folder else os.path.abspath(os.path.expanduser(folder))
 
     def open(self) -> None:
         """Begin the record. That waits for the first epoch, so that a run which does nothing leaves none."""
         if self.mailbox and self._run.rank:
-            self._recorder.place = self._guard.run(mailbox.PART, self.mailbox.read, "record")
-        self._guard.run(RECORD, self._recorder.open, self._run.rank)
+            self._folder = self._guard.run(mailbox.PART, self.mailbox.read, "record folder")
+        if self._folder:
+            name_run = partial(name_next_run, self._folder, self._run.stage)
+            if self._peers:
+                name_run = partial(self._peers.agree_on_name, name_run)
+            self._guard.run(RECORD, self._recorder.open, self._folder, name_run, self._run.rank)
         self.points.open()
-        self._save_with_facts()
+        self._save()
         self._next_review = self._alerts.start(self._now())
 
     def after_step(self, steps: int, axis: int, stamp: Any) -> bool:
         """Do what is due after the step that has this number on the logging axis. Tell whether a finding is new."""
-        began = self._now()
+        is_reviewing = self._now() >= self._next_review
+        is_posting = self._peers is not None and peers.posts_at(steps)
+        is_saving = is_reviewing or is_posting or self.save_is_due()
         interval = self.points.interval
         if interval and (axis + 1) % interval == 0:
             self._owed_point = (axis, self._owed_point[1] if self._owed_point else stamp)
-        is_timed = (began >= min(self._next_save, self._next_review) and not self._jobs) or self._options.progress_bar
         has_point = self._owed_point is not None and self._run.timeline.clock.has_passed(self._owed_point[1])
-        if has_point or is_timed or steps >= self._collected_steps + _COLLECT_STEPS:
+        if has_point or is_saving or self._options.progress_bar or steps >= self._collected_steps + _COLLECT_STEPS:
             self._collected_steps = steps
             self.collect()
         if self._owed_point and has_point:
             self._owed_point = None if self._owed_point[0] <= self.points.last_step else (self._owed_point[0], stamp)
+        if is_saving:
+            self._save()
         if self._peers:
-            self._exchange(self._peers, steps, began >= self._next_review)
-        if not self._jobs:
-            self._plan_jobs(steps, began)
-        step_ns = (began - self._last_call[1]) / max(1, steps - self._last_call[0])
-        self._run_jobs(began + max(_STEP_BUDGET_NS, _STEP_BUDGET_SHARE * step_ns))
-        self._last_call = (steps, self._now())
+            self._exchange(self._peers, steps, is_reviewing)
+        has_news = False
+        if is_reviewing:
+            self._next_review = self._alerts.next_review(self._now())
+            has_news = bool(self._guard.run("the warnings during the run", self._review))
         self._plan_next_call(steps, axis)
-        has_news = self._has_news
-        self._has_news = False
         return has_news
 
     def _exchange(self, ranks: peers.Peers, steps: int, is_reviewing: bool) -> None:
         if peers.posts_at(steps):
-            self._saved_steps = self._digested_steps = steps
-            self.flush()
             self._guard.run(mailbox.PART, ranks.post, self._recorder.digest)
         if self._run.rank == 0 and (is_reviewing or peers.reads_at(steps) or ranks.is_reading):
             self._guard.run(mailbox.PART, ranks.read_some)
             if peers.reads_at(steps) or self._run.world_size > peers.RANKS_AT_ONCE:
                 self.points.rank_keys = ranks.keys_to_log()
-
-    def _plan_jobs(self, steps: int, now: int) -> None:
-        is_reviewing = now >= self._next_review
-        if is_reviewing or now >= self._next_save:
-            self._saved_steps = steps
-            self._next_save = now + _SAVE_NS
-            self._jobs += [self._gather_facts, self._save]
-        elif self._collected_steps >= self._saved_steps + _SAVE_STEPS:
-            self._saved_steps = steps
-            self._jobs.append(self._save)
-        if is_reviewing or self._saved_steps >= self._digested_steps + _DIGEST_STEPS:
-            self._digested_steps = steps
-            self._jobs.append(lambda: uninterrupted(self._recorder.update_digest))
-        if is_reviewing:
-            self._next_review = self._alerts.next_review(now)
-            self._jobs.append(lambda: self._guard.run(_REVIEW, self._review))
-
-    def _run_jobs(self, deadline: float) -> None:
-        """If other work has used up this step's time the jobs wait, but never twice in a row."""
-        must_begin = self._has_put_off_jobs
-        self._has_put_off_jobs = bool(self._jobs)
-        while self._jobs and (must_begin or self._now() < deadline):
-            must_begin = self._has_put_off_jobs = False
-            self._jobs.popleft()()
 
     def _plan_next_call(self, steps: int, axis: int) -> None:
         due = [self._collected_steps + _COLLECT_STEPS]
@@ -151,7 +120,7 @@ class Outputs:
             due.append(steps + interval - (axis + 1) % interval)
         if self._peers:
             due.append(peers.next_exchange(steps))
-        if self._jobs or self._owed_point or (self._peers and self._peers.is_reading):
+        if self._owed_point or (self._peers and self._peers.is_reading):
             due.append(steps + 1)
         self.due_steps = min(due)
         self.due_ns = min(self._next_save, self._next_review)
@@ -162,29 +131,24 @@ class Outputs:
         self._recorder.update_facts(self._current_facts() | self.points.facts())
 
     def _save(self) -> None:
-        uninterrupted(self._recorder.save)
-
-    def _save_with_facts(self) -> None:
         self._next_save = self._now() + _SAVE_NS
         self._gather_facts()
-        self._save()
+        self._recorder.save()
 
-    def _review(self) -> None:
-        """Do the next piece of a review. Each rank diagnoses its own rows, and rank 0 adds what the others posted."""
+    def _review(self) -> bool:
+        """Diagnose this rank's rows, on rank 0 with what the others posted, and tell whether a finding is new."""
         digest = self._recorder.digest
-        diagnosis = self._diagnosis = self._diagnosis or Diagnosis(digest, self._peers.others if self._peers else [])
-        if not diagnosis.advance():
-            self._jobs.append(lambda: self._guard.run(_REVIEW, self._review))
-            return
-        self._diagnosis = None
+        diagnosis = Diagnosis(digest, self._peers.others if self._peers else [])
         findings = diagnosis.findings()
-        self._has_news = self._alerts.review(findings, digest.rank_totals())
+        has_news = self._alerts.review(findings, digest.rank_totals())
         if self._peers and self._run.rank:
             self._peers.diagnosed = diagnosis.totals()
             self._guard.run(mailbox.PART, self._peers.post, digest)
         elif (announced := self._alerts.announced(findings)).keys() - self._shown:
             self._shown.update(announced)
+            self._recorder.record_now({"warned": self._alerts.warned})
             self.points.show_in_tensorboard("\n\n".join(map(str, announced.values())))
+        return has_news
 
     def collect(self, wait: bool = False) -> None:
         """Bring the loggers up to date. ``wait`` is for the run's end, and waits for the device."""
@@ -201,47 +165,40 @@ class Outputs:
         self.collect()
         self.due_steps = 0
         if self.save_is_due():
-            self._save_with_facts()
+            self._save()
 
     def flush(self, wait: bool = False) -> None:
         """Bring the loggers, the record and the digest up to date."""
         self.collect(wait)
-        self._next_save = self._now() + _SAVE_NS
-        self._gather_facts()
-        uninterrupted(self._recorder.flush)
+        self._save()
 
     def report(self) -> Report:
-        def build() -> Report:
-            with self._recorder.lock:
-                report = build_report(self._recorder.digest, self._peers.others if self._peers else [])
-                return report if self._is_closed else replace(report, ending=RUNNING)
-
-        return uninterrupted(build)
+        report = build_report(self._recorder.digest, self._peers.others if self._peers else [])
+        return report if self._is_closed else replace(report, ending=RUNNING)
 
     def close(self, failure: BaseException | None) -> None:
         """End the record, also after a fault of ours, to keep what was measured before it. It may be called again."""
-        if not self._is_closed:
-            self._guard.run("the last facts", self._gather_facts)
-            ending = COMPLETE if failure is None else type(failure).__name__
-            self._recorder.update_facts({"ending": ending, "timing_failed": TIMING in self._guard.failed})
-        uninterrupted(self._close, failure is not None)
-
-    def _close(self, has_failed: bool) -> None:
         recorder = self._recorder
-        with recorder.lock:
-            if self._is_closed:
-                return
-            self._is_closed = True
-            # Rank 0's record ends with the others' totals. Its rows are safe before it waits for them.
-            gathers = self._peers is not None and self._run.rank == 0
-            self._guard.run("the last chunk of the record", recorder.flush, not gathers)
-            if self._peers:
-                totals = self._guard.run("the report", lambda: Diagnosis(recorder.digest).totals())
-                totals = replace(totals or recorder.digest.rank_totals(), final=True, file_bytes=recorder.bytes_written)
-                self._guard.run(mailbox.PART, self._peers.finish, totals, has_failed)
-                recorder.update_facts({"peers": [dict(vars(totals)) for totals in self._peers.others]})
-            if gathers:
-                self._guard.run("the last chunk of the record", recorder.flush, True)
+        if self._is_closed:
+            recorder.close(_SHORT_WAIT_S)
+            return
+        self._guard.run("the last facts", self._gather_facts)
+        ending = COMPLETE if failure is None else type(failure).__name__
+        recorder.update_facts({"ending": ending, "timing_failed": TIMING in self._guard.failed})
+        self._is_closed = True
+        if self._peers:
+            self._guard.run(mailbox.PART, self._finish_with_peers, self._peers, failure is not None)
+        recorder.close()
+
+    def _finish_with_peers(self, ranks: peers.Peers, has_failed: bool) -> None:
+        """Send this rank's totals. Rank 0's record ends with the others', and its rows are saved before it waits."""
+        recorder = self._recorder
+        is_gathering = self._run.rank == 0
+        self._guard.run("the last chunk of the record", recorder.save, not is_gathering)
+        file_bytes = 0 if is_gathering else recorder.wait_for_storage(_SHORT_WAIT_S)
+        totals = self._guard.run("the report", lambda: Diagnosis(recorder.digest).totals())
+        ranks.finish(replace(totals or recorder.digest.rank_totals(), final=True, file_bytes=file_bytes), has_failed)
+        recorder.update_facts({"peers": [dict(vars(totals)) for totals in ranks.others]})
 
     def present(self, report: Report) -> None:
         """Emit pending warnings and print the summary."""

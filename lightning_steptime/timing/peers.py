@@ -1,14 +1,16 @@
 """What ranks tell each other: where the record goes, and each one's totals and findings."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
-from lightning_steptime.adapter.mailbox import END_PATIENCE_S, Mailbox
+from lightning_steptime.adapter.mailbox import END_PATIENCE_S, Mailbox, wait_until
 from lightning_steptime.record.buckets import STEP_BUCKETS
 from lightning_steptime.record.digest import Digest
 from lightning_steptime.record.schema import RankTotals
 
 PATIENCE_AFTER_FAILURE_S = 0.5
 
+_NAME_PATIENCE_S = 60.0  # rank 0 may still be logging its hyperparameters
 _EARLY_STEPS = (5, 10, 20, 50)
 _EVERY_N_STEPS = 100
 RANKS_AT_ONCE = 16
@@ -38,12 +40,24 @@ class Peers:
         self.diagnosed: RankTotals | None = None
         """This rank's totals at its last review, for their findings and lines."""
         self._posts: dict[int, tuple[RankTotals, float | None]] = {}
+        self._name = ""
         self._next_rank = 0
         self._posted: tuple[int, float] = (0, 0.0)
 
     @property
     def others(self) -> list[RankTotals]:
         return [totals for rank, (totals, _) in sorted(self._posts.copy().items()) if rank != self.mailbox.rank]
+
+    def agree_on_name(self, choose: Callable[[], str]) -> str:
+        """Return the name of the run's files, which rank 0 chooses. The record's writer calls it, and may try again."""
+        if self.mailbox.rank == 0:
+            self._name = self._name or choose()
+            self.mailbox.post("record name", self._name)
+            return self._name
+        wait_until(lambda: self.mailbox.read("record name"), _NAME_PATIENCE_S)
+        if not (name := self.mailbox.read("record name")):
+            raise TimeoutError("rank 0 has not named it")
+        return str(name)
 
     def post(self, digest: Digest) -> None:
         busy_us = sum(digest.in_steps.get(name, 0) for name in STEP_BUCKETS if name != "comm")

@@ -1,128 +1,103 @@
-"""This module keeps one rank's measurements in the record on disk, and in a digest for the live report.
+"""Keeps one rank's measurements: in a digest for the live report, and through a writer thread in the record.
 
 A row holds the timings of a step, or of the time outside steps. Facts are values that describe the whole run.
 """
 
 import time
-from collections import deque
-from threading import RLock
-from typing import Any, cast
+from collections.abc import Callable
+from functools import partial
 
 from lightning_steptime.base.guard import Guard
-from lightning_steptime.base.signals import uninterrupted
+from lightning_steptime.base.signals import atomically
 from lightning_steptime.record.digest import Digest
 from lightning_steptime.record.schema import Facts
-from lightning_steptime.record.table import Table
-from lightning_steptime.record.writer import RecordWriter, name_next_run
+from lightning_steptime.record.table import EMPTY, Table
+from lightning_steptime.record.writer_thread import END_WAIT_S, RECORD, Chunk, WriterThread
 from lightning_steptime.timing.clock.timeline import Timeline
-
-RECORD = "the run record"
-"""The guard uses this name in its warning when writing the record fails."""
 
 
 class Recorder:
-    """A recorder is the buffer between one rank's timeline and its record and digest.
+    """The buffer between one rank's timeline and its record and digest.
 
-    Rows pass through ``collect``, ``save`` and ``update_digest``, in that order. The training thread only queues rows
-    and facts. Code that takes ``lock`` runs in the watchdog's thread or in one from ``uninterrupted``, where no signal
-    handler can interrupt it.
+    Only the training thread may call ``collect``, ``save`` and ``close``. Any thread may call the rest.
     """
 
     def __init__(self, timeline: Timeline, guard: Guard) -> None:
         self.digest = Digest()
-        self.lock = RLock()
-        self.place: tuple[str, str] | None = None
-        """This holds the record's folder and the run's name in it. Rank 0 chooses them for all ranks."""
+        """It is replaced at each save and never changed, so any thread can read it without a lock."""
         self.saved_at = time.monotonic()
         self._timeline = timeline
         self._guard = guard
-        self._writer: RecordWriter | None = None
+        self._writer: WriterThread | None = None
         self._is_closed = False
-        self._unsaved: deque[Table] = deque()
-        self._undigested: list[Table] = []
-        self._incoming_facts: deque[Facts] = deque()
-        self._unwritten_facts: dict[str, Any] = {}
+        self._facts: Facts = {}
+        self._unsaved: list[Table] = []
 
-    @property
-    def bytes_written(self) -> int:
-        return self._writer.bytes_written if self._writer else 0
-
-    def choose_place(self, folder: str, stage: str) -> None:
-        self.place = (folder, uninterrupted(name_next_run, folder, stage))
-
-    def open(self, rank: int) -> None:
-        if self.place:
-            self._writer = RecordWriter(*self.place, rank)
+    def open(self, folder: str, name_run: Callable[[], str], rank: int) -> None:
+        self._writer = WriterThread(folder, name_run, rank, self._guard, self._timeline.clock.now)
 
     def update_facts(self, facts: Facts) -> None:
-        """Queue facts for the next write. Any thread may call this."""
-        self._incoming_facts.append(facts)
+        self._facts.update(facts)
 
     def collect(self, wait: bool) -> Table:
-        """Queue the newly completed rows for saving, and return them. With ``wait``, wait for the GPU first."""
+        """Keep the newly completed rows for the next save, and return them. With ``wait``, wait for the GPU first."""
         rows = self._timeline.collect(wait, self._unsaved.append)
         if reason := self._timeline.clock.fallback:
             self.update_facts({"device_fallback": reason})
         return rows
 
-    def save(self, last: bool = False) -> None:
-        """Write the queued rows and facts. With ``last``, finish the record, so that later calls write nothing."""
-        with self.lock:
-            rows = Table.joined([self._unsaved.popleft() for _ in range(len(self._unsaved))])
-            self._undigested.append(rows)
-            self.update_facts({"last_seen_in": None})  # clears a stall that a preview recorded
-            self._take_in_facts()
-            self.saved_at = time.monotonic()
-            if self._writer and not self._is_closed and (len(rows) or self._unwritten_facts or last):
-                self._guard.attempt(RECORD, self._writer.write, self._facts_to_write(), rows.columns(), last)
-            self._is_closed |= last
-
-    def update_digest(self) -> None:
-        """Add the saved rows to the digest."""
-        with self.lock:
-            rows = Table.joined(self._undigested)
-            self._undigested = []
-            self.digest.add(rows.columns())
-
-    def flush(self, last: bool = False) -> None:
-        """Bring the record and the digest up to date."""
-        with self.lock:
-            self.save(last)
-            self.update_digest()
+    def save(self, is_last: bool = False) -> None:
+        """Add the collected rows and the current facts to the digest, and queue them for the record."""
+        if self._is_closed:
+            return
+        rows = Table.joined(self._unsaved)
+        facts = self._facts_to_write(last_seen_in=None)
+        digest = self.digest.extended(rows.columns(), facts)
+        changes = [partial(vars(self).update, digest=digest, _is_closed=is_last), self._unsaved.clear]
+        if self._writer:
+            changes += self._writer.calls_to_put(Chunk(facts, rows, EMPTY, is_last=is_last))
+        atomically(*changes)  # so that a signal handler's exception neither loses rows nor has them saved twice
 
     def record_now(self, facts: Facts) -> None:
-        """Put facts on disk in the middle of a step."""
+        """Have facts written at once, in the middle of a step, since the process may not live to see its end."""
         self.update_facts(facts)
-        uninterrupted(self.save_preview, False)
+        self.save_preview(is_stalled=False, is_urgent=True)
 
-    def save_preview(self, is_stalled: bool) -> None:
-        """Write the unsaved steps provisionally, in case the process is killed before the next ``save``.
+    def save_preview(self, is_stalled: bool, is_urgent: bool = False) -> None:
+        """Have the unsaved steps written provisionally, in case the process is killed before the next ``save``.
 
-        The rows stay queued, and readers use this copy only if no later write follows. With ``is_stalled``, the record
-        also names the bucket that the run is stuck in.
+        Readers use these rows only if no later chunk follows. With ``is_stalled``, the record also names the bucket
+        that the run is stuck in.
         """
-        with self.lock:
-            preview = self._timeline.preview()
-            rows = Table.joined([*self._unsaved.copy(), *preview.rows])
-            if self._is_closed or not (self._writer and self._timeline.thread):
-                return
-            if preview.collected.entries != self._timeline.collected:  # a concurrent collect may have duplicated rows
-                self.save_preview(False)
-                return
-            self.update_facts({"last_seen_in": preview.progress.position.bucket if is_stalled else None})
-            self._take_in_facts()
-            self.saved_at = time.monotonic()
-            self._guard.attempt(RECORD, self._writer.write, self._facts_to_write(), {}, False, rows.columns())
+        if self._is_closed or not (self._writer and self._timeline.thread):
+            return
+        digest = self.digest
+        preview = self._timeline.preview()
+        rows = Table.joined([*self._unsaved, *preview.rows])
+        facts = self._facts_to_write(preview.progress.position.bucket if is_stalled else None)
+        calls = self._writer.calls_to_put(Chunk(facts, EMPTY, rows, is_urgent))
+        has_moved_on = preview.collected.entries != self._timeline.collected or digest is not self.digest
+        if not has_moved_on:  # or else some of the rows would count twice
+            atomically(*calls)
 
-    def _take_in_facts(self) -> None:
-        while self._incoming_facts:
-            facts = self._incoming_facts.popleft()
-            changed = {name: value for name, value in facts.items() if self.digest.facts.get(name) != value}
-            self.digest.facts.update(cast(Facts, changed))
-            self._unwritten_facts.update(changed)
+    def wait_for_storage(self, seconds: float) -> int:
+        """Wait for the last save to be stored. Return the record's bytes, or 0 if it is not complete by then."""
+        return self._writer.bytes_written if self._writer and self._writer.wait(seconds) else 0
 
-    def _facts_to_write(self) -> Facts:
-        self.digest.facts["written"] = time.time()
-        facts = cast(Facts, self._unwritten_facts | {"written": self.digest.facts["written"]})
-        self._unwritten_facts = {}
+    def close(self, seconds: float = END_WAIT_S) -> None:
+        """End the record, and warn if the storage does not take it in time. It may be called again."""
+        self.save(is_last=True)
+        if self._writer and not self._writer.wait(seconds):
+            self._guard.attempt(RECORD, _time_out)
+
+    def _facts_to_write(self, last_seen_in: str | None) -> Facts:
+        self.saved_at = time.monotonic()
+        facts = self._facts.copy()
+        facts["last_seen_in"] = last_seen_in
+        if self._writer:
+            facts["written"] = time.time()
         return facts
+
+
+def _time_out() -> None:
+    raise TimeoutError("its storage has not answered, so its end may be missing")

@@ -5,7 +5,7 @@ import socket
 import time
 from collections.abc import Callable
 from functools import partial
-from threading import Lock, get_native_id
+from threading import get_native_id
 from typing import Any, TypeVar
 
 from lightning_steptime.adapter.failure import watch_failure
@@ -13,7 +13,6 @@ from lightning_steptime.adapter.namespaces import Trainer
 from lightning_steptime.base.device import Device
 from lightning_steptime.base.guard import Guard
 from lightning_steptime.base.patches import Patches
-from lightning_steptime.base.signals import uninterrupted
 from lightning_steptime.record.buckets import Row
 from lightning_steptime.record.process import name_process
 from lightning_steptime.record.schema import Facts
@@ -40,14 +39,15 @@ class TimedRun:
     and ``outputs.close``.
     """
 
-    def __init__(self, trainer: Trainer, stage: str, options: Options, guard: Guard) -> None:
+    def __init__(self, trainer: Trainer, stage: str, options: Options, guard: Guard, began_ns: int | None) -> None:
+        """``began_ns`` is when the stage began, if that was before any hook of ours was called."""
         self.trainer = trainer
         self.stage = stage
         self.has_started = False
         self._guard = guard
         device = Device(trainer.strategy.root_device)
         self.timeline = Timeline(clocks.choose_clock(device, options.sync), guard)
-        self.timeline.mark(marks.START)
+        self.timeline.start(began_ns)
         self.timeline.mark(marks.ENTER_OUR_WORK)
         self.counter = StepCounter(trainer, stage, guard)
         recorder = Recorder(self.timeline, guard)
@@ -70,7 +70,7 @@ class TimedRun:
             record_now=recorder.record_now,
             ask_for_review=lambda: self.outputs.ask_for_review(),
         )
-        recorder.update_facts(_first_facts(self._context, options))
+        recorder.update_facts(_first_facts(self._context, options, began_ns))
         self.outputs = Outputs(self._context, options, recorder, self._facts_of_probes)
         self._watchdog = Watchdog(self._context, recorder, options.ignore, self._stuck_workers, self.counter)
         self._patches = Patches()
@@ -80,7 +80,6 @@ class TimedRun:
         self._now = self.timeline.clock.now
         self._due_steps: float = 0
         self._is_busy = False
-        self._undoing = Lock()
 
     def set_up(self, on_failure: Callable[[BaseException], None]) -> None:
         watch_failure(self.trainer, self._patches, on_failure)
@@ -217,11 +216,7 @@ class TimedRun:
         self._tell_probes("on_stop")
         self.timeline.stop()
         self.timeline.clock.close()
-        uninterrupted(self._undo_patches)
-
-    def _undo_patches(self) -> None:
-        with self._undoing:
-            self._patches.close()
+        self._patches.close()
 
     def _facts_of_probes(self) -> Facts:
         facts: Facts = {}
@@ -233,16 +228,17 @@ class TimedRun:
         return next((probe.stuck() for probe in self._probes if isinstance(probe, WorkerLines)), {})
 
 
-def _first_facts(run: RunContext, options: Options) -> Facts:
+def _first_facts(run: RunContext, options: Options, began_ns: int | None) -> Facts:
+    elapsed_ns = 0 if began_ns is None else run.timeline.clock.now() - began_ns
     facts: Facts = {
         "stage": run.stage,
         "rank": run.rank,
         "world_size": run.world_size,
-        "started": time.time(),
+        "started": time.time() - elapsed_ns / 1e9,
         "clock": run.timeline.clock.name,
         "ignore": list(options.ignore),
         "host": socket.gethostname(),
     }
-    if process := uninterrupted(name_process, os.getpid()):
+    if process := name_process(os.getpid()):
         facts["process"] = process
     return facts

@@ -1,24 +1,9 @@
 """A comparison of two runs, for a terminal."""
 
 from lightning_steptime.formatting import duration, name_line, wrap
-from lightning_steptime.report.compare import Breakdown, Comparison
+from lightning_steptime.report.compare import Breakdown, Comparison, Slowdown
 
 _MACHINE_CAUSES = {"core_wait": "waiting for a core", "host": "another host", "processor": "another processor"}
-
-
-def gate_text(comparison: Comparison, percent: float) -> str:
-    """Return the sentence that says whether the gate of ``--fail-over`` was passed."""
-    if not comparison.exceeds(percent):
-        passed = f"Gate passed: not slower by over {percent:g}% beyond noise."
-        if max(comparison.slowdown_percent, comparison.uncertainty_percent) > percent:
-            passed += f" These runs can show only a slowdown of over {percent + comparison.uncertainty_percent:.0f}%."
-        return passed
-    failed = f"Gate failed: slower by over {percent:g}% beyond noise"
-    if comparison.machine_causes:
-        return f"{failed}, mostly because of the machine. Repeat both runs on one quiet machine."
-    buckets = (comparison.per_sample or comparison).buckets
-    worst = max(buckets, key=lambda name: buckets[name].change)
-    return f"{failed}, most of all in `{worst}`." if buckets[worst].verdict == "slower" else f"{failed}."
 
 
 def comparison_text(comparison: Comparison) -> str:
@@ -43,17 +28,24 @@ def comparison_text(comparison: Comparison) -> str:
 
 
 def _verdict(comparison: Comparison, unit: str) -> str:
-    is_slower = comparison.slowdown_percent > 0
-    size = f"{abs(comparison.slowdown_percent):.1f}% ± {comparison.uncertainty_percent:.1f}%"
-    change = f"{size} {'more' if is_slower else 'less'} time a {unit}"
-    if abs(comparison.slowdown_percent) <= comparison.uncertainty_percent:
-        verdict = f"No change beyond noise: {change}."
-    else:
-        verdict = f"{'Slower' if is_slower else 'Faster'}: {change}."
+    verdict = _sentence(comparison.slowdown, unit)
+    if comparison.incomplete:
+        verdict = wrap(f"{' '.join(comparison.incomplete)} Only the steps up to there are compared.") + f"\n{verdict}"
+    if comparison.without_stalls:
+        verdict += "\n" + wrap(f"{_sentence(comparison.without_stalls, unit)[:-1]}, without the few that stalled.")
     if comparison.machine_causes:
         evidence = " and ".join(_MACHINE_CAUSES[cause] for cause in comparison.machine_causes)
         verdict += "\n" + wrap(f"The machine accounts for most of that: {evidence}.")
     return verdict
+
+
+def _sentence(slowdown: Slowdown, unit: str) -> str:
+    is_slower = slowdown.percent > 0
+    size = f"{abs(slowdown.percent):.1f}% ± {slowdown.uncertainty_percent:.1f}%"
+    change = f"{size} {'more' if is_slower else 'less'} time a {unit}"
+    if abs(slowdown.percent) <= slowdown.uncertainty_percent:
+        return f"No change beyond noise: {change}."
+    return f"{'Slower' if is_slower else 'Faster'}: {change}."
 
 
 def _table(breakdown: Breakdown, unit: str) -> list[str]:

@@ -76,6 +76,12 @@ class Timeline:
         self._pending: list[Any] = [_Collected(0, Progress())]
         self._preview: Preview | None = None
 
+    def start(self, began_ns: int | None) -> None:
+        """Make the first mark, now or at an earlier time on the host's clock."""
+        if began_ns is not None:
+            self._pending += (marks.START, began_ns, None)
+        self.mark(marks.START)
+
     def mark(self, mark: Mark, value: Any = None) -> None:
         try:
             self._pending += (mark, self._stampers[mark.stamping](), value)

@@ -9,7 +9,6 @@ from typing import cast
 
 from lightning_steptime.adapter import loop, mailbox
 from lightning_steptime.base.guard import say
-from lightning_steptime.base.signals import uninterrupted
 from lightning_steptime.diagnosis.hangs import describe
 from lightning_steptime.formatting import printable, wrap
 from lightning_steptime.record.lines import Line
@@ -70,7 +69,7 @@ class Watchdog:
         self._has_told_of_skip = False
 
     def start(self) -> None:
-        uninterrupted(self._thread.start)
+        self._thread.start()
 
     def stop(self) -> None:
         self._has_ended.set()
@@ -128,8 +127,7 @@ class Watchdog:
     def _where(self) -> tuple[str, str] | None:
         """Return the user's line and its call. None at a debugger's prompt, or if the run has just moved on."""
         if not self._bucket:
-            with self._recorder.lock:
-                self._bucket = self._run.timeline.preview().progress.position.bucket
+            self._bucket = self._run.timeline.preview().progress.position.bucket
         line = line_of_thread(self._training_thread, self._user_code)
         if line is None:
             self._still = 0.0
@@ -229,7 +227,7 @@ class Watchdog:
         hang["seconds"] = self._still
         self._recorder.update_facts({"hangs": [*self._hangs, hang.copy()]})
         self._was_stalled = True
-        self._recorder.save_preview(is_stalled=True)
+        self._recorder.save_preview(is_stalled=True, is_urgent=True)
 
     def _end_hang(self) -> None:
         hang = cast(Hang, self._hang)
