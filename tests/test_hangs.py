@@ -134,3 +134,23 @@ def test_ranks_say_where_they_are_and_the_record_outlives_a_kill(kind):
     assert groups[0]["line"] != groups[1]["line"]
     assert all(f"Rank {rank} made no progress" in err for rank in (0, 1))
     assert (".log" in finding.message) == (kind == "skips")
+
+
+def test_a_rank_is_placed_where_its_device_stands(cuda):
+    """As under NCCL, the host runs on past work that does not finish, and waits in a later step."""
+
+    def backward(batches):
+        cuda.launch(1e6 if batches == 4 else 1)
+        return 0
+
+    def forward(batches):
+        if batches == 5:
+            reader = threading.Thread(target=lambda: seen.append(until(lambda: hang_in("record"))))
+            reader.start()
+            reader.join()
+            cuda.current_stream().synchronize()
+        return 0
+
+    seen = []
+    timed(Model(forward=forward, backward=backward), loader(6), timer=StepTimeCallback(dirpath="record", hang_after=1))
+    assert [seen[0].evidence[name] for name in ("bucket", "step", "lines")] == ["backward", 3, []]

@@ -25,6 +25,9 @@ class HostClock:
     def has_passed(self, stamp: Any) -> bool:
         return True
 
+    def is_unfinished(self, stamp: Any) -> bool:
+        return False
+
     def read(self, stamps: Sequence[Any], wait_s: float) -> Readings:
         return self.read_host(stamps)
 

@@ -127,6 +127,11 @@ class EventClock:
             return isinstance(stamp, int) or stamp.event is None or bool(stamp.event.query())
         return True
 
+    def is_unfinished(self, stamp: Stamp | int) -> bool:
+        """Tell whether the device has yet to pass a stamp. It changes nothing here, so another thread may call it."""
+        event = None if isinstance(stamp, int) else stamp.event
+        return event is not None and not event.query()
+
     def read(self, stamps: Sequence[Stamp | int], wait_s: float) -> Readings:
         """Return the times of as many leading stamps as are known; of all, after waiting up to ``wait_s``."""
         with self._calling_device():

@@ -144,6 +144,20 @@ class Timeline:
             position = position[mark]
         return position
 
+    def device_position(self) -> tuple[Position, int | None] | None:
+        """Return where the device stands and in which step, if it is behind the host. Any thread may call this.
+
+        The step is None if it is the one that the host is in.
+        """
+        collected, *entries = self._pending
+        position: Position = collected.progress.position
+        for index in range(0, len(entries), _ENTRIES_PER_MARK):
+            if self.clock.is_unfinished(entries[index + 1]):
+                later = zip(entries[index::_ENTRIES_PER_MARK], entries[index + 2 :: _ENTRIES_PER_MARK], strict=True)
+                return position, next((int(row["step"]) for mark, row in later if mark is marks.STEP_END), None)
+            position = position[entries[index]]
+        return None
+
     def take_samples_from(self, take: Callable[[], Any] | None) -> None:
         """From now on, put a tracer's samples before each mark. None ends that."""
         self._take_samples = take

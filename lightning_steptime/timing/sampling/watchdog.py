@@ -157,6 +157,13 @@ class Watchdog:
             if not (line := self._where()):
                 return
             step = loop.logging_step(run.trainer) if run.stage == "fit" else self._counter.steps
+            # NCCL's collectives return at once, so the host waits at its next synchronization, perhaps a step later.
+            if on_device := run.guard.run("the look at a stuck device", run.timeline.device_position):
+                position, device_step = on_device
+                if position.bucket != self._bucket or device_step is not None:
+                    line = ("", "")
+                self._bucket = position.bucket
+                step = step if device_step is None else device_step
             workers = self._stuck_workers() if self._bucket in ("data", "loader_start", "validation") else {}
             self._hang = {
                 "rank": run.rank,
