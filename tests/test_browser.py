@@ -54,18 +54,15 @@ def browser(tmp_path):
         yield driver
 
 
-class WithOwnLayout(Model):
+class WithSection(Model):
     def loss(self, batch):
         self.log("mine", 1.0)
         with section("<b>" + "a_long_name_" * 8):
             return super().loss(batch)
 
-    def on_train_end(self):
-        self.logger.experiment.add_custom_scalars({"The user's": {"Own chart": ["Multiline", ["mine"]]}})
-
 
 def train():
-    model = WithOwnLayout(linear(200, 20), forward=lambda batches: 10 + batches % 7, backward=20, optimizer=5)
+    model = WithSection(linear(200, 20), forward=lambda batches: 10 + batches % 7, backward=20, optimizer=5)
     logger = pl.loggers.TensorBoardLogger("logs")
     timed(model, loader(200, ms=30), callbacks=[LRScheduleCheck()], logger=logger, log_every_n_steps=10)
 
@@ -77,7 +74,7 @@ def serves(url):
         return False
 
 
-def test_tensorboard_shows_our_charts_and_summary_beside_the_users(browser):
+def test_tensorboard_shows_our_charts_and_summary(browser):
     def shows(dashboard, is_ready):
         browser.get("about:blank")
         browser.get(f"{address}/#{dashboard}")
@@ -87,11 +84,7 @@ def test_tensorboard_shows_our_charts_and_summary_beside_the_users(browser):
 
     def charts_are_drawn():
         lines = dict(browser.execute_script(LINES))
-        return (
-            lines.get("Step time by bucket (ms)", 0) >= 7
-            and lines.get("Learning rate: live and expected", 0) >= 2
-            and lines.get("Own chart")
-        )
+        return lines.get("Step time by bucket (ms)", 0) >= 7 and lines.get("Learning rate: live and expected", 0) >= 2
 
     train()
     port = free_port()

@@ -1,13 +1,11 @@
-import csv
 from pathlib import Path
-from types import FunctionType
 
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from real_loggers import csv_file, mlflow, tensorboard
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
-from lightning_steptime import StepTimeCallback, load_report
+from lightning_steptime import StepTimeCallback
 from lightning_steptime.adapter.loop import batch_shape
 
 from harness import Manual, Model, Recording, Validated, loader, make_trainer, pl, timed
@@ -103,136 +101,14 @@ def test_the_progress_bar_figure_is_opt_in():
         assert trainer.progress_bar_metrics == shown
 
 
-def tensorboard():
-    logger = pl.loggers.TensorBoardLogger("logs")
-    return logger, lambda key: [(e.step, e.value) for e in EventAccumulator(logger.log_dir).Reload().Scalars(key)]
-
-
-def csv_file():
-    logger = pl.loggers.CSVLogger("logs")
-
-    def read(key):
-        rows = csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines())
-        return [(int(row["step"]), float(row[key])) for row in rows if row[key]]
-
-    return logger, read
-
-
-def mlflow(**options):
-    pytest.importorskip("mlflow")
-    logger = pl.loggers.MLFlowLogger(tracking_uri=f"file:{Path('mlruns').resolve()}", **options)
-    return logger, lambda key: [(m.step, m.value) for m in logger.experiment.get_metric_history(logger.run_id, key)]
-
-
-def weights_and_biases():
-    wandb = pytest.importorskip("wandb")
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    def read(key):
-        wandb.finish()
-        data, position, points = next(Path().glob("wandb/offline-run-*/*.wandb")).read_bytes(), 7, []
-        while position < len(data):  # a 7-byte file header, then a checksum, a length and a type before each record
-            length, is_whole = int.from_bytes(data[position + 4 : position + 6], "little"), data[position + 6] == 1
-            position += 7 + length
-            items = Record.FromString(data[position - length : position]).history.item if is_whole else []
-            row = {item.key or item.nested_key[0]: item.value_json for item in items}
-            if key in row:
-                points.append((int(row["trainer/global_step"]), float(row[key])))
-        return points
-
-    return pl.loggers.WandbLogger(offline=True), read
-
-
-@pytest.mark.parametrize("make", [tensorboard, csv_file, mlflow, weights_and_biases])
-def test_real_loggers_hold_what_was_logged(make, monkeypatch):
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+@pytest.mark.parametrize(("make", "lr"), [(tensorboard, "lr"), (csv_file, "lr"), (mlflow, "steptime/lr")])
+def test_real_loggers_hold_what_was_logged(make, lr):
     (logger, read), second = make(), Recording()
     options = {"logger": [logger, second], "log_every_n_steps": 2, "accumulate_grad_batches": 2}
     timed(Model(halving, forward=8, optimizer=4), loader(6), **options)
     assert read("steptime/step_ms") == second.points["steptime/step_ms"] == [(1, 20), (2, 20)]
-    assert read("lr/CostlySGD") == [(1, pytest.approx(0.05)), (2, pytest.approx(0.025))]
+    assert read(f"{lr}/CostlySGD") == [(1, pytest.approx(0.05)), (2, pytest.approx(0.025))]
     assert read("steptime/epoch/forward_s") == [(2, pytest.approx(0.048))]
-
-
-@pytest.mark.parametrize("prefix", ["", "job"])
-@pytest.mark.parametrize("from_batch", [1, 3])
-def test_our_keys_give_way_to_the_users_in_mlflows_files(from_batch, prefix, monkeypatch):
-    class LoggingItsLR(Model):
-        def loss(self, batch):
-            if self.batches >= from_batch:
-                self.log("lr", 7.0)
-            return super().loss(batch)
-
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    logger, read = mlflow(prefix=prefix)
-    timed(LoggingItsLR(), logger=logger, log_every_n_steps=1)
-    prefix += "-" * bool(prefix)
-    assert read(f"{prefix}lr") == [(step, 7) for step in range(from_batch - 1, 4)]
-    assert read(f"steptime-moved/{prefix}lr.CostlySGD") == [(step, 0.1) for step in range(4)]
-
-
-def test_our_keys_give_way_to_mlflows_own_client_in_a_later_fit(monkeypatch):
-    class UsingTheClient(Model):
-        def on_train_start(self):
-            logger.experiment.log_metric(logger.run_id, "lr", 7.0)
-
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    logger, read = mlflow()
-    for model in (Model(), UsingTheClient()):
-        timed(model, logger=logger)
-    assert (read("lr"), read("steptime-moved/lr.CostlySGD")) == ([(0, 7)], [(3, 0.1), (3, 0.1)])
-
-
-@pytest.mark.parametrize("every", [1, 4])
-def test_a_group_added_later_has_a_key_in_mlflows_files(every, monkeypatch):
-    class Unfreezing(Model):
-        def on_train_batch_start(self, batch, batch_idx):
-            if batch_idx == 2:
-                self.trainer.optimizers[0].add_param_group({"params": [torch.nn.Parameter(torch.ones(1))], "lr": 0.5})
-
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    logger, read = mlflow()
-    timed(Unfreezing(), logger=logger, log_every_n_steps=every)
-    assert read("steptime-moved/lr.CostlySGD.pg2")[-1] == (3, 0.5)
-
-
-@pytest.mark.parametrize("key", ["lr/x", "lr/CostlySGD/x", "steptime/step_ms/x"])
-@pytest.mark.parametrize("from_batch", [1, 3])
-def test_the_users_keys_beside_ours_stay_where_they_are_in_mlflows_files(key, from_batch, monkeypatch):
-    class LoggingBesideUs(Model):
-        def loss(self, batch):
-            if self.batches >= from_batch:
-                logger.log_metrics({key: 7.0}, self.batches)
-            return super().loss(batch)
-
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    logger, read = mlflow()
-    timed(LoggingBesideUs(), logger=logger, log_every_n_steps=1)
-    assert read(key) == [(step, 7) for step in range(from_batch, 5)]
-
-
-def test_a_clash_between_the_users_own_keys_is_left_to_mlflow(monkeypatch):
-    class Clashing(Model):
-        def on_train_end(self):
-            assert isinstance(vars(FileStore)["_get_metric_path"], FunctionType)
-            logger.log_metrics({"lr/x": 7.0}, 0)
-            with pytest.raises(Exception, match="directory"):
-                logger.log_metrics({"lr": 7.0}, 0)
-
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    logger, read = mlflow()
-    from mlflow.store.tracking.file_store import FileStore
-
-    timed(Clashing(), logger=logger, log_every_n_steps=1)
-    assert (read("lr/x"), len(read("lr/CostlySGD"))) == ([(0, 7)], 4)
-
-
-def test_the_record_is_no_experiment_to_mlflow(monkeypatch):
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    logger, _ = mlflow()
-    report = timed(Model(), logger=logger)
-    assert not Path("mlruns/steptime").exists()
-    assert load_report("mlruns") == load_report(Path("mlruns", logger.experiment_id, logger.run_id)) == report
 
 
 def test_samples_a_second_are_named_for_what_they_count():

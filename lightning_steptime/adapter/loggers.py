@@ -2,19 +2,28 @@
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from pathlib import PurePath
 from typing import Any
+from urllib.parse import urlparse
+from urllib.request import url2pathname
 
-from lightning_steptime.adapter import mlflow_files
+from lightning_steptime.adapter import csv_rows, step_axis
+from lightning_steptime.adapter.lr_summary import summarized
+from lightning_steptime.adapter.mlflow_keys import MLflowKeys, may_use_files
 from lightning_steptime.adapter.namespaces import Trainer, is_a, is_users
+from lightning_steptime.adapter.wandb_rows import WandbRows, syncs_tensorboard
 from lightning_steptime.base import internals
 from lightning_steptime.base.guard import Guard
 
 Point = tuple[int, dict[str, float]]
+_LogFunction = Callable[[int, dict[str, float]], None]
 
+# These bound the memory and the time that a failing logger costs.
 _MAX_WAITING_POINTS = 256
 _TRIES_FOR_A_POINT = 8
 _MAX_SKIPPED_WRITES = 32
+# A write that takes this long goes over a network. Points are then spaced out, to take only this share of the run.
 _SLOW_WRITE_NS = 20_000_000
 _SHARE_FOR_SLOW_WRITES = 0.02
 
@@ -42,11 +51,18 @@ class PointWriter:
         return False
 
     def write(self, point: Point) -> None:
+        """Write the LRs of the training step that has just ended, on the user's own axis if there is one."""
+        step, lrs = point
+        users_step = self._guard.run(step_axis.PART, step_axis.current_step, self._trainer)
+        self.write_at(step if users_step is None else users_step, summarized(lrs))
+
+    def write_at(self, step: int, metrics: dict[str, float]) -> None:
+        """Write the metrics as they are, at exactly this x."""
         began = self._now()
-        for logger in self._trainer.loggers:
+        for logger in _loggers_to_write_to(self._trainer):
             if id(logger) not in self._queues:
                 self._queues[id(logger)] = _Queue(logger, self._guard)
-            self._queues[id(logger)].write(point)
+            self._queues[id(logger)].write((step, metrics))
         self._durations.append(self._now() - began)
         if len(self._durations) > 1:
             usual = min(self._durations)
@@ -68,7 +84,7 @@ class _Queue:
         self._points: deque[Point] = deque(maxlen=_MAX_WAITING_POINTS)
         self._failures = 0
         self._writes_to_skip = 0
-        self._claimed_keys: set[str] = set()
+        self._log: _LogFunction | None = None
 
     def write(self, point: Point) -> None:
         self._points.append(point)
@@ -88,45 +104,83 @@ class _Queue:
             self._failures = 0
 
     def _write_first(self) -> None:
-        logger = self._logger
-        step, metrics = self._points[0]
-        if _is_plain_tensorboard(logger):
-            _add_as_one_event(logger, step, metrics)
-            self._points.popleft()
-            return
-        if is_a(logger, "MLFlowLogger") and (new_keys := metrics.keys() - self._claimed_keys):
-            mlflow_files.claim_keys(logger, [key_prefix(logger) + key for key in new_keys])
-            self._claimed_keys |= new_keys
-        if is_a(logger, "CSVLogger"):
-            _write_to_csv(logger, step, metrics)
-            self._points.popleft()
-        else:
-            logger.log_metrics(dict(metrics), step=step)
-            self._points.popleft()
-            logger.save()
+        self._log = self._log or _log_function(self._logger)
+        self._log(*self._points[0])
+        self._points.popleft()
+        if not is_a(self._logger, "CSVLogger"):  # its `save` may rewrite the file, and our row is there already
+            self._logger.save()
 
 
-def _write_to_csv(logger: Any, step: int, metrics: dict[str, float]) -> None:
-    """Write and save a point, and take it back out of the logger if that fails.
+def _loggers_to_write_to(trainer: Trainer) -> list[Any]:
+    if syncs_tensorboard() and any(is_a(logger, "TensorBoardLogger") for logger in trainer.loggers):
+        # W&B gets our points from the event file.
+        return [logger for logger in trainer.loggers if may_write_to(logger) and not is_a(logger, "WandbLogger")]
+    return list(trainer.loggers)
 
-    CSVLogger keeps what it could not save, and would fail on our rows in the user's own next write, or in ``finalize``.
-    """
+
+def may_write_to(logger: Any) -> bool:
+    """Tell whether a write is harmless. A closed TensorBoard writer would begin a new file, and W&B move on to it."""
+    return not (syncs_tensorboard() and is_a(logger, "TensorBoardLogger") and logger.experiment.all_writers is None)
+
+
+def _log_function(logger: Any) -> _LogFunction:
+    """Return the function that gives this logger a point."""
+    if is_a(logger, "TensorBoardLogger"):
+        return partial(_log_to_tensorboard, logger)
+    if is_a(logger, "CSVLogger"):
+        return partial(_log_to_csv, logger)
+    if is_a(logger, "WandbLogger"):
+        return WandbRows(logger.experiment, key_prefix(logger)).add
+    if is_a(logger, "MLFlowLogger"):
+        client = logger.experiment
+        uses_files = may_use_files(client.tracking_uri)
+        existing_keys = client.get_run(logger.run_id).data.metrics if uses_files else ()
+        return partial(_log_to_mlflow, logger, MLflowKeys(key_prefix(logger), uses_files, existing_keys))
+    return partial(_log_as_lightning_does, logger)
+
+
+def _log_as_lightning_does(logger: Any, step: int, metrics: dict[str, float]) -> None:
+    logger.log_metrics(dict(metrics), step=step)
+
+
+def _log_to_mlflow(logger: Any, keys: MLflowKeys, step: int, metrics: dict[str, float]) -> None:
+    logger.log_metrics({keys.name_of(key): value for key, value in metrics.items()}, step=step)
+
+
+def _log_to_csv(logger: Any, step: int, metrics: dict[str, float]) -> None:
     writer = logger.experiment
-    rows = len(writer.metrics)
-    keys = list(getattr(writer, "metrics_keys", ()))
+    prefix = key_prefix(logger)
+    row = {prefix + key: value for key, value in metrics.items()}
+    if not hasattr(writer, "metrics_keys"):  # Lightning 2.0 rewrites the file in every save, so ours wait for its next
+        writer.log_metrics(row, step)
+    elif is_users(logger.log_metrics):
+        csv_rows.add_columns(writer, [*row, "step"])
+        for made in _rows_made_by(logger, step, metrics):
+            csv_rows.append_row(writer, made)
+    else:
+        csv_rows.append_row(writer, {**row, "step": step})
+
+
+def _rows_made_by(logger: Any, step: int, metrics: dict[str, float]) -> list[dict[str, float]]:
+    """Give a point to the user's subclass of CSVLogger, and take out the rows that it has made and not yet saved."""
+    writer = logger.experiment
+    users_rows = writer.metrics
     try:
-        logger.log_metrics(dict(metrics), step=step)
-        logger.save()
-    except Exception:
-        del writer.metrics[rows:]
-        if hasattr(writer, "metrics_keys"):
-            writer.metrics_keys[:] = keys
-        raise
+        writer.metrics = []
+        _log_as_lightning_does(logger, step, metrics)
+        return list(writer.metrics)
+    finally:
+        writer.metrics = users_rows
+
+
+def _log_to_tensorboard(logger: Any, step: int, metrics: dict[str, float]) -> None:
+    log = _add_as_one_event if _is_plain_tensorboard(logger) else _log_as_lightning_does
+    log(logger, step, metrics)
 
 
 def _is_plain_tensorboard(logger: Any) -> bool:
     """Tell whether no code but Lightning's and torch's would see the scalars on their way to the file."""
-    if not is_a(logger, "TensorBoardLogger") or is_users(logger.log_metrics) or is_users(logger.save):
+    if is_users(logger.log_metrics) or is_users(logger.save):
         return False
     writer = logger.experiment
     is_torchs = getattr(writer.add_scalar, "__module__", None) == "torch.utils.tensorboard.writer"
@@ -155,7 +209,8 @@ def log_dir(trainer: Trainer) -> str | None:
         return None
     logger = trainer.loggers[0]
     if is_a(logger, "MLFlowLogger") and logger.save_dir:  # MLflow takes any folder in there for an experiment
-        return f"{logger.save_dir}/{logger.experiment_id}/{logger.run_id}"
+        store = url2pathname(urlparse(f"file:{logger.save_dir}").path)  # `save_dir` is the rest of a URI
+        return f"{store}/{logger.experiment_id}/{logger.run_id}"
     folder = logger.log_dir if is_a(logger, "TensorBoardLogger", "CSVLogger") else logger.save_dir
     return str(folder if folder and isinstance(folder, str | PurePath) else trainer.default_root_dir)
 

@@ -60,7 +60,7 @@ class _StepWatcher:
         self._listeners: tuple[_Listener, ...] = ()
         self._timer: StepTimer | None = None
         self._is_in_strategy = False
-        self._raw_optimizer: Any = None
+        self._is_in_raw_step = False
         self._may_step_raw = not module.automatic_optimization or is_users(module.optimizer_step)
         # DeepSpeed is called for each batch, and updates only at the end of an accumulation window.
         self._accumulates = module.automatic_optimization and trainer.strategy.handles_gradient_accumulation
@@ -123,7 +123,7 @@ class _StepWatcher:
     def _before_raw_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         if self._is_in_strategy or get_native_id() != self._thread:
             return None
-        self._raw_optimizer = optimizer
+        self._is_in_raw_step = True
         if self._timer is None:
             return None
         self._timer.enter()
@@ -139,8 +139,8 @@ class _StepWatcher:
         if self._timer:
             self._timer.leave()
         # A subclass that calls its parent's step fires each hook twice; only the innermost pair is an update.
-        if self._raw_optimizer is not None:
-            self._raw_optimizer = None
+        if self._is_in_raw_step:
+            self._is_in_raw_step = False
             self._report(optimizer)
 
     def _report(self, optimizer: Any) -> None:

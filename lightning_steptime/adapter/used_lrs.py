@@ -1,41 +1,76 @@
-"""Records the LR that each update really used, for every parameter group."""
+"""Records the LRs that each update really used."""
 
+import weakref
 from collections import deque
+from itertools import islice, zip_longest
 from typing import Any
 
 import numpy as np
 
 from lightning_steptime.adapter import loop
+from lightning_steptime.adapter.lr_summary import MAX_GROUPS, SUMMARY_NAMES, lowest_and_highest
 from lightning_steptime.adapter.namespaces import Trainer
-from lightning_steptime.adapter.updates import group_names, read_lr
+from lightning_steptime.adapter.updates import group_names, optimizer_name, read_lr
 from lightning_steptime.base.device import Device
 from lightning_steptime.record.lr_curve import CurveRecorder, LRCurve
 
-_CHANGES_AT_ONCE = 256
+_CHANGES_AT_ONCE = 256  # numpy's cost for each call is then small beside its work
 
 _Change = tuple[int, list[Any]]
 """An update's index, and the LRs that it was the first to use."""
 
 
 class UsedLRs:
-    """Holds one optimizer's curves. An update only appends its LRs if they are new; the rest is done in bulk."""
+    """Holds one optimizer's LR curves, and does not keep that optimizer alive.
 
-    def __init__(self, trainer: Trainer, optimizer: Any) -> None:
-        self.optimizer = optimizer
-        is_alone = len(trainer.optimizers) == 1 and trainer.global_step
-        # Under automatic optimization, `global_step` has not yet counted the update that is being made.
-        self.updates = trainer.global_step if is_alone else loop.logging_step(trainer)
+    An update only appends its LRs if they are new; the rest is done in bulk. Groups with the same curve share it.
+    The curves are those of the first groups, up to ``MAX_GROUPS`` different ones.
+    """
+
+    def __init__(self, trainer: Trainer, optimizer: Any, is_summary: bool = False) -> None:
+        """With ``is_summary`` there are two curves, the lowest and the highest LR, instead of one for each group."""
+        self.is_summary = is_summary
+        self.names: list[str] = []
+        """The names of the LRs that ``after_update`` returns."""
         self._trainer = trainer
         self._last: list[Any] = []
         self._changes: list[_Change] = []
         self._copying: deque[tuple[Any, list[_Change]]] = deque()  # each with the event that follows its copies
         self._device: Device | None = None
         self._recorders: list[CurveRecorder] = []
+        self._max_recorded_groups: int | None = None
+        self.follow(optimizer)
         self._end = self.updates
+
+    def follow(self, optimizer: Any) -> None:
+        """Continue the curves with this optimizer, from the update that is being made."""
+        trainer = self._trainer
+        self._optimizer = weakref.ref(optimizer)
+        is_alone = len(trainer.optimizers) == 1 and trainer.global_step
+        # Under automatic optimization, `global_step` has not yet counted the update that is being made.
+        self.updates: int = trainer.global_step if is_alone else loop.logging_step(trainer)
+        self._name_curves(optimizer)
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer, or None once it has been freed."""
+        return self._optimizer()
+
+    def _name_curves(self, optimizer: Any) -> None:
+        optimizers = self._trainer.optimizers
+        if self.is_summary:
+            self.names = [f"{optimizer_name(optimizer, optimizers)}/{name}" for name in SUMMARY_NAMES]
+        else:
+            self.names = group_names(optimizer, optimizers)
 
     def after_update(self) -> list[Any]:
         """Count an update, and return its LRs. One on a GPU is a copy that may not have finished."""
-        lrs = [lr if type(lr := group.get("lr")) is float else self._read(lr) for group in self.optimizer.param_groups]
+        optimizer = self.optimizer
+        lrs = [lr if type(lr := group.get("lr")) is float else self._read(lr) for group in optimizer.param_groups]
+        if self.is_summary:
+            lrs = lowest_and_highest(lrs)
+        elif len(lrs) != len(self.names):
+            self._name_curves(optimizer)
         if self._device or lrs != self._last:
             self._last = lrs
             self._changes.append((self.updates, lrs))
@@ -60,22 +95,28 @@ class UsedLRs:
         self._end = self._copying[0][1][0][0] if self._copying else self.updates
 
     def _record(self, changes: list[_Change]) -> None:
-        for group in range(max(len(lrs) for _, lrs in changes)):
-            if group == len(self._recorders):
-                self._recorders.append(CurveRecorder())
-            known = [
-                (update, float(lrs[group])) for update, lrs in changes if group < len(lrs) and lrs[group] is not None
-            ]
-            if known:
-                self._recorders[group].add(*np.array(known).T)
+        updates = np.array([update for update, _ in changes], dtype=float)
+        recorders: list[CurveRecorder] = []
+        continued: dict[tuple[CurveRecorder | None, tuple[Any, ...]], CurveRecorder] = {}
+        columns = zip_longest(*(lrs for _, lrs in changes))
+        for group, column in enumerate(islice(columns, self._max_recorded_groups)):
+            before = self._recorders[group] if group < len(self._recorders) else None
+            if (before, column) not in continued:
+                if len(continued) == MAX_GROUPS:
+                    self._max_recorded_groups = group
+                    del self._recorders[group:]
+                    break
+                recorder = continued[before, column] = before.copy() if before else CurveRecorder()
+                if known := [index for index, lr in enumerate(column) if lr is not None]:
+                    recorder.add(updates[known], np.array([float(column[index]) for index in known]))
+            recorders.append(continued[before, column])
+        self._recorders[: len(recorders)] = recorders
 
     def curves(self, wait: bool = False) -> dict[str, LRCurve]:
         """Return the curves by the groups' names. ``wait`` is for the run's end, and waits for LRs on a GPU."""
         self._take_in(wait)
-        names = group_names(self.optimizer, self._trainer.optimizers)
-        return {
-            name: each.curve(self._end) for name, each in zip(names, self._recorders, strict=False) if each.has_levels
-        }
+        curves = {recorder: recorder.curve(self._end) for recorder in set(self._recorders) if recorder.has_levels}
+        return {name: curves[each] for name, each in zip(self.names, self._recorders, strict=False) if each in curves}
 
 
 def _has_finished(event: Any, wait: bool) -> bool:

@@ -1,5 +1,6 @@
 """A learning rate's curve over the updates, in bounded memory."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -115,6 +116,12 @@ class CurveRecorder:
         self._stride = max(self._stride, 1 << (self._count // _SPREAD_LEVELS).bit_length())
         self._spread |= numbered(range(-first % self._stride, len(levels), self._stride))
         self._spread = {number: level for number, level in self._spread.items() if number % self._stride == 0}
+
+    def copy(self) -> "CurveRecorder":
+        """Return a recorder with the same curve so far, which can go on differently."""
+        other = CurveRecorder()
+        vars(other).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return other
 
     @property
     def has_levels(self) -> bool:

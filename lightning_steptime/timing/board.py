@@ -4,15 +4,24 @@ import re
 import textwrap
 from typing import Any
 
-from lightning_steptime.adapter.loggers import key_prefix
+from fsspec.core import url_to_fs
+
+from lightning_steptime.adapter.loggers import key_prefix, may_write_to
 from lightning_steptime.adapter.namespaces import Trainer, is_a
 from lightning_steptime.record.buckets import STEP_BUCKETS
 
 PART = "the TensorBoard charts"
 
+_LAYOUT_TAG = b"custom_scalars__config__"
+# A run with more is one that is resumed, and has its layout already. Searching it would delay the training.
+_MAX_SEARCHED_BYTES = 4_000_000
+
 
 def add_charts(trainer: Trainer) -> None:
+    """Add our layout to each run that has none. TensorBoard shows a run's last one, so the user's always wins."""
     for logger in _tensorboard_loggers(trainer):
+        if _may_have_layout(logger):
+            continue
         prefix = re.escape(key_prefix(logger))
         charts = {
             "Step time by bucket (ms)": ["Multiline", [f"{prefix}steptime/{name}_ms$" for name in STEP_BUCKETS]],
@@ -20,10 +29,16 @@ def add_charts(trainer: Trainer) -> None:
             "Host memory and its limit (MB)": ["Multiline", [f"{prefix}steptime/(host|workers)_memory.*$"]],
             "GPU memory and its limit (MB)": ["Multiline", [f"{prefix}steptime/device_memory.*$"]],
         }
-        # TensorBoard reads one layout from each run and merges the runs'. In a run of its own, ours cannot displace
-        # the user's, whenever that is written.
-        with type(logger.experiment)(f"{logger.log_dir}/steptime-charts") as writer:
-            writer.add_custom_scalars({"lightning-steptime": charts})
+        logger.experiment.add_custom_scalars({"lightning-steptime": charts})
+
+
+def _may_have_layout(logger: Any) -> bool:
+    logger.experiment.flush()
+    filesystem, folder = url_to_fs(logger.log_dir)
+    files = [file for file in filesystem.ls(folder, detail=True) if "tfevents" in file["name"].rpartition("/")[2]]
+    if sum(file["size"] for file in files) > _MAX_SEARCHED_BYTES:
+        return True
+    return any(_LAYOUT_TAG in filesystem.cat_file(file["name"]) for file in files)
 
 
 def add_text(trainer: Trainer, tag: str, text: str, step: int) -> None:
@@ -35,4 +50,4 @@ def add_text(trainer: Trainer, tag: str, text: str, step: int) -> None:
 
 
 def _tensorboard_loggers(trainer: Trainer) -> list[Any]:
-    return [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger")]
+    return [logger for logger in trainer.loggers if is_a(logger, "TensorBoardLogger") and may_write_to(logger)]

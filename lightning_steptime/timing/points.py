@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from lightning_steptime.adapter import step_axis
 from lightning_steptime.adapter.loggers import Point
 from lightning_steptime.record.buckets import (
     BUCKETS,
@@ -41,6 +42,7 @@ class _Columns:
         self.lrs = places((), LR, LR_EXPECTED)
         self.queued = [name for _, name in places((), QUEUED)]
         self.samples = names.index("samples") if "samples" in names else None
+        self.users_step = names.index(step_axis.COLUMN) if step_axis.COLUMN in names else None
 
 
 _columns = lru_cache(maxsize=32)(_Columns)
@@ -62,6 +64,9 @@ class Points:
         self._buckets_seen: set[str] = set()
         self._last_step = -1
         self._last_epoch_step = -1
+        self._users_step: int | None = None  # the x that the user gave the last step
+        self.users_epoch_steps: dict[int, int] = {}
+        """The x that the user gave an epoch's results, by the epoch's last step."""
 
     def add(self, rows: Table) -> Iterator[Point]:
         """Yield the points that these rows complete."""
@@ -109,6 +114,13 @@ class Points:
         self._sums["unsized"] += step_count - (0 if columns.samples is None else counts[columns.samples])
         self._longest = max(self._longest, float(filled[columns.step_buckets].sum(axis=0).max()))
         self._last_step = int(steps[-1])
+        has_users_step = columns.users_step is not None and is_present[columns.users_step, -1]
+        self._users_step = int(filled[columns.users_step, -1]) if has_users_step else None
+
+    @property
+    def x(self) -> int:
+        """The x at which Lightning logs the last step that was added."""
+        return self._last_step if self._users_step is None else self._users_step
 
     def _close_epoch(self) -> Iterator[Point]:
         totals = {name: us for name, us in self._epoch.items() if name in _PER_EPOCH}
@@ -119,8 +131,9 @@ class Points:
         if not self._every:
             for _, means in self.close_window():
                 point |= means
+        x = self.users_epoch_steps.pop(self._last_step, self.x)
         if self._has_time():
-            yield self._last_step, point
+            yield x, point
 
     def close_window(self) -> Iterator[Point]:
         """Yield the point for the steps since the last one, if there are any."""
@@ -145,7 +158,7 @@ class Points:
         self._sums = defaultdict(int)
         self._lrs = {}
         self._longest = 0.0
-        yield self._last_step, point
+        yield self.x, point
 
 
 def of_stage(stage: str, metrics: dict[str, float]) -> dict[str, float]:

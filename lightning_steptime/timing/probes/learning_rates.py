@@ -4,9 +4,10 @@ from functools import partial
 from threading import get_native_id
 from typing import Any
 
-from lightning_steptime.adapter import shape
+from lightning_steptime.adapter import shape, step_axis
 from lightning_steptime.adapter.callback import Callback
-from lightning_steptime.adapter.updates import group_names, optimizer_name, watch_updates
+from lightning_steptime.adapter.lr_summary import MAX_GROUPS, summarized
+from lightning_steptime.adapter.updates import optimizer_name, read_lr, watch_updates
 from lightning_steptime.adapter.used_lrs import UsedLRs
 from lightning_steptime.base.patches import Function, never_compiled, passed_through
 from lightning_steptime.record.buckets import LR, Row
@@ -53,15 +54,15 @@ class _ManualStepTimer:
 
 
 class Updates(Probe):
-    """Adds each parameter group's LR to the step's row, and notes whether ``global_step`` follows the updates."""
+    """Adds the LRs and the user's own x to each step's row, and notes whether ``global_step`` follows the updates."""
 
     name = "the watch on the optimizers"
     stages = ("fit",)
 
     def on_setup(self) -> None:
         self._lrs: dict[str, Any] = {}
-        self._columns: dict[tuple[int, int], list[str]] = {}
-        self._used: dict[int, UsedLRs] = {}
+        self._used: dict[str, UsedLRs] = {}  # by the optimizer's name, which the one that replaces it takes over
+        self._earlier: dict[tuple[str, ...], UsedLRs] = {}  # curves that have ended, by their names
         self._has_ended = False
         self._first_global_step = 0
         self._has_updated = False
@@ -78,9 +79,17 @@ class Updates(Probe):
             row.update(self._lrs)
             self._lrs = {}
             self._has_updated = True
+        self.run.guard.run(step_axis.PART, self._add_users_step, row)
+
+    def _add_users_step(self, row: Row) -> None:
+        result = step_axis.batch_result(self.run.trainer)
+        # Like an LR, it is a scalar that may be on a GPU.
+        if result is not None and not result.has_reset and (step := read_lr(result.value)) is not None:
+            row[step_axis.COLUMN] = step
 
     def facts(self) -> Facts:
-        curves = {name: curve for used in self._used.values() for name, curve in used.curves(self._has_ended).items()}
+        all_used = [*self._earlier.values(), *self._used.values()]
+        curves = {name: curve for used in all_used for name, curve in used.curves(self._has_ended).items()}
         is_frozen = self._has_updated and self.run.trainer.global_step == self._first_global_step
         return {"frozen_global_step": is_frozen, "lr_curves": described(curves)}
 
@@ -90,20 +99,29 @@ class Updates(Probe):
     def _after_update(self, optimizer: Any) -> None:
         if self._has_lr_finder and self.timeline.position().bucket == "setup":  # one of its trial steps
             return
-        groups = optimizer.param_groups
-        columns = self._columns.get((id(optimizer), len(groups)))
-        if columns is None:
-            columns = [LR + name for name in group_names(optimizer, self.run.trainer.optimizers)]
-            self._columns[id(optimizer), len(groups)] = columns
+        optimizers = self.run.trainer.optimizers
+        name = optimizer_name(optimizer, optimizers)
         # Only under manual optimization does Lightning allow several.
-        if self.run.is_manual and len(optimizers := self.run.trainer.optimizers) > 1:
-            self.timeline.mark(UPDATED, optimizer_name(optimizer, optimizers))
-        used = self._used.get(id(optimizer)) or self._used.setdefault(
-            id(optimizer), UsedLRs(self.run.trainer, optimizer)
-        )
-        for column, lr in zip(columns, used.after_update()):  # noqa: B905  (the keyword would double its cost)
+        if self.run.is_manual and len(optimizers) > 1:
+            self.timeline.mark(UPDATED, name)
+        used = self._curves_of(optimizer, name)
+        lrs = used.after_update()
+        for group, lr in zip(used.names, lrs):  # noqa: B905  (the keyword would double its cost)
             if lr is not None:
-                self._lrs[column] = lr
+                self._lrs[LR + group] = lr
+
+    def _curves_of(self, optimizer: Any, name: str) -> UsedLRs:
+        """Return the optimizer's curves. It continues those of the one that it replaces, if they have its names."""
+        is_summary = len(optimizer.param_groups) > MAX_GROUPS
+        old = self._used.get(name)
+        if old and old.optimizer is optimizer and old.is_summary == is_summary:
+            return old
+        new = UsedLRs(self.run.trainer, optimizer, is_summary)
+        if old:
+            self._earlier[tuple(old.names)] = old
+        used = self._used[name] = self._earlier.pop(tuple(new.names), new)
+        used.follow(optimizer)
+        return used
 
 
 class ExpectedLearningRates(Probe):
@@ -124,7 +142,7 @@ class ExpectedLearningRates(Probe):
 
     def on_step(self, row: Row) -> None:
         for expected_at in self._expected_at:
-            row.update(expected_at(row["step"]))
+            row.update(summarized(expected_at(row["step"])))
 
     def facts(self) -> Facts:
         return {"lr_findings": [vars(finding) for check in self._checks for finding in check.findings]}
