@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from lightning_steptime import StepTimeCallback
 from lightning_steptime.record.lines import Line
 from lightning_steptime.timing.probes import cores
-from lightning_steptime.timing.sampling.autograd_graph import looped_lines
 from lightning_steptime.timing.sampling.frames import UserCode
 from lightning_steptime.timing.sampling.module_paths import module_paths
 from lightning_steptime.timing.sampling.tracer import Node, Tracer
@@ -192,26 +191,6 @@ def test_a_python_loop_of_small_operations():
     assert (note.evidence["causes"], note.evidence["operations"] >= 5 * 256) == (["many_small_operations"], True)
     assert (note.evidence["lines"][0]["function"].endswith("loss"), notes(report, "slow-line")) == (True, [])
     assert notes(timed(Looping(True), loader(120, size=256)), "slow-op") == []
-
-
-def test_a_loop_that_is_found_tight_after_a_few_runs_keeps_its_operations():
-    def add_up(value):
-        for _ in range(600):  # enough events that the next sample looks for a tight loop
-            pass
-        total = value
-        for _ in range(500):
-            total = total + value
-            CLOCK.ns += 30_000
-
-    user_code = UserCode([])
-    tracer = Tracer(partial(getattr, CLOCK, "ns"), user_code, 1_000, 1e9, pytest.fail)
-    tracer.start()
-    add_up(torch.ones(1, requires_grad=True))
-    tracer.take()
-    tracer.stop()
-    making = [counts for counts in looped_lines(tracer, user_code).values() if counts["nodes"]]
-    assert max(counts["runs"] for counts in making) < 8
-    assert sum(counts["nodes"] for counts in making) == 500
 
 
 class Lookup(Model):

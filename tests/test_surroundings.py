@@ -147,27 +147,6 @@ def test_a_handler_that_has_removed_itself_is_still_recognised(faults):
 
 
 @pytest.mark.real_clock
-@pytest.mark.parametrize("calls", [True, False])
-def test_a_tight_loop_meets_the_tracers_budget(calls):
-    def small(number):
-        return number
-
-    class Looping(Validated):
-        def validation_step(self, batch, batch_idx):
-            traced.append(bool(sys.gettrace()))
-            for number in range(10**8):
-                number = small(number) if calls else number
-                if number % 64 == 0 and not gettrace():
-                    break
-            traced.append(bool(sys.gettrace()))
-
-    traced, gettrace = [], sys.gettrace
-    report = timed(Looping(), val=loader(1))
-    assert traced == [True, False]
-    assert report.lines["validation"][0]["function"].endswith(("validation_step", "small"))
-
-
-@pytest.mark.real_clock
 def test_a_breakpoint_in_a_traced_loop_is_hit():
     class Debugger(bdb.Bdb):
         def user_line(self, frame):

@@ -9,6 +9,7 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lightning_steptime.diagnosis.snapshot import Snapshot
 from lightning_steptime.findings import Finding
@@ -28,6 +29,7 @@ from lightning_steptime.record.buckets import (
 )
 from lightning_steptime.record.digest import Floats
 from lightning_steptime.record.lines import Line
+from lightning_steptime.record.untraced import AND_AFTER, NOT_TRACED
 
 Times = dict[Line, float]
 Entries = list[dict[str, Any]]
@@ -39,6 +41,7 @@ _STALL_FACTOR = 5
 _TRACING_ERROR = 0.4
 _MANY_COLLECTIONS = 5  # in each traced step
 _NAMED_SHARE = 0.2
+_AND_AFTER_SHARE = 0.1  # of a line's time; less than that is within the error of any share
 _CELLS_IN_A_PIECE = 1000
 
 _parse = lru_cache(maxsize=4096)(Line.parse)  # every review meets the same lines again
@@ -127,11 +130,12 @@ class LineTimes:
 
     def _over_all_steps(self, part: str) -> Times:
         """Estimate a part's lines over the run. Each traced step stands for those around it, unless it was a stall."""
-        columns = self._traced[part]
+        columns = {line: column for line, column in self._traced[part].items() if line != NOT_TRACED}
         table = self._table[:, list(columns.values())]
-        lengths = table.sum(axis=1)
-        reached = np.flatnonzero(lengths)  # a trace that was cut short says nothing of what came after
-        rows = reached[_rows_without_stalls(lengths[reached].tolist())]
+        reached = self._rows_that_saw(part)
+        if not len(reached):
+            return {}
+        rows = reached[_rows_without_stalls(table[reached].sum(axis=1).tolist())]
         steps = np.array([self._steps[row][0] for row in rows])
         edges = np.concatenate([[0], (steps[:-1] + steps[1:]) / 2, [self._digest.steps]])
         estimates = (table[rows] * np.diff(edges)[:, None]).sum(axis=0).tolist()
@@ -142,6 +146,13 @@ class LineTimes:
         whole = self.seconds(part) - sum(pauses.values())
         total = self._less_tracing(total, part, sum(total.values()) - whole)
         return _summed([_scaled(total, min(whole, sum(total.values()))), pauses])
+
+    def _rows_that_saw(self, part: str) -> NDArray[np.intp]:
+        """Return the traced steps that saw most of a part, or if there are none, those that saw any of it."""
+        columns = dict(self._traced[part])
+        missed = self._table[:, columns.pop(NOT_TRACED)] if NOT_TRACED in columns else 0
+        seen = self._table[:, list(columns.values())].sum(axis=1)
+        return np.flatnonzero(seen > missed if (seen > missed).any() else seen)
 
     def _less_tracing(self, times: Times, part: str, excess: float) -> Times:
         """Return the times less the ``excess`` that tracing left in them, which is taken from call-heavy lines."""
@@ -192,15 +203,15 @@ class LineTimes:
 
     def growth(self, bucket: str) -> Entries:
         """Return the lines' shares of the time by which the last traced steps were longer than the first."""
-        count = min(2, self._traced_count // 2)
-        early = self._table[:count].sum(axis=0)
-        late = self._table[self._traced_count - count :].sum(axis=0)
+        parts = [part for part in self._traced if bucket_of(part) == bucket]
+        table = self._table[sorted({row for part in parts for row in self._rows_that_saw(part)})]
+        if not any(NOT_TRACED in self._traced[part] for part in parts):
+            table = self._table  # a step without lines there had no such work
+        count = min(2, len(table) // 2)
+        early = table[:count].sum(axis=0)
+        late = table[len(table) - count :].sum(axis=0)
         change = (late - early).tolist()
-        by_line = _summed(
-            {line: change[column] for line, column in columns.items()}
-            for part, columns in self._traced.items()
-            if bucket_of(part) == bucket
-        )
+        by_line = _summed({line: change[column] for line, column in self._traced[part].items()} for part in parts)
         return entries({line: seconds for line, seconds in by_line.items() if seconds > 0}, 0)
 
 
@@ -221,8 +232,11 @@ def entries(times: Times, whole: float) -> Entries:
     for place, seconds in shown[:_SHOWN]:
         entry = line_entry(place, min(1.0, seconds / whole))
         costliest = max((line for line in times if line.place == place), key=times.__getitem__)
-        if costliest.call:
+        if costliest.call not in ("", AND_AFTER):
             entry["call"] = costliest.call
+        after = sum(each for line, each in times.items() if line.place == place and line.call == AND_AFTER)
+        if after > _AND_AFTER_SHARE * seconds:
+            entry["and_after"] = True
         lines.append(entry)
     return lines
 

@@ -9,12 +9,15 @@ from lightning_steptime.diagnosis.accounting import Run
 from lightning_steptime.diagnosis.line_times import entries, with_lines
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import counted, duration
+from lightning_steptime.record.buckets import OWN_TRACING
 from lightning_steptime.record.core_waits import waited_in
 from lightning_steptime.record.digest import Floats
 
 _MIN_RECOMPILES = 3  # a second shape, the first validation and a short last batch are no habit
 _STALL_FACTOR = 5
 _MIN_STALL_S = 0.1
+_LONGEST_TRACE_S = 1.0  # no trace has a larger budget
+_TRACING_ERROR = 3  # on a busy machine, tracing takes up to so many times its estimate
 _STALLING = ("data", "transfer", "forward", "backward", "optimizer", "other")  # the others have rules of their own
 
 
@@ -77,6 +80,7 @@ def stall(run: Run) -> Iterator[Finding | None]:
     lengths = np.sum(list(usual.values()), axis=0)
     typical, high = np.percentile(lengths, (50, 80)).tolist()
     limit = max(_STALL_FACTOR * typical, 3 * high, _MIN_STALL_S) - typical
+    tracing = _tracing_in_slowest(run)
     excess = {}
     costs = {}
     count = 0
@@ -86,6 +90,7 @@ def stall(run: Run) -> Iterator[Finding | None]:
         yield None
         median = np.median(usual[bucket])
         excess[bucket] = slowest[bucket] - median
+        excess[bucket][excess[bucket] - tracing <= limit] = 0
         stalls, seconds = _count_stalls(run, excess[bucket], usual[bucket] - median, limit)
         # More waits for data than this are a loader that cannot keep up; rare updates are accumulation by hand.
         few = max(3, min(10, run.steps // 50)) if bucket == "data" else run.steps
@@ -119,6 +124,14 @@ def stall(run: Run) -> Iterator[Finding | None]:
         fix = "Pad to a few fixed sizes. If torch.backends.cudnn.benchmark is on, switch it off: it tunes each shape."
     finding = Finding("stall", severity, message, fix, {"bucket": bucket, "steps": steps, "causes": causes}, seconds)
     yield with_lines(finding, run.lines.longest_waits(bucket), "the long waits")
+
+
+def _tracing_in_slowest(run: Run) -> Floats:
+    """Return the most seconds that tracing may have left in each of the slowest steps, as its cost is an estimate."""
+    kept = run.all_slowest.columns
+    traced = kept["step"][np.isin(kept["index"] + 1, [count for count, _ in run.digest.traced_steps])]
+    most = min(_LONGEST_TRACE_S, _TRACING_ERROR * run.seconds(OWN_TRACING))
+    return np.where(np.isin(run.slowest.numbers, traced), most, 0.0)
 
 
 def _had_no_core(run: Run, steps: list[int], seconds: float) -> bool:

@@ -8,6 +8,7 @@ from lightning_steptime.diagnosis.line_times import Times, entries
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import duration, name_line
 from lightning_steptime.record.buckets import COMPUTE_BUCKETS
+from lightning_steptime.record.untraced import AND_AFTER
 
 _LOOP_SHARE = 0.1
 _MANY_OPERATIONS = 48
@@ -24,7 +25,7 @@ def many_small_operations(run: Run) -> Iterator[Finding]:
         by_function[location.rpartition(":")[0], function.partition(".<")[0]].append(place)
     for places in by_function.values():
         forward, backward = (
-            {line: each for line, each in run.lines.of(name).items() if line.place in places}
+            {line: each for line, each in run.lines.of(name).items() if line.place in places and line.call != AND_AFTER}
             for name in COMPUTE_BUCKETS
         )
         operations = sum(_operations(run, place, forward) for place in places)
@@ -46,9 +47,10 @@ def many_small_operations(run: Run) -> Iterator[Finding]:
         run.explain("forward", in_forward)
         run.explain("backward", in_backward)
         run.looped_places.update(places)
+        at_least = "at least " if "cut_short" in run.facts.get("unseen", ()) else ""
         message = (
-            f"A Python loop at {name_line(lines[0])} makes {operations:,} small tensor operations a step. They "
-            f"take {run.per_step(in_forward)} a step, and their backward {run.per_step(in_backward)}: "
+            f"A Python loop at {name_line(lines[0])} makes {at_least}{operations:,} small tensor operations a step. "
+            f"They take {run.per_step(in_forward)} a step, and their backward {run.per_step(in_backward)}: "
             f"{run.share(seconds)}."
         )
         fix = "Do the operations on the whole batch at once, with broadcasting, a mask or torch.vmap."

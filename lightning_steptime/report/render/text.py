@@ -67,7 +67,7 @@ def _bound_by(report: "Report") -> str:
     places = [(share, f"in `{path}`") for share, path in costliest_modules(report)[:1]]
     by_line: dict[str, float] = {}
     for share, bucket, line in costliest_lines(report):
-        if bucket in _COMPUTE:
+        if bucket in _COMPUTE and not line.get("and_after"):
             by_line[line["location"]] = by_line.get(line["location"], 0) + share
     places += [(share / _LINE_OVER_MODULE, f"at {location}") for location, share in by_line.items()]
     return f"{text}, most of all {max(places)[1]}" if places else text

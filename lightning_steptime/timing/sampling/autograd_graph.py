@@ -15,19 +15,17 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from lightning_steptime.base import internals
-from lightning_steptime.base.patches import Patches
 from lightning_steptime.record.lines import Line
 from lightning_steptime.record.schema import Operations
 from lightning_steptime.timing.sampling.frames import CodeLine, UserCode
 from lightning_steptime.timing.sampling.tracer import Node, Tracer
 
-_NS_PER_NODE = 4_000
+_NS_PER_NODE = 8_000  # to find it, and to add and remove its hook
 _NS_PER_HOOK = 30_000  # with its sample
 _NODES_OF_A_LOOP = 100  # from one line and one submodule
 _HOOKS_IN_LOOPS = 200
 _GOLDEN_RATIO = 0.6180339887498949  # its multiples fall in with no period of a loop
 _RUNS_OF_A_LOOP = 8
-_RUNS_OF_A_TIGHT_LOOP = 2  # the tracer may have stopped counting after these
 _LOOPED_LINES = 8
 _LARGE_TABLE = 500_000
 _OPAQUE_NODES = {"CompiledFunction": "compiled", "CheckpointFunction": "checkpointed", "Graphed": "graphed"}
@@ -60,12 +58,12 @@ class BackwardPass:
         numbered = [(internals.NODE_NUMBER.of(node)(), node) for node in nodes] if self.is_visible else []
         # A parameter's own node has the highest number of all, and may outlive the step.
         numbered = sorted((pair for pair in numbered if pair[0] < sys.maxsize), key=itemgetter(0), reverse=True)
+        self._origins = sorted(tracer.origins.items())
         self._nodes = [(node, self._origin(number)) for number, node in numbered]
 
     def _origin(self, number: int) -> tuple[CodeLine | None, int]:
-        sequence = self._tracer.sequence
-        position = bisect_right(sequence, number, key=itemgetter(0))
-        return sequence[position - 1][1:] if position else (None, 0)
+        position = bisect_right(self._origins, number, key=itemgetter(0))
+        return self._origins[position - 1][1] if position else (None, 0)
 
     def unseen(self) -> set[str]:
         """Return what runs as one node, so that its parts cannot be told apart."""
@@ -102,7 +100,7 @@ class BackwardPass:
     def _rows_used(node: Any) -> int:
         return math.prod(internals.NODE_INPUTS.of(node)[0].shape[:-1])
 
-    def hook(self, patches: Patches) -> None:
+    def hook(self) -> None:
         """Have nodes tell the tracer that they begin. Of a long Python loop's nodes, a sample stands for the rest."""
         tracer = self._tracer
         training_thread = get_ident()
@@ -127,7 +125,7 @@ class BackwardPass:
         for node, (line, module) in self._chosen():
             named = Line(self._user_code.place_of(line), node.name(), True)
             described = Node(named, tracer.module_paths.get(module, ""), isinstance(node, BackwardCFunction))
-            patches.callback(node.register_prehook(partial(before_node, described)).remove)
+            tracer.node_hooks.callback(node.register_prehook(partial(before_node, described)).remove)
 
     def _chosen(self) -> Iterator[tuple[Any, tuple[CodeLine | None, int]]]:
         counts = Counter(origin for _, origin in self._nodes)
@@ -143,16 +141,13 @@ class BackwardPass:
 
 def looped_lines(tracer: Tracer, user_code: UserCode) -> dict[str, Operations]:
     """Return the user's lines that ran many times in a trace, with the autograd nodes that they made."""
-    runs: Counter[CodeLine | None] = Counter(tracer.lines_run)
+    runs: Counter[CodeLine | None] = Counter(tracer.runs)
     nodes: Counter[CodeLine | None] = Counter()
-    for (number, line, _), (following, _, _) in pairwise(tracer.sequence):
-        if following > number:
-            nodes[line] += following - number
+    for (number, (line, _)), (following, _) in pairwise(sorted(tracer.origins.items())):
+        nodes[line] += following - number
     most = [line for line, _ in nodes.most_common(_LOOPED_LINES) + runs.most_common(_LOOPED_LINES)]
     looped: dict[str, Operations] = {}
     for line in filter(None, most):
-        code, _ = line
-        least_runs = _RUNS_OF_A_TIGHT_LOOP if code in tracer.functions_with_tight_loops else _RUNS_OF_A_LOOP
-        if runs[line] >= least_runs:
+        if runs[line] >= _RUNS_OF_A_LOOP:
             looped[user_code.place_of(line)] = {"runs": runs[line], "nodes": nodes[line]}
     return looped

@@ -18,14 +18,14 @@ _LOOPS = (
     "lightning.pytorch.trainer.trainer",
     "torch.utils.data._utils.worker",
 )
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib").lower() + os.sep  # on Windows it may say "Lib" where files say "lib"
 _INSTALLED = "-packages" + os.sep
 _FRAMEWORKS = {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "lightning_steptime"}
 _FRAMEWORKS |= {*sys.stdlib_module_names, "tqdm", "rich"}
 _CHANGES_LOCALS = sys.version_info < (3, 13)
 """A tracer's event may then refresh the dictionary that ``locals()`` gave, and so break a loop over it."""
 
-FRAMEWORK, LIBRARY, USERS, NOT_TRACEABLE = range(4)
+FRAMEWORK, LIBRARY, USERS, COMPILED_AUTOGRAD, NOT_TRACEABLE = range(5)
 """The kinds of function that a tracer tells apart. A framework's own code queues no kernel that matters."""
 
 CodeLine = tuple[int, int]
@@ -86,6 +86,8 @@ class UserCode:
         keeps_locals = "locals" in code.co_names and module != internals.SETUPTOOLS_IMPORT_HOOK
         if (_CHANGES_LOCALS and keeps_locals) or module == internals.COMPILER_MODULE:
             kind = NOT_TRACEABLE
+        elif module == internals.USES_COMPILED_AUTOGRAD.root:
+            kind = COMPILED_AUTOGRAD
         elif self.owns(module, code.co_filename):
             kind = USERS
             self.function_of(frame)  # for `place_of`
@@ -142,4 +144,4 @@ def _notebook_cell(path: str) -> str | None:
 
 def _is_installed(path: str) -> bool:
     is_generated = path.startswith("<") and not path.startswith(("<stdin", "<ipython"))
-    return is_generated or _INSTALLED in path or path.startswith(_STANDARD_LIBRARY) or "torchinductor" in path
+    return is_generated or _INSTALLED in path or path.lower().startswith(_STANDARD_LIBRARY) or "torchinductor" in path

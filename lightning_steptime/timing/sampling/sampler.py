@@ -10,7 +10,10 @@ from lightning_steptime.timing.clock.stamps import Stamp
 
 LONG_CALL_NS = 500_000
 _LONGEST_OWN_WORK_NS = 150_000  # beyond that the thread has had no core, which is not to end the trace
-_MOST_TRACING_SHARE = 0.95
+_MOST_TRACING_SHARE = 0.97  # the tightest loops run some 30 times slower under the tracer
+# The cost of an event is an estimate, and the budget must hold where that is too low. Plain Python varies most.
+_MARGIN_IN_TENSOR_WORK = 1.25
+_MARGIN_IN_PYTHON = 3
 
 
 class Sampler:
@@ -20,7 +23,7 @@ class Sampler:
         self._now = now
         self._event_ns = event_ns
         self._clock = clock
-        self._samples: list[Sample] = []
+        self.samples: list[Sample] = []
         self._collections = _count_collections()
         self._events = 0.0
         self._own_ns = 0
@@ -29,7 +32,7 @@ class Sampler:
         self.began = now()
         """When the open sample began."""
         self.spent_ns = 0
-        """What the tracing has added to all samples so far."""
+        """The most that the tracing can have added to all samples so far."""
 
     def discount(self, since: int, most_ns: int = _LONGEST_OWN_WORK_NS) -> None:
         """Count the time since then as the tracing's own, and up to ``most_ns`` of it as spent."""
@@ -48,7 +51,8 @@ class Sampler:
         """End the open sample. ``call_ns`` is the time since the tracer's last event, and ``events`` their count."""
         called_at = self._now()
         elapsed = max(0, until - self.began - self._own_ns)
-        added = round(min(_MOST_TRACING_SHARE * elapsed, (events - self._events) * self._event_ns))
+        estimate = (events - self._events) * self._event_ns
+        added = round(min(_MOST_TRACING_SHARE * elapsed, estimate))
         collections = _count_collections()
         sample = Sample(line, elapsed - added, added + self._own_ns, collections - self._collections, module=module)
         if self._clock and not self._clock.is_busy:
@@ -60,18 +64,20 @@ class Sampler:
                 self._after_launch = None
             sample.end = self._start = self._clock.stamp_again(self._after_launch)
             self._after_launch = None
-        self._samples.append(sample)
+        self.samples.append(sample)
         self._collections = collections
         self._events = events
         self._own_ns = 0
         self.began = self._now()
         sample.tracing_ns += self.began - (until if call_ns else called_at)
-        self.spent_ns += added + min(_LONGEST_OWN_WORK_NS, self.began - called_at)
+        margin = _MARGIN_IN_TENSOR_WORK if line.is_tensor_work else _MARGIN_IN_PYTHON
+        self.spent_ns += round(min(elapsed, margin * estimate))
+        self.spent_ns += min(_LONGEST_OWN_WORK_NS, self.began - called_at)
 
     def take(self) -> list[Sample]:
         """Return the samples since the last call, and forget them."""
-        samples = self._samples
-        self._samples = []
+        samples = self.samples
+        self.samples = []
         return samples
 
 

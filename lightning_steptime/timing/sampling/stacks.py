@@ -5,12 +5,18 @@ walk. ``faulthandler`` writes all stacks in one go, without letting go of the GI
 """
 
 import faulthandler
+import gc
 import linecache
 import os
 import re
 import sys
 import tempfile
+from functools import partial
+from itertools import accumulate, chain, repeat, starmap, takewhile
+from operator import methodcaller
+from typing import Any
 
+from lightning_steptime.base.signals import atomically
 from lightning_steptime.timing.sampling.frames import UserCode
 
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x([0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
@@ -44,8 +50,19 @@ def _stack_of(thread: int) -> list[tuple[str, int, str]]:
         file.seek(0)
         text = file.read().decode(errors="replace")
     stacks = {int(identity, 16): frames for identity, frames in _THREAD.findall(text)}
-    frames = _FRAME.findall(stacks.get(thread, ""))
+    if thread not in stacks:  # faulthandler writes only the 100 newest threads
+        return _walked_stack_of(thread)
+    frames = _FRAME.findall(stacks[thread])
     return [(_unescaped(path), int(number), _unescaped(name)) for path, number, name in frames]
+
+
+def _walked_stack_of(thread: int) -> list[tuple[str, int, str]]:
+    """Walk the thread's frames with the garbage collector off. Only built-ins run meanwhile, so no thread sees that."""
+    innermost = map(methodcaller("get", thread), starmap(sys._current_frames, [()]))
+    outwards = takewhile(bool, accumulate(chain(innermost, repeat("f_back")), getattr))
+    frames: list[Any] = []
+    atomically(gc.disable, partial(frames.extend, outwards), gc.enable if gc.isenabled() else gc.disable)
+    return [(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) for frame in frames]
 
 
 def _unescaped(text: str) -> str:

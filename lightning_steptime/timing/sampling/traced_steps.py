@@ -7,7 +7,7 @@ from typing import Any
 from lightning_steptime.adapter import loop
 from lightning_steptime.adapter.namespaces import is_a
 from lightning_steptime.base import internals
-from lightning_steptime.base.patches import Patches, preceded_by
+from lightning_steptime.base.patches import preceded_by
 from lightning_steptime.record.buckets import Row
 from lightning_steptime.record.schema import Facts
 from lightning_steptime.timing.clock.event_clock import EventClock
@@ -33,14 +33,14 @@ class TracedSteps(Probe):
     def on_setup(self) -> None:
         trainer = self.run.trainer
         clock = self.timeline.clock
-        self._is_on = self.run.traces_lines and not is_a(trainer.profiler, "AdvancedProfiler", "PyTorchProfiler")
+        has_profiler = is_a(trainer.profiler, "AdvancedProfiler", "PyTorchProfiler")
+        self._is_on = self.run.traces_lines and not has_profiler
         self._user_code = UserCode([self.run.module, trainer.datamodule])
         self._device_clock = clock if isinstance(clock, EventClock) else None
         self._budget = Budget(clock.now(), _SCALE_ON_A_GPU if self._device_clock else 1)
         self._allowed_ns = 0.0
         self._event_ns: float | None = None
         self._tracer: Tracer | None = None
-        self._node_hooks = Patches()
         self._next_step = _FIRST_STEP
         if self._is_on:
             self.due_steps = _FIRST_STEP
@@ -51,7 +51,8 @@ class TracedSteps(Probe):
         self._is_needed = False
         self._module_paths: dict[int, str] | None = None
         self._facts: Facts = {"lines_by_device": True} if self._device_clock else {}
-        self._unseen: set[str] = set()
+        self._unseen: set[str] = {"profiler"} if has_profiler else set()
+        self._has_traced = False
         self._has_whole_step = False
         self.patches.callback(self._stop)
         self.run.guard.on_failure[self.name] = self._stop
@@ -66,8 +67,11 @@ class TracedSteps(Probe):
                 row["traced"] = 1
             self._has_whole_step |= not self._tracer.is_stopped
             self._tracer.leave_thread()
-            if looped := looped_lines(self._tracer, self._user_code):
+            has_better_counts = self._tracer.is_stopped and "looped_lines" in self._facts
+            if not has_better_counts and (looped := looped_lines(self._tracer, self._user_code)):
                 self._facts["looped_lines"] = looped
+            if self._tracer.has_met_compiled_autograd:
+                self._unseen.add("backward")
             if self._tracer.is_stopped and not self._has_whole_step:
                 self._unseen.add("cut_short")
             else:
@@ -103,8 +107,10 @@ class TracedSteps(Probe):
         if self._batches_to_middle == 0:
             if not self._tracer:
                 self._start(True, LEAST_LOAN_NS)
-        elif self._tracer and (self._batches_to_middle > 0 or self._tracer.spent_ns > self._allowed_ns / 2):
-            self._stop()
+        elif tracer := self._tracer:
+            has_no_time = tracer.is_stopped or tracer.spent_ns > self._allowed_ns / 2
+            if has_no_time or self._batches_to_middle > 0:
+                self._stop()
         self._batches_to_middle -= 1
 
     def on_finding(self) -> None:
@@ -121,19 +127,27 @@ class TracedSteps(Probe):
         self._stop()
 
     def facts(self) -> Facts:
-        return self._facts | {"unseen": sorted(self._unseen)} if self._is_on else {}
+        return self._facts | {"unseen": sorted(self._unseen)} if self.run.traces_lines else {}
 
     def _start(self, is_needed: bool, least_ns: float = 0) -> bool:
         now = self.timeline.clock.now
-        self._allowed_ns = self._budget.allow(now(), is_needed)
-        if not (self._allowed_ns and is_thread_free()):
+        if not is_thread_free():
+            if not self._has_traced:
+                self._unseen.add("other_tracer")
             return False
+        began = now()
+        self._allowed_ns = self._budget.allow(began, is_needed)
+        if not self._allowed_ns:
+            return False
+        self._has_traced = True
+        self._unseen.discard("other_tracer")
         if self._event_ns is None:
             self._event_ns = cost_of_an_event(now)
         if self._module_paths is None:
             self._module_paths = module_paths(self.run.module)
         on_fault = partial(self.run.guard.fail, self.name)
         most_ns = max(least_ns, self._allowed_ns)
+        most_ns -= min(now() - began, most_ns / 2)  # the first trace pays for the preparations above
         self._tracer = Tracer(
             now, self._user_code, self._event_ns, most_ns, on_fault, self._device_clock, self._module_paths
         )
@@ -160,7 +174,7 @@ class TracedSteps(Probe):
     def _follow_backward(self, loss: Any, tracer: Tracer) -> None:
         self.timeline.loss_readers.append(self._on_loss)  # a step may have several passes
         backward = BackwardPass(loss, tracer, self._user_code, self._allowed_ns - tracer.spent_ns)
-        backward.hook(self._node_hooks)
+        backward.hook()
         if backward.is_visible:
             self._unseen = (self._unseen - {"backward"}) | backward.unseen()
             self._facts["dense_gradients"] = backward.dense_gradients()
@@ -174,6 +188,5 @@ class TracedSteps(Probe):
             self.timeline.take_samples_from(None)
             if self._on_loss in self.timeline.loss_readers:
                 self.timeline.loss_readers.remove(self._on_loss)
-            self._node_hooks.close()
             self._tracer = None
             self._budget.spend(tracer.spent_ns, was_cut_short)

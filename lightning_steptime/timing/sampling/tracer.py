@@ -1,9 +1,13 @@
 """Shares out the calling thread's time among the user's lines.
 
-It samples at calls, returns and the user's own line events, since an operator or a plain loop makes no call. A sampling
-thread would get the GIL only when torch lets go of it, and so blame the tensor operation after slow Python.
+It samples at calls, returns and line events, since an operator or a plain loop makes no call. A sampling thread would
+get the GIL only when torch lets go of it, and so blame the tensor operation after slow Python.
+
+Python runs slower while any trace function is set. So every frame gets line events, a library's too, and no loop can
+run on without the tracer checking its budget.
 """
 
+import inspect
 import math
 import os
 import pprint
@@ -13,21 +17,30 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from lightning_steptime.base import internals
-from lightning_steptime.base.patches import never_compiled
+from lightning_steptime.base.patches import Patches, never_compiled
 from lightning_steptime.base.signals import from_signal_handler
 from lightning_steptime.record.lines import NO_LINE, Line
 from lightning_steptime.timing.clock.event_clock import EventClock
 from lightning_steptime.timing.clock.samples import INTERVAL_NS, Sample
-from lightning_steptime.timing.sampling.frames import FRAMEWORK, NOT_TRACEABLE, USERS, CodeLine, UserCode
+from lightning_steptime.timing.sampling.frames import (
+    COMPILED_AUTOGRAD,
+    FRAMEWORK,
+    NOT_TRACEABLE,
+    USERS,
+    CodeLine,
+    UserCode,
+)
+from lightning_steptime.timing.sampling.remainder import Remainder, running_calls
 from lightning_steptime.timing.sampling.sampler import LONG_CALL_NS, Sampler
-from lightning_steptime.timing.sampling.tight_loop import TightLoop
 
 _PLAIN_PYTHON_NS = 15_000  # between two events, at most
 _SHORTEST_LAUNCH_NS = 2_500  # a quicker call cannot have gone through the driver
 _INTERVAL_IN_COSTS = 10
-_EVENTS_OF_A_LOOP = 1000
-_CALL_IN_A_LOOP = 0.5  # what it costs, in events
-_LOOP_SLOWDOWN_SHARE = 0.5  # Python runs slower while any trace function is set
+# What a line event costs, in units of a call's or a return's, as measured on Python 3.11.
+_COST_OF_A_USERS_LINE = 2.4
+_COST_OF_A_LIBRARYS_LINE = 0.6
+_USABLE_BUDGET = 0.9  # the rest is for the last sample, and for turning the samples into a row
+_LATEST_SAMPLES = 50  # enough to tell whether the loop in which a trace ends is tensor work
 
 
 def is_thread_free() -> bool:
@@ -69,20 +82,19 @@ class Tracer:
         self._launch_ns = _SHORTEST_LAUNCH_NS + event_ns if clock else math.inf
         self._kinds = user_code.kinds
         self._running: dict[int, CodeLine] = {}  # by the id of each frame of the user's, the outermost first
-        self._furthest: dict[int, int] = {}  # each one's last line so far, where a loop ends
-        self._loop: TightLoop | None = None
-        self._in_loops_ns = 0
-        self._window = (0.0, now())  # the events and the time at the last look for a tight loop
-        self._line_events = 0
+        self._remainder: Remainder | None = None
+        self._in_running_calls: list[Sample] = []  # taken, from calls of the user's that have not returned yet
         self._event_at = now()
         self._next_sample: float = self._event_at + INTERVAL_NS
         self.events = 0.0
         self.is_stopped = False
-        self.sequence: list[tuple[int, CodeLine | None, int]] = []
-        """For each line and submodule as it ran: autograd's next node number, the user's line, and the module's id."""
-        self.lines_run: list[CodeLine] = []
-        self.functions_with_tight_loops: set[int] = set()
-        """The ids of their code. Such a loop runs on untraced, so ``lines_run`` lacks its later runs."""
+        self.origins: dict[int, tuple[CodeLine | None, int]] = {}
+        """By autograd's node number, the user's line and the module's id that made the nodes from that one on."""
+        self.runs: dict[CodeLine, int] = {}
+        """How often each of the user's lines has run."""
+        self.node_hooks = Patches()
+        """They are removed when the trace stops, and before compiled autograd could take them into its graph."""
+        self.has_met_compiled_autograd = False
         self.module_paths = module_paths or {}
         self._module_code = internals.MODULE_RUN.get().__code__ if module_paths else None
         self._modules = [0]  # the ids of those that are running, the outermost first
@@ -100,19 +112,21 @@ class Tracer:
                     raise
                 on_fault(error)
 
-        # The three handlers call no Python but this, or the compiler would take that up.
+        # The handlers call no Python but this, or the compiler would take that up.
         self._slowly = guarded
         if "torch._dynamo" in sys.modules:  # a spawned loader worker need not import it
             self._slowly = never_compiled(guarded)
-            for handler in (self._on_call, self._on_line, self._on_new_frame):
+            for handler in (self._on_call, self._on_line, self._on_library_line, self._on_new_frame):
                 internals.DYNAMO_SKIP_CODE.get()(handler.__code__)
         self._profile = self._on_call
         self._trace = self._on_new_frame
-        self._local_trace = self._on_line
+        self._users_trace = self._on_line
+        self._library_trace = self._on_library_line
 
     @property
     def spent_ns(self) -> float:
-        return self._sampler.spent_ns + _LOOP_SLOWDOWN_SHARE * self._in_loops_ns
+        """The most that the tracing can have cost so far."""
+        return self._sampler.spent_ns
 
     def start(self) -> None:
         """Trace the calling thread too. Autograd's thread may join, since the first one waits for it."""
@@ -128,23 +142,31 @@ class Tracer:
             sys.settrace(None)
 
     def stop(self) -> None:
-        """Stop for good. A handler that the user's code puts back later removes itself at its first event."""
+        """Stop permanently. A handler that the user's code puts back later removes itself at its first event."""
         self.is_stopped = True
         self._next_sample = -math.inf
         self.leave_thread()
-        if self._loop:
-            self._end_loop()
+        self.node_hooks.close()
 
     def take(self) -> list[Sample]:
         """Return the samples since the last call. Call it from a traced thread."""
-        if self._loop:
-            self._leave_loop()
-        elif not self.is_stopped:
+        if not self.is_stopped:
             self._charge(self._launched or (self._node.line if self._node else NO_LINE), self._now())
         samples = self._sampler.take()
-        if self.is_stopped:  # the first layers alone would look like the whole model
-            for sample in samples:
+        self._in_running_calls += samples
+        if self.is_stopped:
+            for sample in self._in_running_calls:  # the first layers alone would look like the whole model
                 sample.module = None
+            samples += self._after_the_end()
+        if self.is_stopped or not self._running:
+            self._in_running_calls = []
+        return samples
+
+    def _after_the_end(self) -> list[Sample]:
+        self._remainder = self._remainder or Remainder(self._now, self._sampler.began)
+        samples = self._remainder.take()
+        if self._clock:  # the host's time says nothing of what tensor work takes on a device
+            return [sample for sample in samples if not sample.line.is_tensor_work]
         return samples
 
     def discount(self, since: int, *most_ns: int) -> None:
@@ -176,7 +198,7 @@ class Tracer:
         elif len(self._modules) > 1:
             self._modules.pop()
         line = next(reversed(self._running.values()), None)
-        self.sequence.append((self._next_node_number(), line, self._modules[-1]))
+        self.origins[self._next_node_number()] = (line, self._modules[-1])
         self.discount(max(began, self._event_at))
 
     def _end_launch(self) -> None:
@@ -194,20 +216,25 @@ class Tracer:
             self._slowly(Tracer._sample, frame, event, argument, at)
         else:
             self._event_at = at
-        if event == "call" and self._kinds.get(id(frame.f_code), USERS) >= USERS:
-            self._slowly(Tracer._enter_function, frame)
+        if event == "call" and (kind := self._kinds.get(id(frame.f_code), NOT_TRACEABLE)) >= USERS:
+            if kind != USERS:
+                self._slowly(Tracer._enter_function, frame)
+            elif frame.f_trace is self._library_trace:
+                frame.f_trace = self._users_trace
         elif frame.f_code is self._module_code and event in ("call", "return"):
             self._slowly(Tracer._pass_module, frame, event)
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> None:
         if self.is_stopped:
             frame.f_trace = None
+            self._slowly(Tracer.leave_thread)
             return
-        self.events += 1
-        self._line_events += 1
-        if self._loop is not None:
-            self._slowly(Tracer._in_loop, frame)
-        elif event == "line":  # a return is timed by the other handler, which comes just after
+        self.events += _COST_OF_A_USERS_LINE
+        if event == "return":  # it is timed by the other handler, which comes just after
+            self._running.pop(id(frame), None)
+            self.origins[self._next_node_number()] = (next(reversed(self._running.values()), None), self._modules[-1])
+            return
+        if event == "line":
             at = self._now()
             if at >= self._next_sample or at - self._event_at >= self._launch_ns:
                 self._slowly(Tracer._sample, frame, event, argument, at)
@@ -215,31 +242,21 @@ class Tracer:
                 self._event_at = at
             if self._launched is not None:
                 self._slowly(Tracer._end_launch)
-        key = id(frame)
-        if event == "return":
-            self._running.pop(key, None)
-            self._furthest.pop(key, None)
-            self.sequence.append(
-                (self._next_node_number(), next(reversed(self._running.values()), None), self._modules[-1])
-            )
-            return
-        number = frame.f_lineno or 0  # some instructions have no line
-        self._running[key] = line = (id(frame.f_code), number)
-        self.sequence.append((self._next_node_number(), line, self._modules[-1]))
-        self.lines_run.append(line)
-        if number > self._furthest.get(key, 0):
-            self._furthest[key] = number
+        self._running[id(frame)] = line = (id(frame.f_code), frame.f_lineno or 0)  # some instructions have no line
+        self.origins[self._next_node_number()] = (line, self._modules[-1])
+        self.runs[line] = self.runs.get(line, 0) + 1
 
-    def _on_new_frame(self, frame: FrameType, event: str, argument: Any) -> None:
-        loop = self._loop
-        if loop is not None:
-            self.events += _CALL_IN_A_LOOP
-            is_after = frame.f_back is loop.frame and (loop.frame.f_lineno or 0) > loop.last_number
-            is_new = id(frame.f_code) not in self._kinds  # such as a debugger's `set_trace`
-            if is_after or is_new or loop.seen_at > loop.deadline:
-                self._slowly(Tracer._in_loop, frame)
+    def _on_library_line(self, frame: FrameType, event: str, argument: Any) -> None:
+        self.events += _COST_OF_A_LIBRARYS_LINE
+        if event == "line" and (at := self._now()) >= self._next_sample:
+            self._slowly(Tracer._sample, frame, event, argument, at)
+
+    def _on_new_frame(self, frame: FrameType, event: str, argument: Any) -> Any:
+        """Return the handler for the frame's lines. ``_on_call`` comes next, and replaces it in the user's frames."""
         if self.is_stopped:
             self._slowly(Tracer.leave_thread)
+            return None
+        return self._library_trace
 
     def _enter_function(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -247,10 +264,14 @@ class Tracer:
             began = self._now()
             self._user_code.classify(frame)
             self.discount(began)
-        if self._kinds[id(code)] == NOT_TRACEABLE:
+        kind = self._kinds[id(code)]
+        if kind == NOT_TRACEABLE:
             self.stop()
-        elif self._kinds[id(code)] == USERS and sys.gettrace() is self._trace:
-            frame.f_trace = self._local_trace
+        elif kind == COMPILED_AUTOGRAD:
+            self.has_met_compiled_autograd = True
+            self.node_hooks.close()
+        elif kind == USERS and frame.f_trace is self._library_trace:
+            frame.f_trace = self._users_trace
         elif code is self._module_code:
             self._pass_module(frame, "call")
 
@@ -261,6 +282,19 @@ class Tracer:
         self._event_at = self._now()
         interval = max(INTERVAL_NS, _INTERVAL_IN_COSTS * (self._event_at - until))
         self._next_sample = self._event_at + min(interval, LONG_CALL_NS)
+        if self.spent_ns > _USABLE_BUDGET * self._budget_ns:
+            self._stop_at_budget()
+
+    def _stop_at_budget(self) -> None:
+        """Stop, and let the calls that are running be timed to their ends."""
+        self.stop()
+        latest = self._sampler.samples[-_LATEST_SAMPLES:]
+        calls = list(running_calls(inspect.currentframe(), self._user_code, self.runs, latest))
+        now = self._now()
+        latest[-1].tracing_ns += now - self._sampler.began
+        self._remainder = Remainder(self._now, now)
+        for frame, call in calls:
+            self._remainder.watch(frame, call)
 
     def _module_path(self) -> str:
         """Within a backward pass, a submodule runs only if activation checkpointing computes it again."""
@@ -269,9 +303,9 @@ class Tracer:
         return self.module_paths.get(self._modules[-1], "")
 
     def _may_go_on(self) -> bool:
-        """Stop if the budget is spent, a debugger has come, or this is a forked child, which must not use the GPU."""
+        """Stop if a debugger has come, or if this is a forked child, which must not use the GPU."""
         must_stop = self.is_stopped or os.getpid() != self._pid or sys.gettrace() is not self._trace
-        if must_stop or self.spent_ns > self._budget_ns or (self._clock and self._clock.is_short_of_events()):
+        if must_stop or (self._clock and self._clock.is_short_of_events()):
             self.stop()
         return not self.is_stopped
 
@@ -290,8 +324,6 @@ class Tracer:
         if self._launched and self._launched.place == line.place and call_ns < INTERVAL_NS:
             line = self._launched
         self._charge(line, at, call_ns, is_torch_call)
-        if event == "line" and self.events - self._window[0] >= _EVENTS_OF_A_LOOP:
-            self._skip_if_in_a_loop(frame, line)
 
     def _line_before(self, frame: FrameType, event: str, argument: Any, call_ns: int) -> tuple[Line, bool]:
         """Return the line that was running up to this event, and whether it was inside a function of torch."""
@@ -317,48 +349,6 @@ class Tracer:
         if not place or "grad_scaler" in frame.f_code.co_filename:
             return NO_LINE, is_torch_call
         return Line(place, call, is_tensor_work or is_torch_call or call.startswith("torch")), is_torch_call
-
-    def _skip_if_in_a_loop(self, frame: FrameType, line: Line) -> None:
-        events = self.events - self._window[0]
-        is_tight = self._line_events > events / 8 and self._event_at - self._window[1] < 4 * events * self._event_ns
-        self._window = (self.events, self._event_at)
-        self._line_events = 0
-        if is_tight and sys.getprofile() is self._profile:
-            deadline = self._event_at + round((self._budget_ns - self.spent_ns) / _LOOP_SLOWDOWN_SHARE)
-            sys.setprofile(None)
-            self.functions_with_tight_loops.add(id(frame.f_code))
-            self._loop = TightLoop(frame, line, self._furthest.get(id(frame), 0), deadline, self._now)
-
-    def _in_loop(self, frame: FrameType) -> None:
-        """Handle an event in or after a tight loop. Past the budget, the loop's own thread sees how long it lasts."""
-        if self.is_stopped:
-            return
-        if self._loop and self._loop.seen_at > self._loop.deadline:
-            self.is_stopped = True
-            self._next_sample = -math.inf
-            self._in_loops_ns += self._now() - self._sampler.began
-            self.leave_thread()
-        else:
-            self._leave_loop()
-
-    def _leave_loop(self) -> None:
-        if not (loop := self._loop):
-            return
-        self._end_loop()
-        if self.is_stopped:
-            self._sampler.charge(loop.line, "", loop.seen_at, self.events)
-            return
-        self._running[id(loop.frame)] = (id(loop.frame.f_code), loop.frame.f_lineno)
-        self._in_loops_ns += self._now() - self._sampler.began
-        if self._may_go_on():
-            self._charge(loop.line, self._now())
-            if sys.getprofile() is None:
-                sys.setprofile(self._profile)
-
-    def _end_loop(self) -> None:
-        if self._loop:
-            self._loop.end()
-        self._loop = None
 
 
 def _package_of(function: Any) -> str:

@@ -112,11 +112,13 @@ class WorkerLoop:
         worker: Any = get_worker_info()
         now = time.perf_counter_ns
         self._next_traced *= _GROWTH
-        allowed_ns = self._budget.allow(now())
+        began = now()
+        allowed_ns = self._budget.allow(began)
         if not (self._traces and allowed_ns and worker.id < _TRACED_WORKERS and is_thread_free()):
             return None
         if self._event_ns is None:
             self._event_ns = cost_of_an_event(now)
+        allowed_ns -= min(now() - began, allowed_ns / 2)  # the first trace pays for that measurement
         return Tracer(now, UserCode([worker.dataset]), self._event_ns, allowed_ns, lambda error: None)
 
     def _finish(self, tracer: Tracer) -> None:
