@@ -7,7 +7,7 @@ from collections import deque
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
-from torchmetrics import CatMetric
+from torchmetrics import CatMetric, MeanMetric
 
 from harness import Validated, loader, pl, timed
 
@@ -82,7 +82,61 @@ def in_a_closure():
     return fit(model)
 
 
+class Labelled(Dataset):
+    """Gives dictionaries. With ``kept_mb`` it keeps that much from each sample, the first time that it is read."""
+
+    def __init__(self, count=2 * STEPS, kept_mb=0, most_kept=None):
+        self.count = count
+        self.kept_mb = kept_mb
+        self.most_kept = most_kept or count
+        self.kept = {}
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        if self.kept_mb and index not in self.kept and len(self.kept) < self.most_kept:
+            self.kept[index] = np.ones(int(self.kept_mb * MB), np.uint8)
+        return {"x": torch.ones(4), "y": index % 2}
+
+
+class Classifier(Validated):
+    """A step as people write them: it pops, takes lengths, compares, slices, deletes and resets, but not `outputs`."""
+
+    def __init__(self):
+        super().__init__()
+        self.accuracy = MeanMetric()
+        self.outputs = []
+
+    def training_step(self, batch, batch_idx):
+        y = batch.pop("y")
+        logits = self.layer(batch["x"])[:, 0]
+        loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, y.float())
+        if len(y) > 1:
+            self.accuracy(((logits > 0) == y).float().mean())
+        del batch["x"]
+        self.log("accuracy", self.accuracy, on_epoch=True, batch_size=len(y))
+        self.outputs.append({"loss": loss.detach(), "features": block()})
+        return loss
+
+    def on_train_epoch_end(self):
+        self.log("latest", self.outputs[-1]["loss"])
+        self.accuracy.reset()
+
+
+def classify(model, steps=STEPS, **options):
+    return timed(model, DataLoader(Labelled(2 * steps), batch_size=2), **options)
+
+
+def beside_a_bounded_buffer(model, loss):
+    model.state["recent"].append(loss.item())
+    model.state["all"].append(block())
+
+
 LEAKS = {
+    "Classifier.outputs": lambda: classify(Classifier()),
+    "Keeping.state": lambda: fit(Keeping(beside_a_bounded_buffer, state={"recent": deque(maxlen=9), "all": []})),
+    "Keeping.lookup": lambda: with_a_cache(None),
     "Keeping.outputs": lambda: fit(Keeping(lambda m, loss: m.outputs.append({"pred": with_graph(m)}), outputs=[])),
     "Collecting.by_step": lambda: fit(Keeping(), callbacks=[Collecting()]),
     "Keeping.scores": lambda: fit(
@@ -98,19 +152,42 @@ LEAKS = {
 }
 
 
-class ClearedEachEpoch(Keeping):
+class ClearedEachEpoch(Classifier):
+    def on_train_epoch_end(self):
+        self.outputs.clear()
+
+
+class ReplacedEachEpoch(Classifier):
+    def on_train_epoch_start(self):
+        self.outputs = []
+
+
+class Trimmed(Classifier):
+    def __init__(self, length):
+        super().__init__()
+        self.length = length
+
     def on_train_batch_end(self, *args):
-        self.outputs.append(block())
+        self.outputs = self.outputs[-self.length :]
+
+
+class SmallPieces(Keeping):
+    """The allocator keeps what this list frees, since a later allocation lies above it."""
+
+    def on_train_batch_end(self, *args):
+        self.outputs += [bytearray(50_000) for _ in range(40)]
+        self.pins.append(bytearray(50_000))
 
     def on_train_epoch_end(self):
         self.outputs.clear()
 
 
-class Trimmed(Keeping):
-    def on_train_batch_end(self, *args):
-        self.buffer.append(block())
-        if len(self.buffer) > 1000:
-            self.buffer.pop(0)
+def overwrite_the_oldest(model, loss):
+    model.replay[model.batches % 60] = block()
+
+
+def write_a_row(model, loss):
+    model.replay[model.batches] = 1
 
 
 class Cached(Dataset):
@@ -146,22 +223,28 @@ class Lengthening(Dataset):
         return torch.ones(40_000 * (index + 1), 4)
 
 
-def with_a_bounded_cache():
+def with_a_cache(size):
     model = Keeping(lambda m, loss: m.lookup(m.batches))
-    model.lookup = functools.lru_cache(1000)(lambda key: block())
+    model.lookup = functools.lru_cache(size)(lambda key: block())
     return fit(model)
 
 
 HEALTHY = {
     "nothing": lambda: fit(Keeping()),
     "warm-up": lambda: fit(Keeping(lambda m, loss: m.batches < 20 and m.kept.append(block(8)), kept=[]), 200),
-    "cleared, one epoch": lambda: fit(ClearedEachEpoch(outputs=[])),
-    "cleared, three epochs": lambda: fit(ClearedEachEpoch(outputs=[]), 50, max_epochs=3),
+    "cleared, one epoch": lambda: classify(ClearedEachEpoch()),
+    "cleared, three epochs": lambda: classify(ClearedEachEpoch(), 50, max_epochs=3),
+    "cleared, and kept by the allocator": lambda: fit(SmallPieces(outputs=[], pins=[])),
+    "replaced as each epoch starts": lambda: classify(ReplacedEachEpoch(), 150, max_epochs=2),
+    "a metric, one epoch": lambda: fit(Keeping(lambda m, loss: m.scores.update(block()), scores=CatMetric())),
     "deque": lambda: fit(Keeping(lambda m, loss: m.buffer.append(block()), buffer=deque(maxlen=1000))),
-    "trimmed": lambda: fit(Trimmed(buffer=[]), 20, max_epochs=4),
+    "trimmed, full in the third epoch": lambda: classify(Trimmed(50), 20, max_epochs=4),
+    "trimmed, full just before the end": lambda: classify(Trimmed(72)),
+    "replay buffer": lambda: fit(Keeping(overwrite_the_oldest, replay={})),
+    "replay buffer, allocated whole": lambda: fit(Keeping(write_a_row, replay=np.zeros((200, 3 * MB), np.uint8))),
     "cache, one epoch": lambda: timed(Keeping(), DataLoader(Cached())),
     "cache, two epochs": lambda: timed(Keeping(), DataLoader(Cached()), max_epochs=2),
-    "lru_cache": with_a_bounded_cache,
+    "lru_cache": lambda: with_a_cache(1000),
     "page cache": lambda: timed(Keeping(), DataLoader(Mapped())),
     "longer inputs": lambda: timed(Keeping(), DataLoader(Lengthening())),
 }

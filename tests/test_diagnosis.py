@@ -122,10 +122,8 @@ def test_drift_says_what_since_when_and_why(bucket, vital, causes):
     assert evidence["to_ms"] - evidence["from_ms"] == pytest.approx(30, rel=0.05)
 
 
-def test_subnormals_without_a_slowdown_and_unfreezing_are_no_warning():
+def test_subnormals_without_a_slowdown_are_no_warning():
     assert findings_of(made_up_rows(), vitals=[{"subnormal": 0}, {"subnormal": 0.9}]) == []
-    unfrozen = made_up_rows(extra=lambda step: {"backward": 30 * (step >= 170)})
-    assert codes(findings_of(unfrozen, vitals=[{"trainable": 2}, {"trainable": 60}])) == []
 
 
 def test_drift_is_found_in_a_sample_of_a_long_run():

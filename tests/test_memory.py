@@ -7,27 +7,32 @@ import os
 import random
 import resource
 import signal
+import sys
+import threading
 import time
 import warnings
 import weakref
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_steptime import Report, StepTimeCallback, load_report
+from lightning_steptime import Report, StepTimeCallback, StepTimeWarning, load_report
 from lightning_steptime.record.memory import find_growth
 from lightning_steptime.timing.sampling.memory import host, walk
 from lightning_steptime.timing.sampling.memory.walk import Walk
 
 from harness import Model, Recording, Validated, codes, lightning, loader, make_trainer, only, spend, timed
 from launch import forked
-from leaks import HEALTHY, LEAKS, MB, Keeping, block, fit, in_native_code
+from leaks import HEALTHY, LEAKS, MB, Classifier, Keeping, Labelled, Trimmed, block, classify, fit, in_native_code
 
-pytestmark = pytest.mark.skipif(not host.status(), reason="memory is read from Linux's /proc")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the tests tune glibc's allocator")
 LIBC = ctypes.CDLL(None)
 M_MMAP_THRESHOLD = -3
 
@@ -61,7 +66,105 @@ def test_a_leak_without_a_holder_says_so():
 
 @pytest.mark.parametrize("case", HEALTHY)
 def test_healthy_growth_is_no_leak(case):
-    assert [each for each in in_a_process(HEALTHY[case]).findings if each.code == "memory-leak"] == []
+    def run():
+        with warnings.catch_warnings(record=True) as raised:
+            warnings.simplefilter("always", StepTimeWarning)
+            report = HEALTHY[case]()
+        assert [each.message for each in raised if "memory-leak" in str(each.message)] == []
+        return report
+
+    assert leaks_in(in_a_process(run)) == []
+
+
+def leaks_in(report):
+    return [finding for finding in report.findings if finding.code == "memory-leak"]
+
+
+@pytest.mark.parametrize(("epochs", "severity"), [(0, "note"), (2, "warning")])
+def test_a_run_that_is_cut_short_in_its_first_epoch_leaves_a_doubt(epochs, severity):
+    class Failing(Classifier):
+        def on_train_batch_end(self, *args):
+            if len(self.outputs) == 50:
+                raise KeyError
+
+    def run():
+        timer = StepTimeCallback(summary=False)
+        with suppress(KeyError):
+            classify(Failing(), 20 if epochs else 80, timer=timer, max_epochs=9)
+        return timer.report()
+
+    [leak] = leaks_in(in_a_process(run))
+    assert (leak.severity, "still filling" in leak.message) == (severity, severity == "note")
+
+
+@pytest.mark.parametrize(("maxlen", "severities"), [(150, []), (1000, ["warning"])])
+def test_a_maximum_length_counts_only_if_it_fits(maxlen, severities):
+    def run():
+        limit_memory(450)
+        timer = StepTimeCallback(summary=False)
+        model = Keeping(lambda model, loss: model.buffer.append(block()) or 1 / (120 - model.batches))
+        model.buffer = deque(maxlen=maxlen)
+        with suppress(ZeroDivisionError):
+            fit(model, 2000, timer=timer)
+        return timer.report()
+
+    assert [leak.severity for leak in leaks_in(in_a_process(run))] == severities
+
+
+def with_workers(data, batch_size=10, persistent=False, **options):
+    batches = DataLoader(data, batch_size, num_workers=2, persistent_workers=persistent)
+    return leaks_in(in_a_process(lambda: timed(Trimmed(1), batches, **options)))
+
+
+@pytest.mark.parametrize(
+    ("kept_mb", "options"), [(2, {}), (0.6, {"batch_size": 32}), (0.5, {"max_epochs": 3}), (0.5, {"persistent": True})]
+)
+def test_a_data_set_that_keeps_its_samples_in_the_workers(kept_mb, options):
+    leak = only(with_workers(Labelled(500, kept_mb), **options))
+    assert (leak.evidence["where"], "num_workers=0" in leak.fix) == ("workers", True)
+    assert leak.evidence["bytes_per_step"] == pytest.approx(kept_mb * MB * options.get("batch_size", 10), rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("data", "options"),
+    [
+        (Labelled(500), {}),
+        (Labelled(500, 0.5, most_kept=190), {}),
+        (Labelled(500, 0.5), {"persistent": True, "max_epochs": 2}),
+    ],
+)
+def test_workers_with_no_cache_or_one_that_fills_are_no_leak(data, options):
+    assert with_workers(data, **options) == []
+
+
+def test_the_training_thread_takes_no_slow_reading(monkeypatch):
+    def pages_of(pid):
+        threads.add(threading.current_thread())
+        has_read.set()
+
+    threads = set()
+    has_read = threading.Event()
+    monkeypatch.setattr(host, "pages_of", pages_of)
+    timed(Keeping(lambda model, loss: has_read.wait(30)), loader(8, num_workers=1))
+    assert (has_read.is_set(), threading.current_thread() in threads) == (True, False)
+
+
+@pytest.mark.parametrize("fields", [("rss", "vms"), ("rss", "vms", "private", "peak_pagefile")], ids=["mac", "windows"])
+def test_a_leak_is_found_without_linuxs_files(fields):
+    def memory_info(process):
+        info = on_linux(process)
+        return SimpleNamespace(**dict.fromkeys(fields, info.rss) | {"vms": info.vms})
+
+    def run():
+        host.PROC = Path("absent")
+        psutil.LINUX = False
+        psutil.Process.memory_info = memory_info
+        return classify(Classifier())
+
+    on_linux = psutil.Process.memory_info
+    report = in_a_process(run)
+    assert only(report.findings).evidence["holder"] == "Classifier.outputs"
+    assert report.memory["host"]["limit_bytes"] == psutil.virtual_memory().total
 
 
 def test_the_peak_is_this_runs_and_is_logged_with_its_limit():
@@ -104,7 +207,7 @@ def test_python_objects_that_workers_copy(as_array):
 
 def limit_memory(megabytes):
     LIBC.malloc_trim(0)
-    resource.setrlimit(resource.RLIMIT_DATA, (host.status()["VmData"] + megabytes * MB,) * 2)
+    resource.setrlimit(resource.RLIMIT_DATA, (host.status().data_segment + megabytes * MB,) * 2)
 
 
 def test_a_warning_in_time_and_the_same_from_the_record_after_a_kill():
@@ -278,7 +381,6 @@ def test_the_limit_is_the_smallest_of_the_cgroups_and_the_page_cache_is_free(ver
     ][version - 1]
     root = "cgroup/memory" if version == 1 else "cgroup"
     files = {
-        "proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n",
         "proc/self/cgroup": "4:memory:/job/step\n" if version == 1 else "0::/job/step\n",
         f"{root}/job/step/{limit}": str(1 << 62) if version == 1 else "max",
         f"{root}/job/{limit}": "5000",
@@ -290,7 +392,7 @@ def test_the_limit_is_the_smallest_of_the_cgroups_and_the_page_cache_is_free(ver
         Path(name).write_text(text)
     monkeypatch.setattr(host, "PROC", Path("proc"))
     monkeypatch.setattr(host, "CGROUP", Path("cgroup"))
-    assert min(host.limits({})) == (5000, 2000)
+    assert min(host.limits(host.status())) == (5000, 2000)
 
 
 @pytest.mark.parametrize("seed", range(20))

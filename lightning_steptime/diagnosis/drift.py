@@ -9,16 +9,19 @@ from numpy.typing import NDArray
 
 from lightning_steptime.diagnosis.accounting import MIN_SHARE_OF_RUN, Run
 from lightning_steptime.diagnosis.line_times import with_lines
+from lightning_steptime.diagnosis.unfreezing import as_if_unfrozen_from_the_start
 from lightning_steptime.findings import Finding, Severity
 from lightning_steptime.formatting import duration
 from lightning_steptime.record.core_waits import waited_per_step
 from lightning_steptime.record.digest import Floats
 
-_MIN_STEPS = 24
+_MIN_STEPS = 24  # six windows of four steps
 _WINDOWS = 20
-_MIN_GROWTH = 1.6  # against the other buckets
-_BEYOND_ANY_MACHINE = 3.0
+_MIN_GROWTH = 1.6  # compared with the other buckets, since a slower machine slows them all
+_BEYOND_ANY_MACHINE = 3.0  # a machine that is busy or hot does not slow one bucket by this factor
+_MIN_SHARE_OF_STEP = 0.1  # a small bucket may double without anyone noticing
 _MIN_SECONDS = 0.25
+_WARNING_SHARE_OF_RUN = 1.4 * MIN_SHARE_OF_RUN  # lower than for other costs, since this one goes on growing
 _PERIODIC = ("logging", "comm")  # one is idle on most steps, and the other follows the other ranks
 
 _FIXES = {
@@ -91,53 +94,64 @@ def _capped_means(windows: Floats, factor: float) -> Floats:
 
 def drift(run: Run) -> Iterator[Finding | None]:
     """Find the buckets that grew slower during the run, and what grew with them."""
-    numbers = run.sample.numbers
-    if len(numbers) < _MIN_STEPS or run.has_several_loaders:
+    if len(run.sample.numbers) < _MIN_STEPS or run.has_several_loaders:
         return
+    trends = _trends(run, as_if_unfrozen_from_the_start(run))
+    yield None
+    if costs := _costs(run, trends):
+        yield _finding(run, trends, costs, is_from_unfreezing=False)
+    elif _grew(run, "trainable", factor=1, by=1):
+        trends = _trends(run, run.sample.seconds)
+        if costs := _costs(run, trends):
+            yield _finding(run, trends, costs, is_from_unfreezing=True)
+
+
+def _trends(run: Run, seconds: dict[str, Floats]) -> dict[str, _Trend]:
+    measured = [name for name in seconds if name not in _PERIODIC and name in run.all_sampled.columns]
+    trends = {name: _Trend(seconds[name]) for name in measured}
+    return {name: trend for name, trend in trends.items() if trend.late + trend.early > 0}
+
+
+def _costs(run: Run, trends: dict[str, _Trend]) -> dict[str, float]:
+    """Return the seconds that each growing bucket has added to the run, or nothing if that is too little to report."""
+    numbers = run.sample.numbers
     steps = run.steps * len(numbers) / (run.all_sampled.count - 1)
-    trends = {}
-    for name, values in run.sample.seconds.items():
-        if name not in _PERIODIC and name in run.all_sampled.columns:
-            trend = _Trend(values)
-            if trend.late + trend.early > 0:
-                trends[name] = trend
-            yield None
     step = sum(trend.early for trend in trends.values())
     costs = {}
     for name, trend in trends.items():
         others = [other for other in trends.values() if other is not trend]
-        if trend.late - trend.early > step / 10 and _outgrows(trend, others):
+        if trend.late - trend.early > _MIN_SHARE_OF_STEP * step and _outgrows(trend, others):
             costs[name] = min(trend.mean_excess() * steps, run.unexplained[name])
-            yield None
     if "data" in costs and numbers[trends["data"].onset()] - numbers[0] < 2 * run.settings.get("prefetched_batches", 0):
         del costs["data"]  # the loader was never fast enough; its queue has run dry
+    if sum(costs.values()) < _MIN_SECONDS or _follows_the_core_wait(run, [trends[name] for name in costs]):
+        return {}
+    return costs
+
+
+def _finding(run: Run, trends: dict[str, _Trend], costs: dict[str, float], is_from_unfreezing: bool) -> Finding:
     seconds = sum(costs.values())
-    if seconds < _MIN_SECONDS or _follows_the_core_wait(run, [trends[name] for name in costs]):
-        return
     for name, cost in costs.items():
         run.explain(name, cost)
     bucket = max(costs, key=costs.__getitem__)
     trend = trends[bucket]
-    since = int(numbers[trend.onset()])
+    since = int(run.sample.numbers[trend.onset()])
     final = float(trend.levels[-1])
     message = f"`{bucket}` went from {duration(trend.early)} to {duration(final)} a step, starting near step {since:,}."
     message += "".join(f" `{name}` grew too." for name in costs if name != bucket)
     evidence = {"bucket": bucket, "from_ms": trend.early * 1e3, "to_ms": final * 1e3, "since_step": since}
-    yield None
     culprit = f"`{bucket}`"
     if bucket == "callbacks" and run.hooks:
         culprit = max(run.hooks, key=run.hooks.__getitem__)
         evidence["name"] = culprit
         message += f" The costliest is {culprit}."
-    if _grew(run, "trainable", factor=1, by=1):
-        message += " More parameters were unfrozen during the run, which makes a step longer."
+    if is_from_unfreezing:
+        message += " More parameters were unfrozen then, which makes a step longer."
         finding = Finding("drift", "note", message, "", {**evidence, "causes": []}, seconds)
-        yield with_lines(finding, run.lines.growth(bucket), "the growth")
-        return
+        return with_lines(finding, run.lines.growth(bucket), "the growth")
     if grown := _follows_the_input(run, trend):
         message += f" The input grew with it, from {grown[0]:,.0f} to {grown[1]:,.0f} elements a step."
-        yield Finding("drift", "note", message, "", {**evidence, "causes": ["input_growth"]})
-        return
+        return Finding("drift", "note", message, "", {**evidence, "causes": ["input_growth"]})
     causes = dict(_causes(run, set(costs)))
     fix = _FIXES[next(iter(causes))] if causes else f"Look for something in {culprit} that grows, or starts late."
     lines = run.lines.growth(bucket)
@@ -146,10 +160,10 @@ def drift(run: Run) -> Iterator[Finding | None]:
     elif not causes and lines and lines[0]["share"] >= 0.5:
         what = f"what it passes to {lines[0]['call']}" if "call" in lines[0] else "what it works on"
         fix = f"That line has ever more to do. Keep {what} from growing: use a running total, or only the latest items."
-    severity: Severity = "warning" if seconds >= 1.4 * MIN_SHARE_OF_RUN * run.wall else "note"
+    severity: Severity = "warning" if seconds >= _WARNING_SHARE_OF_RUN * run.wall else "note"
     message = " ".join([message, *causes.values()])
     finding = Finding("drift", severity, message, fix, {**evidence, "causes": list(causes)}, seconds)
-    yield with_lines(finding, lines, "the growth")
+    return with_lines(finding, lines, "the growth")
 
 
 def _follows_the_core_wait(run: Run, trends: list[_Trend]) -> bool:

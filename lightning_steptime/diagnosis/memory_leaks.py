@@ -1,46 +1,66 @@
-"""Memory that grows without bound, told from buffers and caches that are only filling."""
+"""Memory that grows without bound, told from buffers and caches by how it grows.
+
+A buffer that is still filling looks just like a leak. So growth is a warning only if it was still going on when the run
+ended, or if it is about to use up the memory. Until then it is a note.
+"""
 
 import math
 from collections.abc import Iterator
 
 from lightning_steptime.diagnosis.accounting import Run
-from lightning_steptime.findings import Finding
+from lightning_steptime.findings import Finding, Severity
 from lightning_steptime.formatting import byte_size, counted, duration
-from lightning_steptime.record.endings import RUNNING, ending_of
+from lightning_steptime.record.endings import COMPLETE, RUNNING, UNKNOWN, ending_of
 from lightning_steptime.record.memory import (
     KEPT_PREDICTIONS,
     MIN_GROWTH_BYTES,
     PLACES,
     Growth,
+    MemorySample,
     find_growth,
     samples_of,
     slope,
 )
 from lightning_steptime.record.schema import Holder
 
-_WARNING_BYTES = 64e6
+_WARNING_BYTES = 64e6  # less is a note, unless memory will run out
+_THREATENING_SHARE = 0.2  # of the free memory: few buffers take more, and most of the time to act is still left
+_LATER_EPOCHS_SHARE = 0.25  # of the growth: less is the allocator's doing, and not a cache that goes on growing
+_NEW_SHAPES = 2  # an epoch's last batch and a validation's may have shapes of their own
+_SERIOUS_COPIES_SHARE = 0.01  # of the memory's limit
 _UNEXPLAINED_BYTES = 128e6  # less can be the allocators' and the libraries' own doing
 _NAMES = {"host": "The process's memory", "workers": "The loader workers' memory", "device": "The GPU's memory"}
 
 
 def leaks(run: Run) -> Iterator[Finding | None]:
     """Find the places whose memory keeps growing."""
-    samples = samples_of(run.facts)
     for place in PLACES:
         holder = run.facts.get("memory_holders", {}).get(place)
-        if place == "workers" and holder:
-            finding = _copies_in_workers(run, holder)
-        elif (growth := find_growth(samples, place)) and (holder is not None or place == "workers" or _has_ended(run)):
-            finding = _leak(run, growth, holder or {})
-        else:
-            continue
-        if finding:
+        if finding := _in_workers(run, holder) if place == "workers" else _in_this_process(run, place, holder):
             run.leaks[place] = finding
-        yield finding
+            yield finding
 
 
-def _has_ended(run: Run) -> bool:
-    return ending_of(run.facts) != RUNNING
+def _in_this_process(run: Run, place: str, holder: Holder | None) -> Finding | None:
+    if holder is None and ending_of(run.facts) == RUNNING:  # the search for a holder is still going on
+        return None
+    growth = find_growth(samples_of(run.facts), place)
+    return _leak(run, growth, holder or {}) if growth else None
+
+
+def _in_workers(run: Run, copied: Holder | None) -> Finding | None:
+    growth = find_growth(_worker_samples(run), "workers")
+    leak = _leak(run, growth, {}) if growth else None
+    if copied and not (leak and leak.serious):
+        return _copies_in_workers(run, copied) or leak
+    return leak
+
+
+def _worker_samples(run: Run) -> list[MemorySample]:
+    """Workers read ahead, so they are idle in the last steps of their life. Those are left out."""
+    samples = run.facts.get("worker_samples", [])
+    ahead = run.settings.get("prefetched_batches", 0) / run.settings.get("accumulate_grad_batches", 1)
+    return [sample for sample in samples if sample["steps"] <= samples[-1]["steps"] - ahead]
 
 
 def _room(run: Run, growth: Growth) -> float:
@@ -60,39 +80,90 @@ def _steps_left(run: Run, growth: Growth) -> float:
     return _room(run, growth) / rate
 
 
-def _is_unbounded(run: Run, growth: Growth, holder: Holder, steps_left: float) -> bool:
-    """Tell whether enough speaks against a buffer that is filling, or one that is cleared after each epoch."""
-    first = growth.samples[0]
-    latest = growth.samples[-1]
-    if growth.size >= _room(run, growth):  # half of the room is gone, whatever the reason
+def _severity(run: Run, growth: Growth, holder: Holder) -> Severity | None:
+    """Return how sure and how serious a leak is, or None if the growth is no leak."""
+    if growth.bytes_per_step <= 0 or growth.has_levelled_off():
+        return None
+    if _will_run_out(run, growth, holder):
+        return "warning"
+    if _has_a_harmless_reason(run, growth, holder):
+        return None
+    return "warning" if growth.size >= _WARNING_BYTES and _is_past_doubt(run, growth, holder) else "note"
+
+
+def _will_run_out(run: Run, growth: Growth, holder: Holder) -> bool:
+    """Tell whether the growth has taken much of the free memory, and will take the rest before anything can end it."""
+    room = _room(run, growth)
+    if growth.size < _THREATENING_SHARE * (growth.size + room):
+        return False
+    if "out_of_memory" in run.facts:
         return True
+    if holder.get("bound") == "trimmed" and holder.get("full_at_bytes", 0) - growth.samples[-1][growth.place] < room:
+        return False
+    end = run.facts.get("steps_planned", {}).get("run" if _goes_on_in_later_epochs(growth) else "epoch", math.inf)
+    return growth.samples[-1]["steps"] + _steps_left(run, growth) < end
+
+
+def _has_a_harmless_reason(run: Run, growth: Growth, holder: Holder) -> bool:
     if holder.get("bound") == "trimmed":
-        return False
-    if "name" not in holder and (growth.size < _UNEXPLAINED_BYTES or latest["shapes"] > first["shapes"] + 2):
-        return False  # the libraries keep buffers for each shape of input
-    if run.steps + steps_left < run.facts.get("steps_planned", {}).get("epoch", math.inf) and steps_left < math.inf:
         return True
-    if run.stage != "fit":  # collecting the outputs is its purpose
-        return False
-    if holder.get("bound") is None and ("name" in holder or (growth.place != "workers" and _has_ended(run))):
+    if run.stage != "fit" and growth.place != "workers":  # collecting the outputs is the stage's purpose
         return True
-    after_an_epoch = next((sample for sample in growth.samples if sample["epoch"] > first["epoch"]), latest)
-    return latest[growth.place] - after_an_epoch[growth.place] >= max(MIN_GROWTH_BYTES / 2, growth.size / 4)
+    if holder.get("bound") == "cleared" or holder.get("kind") in ("metric", "dataset"):  # they fill for one epoch
+        return not _goes_on_in_later_epochs(growth)
+    if "name" in holder:
+        return False
+    has_new_shapes = growth.change_of("shapes") > _NEW_SHAPES  # the libraries keep buffers for each shape of input
+    return growth.size < _UNEXPLAINED_BYTES or has_new_shapes or _fills_what_was_allocated(growth)
+
+
+def _fills_what_was_allocated(growth: Growth) -> bool:
+    """An array that is allocated whole, as a replay buffer often is, takes memory only as it is written to."""
+    if growth.place == "device" or "address_space" not in growth.samples[0]:
+        return False
+    return growth.change_of("address_space") < growth.size / 2
+
+
+def _goes_on_in_later_epochs(growth: Growth) -> bool:
+    latest = growth.samples[-1]
+    after_an_epoch = next((sample for sample in growth.samples if sample["epoch"] > growth.samples[0]["epoch"]), latest)
+    later = latest[growth.place] - after_an_epoch[growth.place]
+    return later >= max(MIN_GROWTH_BYTES / 2, _LATER_EPOCHS_SHARE * growth.size)
+
+
+def _is_past_doubt(run: Run, growth: Growth, holder: Holder) -> bool:
+    """Tell whether the growth has had every chance to stop."""
+    if ending_of(run.facts) == COMPLETE or (growth.place == "workers" and _have_workers_exited(run)):
+        return True
+    has_ended = ending_of(run.facts) not in (RUNNING, UNKNOWN)
+    # No buffer is meant to keep autograd graphs from one epoch to the next.
+    return _goes_on_in_later_epochs(growth) and (has_ended or holder.get("keeps_graph", False))
+
+
+def _have_workers_exited(run: Run) -> bool:
+    """Tell whether the workers that grew were ended with their epoch. Then what they kept was of no use as a cache."""
+    is_later_epoch = samples_of(run.facts)[-1]["epoch"] > run.facts["worker_samples"][-1]["epoch"]
+    return is_later_epoch and not any(run.settings.get("persistent_workers", ()))
 
 
 def _leak(run: Run, growth: Growth, holder: Holder) -> Finding | None:
-    rate = growth.bytes_per_step
-    if rate <= 0 or not _is_unbounded(run, growth, holder, steps_left := _steps_left(run, growth)):
+    if not (severity := _severity(run, growth, holder)):
         return None
+    rate = growth.bytes_per_step
+    steps_left = _steps_left(run, growth)
+    if growth.place == "workers" and _have_workers_exited(run):
+        steps_left = math.inf  # each epoch starts afresh
     place = growth.place
     first = growth.samples[0]
     latest = growth.samples[-1]
     to_go = run.facts.get("steps_planned", {}).get("run", math.inf) - latest["steps"]
-    sentences = [
-        f"{_NAMES[place]} grows by {byte_size(rate)} a step, from {byte_size(first[place])} to "
-        f"{byte_size(latest[place])} over {counted(round(latest['steps'] - first['steps']), 'step')}.",
-        _who_holds(holder, place),
-    ]
+    sizes = f"from {byte_size(first[place])} to {byte_size(latest[place])}"
+    if place == "workers":  # their samples count from their start
+        sizes = f"{byte_size(growth.size)} in all"
+    steps = counted(round(growth.change_of("steps")), "step")
+    sentences = [f"{_NAMES[place]} grows by {byte_size(rate)} a step, {sizes} over {steps}.", _who_holds(holder, place)]
+    if severity == "note" and not _is_past_doubt(run, growth, holder):
+        sentences.append("It may be a buffer that is still filling.")
     if steps_left < math.inf and "out_of_memory" not in run.facts:
         seconds = steps_left * (latest["seconds"] - first["seconds"]) / (latest["steps"] - first["steps"])
         when = "" if to_go == math.inf else f", {'before' if steps_left < to_go else 'after'} the run's planned end"
@@ -107,10 +178,7 @@ def _leak(run: Run, growth: Growth, holder: Holder) -> Finding | None:
         "before_the_end": steps_left < to_go if max(steps_left, to_go) < math.inf else None,
         "keeps_graph": holder.get("keeps_graph", False),
     }
-    is_serious = growth.size >= _WARNING_BYTES or steps_left < to_go
-    return Finding(
-        "memory-leak", "warning" if is_serious else "note", " ".join(sentences), _fix(holder, place), evidence
-    )
+    return Finding("memory-leak", severity, " ".join(sentences), _fix(holder, place), evidence)
 
 
 def _who_holds(holder: Holder, place: str) -> str:
@@ -138,11 +206,16 @@ def _fix(holder: Holder, place: str) -> str:
         return f"Call .detach() on the tensors that go into `{name}`, and clear it once you have used them."
     if holder.get("kind") == "dataset":
         return f"Limit the size of `{name}`, or keep the samples in a memory-mapped file."
+    if holder.get("bound") == "trimmed":
+        return f"Give `{name}` a smaller maximum length: it will not fit when it is full."
     if name:
         when = "more often" if holder.get("bound") else "once you have used it"
         return f"Clear `{name}` {when}, or keep a running total in its place."
     if place == "workers":
-        return "Look for what the data set keeps from each sample. With num_workers=0 the holder can be named."
+        return (
+            "Look for what the data set keeps from each sample; with num_workers=0 the holder can be named. "
+            "A cache in a worker is lost after each epoch, unless persistent_workers=True."
+        )
     return (
         "Look for what a library keeps from each step: figures that are not closed, a cache, or native code's buffers."
     )
@@ -170,5 +243,5 @@ def _copies_in_workers(run: Run, holder: Holder) -> Finding | None:
     fix = f"Keep `{holder['name']}` in a numpy array, a tensor or an Arrow table, which the workers can share."
     evidence = {"where": "workers", "holder": holder["name"], "bytes_per_step": rate}
     evidence["steps_left"] = round(max(0, room) / rate) if runs_out else None
-    is_serious = runs_out or size * workers >= use.get("limit_bytes", 0) / 100
+    is_serious = runs_out or size * workers >= _SERIOUS_COPIES_SHARE * use.get("limit_bytes", 0)
     return Finding("memory-leak", "warning" if is_serious else "note", message, fix, evidence)

@@ -1,6 +1,7 @@
-"""Reads the samples of memory in a record's facts, and finds steady growth in them."""
+"""A run's samples of memory: which of them are kept, and the steady growth in them."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -12,12 +13,16 @@ MemorySample = dict[str, float]
 """The bytes in use after some steps. docs/record.md lists its keys."""
 
 PLACES = ("device", "host", "workers")
-MIN_GROWTH_BYTES = 32e6
 KEPT_PREDICTIONS = "Trainer.predict_loop.predictions"
+MAX_SAMPLES = 64
+MIN_GROWTH_BYTES = 32e6  # less is not worth a user's time
+NOISE_BYTES = 4e6  # allocators make the use of a steady run wander by this much
 
 _WARM_UP_STEPS = 2  # the optimizer's state and the libraries' buffers come in these
-_WINDOWS = 4
+_WINDOWS = 4  # growth must show in each of them, so that a jump or two are not taken for it
 _LEAST_RISE = 0.4  # of the mean rise from one window to the next
+_NOISE_SHARE = 0.015  # of the growth: a large buffer that replaces its items wanders by more than NOISE_BYTES
+_CLEAR_MARGIN = 2  # how far a level stretch must exceed the noise, and every earlier pause, to be the growth's end
 
 
 @dataclass(frozen=True)
@@ -29,11 +34,34 @@ class Growth:
 
     @property
     def size(self) -> float:
-        return self.samples[-1][self.place] - self.samples[0][self.place]
+        return self.change_of(self.place)
 
     @property
     def bytes_per_step(self) -> float:
         return slope(self.samples, self.place)
+
+    def change_of(self, key: str) -> float:
+        return self.samples[-1][key] - self.samples[0][key]
+
+    def has_levelled_off(self) -> bool:
+        """Tell whether the use has lately stayed level for much longer than ever before, as a full buffer's does."""
+        noise = max(NOISE_BYTES, _NOISE_SHARE * self.size)
+        starts = [self._level_since(index, noise) for index in range(len(self.samples))]
+        steps = [sample["steps"] for sample in self.samples]
+        lengths = [steps[index] - steps[start] for index, start in enumerate(starts)]
+        # A leak that grows at each validation pauses in between, and a pause may reach up to the next samples.
+        pauses = [
+            steps[index + 1] - steps[start] if index > start else 0 for index, start in enumerate(starts[: starts[-1]])
+        ]
+        is_longest = lengths[-1] > _CLEAR_MARGIN * max(pauses, default=0)
+        return is_longest and lengths[-1] * self.bytes_per_step > _CLEAR_MARGIN * noise
+
+    def _level_since(self, index: int, noise: float) -> int:
+        """Return the index of the sample from which on the use was that of the sample at ``index``."""
+        level = self.samples[index][self.place]
+        while index and abs(self.samples[index - 1][self.place] - level) <= noise:
+            index -= 1
+        return index
 
 
 def samples_of(facts: Facts) -> list[MemorySample]:
@@ -41,6 +69,41 @@ def samples_of(facts: Facts) -> list[MemorySample]:
     kept = facts.get("memory_samples", [])
     latest = facts.get("memory_now")
     return [*(sample for sample in kept if sample["steps"] < latest["steps"]), latest] if latest else kept
+
+
+def with_sample(kept: list[MemorySample], sample: MemorySample, places: Iterable[str]) -> list[MemorySample]:
+    """Return the samples with a new one, if it has a new high in one of the places or comes much later than the last.
+
+    The record gets the whole list whenever it changes, so in a long and healthy run it must change rarely.
+    """
+    if not kept:
+        return [sample]
+    last_steps = kept[-1]["steps"]
+    is_due = sample["steps"] >= last_steps * (1 + 2 / MAX_SAMPLES)
+    if sample["steps"] > last_steps and (is_due or has_new_high(kept, sample, places)):
+        return _thinned([*kept, sample])
+    return kept
+
+
+def has_new_high(kept: Sequence[MemorySample], sample: MemorySample, places: Iterable[str]) -> bool:
+    return any(
+        sample[place] >= max((each.get(place, 0) for each in kept), default=0) + NOISE_BYTES
+        for place in places
+        if place in sample
+    )
+
+
+def _thinned(samples: list[MemorySample]) -> list[MemorySample]:
+    """Return at most ``MAX_SAMPLES``, a little denser towards the present, where a leak may just have begun."""
+    if len(samples) <= MAX_SAMPLES:
+        return samples
+    steps = [sample["steps"] for sample in samples]
+
+    def loss_without(index: int) -> float:
+        return (steps[index + 1] - steps[index - 1]) / math.sqrt(steps[-1] - steps[index])
+
+    dropped = min(range(2, len(samples) - 1), key=loss_without)
+    return samples[:dropped] + samples[dropped + 1 :]
 
 
 def find_growth(samples: Sequence[MemorySample], place: str, least: float = MIN_GROWTH_BYTES) -> Growth | None:

@@ -148,7 +148,11 @@ class MemoryUse(TypedDict, total=False):
 
 
 class Holder(TypedDict, total=False):
-    """What holds a growth of memory. Where none was found, ``lengthening`` may name a container that gains items."""
+    """What holds a growth of memory. Where none was found, ``lengthening`` may name a container that gains items.
+
+    ``bound`` is "cleared" if the holder has been seen to shrink, and "trimmed" if its type has a maximum length.
+    Then ``full_at_bytes`` is what the place will use once it has that length.
+    """
 
     name: str
     kind: str
@@ -156,6 +160,7 @@ class Holder(TypedDict, total=False):
     bytes_per_step: float
     size_bytes: int
     bound: str | None
+    full_at_bytes: float
     lengthening: str
 
 
@@ -220,6 +225,7 @@ class Facts(TypedDict, total=False):
     batch_checksums: list[int]
     memory: dict[str, MemoryUse]
     memory_samples: list[dict[str, float]]
+    worker_samples: list[dict[str, float]]
     memory_now: dict[str, float]
     memory_holders: dict[str, Holder]
     out_of_memory: OutOfMemory

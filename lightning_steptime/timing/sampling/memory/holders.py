@@ -15,8 +15,9 @@ from lightning_steptime.timing.sampling.memory.inspection import attributes, cla
 from lightning_steptime.timing.sampling.memory.walk import Holding, Walk
 
 _LEAST_SHARE = 0.3  # of the growth, which a holder without graphs must have
-_MANY_OBJECTS = 200_000
-_MAX_MODULES = 200
+_MANY_OBJECTS = 200_000  # fewer take too little memory for their copies to matter
+_MAX_MODULES = 200  # the latest imports are searched for globals
+_LEFT_AFTER_CLEARING = 0.5  # a container that keeps less than this share of its items has been cleared
 
 
 @dataclass(frozen=True)
@@ -76,14 +77,27 @@ def find_holder(before: Census, after: Census, place: str) -> Holder:
     if sizes.get(name, 0) < _LEAST_SHARE * grown or sizes.get(name, 0) <= 0:
         name = max(with_graphs, key=sizes.__getitem__, default="")
     if name:
-        holder: Holder = {"name": name, "kind": pairs[name][1].kind, "keeps_graph": name in with_graphs}
-        holder |= {"bytes_per_step": max(0, sizes[name]) / steps, "bound": after.walk.bound_of(name)}
+        then, now = pairs[name]
+        holder: Holder = {"name": name, "kind": now.kind, "keeps_graph": name in with_graphs}
+        holder["bytes_per_step"] = max(0, sizes[name]) / steps
+        if now.bounded_sizes[place] - then.bounded_sizes[place] > sizes[name] / 2:
+            holder["bound"] = "trimmed"
+            # The items' graphs are not measured, so the place may grow by more than the items do.
+            scale = max(1, grown / max(1, sizes[name]))
+            holder["full_at_bytes"] = after.sample[place] + scale * now.sizes_to_come[place]
         return holder
     items = {name: now.items - then.items for name, (then, now) in pairs.items()}
     longest = max(items, key=items.__getitem__, default="")
-    if items.get(longest, 0) >= steps / 2:
-        return {"lengthening": longest, "bound": after.walk.bound_of(longest)}
-    return {}
+    return {"lengthening": longest} if items.get(longest, 0) >= steps / 2 else {}
+
+
+def was_cleared(before: Census, after: Census, name: str) -> bool:
+    """Tell whether a holder has lost most of its items, or of its graph, between two walks."""
+    if name not in before.walk.holdings or not (name in after.walk.holdings or after.walk.is_complete):
+        return False
+    then = before.walk.holdings[name]
+    now = after.walk.holdings.get(name, Holding())
+    return now.items + now.graph_depth < _LEFT_AFTER_CLEARING * (then.items + then.graph_depth)
 
 
 def _gains_graphs(then: Holding, now: Holding, steps: float) -> bool:

@@ -1,5 +1,6 @@
 """The current use of memory by a rank's process, its loader workers and its device."""
 
+import os
 import time
 from threading import Lock
 
@@ -10,8 +11,8 @@ from lightning_steptime.timing.sampling.memory import host
 PART = "the measuring of memory"
 
 _SHORTEST_PAUSE_S = 0.25
-_PAUSE_IN_READINGS = 30
-_NEW_PEAK = 1.01
+_PAUSE_IN_READINGS = 30  # so that the slow readings take a thirtieth of one core at most
+_NEW_PEAK = 1.01  # a peak that is hardly higher keeps the phase of the one before
 
 
 class MemoryMeter:
@@ -38,11 +39,11 @@ class MemoryMeter:
     def start(self) -> None:
         """Note the peaks so far, which belong to whatever the process did before this run."""
         sizes = host.status()
-        self._earlier_host_peak = sizes.get("VmHWM", 0)
-        self._mapped_files = sizes.get("RssFile", 0)  # the libraries; what is mapped later is page cache
+        self._earlier_host_peak = sizes.peak
+        self._mapped_files = sizes.mapped_files  # the libraries; what is mapped later is page cache
         if self._device.is_cuda:
             self._torch_peak = self._device.memory_counters().peak
-        self.refresh()
+        self._read_limits()
 
     def refresh(self) -> None:
         began = time.monotonic()
@@ -50,23 +51,23 @@ class MemoryMeter:
             return
         try:
             self._read_workers()
-            sizes = host.status()
-            if limits := list(host.limits(sizes)):
-                self._host_limit = min(limit.size for limit in limits)
-                self._host_free_and_used = (
-                    min(limit.free for limit in limits) + self._used(sizes) + (self._workers or 0)
-                )
+            self._read_limits()
         finally:
             self._refreshing.release()
         self._refresh_at = began + max(_SHORTEST_PAUSE_S, _PAUSE_IN_READINGS * (time.monotonic() - began))
 
+    def _read_limits(self) -> None:
+        sizes = host.status()
+        if limits := host.limits(sizes):
+            self._host_limit = min(limit.size for limit in limits)
+            self._host_free_and_used = min(limit.free for limit in limits) + self._used(sizes) + (self._workers or 0)
+
     def _read_workers(self) -> None:
         """Pages that workers share with this process count as its own, and those that only they share count once."""
-        readings = {pid: host.pages_of(pid) for pid in self.worker_pids.copy()}
-        self.worker_pids -= {pid for pid, pages in readings.items() if not pages}
-        workers = [pages for pages in readings.values() if pages]
+        self.worker_pids -= {pid for pid in self.worker_pids.copy() if not host.allocated_by(pid)}
+        workers = [pages for pid in self.worker_pids.copy() if (pages := host.pages_of(pid))]
         before = host.held(host.status())
-        if not (workers and (own := host.pages_of("self"))):
+        if not (workers and (own := host.pages_of(os.getpid()))):
             self._workers = None
             return
         together = own.proportional + sum(pages.proportional for pages in workers)
@@ -74,22 +75,23 @@ class MemoryMeter:
         self._workers = max(added, sum(pages.private for pages in workers))  # a forked rank shares with its parent too
         self._workers_peak = max(self._workers_peak, self._workers)
 
-    def _used(self, sizes: dict[str, int]) -> int:
+    def _used(self, sizes: host.Status) -> int:
         """Return the process's bytes, and count them towards the host's peak."""
-        files = sizes.get("RssFile", 0)
+        files = sizes.mapped_files
         used = host.held(sizes) + min(files, self._mapped_files)
         highest = used
-        if sizes.get("VmHWM", 0) > self._earlier_host_peak:
-            self._earlier_host_peak = sizes["VmHWM"]
-            highest = max(used, sizes["VmHWM"] - max(0, files - self._mapped_files))
+        if sizes.peak > self._earlier_host_peak:
+            self._earlier_host_peak = sizes.peak
+            highest = max(used, sizes.peak - max(0, files - self._mapped_files))
         self._host_peak = max(self._host_peak, highest + (self._workers or 0))
         return used
 
     def read(self) -> dict[str, int]:
         """Return the bytes in use by place. A place's ``_ceiling`` is the use at which it would run out."""
         sample = {}
-        if used := self._used(host.status()):
-            sample["host"] = used
+        sizes = host.status()
+        if used := self._used(sizes):
+            sample |= {"host": used, "address_space": sizes.address_space}
         if (workers := self._workers) is not None:
             sample["workers"] = workers
         if self._host_free_and_used is not None:

@@ -5,20 +5,30 @@ from itertools import accumulate
 
 from lightning_steptime.adapter import loop
 from lightning_steptime.record.buckets import Row
-from lightning_steptime.record.memory import MIN_GROWTH_BYTES, MemorySample, find_growth, samples_of
+from lightning_steptime.record.memory import (
+    MIN_GROWTH_BYTES,
+    NOISE_BYTES,
+    PLACES,
+    MemorySample,
+    find_growth,
+    has_new_high,
+    samples_of,
+    with_sample,
+)
 from lightning_steptime.record.schema import Facts, Holder
 from lightning_steptime.timing.probe import Probe
 from lightning_steptime.timing.sampling.frames import UserCode
 from lightning_steptime.timing.sampling.memory import meter
 from lightning_steptime.timing.sampling.memory.errors import read_error
-from lightning_steptime.timing.sampling.memory.holders import Census, find_copied, find_holder, take_census
+from lightning_steptime.timing.sampling.memory.holders import Census, find_copied, find_holder, take_census, was_cleared
+from lightning_steptime.timing.sampling.memory.worker_growth import WorkerGrowth
 
-MAX_SAMPLES = 64
 _PAUSE_S = 1.0
 _PAUSE_IN_GROWTH_S = 0.25
-_WATCHED_STEPS = 3
-_FIRST_CENSUS_BYTES = MIN_GROWTH_BYTES / 2
-_NEWS_BYTES = 4e6
+_PAUSE_IN_STEPS_SO_FAR = 0.1  # so that a short run has enough samples too
+_PAUSE_IN_STEPS_OF_GROWTH = 0.04  # so that the samples show where the growth ends
+_WATCHED_STEPS = 3  # the device's peak is usually set in these
+_FIRST_CENSUS_BYTES = MIN_GROWTH_BYTES / 2  # a holder takes two walks, and is wanted when the growth is reported
 
 
 class Memory(Probe):
@@ -31,11 +41,13 @@ class Memory(Probe):
         self._meter.start()
         self._began = self.timeline.clock.now()
         self._facts: Facts = {"memory_samples": []}
-        self._highs: dict[str, float] = {}
+        self._worker_growth = WorkerGrowth()
+        self._cleared: set[str] = set()
+        self._seen_in_two_epochs: set[str] = set()
         self._census: Census | None = None
         self._next_census: dict[str, float] = {}
         self._holders: dict[str, Holder] = {}
-        self._rose_at = 0.0
+        self._rose_at = -math.inf
         self._is_validating = False
         self.due_steps = 1
         self._watch_phases(True)
@@ -50,9 +62,11 @@ class Memory(Probe):
         is_watching = steps < _WATCHED_STEPS or has_risen  # if it rises again, that shows in which phase
         self._watch_phases(is_watching)
         sample = self._sample(steps)
-        pause = _PAUSE_IN_GROWTH_S if sample["seconds"] < self._rose_at + _PAUSE_S else _PAUSE_S
+        is_growing = sample["seconds"] < self._rose_at + _PAUSE_S
+        pause = _PAUSE_IN_GROWTH_S if is_growing else _PAUSE_S
         steps_in_a_pause = pause * steps / sample["seconds"] if sample["seconds"] else math.inf
-        self.due_steps = steps + (1 if is_watching else max(1, int(min(steps / 10, steps_in_a_pause))))
+        most_steps = steps * (_PAUSE_IN_STEPS_OF_GROWTH if is_growing and self._census else _PAUSE_IN_STEPS_SO_FAR)
+        self.due_steps = steps + (1 if is_watching else max(1, int(min(most_steps, steps_in_a_pause))))
 
     def on_epoch(self) -> None:
         self._note_device_peak()
@@ -108,20 +122,29 @@ class Memory(Probe):
         self._facts["memory_now"] = sample
         if not is_last:
             self._facts["steps_planned"] = loop.planned_steps(run.trainer, run.stage, steps, self._first_global_step)
-        places = [place for place in ("host", "workers", "device") if place in sample]
-        is_higher = any(sample[place] >= self._highs.get(place, 0) + _NEWS_BYTES for place in places)
-        kept = self._facts["memory_samples"]
-        # The list is written whole whenever it changes, so in a long and healthy run it changes rarely.
-        if not kept or (
-            steps > kept[-1]["steps"] and (is_higher or steps >= kept[-1]["steps"] * (1 + 2 / MAX_SAMPLES))
-        ):
-            self._facts["memory_samples"] = _thinned([*kept, sample])
+        is_higher = has_new_high(self._facts["memory_samples"], sample, PLACES)
+        self._facts["memory_samples"] = with_sample(self._facts["memory_samples"], sample, PLACES)
+        self._worker_growth.add(sample, self._meter.worker_pids.copy())
+        if worker_samples := self._worker_growth.samples():
+            self._facts["worker_samples"] = worker_samples
         if is_higher:
             self._rose_at = sample["seconds"]
-            self._highs |= {place: max(sample[place], self._highs.get(place, 0)) for place in places}
+        self._look_for_clearing(sample)
         if is_higher or is_last:
             self._look_for_holders(sample, is_last)
         return sample
+
+    def _look_for_clearing(self, sample: MemorySample) -> None:
+        """Look at each holder once more in the next epoch, to see whether it was cleared in between."""
+        before = self._census
+        if not before or sample["epoch"] == before.sample["epoch"]:
+            return
+        names = {holder["name"] for place, holder in self._holders.items() if place != "workers" and "name" in holder}
+        if names - self._seen_in_two_epochs:
+            self._seen_in_two_epochs |= names
+            self._census = take_census(self.run, sample)
+            for place in self._holders.keys() - {"workers"}:
+                self._update_holder(place, before, self._census)
 
     def _look_for_holders(self, sample: MemorySample, is_last: bool) -> None:
         """Walk the user's objects once growth is seen, again a little later, and then each time that it has doubled."""
@@ -135,18 +158,28 @@ class Memory(Probe):
             if (growth := find_growth(samples, place, _FIRST_CENSUS_BYTES))
         ]
         before = self._census
-        if not due or (before and before.sample["steps"] == sample["steps"]):
+        if not due or (before and before.sample is sample):
             return
         self._census = take_census(self.run, sample)
         for growth in due:
             place = growth.place
             self._next_census[place] = sample[place] + (growth.size if before else _FIRST_CENSUS_BYTES)
-            if before and sample[place] - before.sample[place] >= (
-                _NEWS_BYTES if place not in self._holders else _FIRST_CENSUS_BYTES
-            ):
-                self._holders[place] = find_holder(before, self._census, place)
+            if before:
+                self._update_holder(place, before, self._census)
         if before:
             self.run.ask_for_review()
+
+    def _update_holder(self, place: str, before: Census, after: Census) -> None:
+        known = self._holders.get(place)
+        found: Holder | None = None
+        if after.sample[place] - before.sample[place] >= (NOISE_BYTES if known is None else _FIRST_CENSUS_BYTES):
+            found = find_holder(before, after, place)
+        if known and was_cleared(before, after, known.get("name", "")):
+            self._cleared.add(known["name"])
+            if not found or "name" not in found:  # the allocator may keep what the holder has freed
+                found = known
+        if found is not None:
+            self._holders[place] = {**found, "bound": "cleared"} if found.get("name") in self._cleared else found
 
 
 def _usual(shapes: dict[tuple[int, ...], int]) -> tuple[int, ...]:
@@ -158,16 +191,3 @@ def _usual(shapes: dict[tuple[int, ...], int]) -> tuple[int, ...]:
         for shape, count in zip(ordered, accumulate(shapes[shape] for shape in ordered), strict=True)
         if count > half
     )
-
-
-def _thinned(samples: list[MemorySample]) -> list[MemorySample]:
-    """Return at most ``MAX_SAMPLES``, a little denser towards the present, where a leak may just have begun."""
-    if len(samples) <= MAX_SAMPLES:
-        return samples
-    steps = [sample["steps"] for sample in samples]
-
-    def loss_without(index: int) -> float:
-        return (steps[index + 1] - steps[index - 1]) / math.sqrt(steps[-1] - steps[index])
-
-    dropped = min(range(2, len(samples) - 1), key=loss_without)
-    return samples[:dropped] + samples[dropped + 1 :]

@@ -20,7 +20,6 @@ import torch
 
 from lightning_steptime.base import internals
 from lightning_steptime.base.guard import ignoring_errors
-from lightning_steptime.timing.sampling.memory.bounds import bound_in
 from lightning_steptime.timing.sampling.memory.inspection import (
     attributes,
     bases_of,
@@ -30,6 +29,7 @@ from lightning_steptime.timing.sampling.memory.inspection import (
     namespace_of,
 )
 
+# A walk runs between two steps, so all of it is limited.
 MAX_OBJECTS = 30_000
 MAX_SECONDS = 0.25
 _MAX_DEPTH = 8
@@ -56,8 +56,10 @@ class Holding:
     graph_depth: int = 0
     kind: str = "container"
     """It is also "tensor", "metric" or "dataset"."""
-    bound: str | None = None
-    """It is as ``Walk.bound_of`` gives it, where the holder's type alone tells."""
+    bounded_sizes: Counter[str] = field(default_factory=Counter)
+    """This is the part of ``sizes`` in containers that have a maximum length: a ``deque`` or an ``lru_cache``."""
+    sizes_to_come: Counter[str] = field(default_factory=Counter)
+    """Those containers will have gained these bytes when they are full."""
 
 
 class _Visit(NamedTuple):
@@ -68,8 +70,9 @@ class _Visit(NamedTuple):
     """How many items of a large container this one stands for."""
     is_named: bool = False
     """Whatever lies below counts under the same name."""
-    owners: tuple[Any, ...] = ()
-    """These are the module and the classes on the way to it."""
+    is_in_dataset: bool = False
+    filled: float | None = None
+    """How full the container with a maximum length is, if it lies in one."""
 
 
 class Walk:
@@ -81,8 +84,7 @@ class Walk:
         self._is_users_module = is_users_module
         self._queue: deque[_Visit] = deque()
         self._seen: dict[int, object] = {}  # it keeps them, so that no id is used again
-        self._storages: dict[int, tuple[str, float]] = {}
-        self._owners: dict[str, tuple[Any, ...]] = {}
+        self._storages: dict[int, _Visit] = {}
         self._deadline = 0.0
 
     def run(self, roots: Iterable[tuple[str, object]], modules: Iterable[ModuleType]) -> None:
@@ -99,13 +101,14 @@ class Walk:
         finally:
             self._queue.clear()
             self._seen.clear()
+            self._storages.clear()
 
     def _add_globals(self, module: ModuleType) -> None:
         names = dict(attributes(module))
         prefix = "" if names["__name__"] == "__main__" else f"{names['__name__']}."
         for name, value in names.items():
             if not name.startswith("__"):
-                self._queue.append(_Visit(value, prefix + name, 1, owners=(module,)))
+                self._queue.append(_Visit(value, prefix + name, 1))
 
     def _is_users_class(self, thing: Any) -> bool:
         return issubclass(type(thing), type) and self._is_users_module(module_name(thing))
@@ -117,7 +120,7 @@ class Walk:
             return
         self._seen[id(thing)] = thing
         if id(kind) in _PLAIN:
-            self._holding(visit).sizes["host"] += round(visit.weight * sys.getsizeof(thing))
+            self._add_bytes(visit, "host", visit.weight * sys.getsizeof(thing))
             self._holding(visit).objects += visit.weight
         elif issubclass(kind, torch.Tensor):
             self._add_tensor(visit)
@@ -126,8 +129,7 @@ class Walk:
         elif base := next((base for base in (list, tuple, dict, deque, set) if issubclass(kind, base)), None):
             self._add_container(visit, base)
         elif kind is _CACHED_FUNCTION:
-            self._holding(visit).bound = "trimmed" if thing.cache_info().maxsize else None  # type: ignore[attr-defined]
-            self._add_items(visit, [part for part in gc.get_referents(thing)[-8:] if type(part) is dict], 1)
+            self._add_cached_function(visit)
         elif kind is FunctionType:
             self._add_closure(visit)
         else:
@@ -135,12 +137,27 @@ class Walk:
 
     def _holding(self, visit: _Visit) -> Holding:
         if visit.name not in self.holdings:
-            self.holdings[visit.name] = Holding()
-            self._owners[visit.name] = visit.owners
-            owners = [owner for owner in visit.owners if type(owner) is not ModuleType]
-            if any(class_name(base) == "Dataset" for owner in owners for base in bases_of(owner)):
-                self.holdings[visit.name] = Holding(kind="dataset", bound="cleared")  # a cache is full after an epoch
+            self.holdings[visit.name] = Holding(kind="dataset" if visit.is_in_dataset else "container")
         return self.holdings[visit.name]
+
+    def _add_bytes(self, visit: _Visit, place: str, size: float) -> None:
+        holding = self._holding(visit)
+        holding.sizes[place] += round(size)
+        if visit.filled:
+            holding.bounded_sizes[place] += round(size)
+            holding.sizes_to_come[place] += round(size / visit.filled - size)
+
+    def _add_cached_function(self, visit: _Visit) -> None:
+        function: Any = visit.thing
+        info = function.cache_info()
+        if info.maxsize:
+            # Its referents are the keys and results, and then a few parts of the function itself.
+            parts = gc.get_referents(function)
+            results = [part for part in parts[: 3 * info.currsize] if not callable(part)]
+            visit = visit._replace(filled=info.currsize / info.maxsize)
+            self._add_items(visit, [results], 1)
+        else:
+            self._add_items(visit, [part for part in gc.get_referents(function) if type(part) is dict], 1)
 
     def _add_tensor(self, visit: _Visit) -> None:
         tensor: Any = visit.thing
@@ -165,21 +182,21 @@ class Walk:
     def _add_storage(self, visit: _Visit, place: str, address: int, size: int) -> None:
         """Count a storage once. If two sampled items share it, it does not stand for others."""
         if address in self._storages:
-            name, weight = self._storages[address]
-            self.holdings[name].sizes[place] -= round((weight - 1) * size)
-            self._storages[address] = (name, 1)
+            first = self._storages[address]
+            self._add_bytes(first, place, (1 - first.weight) * size)
+            self._storages[address] = first._replace(weight=1)
         else:
-            self._holding(visit).sizes[place] += round(visit.weight * size)
-            self._storages[address] = (visit.name, visit.weight)
+            self._add_bytes(visit, place, visit.weight * size)
+            self._storages[address] = visit
 
     def _add_container(self, visit: _Visit, base: Any) -> None:
         if not (length := base.__len__(visit.thing)):
             return
-        holding = self._holding(visit)
-        holding.items += round(visit.weight * length)
-        holding.sizes["host"] += round(visit.weight * base.__sizeof__(visit.thing))
-        if base is deque and deque.maxlen.__get__(visit.thing) is not None:
-            holding.bound = "trimmed"
+        # A list that gains ever more deques has no maximum length, though each of them has.
+        if base is deque and visit.weight == 1 and (maxlen := deque.maxlen.__get__(visit.thing)):
+            visit = visit._replace(filled=length / maxlen)
+        self._holding(visit).items += round(visit.weight * length)
+        self._add_bytes(visit, "host", visit.weight * base.__sizeof__(visit.thing))
         # An item's own parts, such as a model's gradients, differ far more than the items do.
         count = _SAMPLED_PARTS if visit.is_named and visit.weight * length < _SAMPLED_PARTS**3 else _SAMPLED_ITEMS
         if base in (list, tuple):
@@ -202,42 +219,30 @@ class Walk:
         thing: Any = visit.thing
         if issubclass(type(thing), type):
             if self._is_users_class(thing):
-                self._add_attributes(_Visit(thing, class_name(thing), visit.depth), thing, namespace_of(thing).items())
+                self._add_attributes(_Visit(thing, class_name(thing), visit.depth), namespace_of(thing).items())
             return
         bases = {class_name(base) for base in bases_of(type(thing))}
         if module_name(type(thing)).startswith("lightning_steptime") or (visit.depth and bases & {*_NOT_ENTERED}):
             return
         if "Metric" in bases and not visit.is_named:
-            self.holdings[visit.name] = Holding(kind="metric", bound="cleared")  # as Lightning does, if it is logged
+            self.holdings[visit.name] = Holding(kind="metric")
             visit = visit._replace(is_named=True)
+        if "Dataset" in bases:
+            visit = visit._replace(is_in_dataset=True)
         found = list(attributes(thing))
         if issubclass(type(thing), torch.nn.Module):
             registries = [value for name, value in found if name in internals.MODULE_REGISTRIES]
             found = [entry for entry in found if entry[0] not in internals.MODULE_REGISTRIES]
             found += [entry for registry in registries for entry in entries(registry)]  # type: ignore[arg-type]
-        self._add_attributes(visit, type(thing), found)
+        self._add_attributes(visit, found)
         self._queue.append(_Visit(type(thing), "", visit.depth))
 
-    def _add_attributes(self, visit: _Visit, owner: type, found: Iterable[tuple[str, object]]) -> None:
-        owners = (*visit.owners, owner)
+    def _add_attributes(self, visit: _Visit, found: Iterable[tuple[str, object]]) -> None:
         for name, value in found:
             is_empty = value is None or type(value) is bool or (id(type(value)) in _EMPTIABLE and not value)
             if not is_empty and not name.startswith("__"):
                 path = visit.name if visit.is_named else f"{visit.name}.{name}"
-                self._queue.append(_Visit(value, path, visit.depth + 1, visit.weight, visit.is_named, owners))
-
-    def bound_of(self, name: str) -> str | None:
-        """Tell whether a holder may be "cleared" now and then, or "trimmed" at some length."""
-        if bound := self.holdings[name].bound:
-            return bound
-        functions: list[Any] = []
-        classes = []
-        for owner in self._owners.get(name, ()):
-            values: list[Any] = [value for _, value in attributes(owner)] if type(owner) is ModuleType else [owner]
-            functions += values
-            classes += [base for value in values if self._is_users_class(value) for base in bases_of(value)]
-        functions += [value for kind in classes if self._is_users_class(kind) for value in namespace_of(kind).values()]
-        return bound_in([each.__code__ for each in functions if type(each) is FunctionType], name.rpartition(".")[2])
+                self._queue.append(visit._replace(thing=value, name=path, depth=visit.depth + 1))
 
 
 def _graph_depth(node: Any) -> int:
