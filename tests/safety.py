@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, dataloader
 from torchmetrics import Metric
 
 from lightning_steptime import LRScheduleCheck, StepTimeCallback
-from lightning_steptime.base.patches import _Wrap
+from lightning_steptime.base.patches import _ExceptInSubclasses, _Wrap
 
 
 def cosine(optimizer):
@@ -26,7 +26,7 @@ def both():
 
 
 def is_ours(value):
-    return isinstance(value, _Wrap) or (isfunction(value) and "lightning_steptime" in value.__code__.co_filename)
+    return isinstance(value, _Wrap | _ExceptInSubclasses) or (isfunction(value) and "lightning_steptime" in value.__code__.co_filename)
 
 
 def wraps_of(trainer):
@@ -41,6 +41,8 @@ def wraps_of(trainer):
         torch.distributed,
         torch.nn.utils,
         torch.distributed.Work,
+        torch.distributed.ProcessGroup,
+        torch.autocast,
         *loaders,
         schedulers.ReduceLROnPlateau,
         Metric,

@@ -118,3 +118,55 @@ def test_without_mixed_precision_the_weights_decide(mfu, cuda):
     model = Counted(cuda, 1e12)
     model.backbone = torch.nn.Linear(1, 1).bfloat16()
     assert mfu(model, precision="32-true") is None
+
+
+class Autocasting(Counted):
+    """It computes under an autocast of its own from that batch on."""
+
+    first_batch = 0
+
+    def loss(self, batch):
+        with torch.autocast("cpu", enabled=self.batches >= self.first_batch):
+            return super().loss(batch)
+
+    def validation_step(self, batch, batch_idx):
+        with torch.autocast("cpu"):
+            self.layer(batch)
+
+
+@pytest.mark.parametrize("set_in_step", [None, 1])
+def test_there_is_none_under_the_users_own_autocast(mfu, cuda, set_in_step):
+    assert mfu(Autocasting(cuda, half_of(19.5), set_in_step), precision="32-true") is None
+
+
+def test_there_is_none_under_an_autocast_around_the_fit(mfu, cuda):
+    with torch.autocast("cpu", cache_enabled=False):
+        assert mfu(Counted(cuda, half_of(19.5)), precision="32-true") is None
+
+
+def test_there_is_none_under_an_autocast_in_compiled_code(mfu, cuda):
+    model = Counted(cuda, half_of(19.5))
+    torch.compiler.reset()
+
+    def forward(batch):
+        with torch.autocast("cpu"):
+            return torch.nn.functional.linear(batch, model.layer.weight)
+
+    model.layer.forward = torch.compile(forward, backend="aot_eager", fullgraph=True)
+    assert mfu(model, precision="32-true") is None
+
+
+def test_an_autocast_that_begins_late_ends_the_mfu(cuda):
+    torch.cuda.get_device_name = lambda device: A100
+    model, logger = Autocasting(cuda, half_of(19.5)), Recording()
+    model.first_batch = 8
+    report = timed(model, loader(12), logger=logger, log_every_n_steps=3)
+    assert "mfu" not in report.device
+    assert logger.values("steptime/mfu") == pytest.approx([0.5, 0.5], rel=0.001)
+
+
+def test_an_autocast_that_changes_no_training_step_keeps_the_mfu(mfu, cuda):
+    model = Autocasting(cuda, half_of(19.5))
+    model.first_batch = 99
+    assert mfu(model, precision="32-true", val=loader(1), num_sanity_val_steps=1) == 0.5
+    assert mfu(Autocasting(cuda, half_of(312)).bfloat16(), precision="32-true") == 0.5

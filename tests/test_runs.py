@@ -102,8 +102,27 @@ class Kind(str, enum.Enum):
 
 
 KEPT = {"lr": 1e-3, "bias": True, "name": "bert-base", "max_tokens": 9, "key_dim": 8, "tokenizer": "bpe"}
+WORDS = ["AdamW", "ReLU", "resnet50", "bert-base-uncased", "16-mixed", "ViT-B-16", "CosineAnnealingLR", "1e-3", ""]
+KEPT |= {f"word_{number}": word for number, word in enumerate(WORDS)}
+MADE_UP_SECRETS = [
+    "Server=h;Pwd=hunter2",
+    "me:hunter2@host",
+    "me/hunter2",
+    "https://hooks.example/T0/hunter2",
+    "Bearer hunter2",
+    "hunter2!",
+    "AKIAIOSFODNN7EXAMPLE",
+    "a3f9c2e81b7d",
+    "qZxKwPmTvBnR",
+    "abcd-efgh-ijkl-mnop",
+    "123e4567-e89b-12d3-a456-426614174000",
+    "aHVudGVyMg==",
+    "4111111111111111",
+]
 LEFT_OUT = {
     **dict.fromkeys(("api_key", "hfToken", "DB_PASSWORD", "client_secret", "auth", "wandbkey", "tokens"), "hunter2"),
+    **{f"value_{number}": secret for number, secret in enumerate(MADE_UP_SECRETS)},
+    "mixture": {"s3://me:hunter2@bucket": 0.5, "ab" * 17: 0.5},
     "pin": 1234,
     "url": "s3://me:hunter2@bucket",
     "link": "https://a.b/c?s=hunter2",
@@ -140,6 +159,28 @@ def test_a_data_modules_hyperparameters_count_too():
     timer = StepTimeCallback()
     make_trainer(timer).fit(Model(), datamodule=Data(32))
     assert timer.report().hparams == {"batch_size": 32}
+
+
+@pytest.mark.parametrize(
+    ("options", "stored"), [({}, ["width", "site"]), ({"logger": False}, []), ({"ignore": "site"}, ["width"])]
+)
+def test_what_lightning_is_told_not_to_log_is_not_stored(options, stored):
+    class Saving(Model):
+        def __init__(self, width=3, site="clinic"):
+            super().__init__()
+            self.save_hyperparameters("width", *["site"] * ("ignore" not in options), **options)
+
+    class Data(pl.LightningDataModule):
+        def __init__(self, site="clinic"):
+            super().__init__()
+            self.save_hyperparameters(**options)
+
+        def train_dataloader(self):
+            return loader()
+
+    timer = StepTimeCallback()
+    make_trainer(timer).fit(Saving(), datamodule=Data())
+    assert sorted(timer.report().hparams) == sorted(stored)
 
 
 class Parsed(HTMLParser):

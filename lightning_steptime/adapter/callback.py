@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from lightning_steptime.adapter.handoff import Handoff
-from lightning_steptime.adapter.namespaces import LightningCallback, Trainer, follow_the_users_log_level
+from lightning_steptime.adapter.namespaces import LightningCallback, Trainer
 from lightning_steptime.base.guard import Guard
 
 _HANDOFF = "the results' return to the launcher"
@@ -21,10 +21,6 @@ class Callback(LightningCallback):  # type: ignore[misc]
     is_automatic = False
     """It was added for LIGHTNING_STEPTIME=1, and stands aside for one of the user's."""
     _not_pickled: tuple[str, ...] = ()
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        follow_the_users_log_level()  # before the Trainer is made, which logs its devices
-        return super().__new__(cls)
 
     def _reset(self) -> None:
         """Forget all runs and results."""

@@ -1,13 +1,11 @@
-"""Reads the position, loaders and batches of Lightning's loops."""
+"""Reads the position and loaders of Lightning's loops."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-
+from lightning_steptime.adapter.batches import batch_shape as batch_shape
 from lightning_steptime.adapter.namespaces import Trainer, is_a
 from lightning_steptime.base import internals
 
@@ -87,33 +85,6 @@ def planned_steps(trainer: Trainer, stage: str, steps: int, first_global_step: i
             in_run = min((trainer.max_steps - trainer.global_step) / updates, in_run)
         to_go = {"epoch": min(in_epoch, in_run), "run": in_run}
     return {name: steps + math.ceil(count) for name, count in to_go.items() if math.isfinite(count)}
-
-
-def batch_shape(batch: object) -> tuple[int, ...] | None:
-    """Return the first tensor's shape, whose first number is the batch size by Lightning's rule."""
-    first = batch[0] if type(batch) in (list, tuple) and batch else batch  # type: ignore[index]
-    tensor = first if type(first) is torch.Tensor else next(tensors_in(batch), None)
-    if tensor is None:
-        return None
-    if tensor.is_nested:
-        return (tensor.size(0),)
-    return tensor.shape or (1,)
-
-
-def tensors_in(batch: object, depth: int = 0) -> Iterator[torch.Tensor]:
-    """Yield a batch's tensors in order. Only plain containers are searched; an iterator is not."""
-    parts: Iterable[object] = ()
-    if isinstance(batch, (list, tuple)):
-        parts = batch
-    elif isinstance(batch, torch.Tensor):
-        yield batch
-    elif isinstance(batch, Mapping):
-        parts = batch.values()
-    elif dataclasses.is_dataclass(batch):
-        parts = (getattr(batch, field.name, None) for field in dataclasses.fields(batch))
-    if depth < 8:
-        for part in parts:
-            yield from tensors_in(part, depth + 1)
 
 
 def has_finished_batch(trainer: Trainer) -> bool:

@@ -1,60 +1,63 @@
 """Lightning ships as ``pytorch_lightning`` and as ``lightning.pytorch``; each Trainer wants its own ``Callback``."""
 
-import logging
 import sys
 from importlib import import_module
 from types import ModuleType
 from typing import Any, TypeAlias
 
-from lightning_utilities.core import rank_zero
-
-from lightning_steptime.base.signals import from_signal_handler
+from lightning_steptime.base.guard import ignoring_errors
 
 _NAMES = ("pytorch_lightning", "lightning.pytorch")
-_IS_IMPORTED_FIRST = not any(name in sys.modules for name in _NAMES)
-
-
-def _import_installed() -> list[ModuleType]:
-    # An import resets that package's log level, and takes over the logger that both packages write to.
-    users_log = None if _IS_IMPORTED_FIRST else getattr(rank_zero, "log", None)
-    levels = {name: logging.getLogger(name).level for name in (*_NAMES, "lightning")}
-    packages = []
-    errors = []
-    for name in _NAMES:
-        try:
-            packages.append(import_module(name))
-        except Exception as error:
-            if from_signal_handler(error):
-                raise
-            errors.append(error)
-    if not packages:
-        raise errors[0]
-    for name, level in levels.items():
-        if level:
-            logging.getLogger(name).setLevel(level)
-    if users_log:
-        rank_zero.log = users_log
-    return packages
-
-
-PACKAGES = _import_installed()
-
-
-def follow_the_users_log_level() -> None:
-    """Give the logger that both packages write to back to the package that the user has quietened.
-
-    The last one to be imported takes it over. If we imported both, it was not yet known which the user would choose.
-    """
-    logs = [logging.getLogger(f"{package.__name__}.utilities.rank_zero") for package in PACKAGES]
-    if _IS_IMPORTED_FIRST and rank_zero.log in logs:
-        rank_zero.log = max(rank_zero.log, *logs, key=logging.Logger.getEffectiveLevel)
-
 
 # Either package's, and with the attributes that Lightning's connectors add, which its own annotations lack.
 Trainer: TypeAlias = Any
 LightningModule: TypeAlias = Any
 
-LightningCallback: Any = type("LightningCallback", tuple(package.Callback for package in PACKAGES), {})
+
+class _LastBase:
+    """Python cannot change the bases of a class that derives straight from ``object``."""
+
+
+LightningCallback: Any = type("LightningCallback", (_LastBase,), {})
+"""It derives from the ``Callback`` of each package that the user has imported, before us or after.
+
+We import neither: an import sets that package's log level, and takes over the logger that both packages write to.
+"""
+
+
+def _derive_from_imported_callbacks() -> None:
+    modules = [sys.modules.get(f"{name}.callbacks.callback") for name in _NAMES]
+    bases = (*(module.Callback for module in modules if module and hasattr(module, "Callback")), _LastBase)
+    if set(bases) - set(LightningCallback.__bases__):
+        LightningCallback.__bases__ = bases
+
+
+class _ImportListener:
+    """A finder that finds nothing. Python asks it for each of Lightning's modules, and many follow ``Callback``."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        if name.startswith(_NAMES):
+            _derive_from_imported_callbacks()
+
+
+sys.meta_path.insert(0, _ImportListener())
+_derive_from_imported_callbacks()
+
+
+def import_installed_packages() -> list[ModuleType]:
+    """Import each package that works here. It is for our own commands, never for the user's training."""
+    packages = []
+    for name in _NAMES:
+        with ignoring_errors():
+            packages.append(import_module(name))
+    return packages or [import_module(_NAMES[0])]
+
+
+def __getattr__(name: str) -> list[ModuleType]:
+    if name == "PACKAGES":
+        return import_installed_packages()
+    raise AttributeError(name)
 
 
 def is_a(thing: object, *class_names: str) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TextIO, TypeVar
 
 from lightning_steptime.base.signals import from_signal_handler
+from lightning_steptime.base.urls import with_public_urls
 from lightning_steptime.faults import StepTimeWarning
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import printable
@@ -33,6 +34,7 @@ class ignoring_errors:
 
 
 def warn(message: str) -> None:
+    message = with_public_urls(message)
     with ignoring_errors():
         try:
             # No line of ours or of Lightning's is its cause, so the package's name stands where a file's would.
@@ -43,7 +45,7 @@ def warn(message: str) -> None:
 
 def say(message: str) -> None:
     """Write one line to standard error."""
-    write_out(sys.stderr, f"lightning-steptime: {message}\n")
+    write_out(sys.stderr, f"lightning-steptime: {with_public_urls(message)}\n")
 
 
 def write_out(stream: TextIO, text: str) -> None:
@@ -103,7 +105,7 @@ class Guard:
     def _tell(self, part: str, error: Exception, message: str) -> str:
         if from_signal_handler(error):
             raise error
-        cause = printable(f"{type(error).__name__}: {error}")
+        cause = printable(with_public_urls(f"{type(error).__name__}: {error}"))
         is_news = part not in self._told and cause not in self._told.values()  # one fault may break several parts
         self._told.setdefault(part, cause)
         if is_news and is_device_failure(error):

@@ -1,6 +1,7 @@
 """Wraps that can always be undone, and that a copy or a pickle of their owner does not carry along."""
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,9 +10,12 @@ from typing import Any
 
 import torch
 
-from lightning_steptime.base.internals import Private
+from lightning_steptime.base.internals import DYNAMO_SKIP_CODE, Private
 
 Function = Callable[..., Any]
+AfterCall = Callable[[], object] | None
+Observer = Callable[..., AfterCall]
+"""It is given a call's arguments before the call. It may return a function, which runs however the call ends."""
 
 
 def never_compiled(function: Function) -> Function:
@@ -22,6 +26,29 @@ def never_compiled(function: Function) -> Function:
 def passed_through(function: Function) -> Function:
     """Keep a wrapper out of the user's graph, and let the compiler still take up what it calls."""
     return torch.compiler.disable(function, recursive=False)  # type: ignore[no-any-return]
+
+
+def observed(original: Function, observer: Observer) -> Function:
+    """Return a wrapper that tells the observer of each call, and that leaves ``torch.compile`` the same graphs.
+
+    Code that is being compiled goes straight to the original, so the observer does not see its calls. After a graph
+    break the wrapper runs as plain Python, and the compiler can still take up what the original calls.
+    """
+    before = never_compiled(observer)
+    finish = never_compiled(lambda after: after())
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        after = None if torch.compiler.is_dynamo_compiling() else before(*args, **kwargs)
+        if after is None:
+            return original(*args, **kwargs)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            finish(after)
+
+    DYNAMO_SKIP_CODE.get()(wrapper.__code__)
+    return wrapper
 
 
 def followed_by(after: Function, *arguments: Any) -> Callable[[Function], Function]:
@@ -79,6 +106,24 @@ class _Wrap(functools.partial[Any]):
         self.__setstate__((self.__wrapped__, (), {}, vars(self)))  # type: ignore[attr-defined]
 
 
+class _ExceptInSubclasses:
+    """A wrapped method of a C++ class, which subclasses do not inherit.
+
+    C++ would take an inherited wrapper for a Python subclass's override, and the two would call each other endlessly.
+    """
+
+    def __init__(self, owner: type, wrapper: Any) -> None:
+        self._owner = owner
+        self._wrapper = wrapper
+        DYNAMO_SKIP_CODE.get()(_ExceptInSubclasses.__get__.__code__)
+
+    def __get__(self, instance: object, kind: type | None = None) -> Any:
+        return (self._wrapper if kind is self._owner else self._wrapper.__wrapped__).__get__(instance, kind)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(*args, **kwargs)
+
+
 class Patches(ExitStack):
     """Undoes its wraps, and runs its callbacks, on ``close``."""
 
@@ -97,22 +142,26 @@ class Patches(ExitStack):
     def wrap_private(self, private: Private, root: object, make_wrapper: Callable[[Function], Function]) -> None:
         self.wrap(private.owner(root), private.name, make_wrapper)
 
-    def wrap_function(self, module: object, name: str, wrapper: Function) -> None:
-        """Wrap a module's function so that ``torch.compile`` sees through it, straight to the original."""
-        original = getattr(module, name)
+    def observe(self, owner: object, name: str, observer: Observer) -> None:
+        """Put an ``observed`` wrapper in place of a function that the owner itself holds, such as a class's method.
 
-        @functools.wraps(original)
-        def either(*args: Any, **kwargs: Any) -> Any:
-            return (original if torch.compiler.is_compiling() else wrapper)(*args, **kwargs)
+        Use it for whatever is process-wide. Never use it on a function that ``torch.compile`` knows by its identity.
+        """
+        original = vars(owner)[name]
+        observers = [observer]  # emptied at the end, since others may keep the wrapper or wrap it in turn
+        wrapper: Any = observed(original, lambda *args, **kwargs: observers[0](*args, **kwargs) if observers else None)
+        if isinstance(owner, type) and not inspect.isfunction(original):
+            wrapper = _ExceptInSubclasses(owner, wrapper)
 
         def undo() -> None:
-            nonlocal wrapper
-            wrapper = original  # for whoever has wrapped it in turn
-            if getattr(module, name) is either:
-                _set(module, name, original)
+            observers.clear()
+            wrapper.undone = (wrapper, original)
+            # Runs may end in any order. `functools.wraps` copies the attribute, so it has to name its own wrapper.
+            while (undone := getattr(top := vars(owner).get(name), "undone", None)) and undone[0] is top:
+                _set(owner, name, undone[1])
 
         self.callback(undo)
-        _set(module, name, either)
+        _set(owner, name, wrapper)
 
 
 def _undo(owner: object, name: str, wrap: _Wrap) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from lightning_steptime.diagnosis.accounting import Run
+from lightning_steptime.diagnosis.advice import optimizers_to_fuse
 from lightning_steptime.diagnosis.line_times import entries
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import counted, duration, name_line
@@ -78,12 +79,10 @@ def slow_setup(run: Run) -> Iterator[Finding]:
 
 def slow_optimizer(run: Run) -> Iterator[Finding]:
     """Find a costly optimizer that has a fused form."""
-    names = run.settings.get("unfused_optimizers")
+    names = optimizers_to_fuse(run.settings)
     seconds = run.unexplained["optimizer"]
     if names and run.is_notable(seconds) and seconds >= max(_OPTIMIZER_SHARE * run.wall, 0.001 * run.steps):
         fix = f"Pass fused=True to {' and '.join(names)}, which then goes over the weights once."
-        if run.settings.get("precision", "").startswith("16"):
-            fix += " With a gradient scaler, Lightning does not clip a fused optimizer's gradients."
         yield Finding(
             "slow-optimizer",
             "note",

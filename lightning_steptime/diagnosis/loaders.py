@@ -99,7 +99,9 @@ def _start_up_fix(run: Run) -> str:
     if run.settings.get("reloads_loaders"):
         return "reload_dataloaders_every_n_epochs rebuilds the loader: raise it, or make train_dataloader() cheaper."
     if _restarts_workers(run):
-        return "Pass persistent_workers=True to the DataLoader, so that its workers start once."
+        # A loader without workers refuses the option.
+        which = "the DataLoader" if all(run.settings["num_workers"]) else "each DataLoader that has workers"
+        return f"Pass persistent_workers=True to {which}, so that its workers start once."
     if any(run.settings.get("num_workers", [])):
         return "No worker can fetch an epoch's first batch ahead. Make the epochs longer, or a batch cheaper to load."
     return "Do less when an epoch begins: look at the __iter__ of the data set and the sampler, and at shuffle buffers."
@@ -118,7 +120,7 @@ def workers_fix(run: Run, workers: list[int], whose: str, part: str, wait: float
     if loading is not None and loading < _HAND_OVER_SHARE * wait:
         return (
             f"A worker loads a batch in only {duration(loading)}. The wait is for handing it over, so set the {whose} "
-            "num_workers to 0."
+            "num_workers to 0, without persistent_workers and prefetch_factor."
         )
     if QUEUED + part.partition("/")[0] in run.digest.totals:
         return f"The loader works on the GPU, so more workers would not help. {_CHEAPER}"

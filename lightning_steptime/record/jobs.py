@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from lightning_steptime.base.urls import public_url
 from lightning_steptime.record.buckets import BUCKETS, MICROSECONDS
 from lightning_steptime.record.decoder import row_count
 from lightning_steptime.record.digest import Floats
@@ -88,7 +89,7 @@ def attempts_of(last: Fit, previous: "PreviousFits") -> list[Fit]:
         parent.kept_steps = min(saved_steps, parent.steps)
         chain.insert(0, parent)
     if chain[0].has_resumed:
-        source = chain[0].facts["resumed_from"]["path"] if chain[0].names_checkpoints else "a checkpoint"
+        source = public_url(chain[0].facts["resumed_from"]["path"]) if chain[0].names_checkpoints else "a checkpoint"
         chain[0].notes.append(f"It resumed from {source}, and no one fit here is known to have saved that.")
     # Attempts that failed, and whose work the next one did not take up. A fit that ran beside the job is another job.
     attempts = list(chain)
@@ -139,7 +140,7 @@ def _parent(fit: Fit, previous: PreviousFits) -> tuple[Fit, int] | None:
             for saved in reversed(other.saved):
                 hashes = {saved["hash"], source["hash"]} - {""}
                 if saved["global_step"] == source["global_step"] and len(hashes) <= 1:
-                    if saved["path"] == source["path"]:
+                    if public_url(saved["path"]) == public_url(source["path"]):  # older records hold whole URLs
                         return other, saved["steps"]
                     if saved["hash"] and source["hash"]:
                         moved = moved or (other, saved["steps"])

@@ -2,7 +2,38 @@
 
 from dataclasses import dataclass
 
+import torch.distributed
+
 GRADIENT_EXCHANGE = "the gradient exchange"
+BUFFER_BROADCAST = "DDP's broadcast before forward"
+
+# How the names of a process group's methods begin, and the collective as users call it. The first match counts.
+_COLLECTIVES = {
+    "allreduce": "all_reduce",
+    "allgather": "all_gather",
+    "all_gather": "all_gather",
+    "alltoall": "all_to_all",
+    "all_to_all": "all_to_all",
+    "reduce_scatter": "reduce_scatter",
+    "reduce": "reduce",
+    "gather": "gather",
+    "scatter": "scatter",
+    "broadcast": "broadcast",
+    "send": "send",
+    "recv": "recv",
+    "barrier": "barrier",
+    "monitored_barrier": "monitored_barrier",
+}
+
+
+def collective_methods() -> dict[str, str]:
+    """Return the methods of ``ProcessGroup`` that communicate in this version of torch, each with its collective."""
+    methods: dict[str, str] = {}
+    for method in vars(torch.distributed.ProcessGroup):
+        for start, collective in _COLLECTIVES.items():
+            if method.lstrip("_").startswith(start):
+                methods.setdefault(method, collective)
+    return methods
 
 
 @dataclass

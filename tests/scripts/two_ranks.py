@@ -21,7 +21,6 @@ from lightning_steptime.timing import alerts
 from lightning_steptime.timing.clock import clocks
 from lightning_steptime.timing.outputs import Outputs
 from lightning_steptime.timing.peers import Peers
-from lightning_steptime.timing.probes.calls import COLLECTIVES
 
 from fake_cuda import FakeCuda
 from harness import CLOCK, Model, Recording, lightning, loader, make_trainer, pl, spend
@@ -30,7 +29,8 @@ from safety import both, wraps_of
 from schedules import linear
 
 clocks.host_time = lambda: CLOCK
-ALL_REDUCE, WORK_WAIT = torch.distributed.all_reduce, vars(torch.distributed.Work)["wait"]
+GROUP, WORK = torch.distributed.ProcessGroup, torch.distributed.Work
+ALL_REDUCE, WORK_WAIT = vars(GROUP)["allreduce"], vars(WORK)["wait"]
 PATCHES = ExitStack()
 EXCHANGES = ("gather", "scatter", "send", "all_to_all", "monitored", "work")
 
@@ -44,27 +44,24 @@ class Waiting(pl.Callback):
         def wait():
             cuda = getattr(module, "cuda_device", None)
             latest = torch.tensor(cuda.arrival() if cuda else CLOCK.ns)
-            WORK_WAIT(ALL_REDUCE(latest, torch.distributed.ReduceOp.MAX, group, async_op=True))
+            WORK_WAIT(ALL_REDUCE(group, [latest], torch.distributed.ReduceOp.MAX))
             if cuda:  # as with NCCL, the host goes on
                 cuda.collective(last_arrival=int(latest))
             else:  # inside a method of torch's, where a real wait is
                 torch.nn.Sequential().apply(partial(vars(CLOCK).update, ns=int(latest)))
 
         def waiting(function):
-            return lambda *args, **kwargs: (kwargs.get("async_op") or wait(), function(*args, **kwargs))[1]
+            return lambda *args, **kwargs: (wait(), function(*args, **kwargs))[1]
 
         if module.slow:
             queue = torch.autograd.Variable._execution_engine.queue_callback
             hook = module.layer.bias.register_hook(lambda gradient: queue(wait))
             PATCHES.callback(hook.remove)
-            if getattr(module, "kind", "") == "work":
-                PATCHES.enter_context(mock.patch.object(torch.distributed.Work, "wait", waiting(WORK_WAIT)))
-                return
-            for owner, name in [
-                (DistributedDataParallel, "_sync_buffers"),
-                *((torch.distributed, c) for c in COLLECTIVES),
-            ]:
-                PATCHES.enter_context(mock.patch.object(owner, name, waiting(getattr(owner, name))))
+            # NCCL queues its work when it is called. gloo blocks when its work is waited for.
+            on_gpu = hasattr(module, "cuda_device")
+            waits = [(GROUP, "allreduce"), (GROUP, "broadcast")] if on_gpu else [(WORK, "wait")]
+            for owner, name in [(DistributedDataParallel, "_sync_buffers"), (GROUP, "monitored_barrier"), *waits]:
+                PATCHES.enter_context(mock.patch.object(owner, name, waiting(vars(owner)[name])))
 
 
 class Ranked(Model):

@@ -1,25 +1,28 @@
 """Times the backward passes for which no hook of Lightning's is enough: raw ones, and DDP's."""
 
-from threading import get_native_id
+import sys
 from typing import Any
 
 import torch
 
 from lightning_steptime.adapter import loop
 from lightning_steptime.base import internals
-from lightning_steptime.base.patches import Function, never_compiled
+from lightning_steptime.base.internals import Private
+from lightning_steptime.base.patches import AfterCall, never_compiled
 from lightning_steptime.timing.clock.marks import ENTER, Mark, Span
 from lightning_steptime.timing.clock.timeline import IN_BACKWARD
 from lightning_steptime.timing.collectives import GRADIENT_EXCHANGE
 from lightning_steptime.timing.probe import Probe
-from lightning_steptime.timing.probes.calls import is_ddp_training
+from lightning_steptime.timing.probes.calls import is_ddp_training, span_observer
 
-_BACKWARD = Span("backward")
+# `torch.autograd.backward` calls it. The compiler knows that function by identity, so it must stay as it is.
+RUN_BACKWARD = Private("torch.autograd", "_engine_run_backward")
+
 _ENTER_COMM = Mark(ENTER, Span("comm"))
 
 
 class Backward(Probe):
-    """Wraps ``torch.autograd.backward``. Under DDP, what follows this rank's own part of the pass is `comm`."""
+    """Times each backward pass. Under DDP, what follows this rank's own part of the pass is `comm`."""
 
     name = "the timing of backward passes"
 
@@ -27,42 +30,44 @@ class Backward(Probe):
         self._queue_callback = internals.QUEUE_AFTER_BACKWARD.get() if is_ddp_training(self.run) else None
         self._calls_before: int | None = None
         if self._queue_callback or (self.run.is_manual and self.run.stage == "fit"):
-            self.patches.wrap(torch.autograd, "backward", self._timing)
+            self._enter = span_observer(self.timeline, Span("backward"))
+            self.patches.observe(RUN_BACKWARD.module(), RUN_BACKWARD.name, self._before_pass)
 
-    def _timing(self, original: Function) -> Function:
+    def _before_pass(self, roots: Any = (), *args: Any, accumulate_grad: bool = False, **kwargs: Any) -> AfterCall:
         timeline = self.timeline
-        timed = timeline.spanned(_BACKWARD, original)
-
-        def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-            # Reentrant activation checkpointing calls backward within backward, and DDP may wait at the end of that.
-            if get_native_id() != timeline.thread and not timeline.is_in_our_backward():
-                return original(tensors, *args, **kwargs)
-            roots = tensors if isinstance(tensors, list | tuple) else [tensors]
-            root = next((root for root in roots if isinstance(root, torch.Tensor) and root.requires_grad), None)
-            is_outermost = not timeline.is_in_our_backward()
-            if is_outermost and self.run.is_manual:
-                timeline.show_loss(root)
-            if is_outermost and self._queue_callback:
-                self._calls_before = self._count_collectives()
-            hook = root.register_hook(self._on_begun) if self._queue_callback and root is not None else None
-            IN_BACKWARD.append(timeline)
-            try:
-                timed(tensors, *args, **kwargs)
-            finally:
-                timeline.leave_backward()
-                if hook:
-                    hook.remove()
-            if is_outermost and self._queue_callback:
-                self.guarded(self._note_if_skipped)
+        # `torch.autograd.grad` accumulates nothing, and belongs to the phase that calls it.
+        if not accumulate_grad or not (leave := self._enter()):
             return None
+        # Reentrant activation checkpointing calls backward within backward, and DDP may wait at the end of that.
+        is_outermost = not timeline.is_in_our_backward()
+        root = next((root for root in roots if isinstance(root, torch.Tensor) and root.requires_grad), None)
+        if is_outermost and self.run.is_manual:
+            timeline.show_loss(root)
+        # Compiled autograd would compile our hook into its graph. DDP's exchange is then a part of that graph too.
+        sees_exchange = self._queue_callback and self.guarded(internals.USES_COMPILED_AUTOGRAD.get) is False
+        if is_outermost and sees_exchange:
+            self._calls_before = self._count_collectives()
+        hook = root.register_hook(self._on_begun) if sees_exchange and root is not None else None
+        IN_BACKWARD.append(timeline)
 
-        return never_compiled(backward)
+        def after_pass() -> None:
+            leave()
+            timeline.leave_backward()
+            if hook:
+                hook.remove()
+            if is_outermost and sees_exchange and sys.exc_info()[1] is handled_error:
+                self.guarded(self._note_if_skipped)
 
+        handled_error = sys.exc_info()[1]  # another one after the pass is the pass's own
+        return after_pass
+
+    @never_compiled
     def _on_begun(self, gradient: torch.Tensor) -> None:
         # The engine runs its callbacks in order, so this one precedes DDP's wait for the all-reduce.
         if self._queue_callback:
             self._queue_callback(self._on_own_part_done)
 
+    @never_compiled
     def _on_own_part_done(self) -> None:
         self.timeline.mark(_ENTER_COMM)
         if self._count_collectives() != self._calls_before:

@@ -1,10 +1,10 @@
 """The calls that Lightning does not name to its profiler, and that are timed just as they are."""
 
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from types import FunctionType, ModuleType
+from threading import get_native_id
+from types import ModuleType
 from typing import Any
 
 import torch.distributed
@@ -13,23 +13,15 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_steptime.adapter import loop
 from lightning_steptime.adapter.namespaces import is_a
 from lightning_steptime.base import internals
-from lightning_steptime.base.patches import Function, never_compiled
+from lightning_steptime.base.patches import AfterCall, Observer, observed
 from lightning_steptime.record.buckets import STAGES
-from lightning_steptime.timing.clock.marks import Span
+from lightning_steptime.timing.clock.marks import ANYWHERE, ENTER, LEAVE, ON_HOST, Mark, Span
+from lightning_steptime.timing.clock.timeline import Timeline
+from lightning_steptime.timing.collectives import BUFFER_BROADCAST, collective_methods
 from lightning_steptime.timing.probe import Probe, RunContext
 
 Target = tuple[object, str]
 """An object, a class or a module, and the name of its function."""
-
-# Not isend and irecv, which return at once, and which torch recognises by their identity.
-_COLLECTIVE = re.compile(
-    r"(all_(gather|reduce|to_all)|gather|reduce|scatter|broadcast|send|recv|(monitored_)?barrier).*"
-)
-COLLECTIVES = [  # `isinstance` would make the deprecated `reduce_op` warn
-    name
-    for name, value in vars(torch.distributed).items()
-    if _COLLECTIVE.fullmatch(name) and type(value) is FunctionType
-]
 
 
 @dataclass(frozen=True)
@@ -41,8 +33,6 @@ class Calls:
     stages: tuple[str, ...] = STAGES
     needs_model: bool = False
     """They exist only once the strategy has wrapped the model."""
-    may_be_compiled: bool = False
-    """Compiled code of the user's may call them."""
     queues_work: bool = True
 
 
@@ -79,20 +69,40 @@ def _sending_of_buffers(run: RunContext) -> list[Target]:
 
 
 def _collectives(run: RunContext) -> list[Target]:
-    """Return Lightning's, torchmetrics' and the user's alike. DDP's own are made in C++."""
+    """Return Lightning's, torchmetrics' and the user's alike. DDP's own are made in C++.
+
+    ``torch.compile`` knows ``torch.distributed.all_reduce`` and its like by identity, so they must stay as they are.
+    Each calls a method of its process group, and gloo then blocks in ``Work.wait``.
+    """
     if not _waits_are_seen(run):
         return []
-    return [*((torch.distributed, name) for name in COLLECTIVES), (torch.distributed.Work, "wait")]
+    methods = [(torch.distributed.ProcessGroup, name) for name in collective_methods()]
+    return [*methods, (torch.distributed.Work, "wait")]
 
 
 TABLE = (
     Calls("validation", _validation, stages=("fit",)),
     Calls("checkpoint", _checkpoints),
-    Calls("logging", _logger_writes, may_be_compiled=True, queues_work=False),
+    Calls("logging", _logger_writes, queues_work=False),
     Calls("optimizer", _clipping_by_hand, stages=("fit",), needs_model=True),
     Calls("comm", _sending_of_buffers, needs_model=True),
-    Calls("comm", _collectives, needs_model=True, may_be_compiled=True),
+    Calls("comm", _collectives, needs_model=True),
 )
+
+
+def span_observer(timeline: Timeline, span: Span, queues_work: bool = True) -> Observer:
+    """Return an observer that counts the training thread's calls as the span."""
+    enter_in_step = Mark(ENTER, span)
+    enter_from_loop = enter_in_step if queues_work else Mark(ENTER, span, ON_HOST)
+    leave = partial(timeline.mark, Mark(LEAVE, span, ANYWHERE if queues_work else ON_HOST))
+
+    def enter(*args: Any, **kwargs: Any) -> AfterCall:
+        if get_native_id() != timeline.thread and not timeline.is_in_our_backward():
+            return None
+        timeline.mark(enter_in_step if timeline.in_step else enter_from_loop)
+        return leave
+
+    return enter
 
 
 class TimedCalls(Probe):
@@ -112,32 +122,33 @@ class TimedCalls(Probe):
             self._wrap()
 
     def _wrap(self) -> None:
-        calls = self._calls
-        span = Span(calls.bucket)
-
-        def spanned(name: str, original: Function) -> Function:
-            function = self._remembered(name, original) if calls.bucket == "comm" and name != "wait" else original
-            return self.timeline.spanned(span, function, calls.queues_work)
-
-        def timed(name: str, original: Function) -> Function:
-            return never_compiled(spanned(name, original)) if calls.may_be_compiled else spanned(name, original)
-
-        for owner, name in calls.targets(self.run):
-            if isinstance(owner, ModuleType):
-                self.patches.wrap_function(owner, name, spanned(name, getattr(owner, name)))
+        enter = span_observer(self.timeline, Span(self._calls.bucket), self._calls.queues_work)
+        for owner, name in self._calls.targets(self.run):
+            observer = self._remembering(name, enter) if self._calls.bucket == "comm" else enter
+            if isinstance(owner, ModuleType | type):
+                self.patches.observe(owner, name, observer)
             else:
-                self.patches.wrap(owner, name, partial(timed, name))
+                self.patches.wrap(owner, name, partial(observed, observer=observer))
 
-    def _remembered(self, name: str, collective: Function) -> Function:
+    def _remembering(self, method: str, enter: Observer) -> Observer:
+        """Return an observer that also notes which collective this rank entered last."""
         collectives = self.run.collectives
-        is_ddps = name == internals.DDP_PRE_FORWARD.name
+        collective = collective_methods().get(method)
 
-        def remembered(*args: Any, **kwargs: Any) -> Any:
+        def enter_collective(*args: Any, **kwargs: Any) -> AfterCall:
+            collectives.last = collective or collectives.last
+            return enter()
+
+        def enter_buffer_broadcast(*args: Any, **kwargs: Any) -> AfterCall:
             before = collectives.last
-            collectives.last = "DDP's broadcast before forward" if is_ddps else name
-            result = collective(*args, **kwargs)
-            if is_ddps:  # it may have had nothing to send
-                collectives.last = before
-            return result
+            collectives.last = BUFFER_BROADCAST
+            leave = enter()
 
-        return remembered
+            def after() -> None:
+                collectives.last = before  # it may have had nothing to send
+                if leave:
+                    leave()
+
+            return after
+
+        return enter_buffer_broadcast if method == internals.DDP_PRE_FORWARD.name else enter_collective

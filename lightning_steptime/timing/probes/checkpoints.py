@@ -10,6 +10,7 @@ import torch
 
 from lightning_steptime.adapter import shape
 from lightning_steptime.base.patches import Function
+from lightning_steptime.base.urls import public_url
 from lightning_steptime.record.schema import Checkpoint, Facts
 from lightning_steptime.timing.probe import Probe
 
@@ -68,7 +69,7 @@ class Attempts(Probe):
 
 def _describe(checkpoint: Mapping[str, Any], path: Any) -> Checkpoint:
     path = str(path) if "://" in str(path) else os.path.realpath(str(path))
-    return {"path": path, "global_step": int(checkpoint.get("global_step", 0)), "hash": _hash(checkpoint)}
+    return {"path": public_url(path), "global_step": int(checkpoint.get("global_step", 0)), "hash": _hash(checkpoint)}
 
 
 def _hash(checkpoint: Mapping[str, Any]) -> str:

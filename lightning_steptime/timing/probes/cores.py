@@ -2,11 +2,13 @@
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from lightning_steptime.base.guard import ignoring_errors
 
 CGROUP = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
 CPUINFO = Path("/proc/cpuinfo")
 
 
@@ -51,9 +53,26 @@ def _has_own_mask(allowed: int, local_ranks: int, world_size: int) -> bool:
 
 
 def _quota() -> float:
-    """A container's limit in cores, which its ranks share."""
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+    """Return the tightest limit in cores of the process's cgroup and its ancestors. The ranks of a host share it."""
+    limits = [math.inf]
+    for files in _quota_files():
         with ignoring_errors(OSError, ValueError):  # ValueError for "max"
-            quota, period = map(int, " ".join((CGROUP / name).read_text() for name in files).split())
-            return quota / period if quota > 0 else math.inf
-    return math.inf
+            quota, period = map(int, " ".join(file.read_text() for file in files).split())
+            if quota > 0:
+                limits.append(quota / period)
+    return min(limits)
+
+
+def _quota_files() -> Iterator[list[Path]]:
+    """Yield the files that hold the quota and its period, for each cgroup from the process's own up to the root."""
+    lines = ["0::/", "1:cpu:/"]
+    with ignoring_errors(OSError):
+        lines += OWN_CGROUPS.read_text(errors="surrogateescape").splitlines()
+    for line in lines:
+        controllers, _, name = line.partition(":")[2].partition(":")
+        own = Path(name.lstrip("/"))
+        for path in (own, *own.parents):
+            if not controllers:  # cgroup v2
+                yield [CGROUP / path / "cpu.max"]
+            elif "cpu" in controllers.split(","):
+                yield [CGROUP / "cpu" / path / "cpu.cfs_quota_us", CGROUP / "cpu" / path / "cpu.cfs_period_us"]

@@ -1,15 +1,14 @@
 """Looks at a run's first batches while they are still on the host: are they pinned, padded, or the same again?"""
 
-import dataclasses
 import zlib
-from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_steptime.adapter.loop import loaders_of, loop_of, replicas, tensors_in
+from lightning_steptime.adapter.batches import named_tensors
+from lightning_steptime.adapter.loop import loaders_of, loop_of, replicas
 from lightning_steptime.base.patches import Function, Patches
 from lightning_steptime.record.schema import Facts
 from lightning_steptime.timing.probe import Probe
@@ -60,12 +59,14 @@ class FirstBatches(Probe):
         self._count += 1
         if self._count >= self._wanted:
             self._transfers.close()
-        tensors = [tensor for tensor in islice(tensors_in(batch), _MAX_TENSORS) if _is_plain(tensor)]
+        named = [(name, tensor) for name, tensor in islice(named_tensors(batch), _MAX_TENSORS) if _is_plain(tensor)]
+        tensors = [tensor for _, tensor in named]
         if self._count == 1 and self.run.device.is_cuda and tensors:  # a loader leaves an unknown type unpinned
             pinned = sum(tensor.numel() for tensor in tensors if tensor.is_pinned())
             self._facts["batch_is_pinned"] = 2 * pinned >= sum(tensor.numel() for tensor in tensors)
-        for is_padding in _padding_masks(batch):
-            self._add_padding(is_padding)
+        for name, tensor in named:
+            if (is_padding := _where_padded(name, tensor)) is not None:
+                self._add_padding(is_padding)
         if self._is_stream:
             self._checksums.append(_checksum(tensors))
             self._compare_batches()
@@ -103,33 +104,11 @@ def _checksum(tensors: list[torch.Tensor]) -> int:
     return checksum
 
 
-def _padding_masks(batch: Any, depth: int = 0) -> Iterator[torch.Tensor]:
-    """Yield for each mask where the padding is. Its name tells whether 1 stands for a token or for padding."""
-    parts: list[tuple[Any, Any]] = []
-    if isinstance(batch, Mapping):
-        parts = list(islice(batch.items(), _MAX_TENSORS))
-    elif isinstance(batch, list | tuple):
-        parts = list(enumerate(batch[:_CHECKED_TENSORS]))
-    elif dataclasses.is_dataclass(batch):
-        parts = [(field.name, getattr(batch, field.name, None)) for field in dataclasses.fields(batch)]
-    for name, part in parts:
-        if not isinstance(part, torch.Tensor):
-            yield from _padding_masks(part, depth + 1) if depth < 2 else ()
-        elif (
-            _is_plain(part)
-            and part.dim() == 2
-            and part.numel()
-            and (mask := _where_padded(str(name), part)) is not None
-        ):
-            yield mask
-
-
 def _where_padded(name: str, mask: torch.Tensor) -> torch.Tensor | None:
-    if (
-        not name.endswith(("attention_mask", "padding_mask"))
-        or "global" in name
-        or not ((mask == 0) | (mask == 1)).all()
-    ):
+    """Return where the padding is, if this is a mask. Its name tells whether 1 stands for a token or for padding."""
+    if not name.endswith(("attention_mask", "padding_mask")) or "global" in name:
+        return None
+    if mask.dim() != 2 or not mask.numel() or not ((mask == 0) | (mask == 1)).all():
         return None
     is_padding = mask == (1 if name.endswith("padding_mask") else 0)
     # A sample without content, or a padding mask that is set for every first token, follows the opposite convention.

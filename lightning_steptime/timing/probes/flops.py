@@ -2,11 +2,13 @@
 
 import math
 import os
+from collections.abc import Container
 from numbers import Real
 
 import torch
 from torch import nn
 
+from lightning_steptime.base.patches import AfterCall
 from lightning_steptime.record.buckets import Row
 from lightning_steptime.record.schema import Facts
 from lightning_steptime.timing.probe import Probe
@@ -14,6 +16,8 @@ from lightning_steptime.timing.probes.peak_flops import PEAK_TFLOPS
 
 _MIXED = {"bf16-mixed": "bf16", "16-mixed": "fp16"}
 _FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.float64: "fp64"}
+# Microseconds at the peak, more than any run lasts. No MFU is given for steps whose sum is above the peak.
+_VOIDS_THE_MFU = 10**14
 _CUDNN_LAYERS = (
     nn.Conv1d,
     nn.Conv2d,
@@ -34,20 +38,40 @@ class Flops(Probe):
     def on_setup(self) -> None:
         self._peak: int | None = None
         self._is_first_step = True
+        self._autocast_formats: set[str | None] = set()
+        self._peaks = PEAK_TFLOPS.get(self.run.device.name, {}) if self.run.device.is_cuda else {}
+        if self._peaks and str(self.run.trainer.precision).endswith("-true"):  # any autocast is then the user's own
+            self.patches.observe(torch.autocast, "__enter__", self._before_autocast)
 
     def needs_every_step(self) -> bool:
-        return self.run.device.is_cuda
+        return bool(self._peaks)
 
     def on_step(self, row: Row) -> None:
         if self._is_first_step:  # a count that began later would be held against the time of all steps
             self._is_first_step = False
+            self._note_autocast()  # one around the whole fit
             if _flops_per_batch(self.run.module):
-                self._peak = _peak(self.run.device.name, str(self.run.trainer.precision), self.run.module)
+                self._peak = self._peak_of(_number_format(self._peaks, str(self.run.trainer.precision), self.run.module))
+        if self._peak and any(self._peak_of(each) != self._peak for each in tuple(self._autocast_formats)):
+            self._peak = None  # nothing tells how much of the step ran in which format
+            row["at_peak"] = _VOIDS_THE_MFU
         if self._peak and (flops := _flops_per_batch(self.run.module)):
             row["at_peak"] = round(row["batches"] * flops / self._peak * 1e6)
 
     def facts(self) -> Facts:
         return {"peak_flops": self._peak} if self._peak else {}
+
+    def _peak_of(self, number_format: str | None) -> int | None:
+        """Return the card's FLOPs a second in that format, if it is known."""
+        return round(self._peaks[number_format] * 1e12) if number_format in self._peaks else None
+
+    def _before_autocast(self, *args: object) -> AfterCall:
+        return lambda: self.guarded(self._note_autocast)
+
+    def _note_autocast(self) -> None:
+        device_type = self.run.module.device.type
+        if self.run.trainer.training and torch.is_autocast_enabled(device_type):
+            self._autocast_formats.add(_FORMATS.get(torch.get_autocast_dtype(device_type)))
 
 
 def _flops_per_batch(module: nn.Module) -> float | None:
@@ -56,13 +80,10 @@ def _flops_per_batch(module: nn.Module) -> float | None:
     return float(flops) if isinstance(flops, Real) and 0 < float(flops) < math.inf else None
 
 
-def _peak(card: str, precision: str, module: nn.Module) -> int | None:
-    """Return the card's FLOPs a second in the number format that the module computes in, if both are known."""
-    peaks = PEAK_TFLOPS.get(card, {})
+def _number_format(peaks: Container[str], precision: str, module: nn.Module) -> str | None:
+    """Return the number format that the module computes in, if it is known."""
     number_format = _format_of_weights(module) if precision.endswith("-true") else _MIXED.get(precision)
-    if number_format == "fp32" and "tf32" in peaks:
-        number_format = _format_of_float32(module)
-    return round(peaks[number_format] * 1e12) if number_format in peaks else None
+    return _format_of_float32(module) if number_format == "fp32" and "tf32" in peaks else number_format
 
 
 def _format_of_weights(module: nn.Module) -> str | None:

@@ -1,8 +1,8 @@
 """Loaders that the step itself reads. The wraps are process-wide, and act only inside the training thread's step."""
 
+import inspect
 import traceback
 from collections import Counter
-from functools import partial
 from threading import get_native_id
 from typing import Any
 
@@ -10,11 +10,12 @@ from lightning_utilities.core.inheritance import get_all_subclasses
 from torch.utils.data import DataLoader
 
 from lightning_steptime.base import internals
-from lightning_steptime.base.patches import Function, never_compiled
+from lightning_steptime.base.patches import AfterCall
 from lightning_steptime.record.buckets import Row
 from lightning_steptime.record.schema import Facts
 from lightning_steptime.timing.clock.marks import Span
 from lightning_steptime.timing.probe import Probe
+from lightning_steptime.timing.probes.calls import span_observer
 
 _INNER_LOADER = Span("data", "inner_loader")
 
@@ -30,23 +31,21 @@ class InnerLoaders(Probe):
 
     def on_start(self) -> None:
         timeline = self.timeline
+        enter = span_observer(timeline, _INNER_LOADER)
 
-        def timing(original: Function, starts: bool = False) -> Function:
-            timed = timeline.spanned(_INNER_LOADER, original)
+        def before_read(*args: Any, **kwargs: Any) -> AfterCall:
+            return enter() if timeline.in_step else None
 
-            @never_compiled
-            def in_step(*args: Any) -> Any:
-                if starts and get_native_id() == timeline.thread:
-                    self.guarded(self._count_start)
-                return timed(*args)
-
-            return lambda *args: in_step(*args) if timeline.in_step else original(*args)
+        def before_start(*args: Any, **kwargs: Any) -> AfterCall:
+            if timeline.in_step and get_native_id() == timeline.thread:
+                self.guarded(self._count_start)
+            return before_read()
 
         for kind in {DataLoader, *get_all_subclasses(DataLoader)}:
-            if "__iter__" in vars(kind):
-                self.patches.wrap(kind, "__iter__", partial(timing, starts=True))
+            if inspect.isfunction(vars(kind).get("__iter__")):
+                self.patches.observe(kind, "__iter__", before_start)
         for private in (internals.NEXT_BATCH, internals.SHUT_DOWN_WORKERS):
-            self.patches.wrap_private(private, private.module(), timing)
+            self.patches.observe(private.owner(private.module()), private.name, before_read)
 
     def on_step(self, row: Row) -> None:
         if self._has_started:

@@ -1,7 +1,7 @@
 """This module times a LightningModule's torchmetrics metrics. Their time also stays in the enclosing bucket."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from threading import get_native_id
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torchmetrics import Metric
 
 from lightning_steptime.base import internals
-from lightning_steptime.base.patches import Function, never_compiled
+from lightning_steptime.base.patches import AfterCall, Patches
 from lightning_steptime.record.schema import Facts
 from lightning_steptime.timing.clock.marks import METRIC_END, METRIC_START, Mark
 from lightning_steptime.timing.probe import Probe
@@ -25,9 +25,9 @@ class Metrics(Probe):
 
     def on_setup(self) -> None:
         self._known: dict[int, tuple[str, Metric]] = {}
-        self._wraps: list[tuple[Metric, str, Function, Function]] = []
+        self._on_instances = self.patches.enter_context(Patches())
         self._has_wrapped_class = False
-        self.patches.callback(self._unwrap)
+        self.patches.callback(self._known.clear)
 
     def on_start(self) -> None:
         self.on_epoch()
@@ -41,13 +41,13 @@ class Metrics(Probe):
         if not self._has_wrapped_class:
             self._has_wrapped_class = True
             self._wrap_class()
-        self._unwrap()
-        self._known = found
+        self._on_instances.close()
+        self._known.clear()
+        self._known.update(found)
         for name, metric in found.values():
             for part in ("update", "compute"):
-                if callable(original := vars(metric).get(part)):
-                    vars(metric)[part] = wrap = self._timed(original, part, lambda args, name=name: name)  # type: ignore[misc]
-                    self._wraps.append((metric, part, original, wrap))
+                if callable(vars(metric).get(part)):
+                    self._on_instances.observe(metric, part, partial(self._before_call, name, part))
 
     def facts(self) -> Facts:
         traits = {name: _traits(metric) for name, metric in self._known.values()}
@@ -55,46 +55,19 @@ class Metrics(Probe):
 
     def _wrap_class(self) -> None:
         """Wrap forward and sync on the ``Metric`` class, since a wrapper on an instance would go into its copies."""
-
-        def name_of(args: tuple[Any, ...]) -> str | None:
-            return self._known.get(id(args[0]), (None,))[0]
-
         parts = {private.name: "forward" for private in internals.METRIC_FORWARDS}
         for method, part in (parts | {"sync": "sync"} if self.run.world_size > 1 else parts).items():
-            original = getattr(Metric, method)
-            setattr(Metric, method, wrap := self._timed(original, part, name_of))
-            self.patches.callback(_restore_method, method, wrap)
+            self.patches.observe(Metric, method, partial(self._before_method, part))
 
-    def _timed(self, original: Function, part: str, name_of: Callable[[tuple[Any, ...]], str | None]) -> Function:
-        timeline = self.timeline
+    def _before_method(self, part: str, metric: Metric, /, *args: Any, **kwargs: Any) -> AfterCall:
+        known = self._known.get(id(metric))
+        return self._before_call(known[0], part) if known else None
 
-        @never_compiled
-        def begin(args: tuple[Any, ...]) -> bool:
-            name = name_of(args) if get_native_id() == timeline.thread else None
-            if name is not None:
-                timeline.mark(Mark(METRIC_START, (name, part)))
-            return name is not None
-
-        end = never_compiled(lambda: timeline.mark(Mark(METRIC_END, None)))
-
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not begin(args):
-                return original(*args, **kwargs)
-            try:
-                return original(*args, **kwargs)
-            finally:
-                end()
-
-        # Compiled code sees through the wrap to the original. After a graph break in there, the wrap runs as it is.
-        internals.DYNAMO_SKIP_CODE.get()(timed.__code__)
-        return functools.wraps(original)(timed)
-
-    def _unwrap(self) -> None:
-        for metric, part, original, wrap in self._wraps:
-            if vars(metric).get(part) is wrap:
-                vars(metric)[part] = original
-        self._wraps = []
-        self._known = {}
+    def _before_call(self, name: str, part: str, /, *args: Any, **kwargs: Any) -> AfterCall:
+        if get_native_id() != self.timeline.thread:
+            return None
+        self.timeline.mark(Mark(METRIC_START, (name, part)))
+        return partial(self.timeline.mark, Mark(METRIC_END, None))
 
 
 def _traits(metric: Metric) -> list[str]:
@@ -106,12 +79,6 @@ def _traits(metric: Metric) -> list[str]:
     if getattr(metric, "backend", "") == "faster_coco_eval":
         classes.append("faster_coco_eval")
     return classes
-
-
-def _restore_method(name: str, wrap: Function) -> None:
-    wrap.is_undone = True  # type: ignore[attr-defined]
-    while getattr(top := getattr(Metric, name), "is_undone", False):  # two runs may end in either order
-        setattr(Metric, name, top.__wrapped__)
 
 
 def _metrics_in(thing: object, name: str, seen: set[int]) -> Iterator[tuple[str, Metric]]:

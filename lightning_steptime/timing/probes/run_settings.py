@@ -60,6 +60,8 @@ def _describe(trainer: Trainer, stage: str, device: Device) -> Settings:
         "cores_per_rank": cores_per_rank(trainer.num_devices, trainer.world_size),
         "module": type(trainer.lightning_module).__name__,
         "strategy": type(trainer.strategy).__name__,
+        "backend": _backend(trainer),
+        "clips_gradients": _may_clip_gradients(trainer),
         "replicas": replicas(trainer),
         "precision": str(trainer.precision),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
@@ -86,12 +88,25 @@ def _describe(trainer: Trainer, stage: str, device: Device) -> Settings:
     }
 
 
+def _backend(trainer: Trainer) -> str:
+    """Return the backend through which the ranks exchange gradients, or nothing for a single process."""
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return str(torch.distributed.get_backend()) if is_distributed else ""
+
+
+def _may_clip_gradients(trainer: Trainer) -> bool:
+    """Tell whether the Trainer clips gradients, or the module has code of its own in which it could."""
+    module = trainer.lightning_module
+    has_own_code = not module.automatic_optimization or is_users(module.configure_gradient_clipping)
+    return bool(trainer.gradient_clip_val) or has_own_code
+
+
 def _could_be_fused(optimizer: Any, device: Device) -> bool:
     is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
     if not is_adam or device.torch_device.type not in ("cpu", "cuda"):
         return False
     return all(
-        not (group.get("fused") or group.get("differentiable"))
+        not (group.get("fused") or group.get("foreach") or group.get("differentiable"))
         and all(each.is_floating_point() for each in group["params"])
         for group in optimizer.param_groups
     )
