@@ -69,6 +69,7 @@ _TABLE = {
     "lr-never-finishes": _LR,
     "lr-stuck-at-zero": _LR,
     "lr-not-stepped": _LR,
+    "lr-no-updates": _LR,
     "lr-extra-steps": _LR,
     "lr-mismatch": _LR,
     "lr-rank-divergence": _LR,

@@ -40,7 +40,9 @@ def audit(cli):
             log = "log.csv"
         status, out, err = cli("audit-lr", log, *intended, *options, "--json")
         findings = json.loads(out)["findings"]
-        assert (status, err) == (any(finding["severity"] != "note" for finding in findings), "")
+        is_wrong = any(finding["severity"] != "note" for finding in findings)
+        is_undecided = any("too_few_points" in finding["evidence"]["causes"] for finding in findings)
+        assert (status, err) == (1 if is_wrong else 3 * is_undecided, "")
         return findings
 
     return run
@@ -211,4 +213,16 @@ def test_a_mangled_log_gives_a_verdict_or_a_clear_error(seed, cli, capped):
 def test_a_script_can_tell_undecided_from_a_pass(steps, verdict, status, cli):
     Path("log.csv").write_text(as_csv(curve(steps=steps)))
     lenient, strict = (cli("audit-lr", "log.csv", *INTENDED, "--json", *more) for more in ([], ["--strict"]))
-    assert (lenient[0], json.loads(lenient[1])["verdict"], strict[0]) == (0, verdict, status)
+    assert (lenient[0], json.loads(lenient[1])["verdict"], strict[0]) == (status, verdict, status)
+
+
+def test_too_few_points_for_a_shape_are_no_pass(cli):
+    Path("log.csv").write_text(as_csv(HALVED))
+    status, out, _ = cli("audit-lr", "log.csv")
+    assert (status, out.splitlines()[-1]) == (3, "Undecided: nothing could be checked.")
+
+
+def test_a_truncated_log_that_fits_passes_unless_strict(cli):
+    [path] = Path(events(curve())).iterdir()
+    path.write_bytes(path.read_bytes()[:40_001])
+    assert [cli("audit-lr", "run", *INTENDED, *more)[0] for more in ([], ["--strict"])] == [0, 3]

@@ -245,15 +245,20 @@ def test_without_a_fork_only_what_is_pure_is_checked(is_refused, monkeypatch):
 
 
 def test_pure_schedulers_need_no_child(monkeypatch):
+    monkeypatch.setattr(fork, "forked", forked := mock.Mock())
+    for model in (warm_cosine(640), one_cycle(640)):
+        assert checked(model, max_epochs=20) == []
+    forked.assert_not_called()
+
+
+def test_a_scheduler_of_timms_is_checked_without_a_fork(monkeypatch):
     class Timm(Model):
         def lr_scheduler_step(self, scheduler, metric):
             scheduler.step_update(self.global_step)
 
-    timm = Timm(lambda optimizer: timm_schedulers().CosineLRScheduler(optimizer, 640, t_in_epochs=False))
-    monkeypatch.setattr(fork, "forked", forked := mock.Mock())
-    for model in (warm_cosine(640), one_cycle(640), timm):
-        assert checked(model, max_epochs=20) == []
-    forked.assert_not_called()
+    monkeypatch.delattr(os, "fork")
+    model = Timm(lambda optimizer: timm_schedulers().CosineLRScheduler(optimizer, 64, t_in_epochs=False))
+    assert codes(checked(model)) == ["lr-ends-early"]
 
 
 def test_the_run_outlasts_a_replayed_table(monkeypatch):

@@ -1,9 +1,9 @@
-"""Tells what the user's hooks seem to do, and notices when code reads a value that changes as a fit goes on."""
+"""Notices when code reads a value that changes as a fit goes on.
 
-import dis
-import inspect
-from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType
+The functions that watch reads change classes permanently, so they are for a process that will not go on to train.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,25 +11,42 @@ import torch
 from lightning_steptime.adapter.namespaces import Trainer, is_users
 from lightning_steptime.base import internals
 
-TRAINER_PROGRESS = ("global_step", "current_epoch", "callback_metrics", "logged_metrics", "is_last_batch")
-LOOP_PROGRESS = ("global_step", "batch_idx", "total_batch_idx")
+_TRAINER_PROGRESS = ("global_step", "current_epoch", "callback_metrics", "logged_metrics", "is_last_batch")
+_LOOP_PROGRESS = ("global_step", "batch_idx", "total_batch_idx")
 
 
 def report_reads_of_progress(trainer: Trainer, on_read: Callable[[str], None]) -> None:
-    """Call ``on_read`` with the name of each progress counter that is read from now on.
+    """Call ``on_read`` with the name of each of Lightning's progress counters that is read from now on."""
+    epoch_loop = internals.EPOCH_LOOP.of(trainer)
+    _watch(type(trainer), _TRAINER_PROGRESS, on_read)
+    _watch(type(epoch_loop), _LOOP_PROGRESS, on_read)
 
-    Besides Lightning's counters it covers the user's own, taken to be what is still empty or 0 and is used in a hook.
-    It changes classes for good, so this process must not go on to train.
-    """
-    used_in_hooks = names_in_hooks(trainer)
-    watched = {trainer: list(TRAINER_PROGRESS), internals.EPOCH_LOOP.of(trainer): list(LOOP_PROGRESS)}
-    for owner in (trainer.lightning_module, *trainer.callbacks):
-        buffers = owner.named_buffers(recurse=False) if isinstance(owner, torch.nn.Module) else ()
-        values = {**vars(owner), **dict(buffers)}
-        names = [name for name in used_in_hooks & values.keys() if _is_unset(values[name])]
-        _watch(type(owner), names, on_read)
-    for owner, names in watched.items():
-        _watch(type(owner), names, on_read)
+
+def report_reads_of_unset_values(trainer: Trainer, on_read: Callable[[str], None]) -> None:
+    """Call ``on_read`` with the name of each of the user's attributes that is read while it is None, empty or 0."""
+    for owner in users_objects(trainer):
+        _watch(type(owner), unset_attributes(owner), on_read)
+
+
+def users_objects(trainer: Trainer) -> list[Any]:
+    """Return the module, and the callbacks that are neither Lightning's nor ours."""
+    return [trainer.lightning_module, *(each for each in trainer.callbacks if is_users_code(type(each)))]
+
+
+def is_users_code(function_or_class: object) -> bool:
+    module = getattr(function_or_class, "__module__", None) or ""
+    return is_users(function_or_class) and not module.startswith("lightning_steptime.")
+
+
+def unset_attributes(owner: Any) -> tuple[str, ...]:
+    """Return the names of the user's own attributes that are None, empty or 0, as a counter is before training."""
+    values = dict(vars(owner))
+    if isinstance(owner, torch.nn.Module):
+        values |= dict(owner.named_buffers(recurse=False))
+        bases = (kind for kind in type(owner).__mro__ if kind.__name__ == "LightningModule" and not is_users(kind))
+        for name in vars(next(bases, torch.nn.Module)()):
+            values.pop(name, None)
+    return tuple(name for name, value in values.items() if _is_unset(value))
 
 
 def _is_unset(value: Any) -> bool:
@@ -38,7 +55,7 @@ def _is_unset(value: Any) -> bool:
     return value is None or (type(value) in (int, float, list, dict) and not value)
 
 
-def _watch(kind: Any, names: list[str], on_read: Callable[[str], None]) -> None:
+def _watch(kind: Any, names: tuple[str, ...], on_read: Callable[[str], None]) -> None:
     get = kind.__getattribute__
 
     def watching(self: object, name: str) -> Any:
@@ -48,68 +65,3 @@ def _watch(kind: Any, names: list[str], on_read: Callable[[str], None]) -> None:
 
     if names:
         kind.__getattribute__ = watching
-
-
-def names_in_hooks(trainer: Trainer) -> set[str]:
-    """Return the names used by the user's hooks, and by the methods that those name, as a hint of what they do."""
-    methods = _users_methods(trainer)
-    names: set[str] = set()
-    new = {name for name, _ in methods if name.startswith("on_") or name.endswith("_step") or name == "forward"}
-    while new:
-        new = {used for name, method in methods if name in new for used in names_in(method)} - names
-        names |= new
-    return names
-
-
-def _users_methods(trainer: Trainer) -> list[tuple[str, FunctionType]]:
-    owners = [trainer.lightning_module, *trainer.callbacks]
-    return [
-        (name, method)
-        for cls in {cls for owner in owners for cls in type(owner).__mro__}
-        if is_users(cls) and not cls.__module__.startswith(("torch.", "lightning_steptime."))
-        for name, method in vars(cls).items()
-        if isinstance(method, FunctionType)
-    ]
-
-
-def methods_that_set_lrs(trainer: Trainer) -> list[str]:
-    """Return "Class.method" for each of the user's methods that names ``param_groups`` and assigns to an item."""
-    return sorted(
-        ".".join(method.__qualname__.split(".")[-2:])
-        for name, method in _users_methods(trainer)
-        if name not in ("__init__", "configure_optimizers") and "param_groups" in names_in(method)
-        if any(step.opname == "STORE_SUBSCR" for step in dis.get_instructions(inspect.unwrap(method)))
-    )
-
-
-def hooks_mention_a_scheduler(trainer: Trainer) -> bool:
-    return any("sched" in name.lower() for name in names_in_hooks(trainer))
-
-
-def names_in(function: Any) -> set[str]:
-    """Return the global and attribute names that a function's code uses."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return {name for part in _nested(code) for name in part.co_names} if isinstance(code, CodeType) else set()
-
-
-def returns_a_scheduler_key(function: Any) -> bool:
-    """Tell whether a function's code holds a text such as "scheduler", as the key of a dictionary does."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    constants = [part for each in getattr(code, "co_consts", ()) for part in (each if type(each) is tuple else [each])]
-    return any(
-        type(each) is str and "sched" in each.lower() and each.isidentifier() and each != "lr_scheduler"
-        for each in constants
-    )
-
-
-def divides(function: Any) -> bool:
-    """Tell whether a function's code holds a division."""
-    steps = dis.get_instructions(inspect.unwrap(function))
-    return any("DIVIDE" in step.opname or step.argrepr in ("/", "//") for step in steps)
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)

@@ -9,7 +9,6 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_steptime.adapter.loop import replicas, train_loaders
 from lightning_steptime.adapter.namespaces import Trainer, is_a, is_users
-from lightning_steptime.adapter.progress import names_in_hooks
 from lightning_steptime.base import internals
 
 
@@ -42,7 +41,6 @@ def run_shape(trainer: Trainer, batch: int, batches_seen: int | None) -> dict[st
         "length_is_a_limit": not batches_seen and length is not None and not all(map(_has_len, loaders)),
         "swa_epoch": swa.swa_start if swa else None,
         "updates_on_short_window": not trainer.strategy.handles_gradient_accumulation,
-        "may_set_up_again": "setup_optimizers" in names_in_hooks(trainer),
         "is_manual": not trainer.lightning_module.automatic_optimization,
     }
 

@@ -7,7 +7,7 @@ import sys
 from argparse import Namespace
 from contextlib import redirect_stderr
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,16 @@ from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import lr_lines, wrap
 from lightning_steptime.record.lr_curve import LRCurve, described
 from lightning_steptime.report.render import figures
+
+_UNDECIDED = 3
+
+
+class _Outcome(NamedTuple):
+    """Holds the findings of an LR check, and how much it was able to check."""
+
+    findings: list[Finding]
+    checked_any: bool
+    checked_all: bool
 
 
 def check_lr(arguments: Namespace) -> int:
@@ -38,15 +48,17 @@ def check_lr(arguments: Namespace) -> int:
         curves: dict[str, Any] = {name: np.array(points).T for name, points in result.curves.items()}
         expected: dict[str, Any] = {"expected": np.array(result.expected_curve).T} if result.expected_curve else {}
         _plot(plot, curves, expected)
-    fits = "No problem found: the schedule fits the run."
-    if_none = fits if result.has_scheduler else "configure_optimizers gives no scheduler."
-    return _conclude(arguments, result.to_dict(), result.describe(), result.findings, if_none)
+    outcome = _Outcome(result.findings, result.checked_any, result.checked_all)
+    if_fine = "No problem found: the schedule fits the run."
+    if not result.curves:
+        if_fine = "No problem found in the scheduler's settings. Its LRs follow a metric, which only the run can show."
+    return _conclude(arguments, result.to_dict(), result.describe(), outcome, if_fine)
 
 
 def audit_lr(arguments: Namespace) -> int:
     from lightning_steptime.schedule.audit.intended import Schedule
     from lightning_steptime.schedule.audit.logs import read_lrs
-    from lightning_steptime.schedule.audit.rules import audit, audit_shape, points_of
+    from lightning_steptime.schedule.audit.rules import TOO_FEW_POINTS, audit, audit_shape, points_of
 
     schedule = None
     if arguments.schedule:
@@ -71,31 +83,35 @@ def audit_lr(arguments: Namespace) -> int:
         head += lr_lines(described({series.name: curve}))
     if arguments.plot:
         _plot(arguments.plot, {series.name: (points.updates, points.lrs)}, intended)
-    if_none = (
+    if_fine = (
         "It is the intended curve."
         if schedule
         else "Nothing is wrong with its shape. --schedule checks its length too."
     )
-    return _conclude(arguments, {"learning_rates": {series.name: curve.summary()}}, head, findings, if_none)
+    gaps = [finding for finding in findings if finding.code == "lr-not-checked"]
+    outcome = _Outcome(findings, not any(TOO_FEW_POINTS in gap.evidence["causes"] for gap in gaps), not gaps)
+    return _conclude(arguments, {"learning_rates": {series.name: curve.summary()}}, head, outcome, if_fine)
 
 
-def _conclude(
-    arguments: Namespace, data: dict[str, Any], head: list[str], findings: list[Finding], if_none: str
-) -> int:
+def _conclude(arguments: Namespace, data: dict[str, Any], head: list[str], outcome: _Outcome, if_fine: str) -> int:
     """Print the result of an LR check, and return its exit status."""
-    is_undecided = any(finding.code == "lr-not-checked" for finding in findings)
+    findings = outcome.findings
+    body = [str(finding) for finding in findings]
     if any(finding.serious for finding in findings):
-        verdict = "fail"
-    elif is_undecided:
-        verdict = "undecided"
+        verdict, status = "fail", 1
+    elif not outcome.checked_any:
+        verdict, status = "undecided", _UNDECIDED
+        body.append("Undecided: nothing could be checked.")
+    elif not outcome.checked_all:
+        verdict, status = "undecided", _UNDECIDED if arguments.strict else 0
+        body.append("Undecided: only a part could be checked.")
     else:
-        verdict = "pass"
+        verdict, status = "pass", 0
     if arguments.json:
         print(json.dumps({**data, "findings": [vars(finding) for finding in findings], "verdict": verdict}))
     else:
-        body = [str(finding) for finding in findings] or [if_none]
-        print("\n\n".join(["\n".join(map(wrap, head)), *body]))
-    return {"pass": 0, "fail": 1, "undecided": 3 if arguments.strict else 0}[verdict]
+        print("\n\n".join(["\n".join(map(wrap, head)), *(body or [wrap(if_fine)])]))
+    return status
 
 
 def _plot(path: str, live: figures.Curves, expected: figures.Curves) -> None:

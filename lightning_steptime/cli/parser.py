@@ -13,7 +13,7 @@ from lightning_steptime.formatting import printable
 from lightning_steptime.record.buckets import STAGES
 
 _STAGE = "default: the last fit, or else the last stage that ran"
-_STRICT = "exit 3, not 0, if nothing is wrong but something could not be checked"
+_STRICT = "exit 3 if anything could not be checked (default: only if nothing could be)"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -88,7 +88,10 @@ def _parser() -> argparse.ArgumentParser:
         help="count waiting for a core as noise, or a shift of all buckets alike, up to 60%%",
     )
     add(
-        "--fail-over", type=_number(float, 0), metavar="PERCENT", help="exit 1 if AFTER is slower by more, beyond noise"
+        "--fail-over",
+        type=_number(float, 0),
+        metavar="PERCENT",
+        help="exit 1 if AFTER is slower by more than this, and 3 if that cannot be told or a run did not complete",
     )
 
     add = command("selftest", "Plant known costs in a small run, and hold our numbers against independent ones.")

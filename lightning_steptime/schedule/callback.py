@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import takewhile
@@ -77,11 +78,13 @@ class LRScheduleCheck(Callback):
 
     def share_expected_lrs(self) -> Callable[[float], dict[str, float]]:
         """Leave the logging of expected LRs to the caller, and return a function that gives them for a step."""
-        fit = self._fit
-        if fit:
-            fit.timer_logs = True
+        if self._fit is None:
+            return lambda step: {}
+        self._fit.timer_logs = True
+        weak_fit = weakref.ref(self._fit)  # the caller may outlive the Trainer
 
         def expected_at(step: float) -> dict[str, float]:
+            fit = weak_fit()
             return self._guard.run(PART, fit.expected_lrs) or {} if fit and fit.updated_at == step else {}
 
         return expected_at
@@ -149,12 +152,19 @@ class LRScheduleCheck(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             self._end()
+        self._forget_module()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._end()
+        self._forget_module()
+
+    def _forget_module(self) -> None:
+        """Drop the module's methods that Lightning attaches to each callback, anew for each run."""
+        vars(self).pop("log", None)
+        vars(self).pop("log_dict", None)
 
     def _start(self, fit: CheckedFit) -> None:
         self._started = True
@@ -208,6 +218,7 @@ class LRScheduleCheck(Callback):
             self._send_findings(fit)
             self._findings = self.findings
             self._show_curves(fit)
+            self._guard.run("the end of the LR check", fit.close)
             self._fit = None
             self._ranks = None
 

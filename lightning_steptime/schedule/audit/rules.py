@@ -15,6 +15,8 @@ from lightning_steptime.schedule.plan import causes
 from lightning_steptime.schedule.plan.speed import LRPoints, describe_speed
 from lightning_steptime.schedule.shape import Circumstances, judge_shape
 
+TOO_FEW_POINTS = "too_few_points"
+"""The cause in a note which says that the log decides nothing."""
 _MAX_POINTS_FOR_A_SPEED = 100_000
 _MIN_POINTS_FOR_A_SHAPE = 5
 _REACHED = 0.8
@@ -45,7 +47,7 @@ def audit_shape(series: LoggedSeries, curve: LRCurve, peak_lr: float | None, tot
     findings = [_not_checked(f"{remark}.", "") for remark in series.remarks]
     if len(series.points) < _MIN_POINTS_FOR_A_SHAPE:
         message = f"With {counted(len(series.points), 'point')}, the log does not show the curve's shape."
-        return [_not_checked(message, "Pass --schedule, --lr and --total-steps."), *findings]
+        return [_not_checked(message, "Pass --schedule, --lr and --total-steps.", TOO_FEW_POINTS), *findings]
     finding = judge_shape(curve, Circumstances(total_steps, peak_lr, judges_length=True))
     highest = max(curve.lrs)
     if not finding and peak_lr and highest < _REACHED * peak_lr and curve.starts[0] <= curve.resolution:
@@ -70,6 +72,7 @@ def _undecided(points: LRPoints, schedule: Schedule) -> list[Finding]:
         _not_checked(
             f"The log cannot decide the question: with {points}, it fits a schedule of another {part} as well.",
             "Audit a log with points from the warm-up and from the decay.",
+            TOO_FEW_POINTS,
         )
     ]
 
@@ -148,5 +151,5 @@ def _cause(points: LRPoints, speed: float, world_size: int | None) -> causes.Exp
     return causes.Explanation(["world_size"], sentence, causes.fix_for("world_size", too_long=speed < 1))
 
 
-def _not_checked(message: str, fix: str) -> Finding:
-    return Finding("lr-not-checked", "note", message, fix, {"causes": []})
+def _not_checked(message: str, fix: str, *found_causes: str) -> Finding:
+    return Finding("lr-not-checked", "note", message, fix, {"causes": list(found_causes)})

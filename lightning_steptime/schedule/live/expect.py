@@ -50,7 +50,7 @@ class ExpectCheck:
         self._is_isolated = True
         self._shift = 0
         self.curve: Points = ()
-        """The expected LRs at the updates of the last prediction."""
+        """The expected LRs at the updates of the last prediction. It is empty if none was compared."""
 
     def at(self, update: int) -> float | None:
         """Return the expected LR of this update, or None if ``expect`` cannot be run."""

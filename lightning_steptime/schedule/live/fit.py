@@ -1,19 +1,22 @@
 """Runs the LR check of one fit on one rank: it keeps a check for each optimizer, and logs the expected LRs."""
 
 import time
+import weakref
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.optim.swa_utils import SWALR
 
 from lightning_steptime.adapter import loggers, loop, mlflow_files, shape
 from lightning_steptime.adapter.namespaces import Trainer
-from lightning_steptime.adapter.progress import names_in_hooks
 from lightning_steptime.adapter.updates import optimizer_name, watch_updates
 from lightning_steptime.base.guard import Guard
-from lightning_steptime.base.patches import Patches
+from lightning_steptime.base.patches import Patches, followed_by
 from lightning_steptime.findings import Finding
+from lightning_steptime.schedule.live import no_updates
 from lightning_steptime.schedule.live.expect import Expect, ExpectCheck
 from lightning_steptime.schedule.live.log import FindingLog
 from lightning_steptime.schedule.live.optimizer import OptimizerCheck
@@ -24,6 +27,7 @@ from lightning_steptime.schedule.live.used_curves import UsedCurves
 from lightning_steptime.schedule.plan.counts import Plan
 from lightning_steptime.schedule.predict import resume
 from lightning_steptime.schedule.predict.notices import detached
+from lightning_steptime.schedule.replay.hooks import HookEffects, try_hooks
 from lightning_steptime.schedule.replay.replayer import Replayer
 from lightning_steptime.schedule.replay.schedulers import drives, lrs_of, optimizer_of
 
@@ -32,6 +36,15 @@ PART = "the LR check"
 REPLAY_SECONDS = 4.0
 """The time allowed for replaying all of the user's schedule code."""
 _PREFLIGHT_REPLAY_SECONDS = 20.0
+_HOOK_SECONDS = 2.0  # for trying the user's hooks, at most once in a fit
+
+
+class _ConfiguredScheduler(NamedTuple):
+    """Identifies a scheduler that ``configure_optimizers`` gave, without keeping it or its optimizer alive."""
+
+    optimizer: Callable[[], Any]
+    scheduler: Callable[[], Any]
+    name: str
 
 
 class CheckedFit:
@@ -47,7 +60,7 @@ class CheckedFit:
         self.patches = Patches()
         self.log = FindingLog(ignore, expect is not None)
         self.checks: list[OptimizerCheck] = []
-        self.used = UsedCurves(trainer, self.add)
+        self.used = UsedCurves(trainer, self.add, self.hook_effects)
         self.plan: Plan | None = None
         """The plan of the run as it stood when training began."""
         self.timer_logs = False
@@ -59,8 +72,14 @@ class CheckedFit:
         self.batches_seen: int | None = None
         """The length of the last whole epoch."""
         self._count_every = 1
+        self.no_updates: no_updates.NoUpdatesCheck | None = None
+        """Under manual optimization it is there until the first update."""
+        self._hook_effects: HookEffects | None = None
         self._configured: list[resume.ScheduleSettings] = []
-        self._configured_schedulers: list[tuple[Any, list[Any]]] = []
+        self._configured_schedulers: list[_ConfiguredScheduler] = []
+        self._checked_optimizers: list[int] = []  # the ids of the Trainer's optimizers when the checks were made
+        self._updated_in_epoch: set[int] = set()  # ids too
+        self._has_rested = False
         self._replayers: dict[int | str, Replayer] = defaultdict(self._make_replayer)
         self._expect_check: ExpectCheck | None = None
         self._scaler_check: ScalerCheck | None = None
@@ -74,6 +93,7 @@ class CheckedFit:
         self._whole_plan: Plan | None = None
         # Every step reads these, and the Trainer's properties are slow by comparison.
         self._plateaus: list[PlateauCheck] = []
+        self._strategy = trainer.strategy
         self._batch_counts = loop.batch_counts(trainer)
         self._epoch_counts = loop.epoch_counts(trainer)
         self._logging_step = loop.logging_step_reader(trainer)
@@ -86,7 +106,11 @@ class CheckedFit:
 
     def note_configuration(self) -> None:
         """Remember the schedulers and settings that the script made. Call it before a checkpoint is restored."""
-        self._configured_schedulers = [(optimizer, self._schedulers_of(optimizer)) for optimizer in self._optimizers()]
+        self._configured_schedulers = [
+            _ConfiguredScheduler(_weakly(optimizer), _weakly(scheduler), type(scheduler).__name__)
+            for optimizer in self._optimizers()
+            for scheduler in self._schedulers_of(optimizer)
+        ]
         self.used.note_configuration()
         if shape.is_resumed(self.trainer):
             self._configured = self._configurations()
@@ -99,13 +123,14 @@ class CheckedFit:
         return [config.scheduler for config in configs_of(self.trainer, optimizer)]
 
     def _configurations(self) -> list[resume.ScheduleSettings]:
-        sets_lr = "param_groups" in names_in_hooks(self.trainer)
-        configurations = []
-        for optimizer in self._optimizers():
-            schedulers = self._schedulers_of(optimizer)
-            lr_is_constant = not schedulers and not sets_lr
-            configurations.append(resume.ScheduleSettings.of(optimizer, schedulers, lr_is_constant))
-        return configurations
+        return [resume.ScheduleSettings.of(each, self._schedulers_of(each)) for each in self._optimizers()]
+
+    def hook_effects(self) -> HookEffects:
+        """Return what the user's hooks do to the LR. The first call tries them in a child process."""
+        if self._hook_effects is None:
+            seconds = _PREFLIGHT_REPLAY_SECONDS if self._is_preflight else _HOOK_SECONDS
+            self._hook_effects = try_hooks(self.trainer, self.plan or self.plan_now(), seconds)
+        return self._hook_effects
 
     def start(self) -> None:
         """Predict each optimizer's LRs, and start watching its updates."""
@@ -116,17 +141,43 @@ class CheckedFit:
         self._log_every = loggers.logging_interval(trainer) if trainer.is_global_zero else 0
         restored = self._configurations() if self._configured else []
         for optimizer, old, new in zip(self._optimizers(), self._configured, restored, strict=False):
+            if old.constant_lrs != new.constant_lrs and self.hook_effects().may_set_lr:
+                old = replace(old, constant_lrs=())
             if finding := resume.replaced(old, new):
                 self.add(finding, optimizer)
         if self._expect and self._optimizers():
-            report = partial(self.add, optimizer=self._optimizers()[0])
-            self._expect_check = ExpectCheck(self._expect, self._replayers["expect"], report)
+            self._expect_check = ExpectCheck(self._expect, self._replayers["expect"], self._add_for_first_optimizer)
+        if self._optimizers() and not (trainer.lightning_module.automatic_optimization or trainer.fast_dev_run):
+            self.no_updates = no_updates.NoUpdatesCheck(trainer, self.add)
         self._renew_checks(is_resumed=bool(self._configured))
         self.used.start(is_resumed=bool(self._configured))
         guarded = partial(self._guard.run, PART)
         watch_updates(trainer, self.patches, guarded, self._after_update)
+        self.patches.wrap(trainer.strategy, "setup_optimizers", followed_by(guarded, self._forget_dropped_optimizers))
         if scaler := getattr(trainer.precision_plugin, "scaler", None):
             self._scaler_check = ScalerCheck(scaler, self.patches, self.add, guarded)
+
+    def _add_for_first_optimizer(self, finding: Finding) -> None:
+        self.add(finding, next(iter(self._optimizers()), None))
+
+    def _forget_dropped_optimizers(self) -> None:
+        """Let go of each optimizer that the Trainer no longer has, since its state may take gigabytes."""
+        in_use = [id(optimizer) for optimizer in self.trainer.optimizers]
+        for check in self.checks:
+            if id(check.optimizer) not in in_use:
+                self.used.forget(check.optimizer)
+        self.checks = [check for check in self.checks if id(check.optimizer) in in_use]
+        self._plateaus = [plateau for check in self.checks for plateau in check.plateaus]
+        self._detached = []
+        self._checked_optimizers = []
+
+    def close(self) -> None:
+        """Let go of the optimizers and schedulers at once. This object is in reference cycles, and so goes later."""
+        for check in self.checks:
+            self.used.forget(check.optimizer)
+        self.checks = []
+        self._plateaus = []
+        self._detached = []
 
     def _make_replayer(self) -> Replayer:
         """Return a replayer with an equal share of the time, so that one schedule that hangs leaves others theirs."""
@@ -143,6 +194,8 @@ class CheckedFit:
 
     def _renew_checks(self, is_resumed: bool = False, afresh: bool = False) -> None:
         """Predict again wherever a scheduler was swapped, a parameter group added or the loader's length changed."""
+        self._forget_dropped_optimizers()
+        self._checked_optimizers = [id(optimizer) for optimizer in self.trainer.optimizers]
         plan = self.plan_now()
         optimizers = self._optimizers()
         has_changed = self._whole_plan != plan.from_the_start()
@@ -169,7 +222,6 @@ class CheckedFit:
                     )
                     check.replacement_notice = ""
         self._plateaus = [plateau for check in self.checks for plateau in check.plateaus]
-        self._detached = []
         for config in self.trainer.lr_scheduler_configs:
             if optimizers and not any(drives(config.scheduler, optimizer) for optimizer in optimizers):
                 self._detached.append(config.scheduler)
@@ -177,14 +229,19 @@ class CheckedFit:
     def _make_check(self, index: int, optimizer: Any, plan: Plan, updates: int) -> OptimizerCheck:
         expect = self._expect_check if index == 0 and not plan.is_in_swa else None
         report = partial(self.add, optimizer=optimizer)
-        check = OptimizerCheck(self.trainer, optimizer, updates, self._replayers[index], report, expect)
-        for owner, configured in self._configured_schedulers:
-            new = [s for s in check.schedulers if not any(s is c for c in configured) and type(s) is not SWALR]
-            if owner is optimizer and configured and new:
-                check.replacement_notice = (
-                    f"From update {updates:,} on, the scheduler in use, {type(new[0]).__name__}, is not the "
-                    f"{type(configured[0]).__name__} that configure_optimizers gave: something replaced it."
-                )
+        replayer = self._replayers[index]
+        check = OptimizerCheck(self.trainer, optimizer, updates, replayer, report, expect, self.hook_effects)
+        configured = [each for each in self._configured_schedulers if each.optimizer() is optimizer]
+        new = [
+            scheduler
+            for scheduler in check.schedulers
+            if type(scheduler) is not SWALR and not any(scheduler is each.scheduler() for each in configured)
+        ]
+        if configured and new:
+            check.replacement_notice = (
+                f"From update {updates:,} on, the scheduler in use, {type(new[0]).__name__}, is not the "
+                f"{configured[0].name} that configure_optimizers gave: something replaced it."
+            )
         if any(plateau.is_stepped_by_user for plateau in check.plateaus) and not self._watches_plateaus:
             self._watches_plateaus = True
             watch_plateau_steps(self.patches, partial(self._guard.run, PART, self._after_plateau_step))
@@ -208,6 +265,10 @@ class CheckedFit:
             plateau.notice_step()
         if self._epoch_counts.completed != self._epoch or not self._epoch_batches:
             self._begin_epoch()
+        elif self._checked_optimizers != list(map(id, self._strategy.optimizers)):
+            self._renew_checks()
+        if self.no_updates:
+            self.no_updates.before_batch()
         if self._epoch_batches % self._count_every == 0:
             for check in self.checks:
                 if not check.is_current():
@@ -216,13 +277,30 @@ class CheckedFit:
             if self._detached:
                 self._check_detached()
             for check in self.checks:
+                if check.count.is_finding_cadence:
+                    check.takes_turns = self.optimizers_take_turns()
                 check.before_batch(self.plan_now)
+
+    def optimizers_take_turns(self) -> bool:
+        """Tell whether one optimizer has had no update in an epoch, or so far, while another has."""
+        return self._has_rested or (not self._whole_epochs and self._is_one_resting())
+
+    def _is_one_resting(self) -> bool:
+        return 0 < len(self._updated_in_epoch) < len(self.checks)
+
+    def end_epoch(self) -> None:
+        """Judge which optimizers were stepped in the epoch that has just ended."""
+        self._whole_epochs += 1
+        self._has_rested = self._has_rested or self._is_one_resting()
+        self._updated_in_epoch.clear()
+        if self.no_updates and self.no_updates.batches >= no_updates.MIN_BATCHES:
+            self.no_updates.judge()
 
     def _begin_epoch(self) -> None:
         is_next = self.trainer.current_epoch != self._epoch
         if is_next:
+            self.end_epoch()
             self.batches_seen = self._epoch_batches
-            self._whole_epochs += 1
             self._epoch = self.trainer.current_epoch
             self._epoch_batches = 0
         self._renew_checks(afresh=is_next and shape.has_lr_finder(self.trainer))
@@ -242,6 +320,8 @@ class CheckedFit:
                 self._detached = []
 
     def _after_update(self, optimizer: Any) -> None:
+        self.no_updates = None
+        self._updated_in_epoch.add(id(optimizer))
         if not self._in_batch:  # the LR finder's trial steps
             return
         for check in self.checks:
@@ -275,6 +355,8 @@ class CheckedFit:
         whole_epochs = self._whole_epochs
         if self.plan is not None and self._epoch_batches == self.plan.batches_per_epoch:
             whole_epochs += 1
+        if self.no_updates:
+            self.no_updates.judge()
         self._check_detached()
         for check in self.checks:
             check.finish(whole_epochs)
@@ -300,3 +382,8 @@ class CheckedFit:
         if not (self._logged or self.timer_logs) and (expected := self.expected_lrs()):
             self._logged = True
             self._writer.write((step, expected))
+
+
+def _weakly(thing: Any) -> Callable[[], Any]:
+    """Return a weak reference. A class with ``__slots__`` allows none, and is then never found again."""
+    return weakref.ref(thing) if hasattr(type(thing), "__weakref__") else lambda: None

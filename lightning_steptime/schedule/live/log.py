@@ -18,6 +18,8 @@ class FindingLog:
         self._has_expect = has_expect
         self._findings: dict[tuple[str, str, str], Finding] = {}
         self.unannounced: list[Finding] = []
+        self.has_gaps = False
+        """Whether something could not be checked, even if the note on that is ignored."""
 
     @property
     def findings(self) -> list[Finding]:
@@ -28,6 +30,8 @@ class FindingLog:
 
         A finding replaces only a note with its code, and a schedule of the wrong length gets one finding.
         """
+        if finding.code == "lr-not-checked" or "if_reached" in finding.evidence:
+            self.has_gaps = True
         if finding.code in self._ignore:
             return False
         if optimizer:

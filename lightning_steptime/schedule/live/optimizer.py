@@ -1,5 +1,6 @@
 """Predicts one optimizer's LRs, and compares them with the real ones at each update."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -7,7 +8,6 @@ from typing import Any
 
 from lightning_steptime.adapter import shape
 from lightning_steptime.adapter.namespaces import Trainer
-from lightning_steptime.adapter.progress import names_in, names_in_hooks
 from lightning_steptime.adapter.updates import group_names, read_lr
 from lightning_steptime.base.device import Device
 from lightning_steptime.findings import Finding
@@ -20,9 +20,10 @@ from lightning_steptime.schedule.plan.counts import Cadence, Plan
 from lightning_steptime.schedule.predict import length, level
 from lightning_steptime.schedule.predict.groups import unscheduled_group
 from lightning_steptime.schedule.predict.lr_tables import LRTable, next_steps
-from lightning_steptime.schedule.predict.notices import USE_EXPECT, not_checked
+from lightning_steptime.schedule.predict.notices import JUDGED_IN_THE_RUN, USE_EXPECT, not_checked
 from lightning_steptime.schedule.predict.prediction import PlannedRun, Prediction, predict
-from lightning_steptime.schedule.replay.errors import NotReplayable
+from lightning_steptime.schedule.replay.errors import NotReplayable, reads_progress
+from lightning_steptime.schedule.replay.hooks import HookEffects
 from lightning_steptime.schedule.replay.replayer import Replayer
 from lightning_steptime.schedule.replay.schedulers import (
     LRs,
@@ -49,7 +50,12 @@ class OptimizerCheck:
         replayer: Replayer,
         report: Callable[[Finding], bool],
         expect: ExpectCheck | None,
+        hook_effects: Callable[[], HookEffects],
     ) -> None:
+        self._hook_effects = hook_effects
+        """It costs a child process, so it is asked only where the answer changes a finding."""
+        self.takes_turns = False
+        """Whether one of the run's optimizers has been left out for a time."""
         self._trainer = trainer
         self._replayer = replayer
         self._add = report
@@ -59,7 +65,8 @@ class OptimizerCheck:
         self.expected_keys = [LR_EXPECTED + name for name in self.names]
         configs = configs_of(trainer, optimizer)
         self.schedulers = [config.scheduler for config in configs]
-        self.count = StepCount(trainer, configs, updates, self._report)
+        # A reference cycle would keep a replaced optimizer alive until Python's garbage collector runs.
+        self.count = StepCount(trainer, configs, updates, partial(OptimizerCheck._report, weakref.proxy(self)))
         self.plateaus = [
             PlateauCheck(trainer, c, report, replayer.is_preflight) for c in configs if plateau_in(c.scheduler)
         ]
@@ -107,10 +114,10 @@ class OptimizerCheck:
             return
         # SWA's own schedule has no end to get wrong.
         is_judged = not self._trainer.fast_dev_run and not plan.is_in_swa
-        stepped = self.count.as_stepped(plan) if is_judged else None
         try:
             if not self._has_begun:
-                self._examine()
+                self._examine(plan)
+            stepped = self.count.as_stepped(plan) if is_judged else None
             if self._can_replay and stepped:
                 self._predict(*stepped, is_resumed)
             elif self._can_replay and not self._has_begun:
@@ -119,25 +126,27 @@ class OptimizerCheck:
             self._give_up(reason)
         if not self._has_begun:
             self._begin(all(self._keeps_count(scheduler) for scheduler in self.schedulers))
-        if stepped:
+        if is_judged and (stepped := self.count.as_stepped(plan)):
             for plateau in self.plateaus:
                 plateau.predict(*stepped)
 
-    def _examine(self) -> None:
+    def _examine(self, plan: Plan) -> None:
         """Report problems of the set-up itself, and raise ``NotReplayable`` where no replay need be tried."""
         if len(self.plateaus) == len(self.schedulers):
             return
         if self.plateaus or self._follows_a_metric:
             raise NotReplayable("the LR also follows a metric, which cannot be known in advance")
-        if self.count.is_driven_otherwise():
+        try:
+            self.count.try_users_hook(plan)
+        except NotReplayable:
             self._begin(has_counter=False)
-            raise NotReplayable("lr_scheduler_step drives it in a way of its own")
+            raise
         if finding := unscheduled_group(self._replayer, self.schedulers, self.names):
             self._report(finding)
             self._can_replay = False
         elif len(self.schedulers) > 1:
             self._trust_last_lrs()
-            if not self.expect:
+            if not self._is_covered_by_expect():
                 reason = "several schedulers share one optimizer"
                 fix = USE_EXPECT if self.optimizer is self._trainer.optimizers[0] else ""
                 self._report(not_checked("The schedule's length", reason, fix))
@@ -161,20 +170,31 @@ class OptimizerCheck:
     def _predict(self, plan: Plan, cadence: Cadence, is_resumed: bool) -> None:
         planned = PlannedRun(plan, cadence, self.count.position(), is_resumed)
         prediction = predict(self._replayer, self.schedulers[0], planned)
+        if prediction.unset_read and (filled := prediction.unset_read & self._hook_effects().filled_attributes):
+            raise reads_progress(min(filled))
         self.prediction = prediction
         self._use(prediction.table)
         findings = prediction.findings
-        if self.expect and self._only_the_scheduler_sets_the_lr() and all(f.severity != "error" for f in findings):
+        if self.expect and self.count.automatic and all(finding.severity != "error" for finding in findings):
             mismatch = self.expect.compare_predicted(prediction.points[: prediction.points_before_swa], plan)
-            if mismatch and (mismatch.serious or not findings):
+            if mismatch and self.may_be_set_by_hand():  # only the live LRs can be compared
+                self.expect.curve = ()
+            elif mismatch and (mismatch.serious or not findings):
                 findings = [mismatch]
-        if self.may_be_set_by_hand():  # the used curve will be another
-            findings = [finding for finding in findings if finding.code != "lr-shape"]
-        if self._may_rest() and any(each.code == "lr-ends-early" for each in findings) and cadence.times == 1:
-            findings = [finding for finding in findings if finding.code != "lr-ends-early"]
-            prediction.end_to_watch = prediction.end
-            if self._replayer.is_preflight:
-                findings.append(not_checked("The schedule's length", "the optimizer may be used in some epochs only"))
+        if any(finding.code == "lr-shape" for finding in findings) and self._is_set_by_hand():
+            findings = [finding for finding in findings if finding.code != "lr-shape"]  # the used curve is another
+        ends_early = next((finding for finding in findings if finding.code == "lr-ends-early"), None)
+        if ends_early and cadence.times == 1:
+            others = [finding for finding in findings if finding is not ends_early]
+            if self._may_rest(ends_early, plan, cadence):
+                findings = others
+                prediction.end_to_watch = prediction.end
+                if self._replayer.is_preflight:
+                    reason = "it is too short unless the scheduler is stepped in some epochs only"
+                    findings.append(not_checked("The schedule's length", reason, JUDGED_IN_THE_RUN))
+            elif ends_early.serious and self._hook_effects().replaces_schedulers:
+                findings = [length.holds_only_if(ends_early, "your hooks do not replace the scheduler before"), *others]
+                prediction.end_to_watch = prediction.end
         for finding in findings:
             if cadence.times > 1 and finding.code == "lr-ends-early" and finding.serious:
                 message = f"The scheduler is stepped {cadence.times} times in a row. {finding.message}"
@@ -185,20 +205,27 @@ class OptimizerCheck:
                 self.replacement_notice = ""
             self._report(finding)
 
-    def _only_the_scheduler_sets_the_lr(self) -> bool:
-        """Tell whether the replayed LRs will be the ones used, and so can be held against ``expect`` in advance."""
-        return self.count.automatic and not self.may_be_set_by_hand()
+    def _is_set_by_hand(self) -> bool:
+        return shape.warms_up_by_hand(self._trainer) or bool(self._hook_effects().lr_setters)
 
     def may_be_set_by_hand(self) -> bool:
-        return "param_groups" in names_in_hooks(self._trainer) or shape.warms_up_by_hand(self._trainer)
+        return shape.warms_up_by_hand(self._trainer) or self._hook_effects().may_set_lr
 
-    def _may_rest(self) -> bool:
-        """Tell whether the user's code may leave this optimizer out in some epochs, as when two take turns."""
-        trainer = self._trainer
-        if self.count.automatic or trainer.max_epochs == 1:
+    def _is_covered_by_expect(self) -> bool:
+        """Tell whether each update will be compared with ``expect``, which ``check-lr`` cannot do."""
+        return self.expect is not None and not self._replayer.is_preflight
+
+    def _may_rest(self, ends_early: Finding, plan: Plan, cadence: Cadence) -> bool:
+        """Tell whether a short schedule may be stepped in some epochs only, as when two optimizers take turns."""
+        if self.count.automatic or self._trainer.max_epochs == 1:
             return False
-        step = names_in(trainer.lightning_module.training_step)
-        return "current_epoch" in (names_in_hooks(trainer) if len(trainer.optimizers) > 1 else step)
+        if self.takes_turns:
+            return True
+        if cadence.interval == "epoch":
+            return self._hook_effects().reads_epoch
+        steps_an_epoch = replace(plan.from_the_start(), max_epochs=1).scheduler_steps(cadence)
+        fills_whole_epochs = steps_an_epoch and ends_early.evidence.get("schedule_steps", 1) % steps_an_epoch == 0
+        return bool(fills_whole_epochs and not ends_early.evidence["causes"])
 
     def _give_up(self, reason: NotReplayable) -> None:
         """Stop replaying, fall back on the LRs that the schedulers report, and tell the user why."""
@@ -206,7 +233,7 @@ class OptimizerCheck:
         self._source = None
         if not self._follows_a_metric:
             self._trust_last_lrs()
-        if not self.expect:
+        if not self._is_covered_by_expect():
             can_use_expect = self.optimizer is self._trainer.optimizers[0] and not self._follows_a_metric
             fix = USE_EXPECT if can_use_expect else ""
             name = type(next(s for s in self.schedulers if not plateau_in(s))).__name__

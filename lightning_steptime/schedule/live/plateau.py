@@ -9,7 +9,6 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_steptime.adapter import shape
 from lightning_steptime.adapter.namespaces import Trainer, is_users
-from lightning_steptime.adapter.progress import hooks_mention_a_scheduler
 from lightning_steptime.base import internals
 from lightning_steptime.base.patches import Function, Patches, never_compiled
 from lightning_steptime.findings import Finding, Severity
@@ -79,9 +78,9 @@ class PlateauCheck:
             and config.scheduler is self.scheduler
             and uses_torch_step(self.scheduler)
             and not is_users(trainer.lightning_module.lr_scheduler_step)
-            and not hooks_mention_a_scheduler(trainer)
         )
-        """If False, only Lightning steps it, and the value that it was given is the monitored metric."""
+        """If False, Lightning steps it, and gives it the monitored metric."""
+        self._lightnings_calls = shape.scheduler_calls(trainer)
         self._metric: str | None = config.monitor
         self._given: Any = None
         self._first = 0.0
@@ -94,6 +93,8 @@ class PlateauCheck:
         self._is_same_object = False
         self._has_reported_mode = False
         self._knows_the_period = False
+        self.was_judged = False
+        """Whether its patience was compared with the run's length."""
 
     def predict(self, plan: Plan, cadence: Cadence) -> None:
         trainer = self._trainer
@@ -105,6 +106,7 @@ class PlateauCheck:
             self._check_mode_by_name(mode)
         every = shape.batches_between_validations(trainer)
         if plan.is_known(cadence):
+            self.was_judged = True
             self._check_patience(plan.from_the_start(), cadence, every)
         is_comparable = cadence.interval == "epoch" and trainer.check_val_every_n_epoch == 1 and not trainer.min_epochs
         if is_comparable and patience < _PATIENCE_MEANT_AS_OFF:
@@ -173,8 +175,11 @@ class PlateauCheck:
         position = self._state["last_epoch"]
         if position != self._position and not self.is_stepped_by_user:
             self._position = position
-            if (given := internals.CALLBACK_METRICS.of(self._trainer).get(self._metric)) is not None:
+            calls = shape.scheduler_calls(self._trainer)
+            given = internals.CALLBACK_METRICS.of(self._trainer).get(self._metric)
+            if calls != self._lightnings_calls and given is not None:  # a step of the user's had a value of its own
                 self.after_step(given)
+            self._lightnings_calls = calls
 
     def after_step(self, given: Any) -> None:
         value = float(given.detach() if isinstance(given, torch.Tensor) else given)

@@ -1,20 +1,24 @@
 """Counts the steps of one optimizer's schedulers, and checks that they are as many as planned."""
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from lightning_steptime.adapter import progress, shape
+from lightning_steptime.adapter import shape
 from lightning_steptime.adapter.namespaces import Trainer, is_users
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import counted
 from lightning_steptime.schedule.live.manual import ManualSteps
 from lightning_steptime.schedule.plan.counts import Cadence, Plan
 from lightning_steptime.schedule.predict.notices import not_checked
+from lightning_steptime.schedule.replay.scheduler_hook import index_passed_by_hook
 from lightning_steptime.schedule.replay.schedulers import drives, is_timm, position_of, state_of
 
-_IDLE_BATCHES = 50
+_IDLE_UPDATES = 1000  # so that a run of one long epoch need not end before it is told
+_LAST_STEPS = 2  # many hooks leave out the run's last steps, which no update uses
+_HOOK_SECONDS = 2.0  # for two calls of lr_scheduler_step in a child; nearly all of it is to spare
 
 
 def configs_of(trainer: Trainer, optimizer: Any) -> list[Any]:
@@ -51,20 +55,19 @@ class StepCount:
         config = self._configs[0]
         if not is_timm(self._scheduler):
             return Cadence(config.interval, config.frequency) if self.automatic else None
-        names = progress.names_in(self._trainer.lightning_module.lr_scheduler_step)
-        by_epoch = self._state["t_in_epochs"] and (
-            config.interval == "epoch" or "current_epoch" in names or not self.automatic
-        )
+        by_epoch = self._state["t_in_epochs"] and (config.interval == "epoch" or not self.automatic)
         return Cadence("epoch" if by_epoch else "step")
 
-    def is_driven_otherwise(self) -> bool:
-        """Tell whether the user's ``lr_scheduler_step`` seems to do more than take one step."""
-        hook = self._trainer.lightning_module.lr_scheduler_step
-        if not (self.automatic and is_users(hook)):
-            return False
-        if is_timm(self._scheduler):
-            return progress.divides(hook)
-        return bool(progress.names_in(hook) & {*progress.TRAINER_PROGRESS, *progress.LOOP_PROGRESS, "last_epoch"})
+    def try_users_hook(self, plan: Plan) -> None:
+        """Learn how the user's ``lr_scheduler_step`` steps the scheduler, or raise ``NotReplayable``."""
+        cadence = self.cadence
+        if not (cadence and self.automatic and is_users(self._trainer.lightning_module.lr_scheduler_step)):
+            return
+        steps = plan.scheduler_steps(cadence) if plan.is_known(cadence) else sys.maxsize
+        last_position = (position_of(self._scheduler) or 0) + max(0, steps - _LAST_STEPS)
+        unit = index_passed_by_hook(self._trainer, self._scheduler, last_position, _HOOK_SECONDS)
+        if unit == "epoch" and self._state["t_in_epochs"]:
+            self.cadence = Cadence("epoch")
 
     def begin(self, has_counter: bool) -> None:
         """Start counting. ``has_counter`` says whether the scheduler's ``last_epoch`` counts its steps."""
@@ -121,7 +124,7 @@ class StepCount:
         elif manual := self._manual:
             if self._observe(manual):
                 return self._adopt_cadence(manual)
-            if manual.batches == _IDLE_BATCHES and not progress.hooks_mention_a_scheduler(self._trainer):
+            if self.updates == _IDLE_UPDATES and self._configs[0].interval == "step":
                 self.check_idle()
         return False
 

@@ -73,7 +73,7 @@ def explain(length: float, steps: int, plan: Plan, cadence: Cadence) -> Explanat
             return Explanation([], "", resize)
         fix = fix_for("rounding", too_long)
         if too_long and not plan.updates_on_short_window:
-            fix = "This strategy makes no update from an epoch's short last accumulation window."
+            fix = "Under this strategy Lightning does not step the scheduler for an epoch's leftover batches."
         return Explanation(["rounding"], "", f"{fix} {resize}")
     names = dict.fromkeys(" times ".join(factor.name for factor in option) for option in options)
     is_exact = all(abs(math.prod(factor.value for factor in option) - large / small) < 0.05 for option in options)

@@ -47,10 +47,8 @@ class Plan:
     """The loader has no length of its own, and may end before ``batches_per_epoch``."""
     swa_epoch: int | None = None
     updates_on_short_window: bool = True
-    """Whether the batches left over at an epoch's end make an update. Under DeepSpeed they do not."""
+    """Whether the batches left over at an epoch's end count as an update. Under DeepSpeed they do not."""
     is_manual: bool = False
-    may_set_up_again: bool = False
-    """The user's hooks name ``setup_optimizers``, as for a second phase of training."""
 
     def is_known(self, cadence: Cadence = Cadence()) -> bool:
         """Tell whether the number of scheduler steps at this cadence can be worked out; by default, of updates."""
@@ -67,9 +65,23 @@ class Plan:
 
     @property
     def updates(self) -> int:
+        """Return the updates as Lightning counts them, in ``global_step`` and for its schedulers."""
         return sum(
             part.epochs * self._updates(part.start, part.stop, part.accumulation) for part in self._epoch_ranges()
         )
+
+    def real_updates(self, counted: int) -> int:
+        """Return how many updates the optimizer has really made when Lightning has counted so many in all.
+
+        DeepSpeed's engine counts batches across epochs. It carries an epoch's leftover batches over into its next
+        update, while Lightning starts each epoch's count anew, and never counts them.
+        """
+        if self.updates_on_short_window or self.batches_per_epoch is None:
+            return counted
+        whole_run = self.from_the_start()
+        is_at_end = whole_run.is_known() and counted >= whole_run.updates
+        batches = whole_run.batches if is_at_end else whole_run.after(counted).batches
+        return batches // self.accumulation_in(self.epoch)
 
     @property
     def batches(self) -> int:

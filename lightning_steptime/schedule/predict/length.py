@@ -68,7 +68,7 @@ def _crash(run: ScheduledRun) -> Finding | None:
         return Finding("lr-ends-early", "error", message, fix, {"causes": [], "crashes": True})
     message = (
         f"The schedule has {counted(length, 'step')} and the run makes {run.last_position:,}, so training crashes "
-        f"after update {update:,} of {run.updates:,}, in epoch {max(epoch, 0)} ({curve.failure})."
+        f"after update {_of_the_run(run, update)}, in epoch {max(epoch, 0)} ({curve.failure})."
     )
     finding = _sized_wrong(run, "lr-ends-early", "error", message, length, crashes=True)
     if declared_length(curve.scheduler) is None and curve.failure.startswith("IndexError"):
@@ -90,7 +90,7 @@ def _cycle_of_updates(run: ScheduledRun) -> Finding | None:
     is_explained = "interval" in causes.explain(cycle, run.max_position, run.plan.from_the_start(), run.cadence).causes
     found = ["interval"] if is_explained else []
     severity: Severity = "warning" if is_explained else "note"
-    evidence = {"causes": found, "scheduler_steps": run.max_position, "updates": run.updates}
+    evidence = {"causes": found, "scheduler_steps": run.max_position, "updates": run.real_updates}
     return Finding("lr-never-finishes", severity, message, if_it_counts_updates(run), evidence)
 
 
@@ -111,7 +111,7 @@ def _ends_early(run: ScheduledRun, end: ScheduleEnd) -> Finding | None:
         "goes negative": f"so {part} is at a negative LR",
         "is still warming up": f"before its own warm-up does, and the run ends at LR {end.floor:.3g}",
     }[end.then]
-    message = f"The schedule ends at update {update:,} of {run.updates:,}, {consequence}."
+    message = f"The schedule ends at update {_of_the_run(run, update)}, {consequence}."
     finding = _sized_wrong(run, "lr-ends-early", "warning", message, end.position)
     if end.then == "is still warming up":  # so the warm-up is in the right unit, and the length is not
         finding = replace(finding, fix=f"Size the schedule to {counted(run.max_position, 'step')}.")
@@ -172,8 +172,12 @@ def _sized_wrong(run: ScheduledRun, code: str, severity: Severity, message: str,
             f"Size the schedule to {run.last_position:,} steps, or to {run.max_position:,} if you also step it for the "
             "batches left over at an epoch's end."
         )
-    counts = {"schedule_steps": length, "scheduler_steps": run.max_position, "updates": run.updates}
+    counts = {"schedule_steps": length, "scheduler_steps": run.max_position, "updates": run.real_updates}
     return Finding(code, severity, message + sentence, fix, {"causes": found, **counts, **more})
+
+
+def _of_the_run(run: ScheduledRun, update: int) -> str:
+    return f"{run.plan.real_updates(update):,} of {run.real_updates:,}"
 
 
 def _is_explained(finding: Finding) -> bool:
@@ -184,14 +188,15 @@ def _unless_stopped_first(run: ScheduledRun, finding: Finding) -> Finding:
     """Turn the finding into a note if the run may end sooner: under early stopping, max_epochs is often just large."""
     is_close = finding.evidence["scheduler_steps"] < 1.1 * finding.evidence["schedule_steps"]
     may_stop = run.plan.may_stop_early and len(finding.evidence["causes"]) != 1
-    if is_close or not (may_stop or run.plan.length_is_a_limit or run.plan.may_set_up_again):
+    if is_close or not (may_stop or run.plan.length_is_a_limit):
         return finding
-    if run.plan.may_set_up_again:
-        condition = "your hooks do not set the optimizers up again before"
-    elif may_stop:
-        condition = "nothing stops the run before"
-    else:
-        condition = "the stream is as long as limit_train_batches"
+    if may_stop:
+        return holds_only_if(finding, "nothing stops the run before")
+    return holds_only_if(finding, "the stream is as long as limit_train_batches")
+
+
+def holds_only_if(finding: Finding, condition: str) -> Finding:
+    """Return the finding as a note, which becomes a warning again if the run really outlives its schedule."""
     message = f"{finding.message} That holds only if {condition}."
     return replace(finding, severity="note", message=message, evidence={**finding.evidence, "if_reached": True})
 

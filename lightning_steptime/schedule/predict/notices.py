@@ -3,6 +3,7 @@
 from lightning_steptime.findings import Finding
 
 USE_EXPECT = "LRScheduleCheck(expect=...) holds the first optimizer's LR against a function of the update's index."
+JUDGED_IN_THE_RUN = "LRScheduleCheck judges it in the run itself."
 
 
 def not_checked(what: str, reason: str, fix: str = "", causes: tuple[str, ...] = ()) -> Finding:

@@ -56,6 +56,8 @@ class Prediction:
     peak_lr: float = 0.0
     resized: ResizedSchedule | None = None
     needs_stepping: bool = False
+    unset_read: frozenset[str] = frozenset()
+    """The user's attributes that the schedule read while they were None, empty or 0."""
 
 
 def predict(replayer: Replayer, scheduler: Any, planned: PlannedRun) -> Prediction:
@@ -134,10 +136,10 @@ def _too_long(curve: Curve) -> Prediction:
 def _judge(curve: Curve, planned: PlannedRun, replay: Replay) -> Prediction:
     plan = planned.plan
     scheduler = curve.scheduler
-    prediction = Prediction(LRTable.of(curve))
+    prediction = Prediction(LRTable.of(curve), unset_read=frozenset(replay.unset_read))
     position = planned.position_if_uncounted if is_timm(scheduler) else curve.start
     if not replay.is_pure:
-        _refuse_if_it_follows_the_run(curve, position + _steps_in_run(planned))
+        _refuse_if_it_follows_the_run(curve, position + _steps_in_run(planned), replay.unset_read)
     if curve.steps_elsewhere > 1:
         return replace(prediction, findings=[detached(type(scheduler).__name__, curve.stepped[-curve.groups], True)])
     if not plan.is_known() or not plan.updates:
@@ -207,13 +209,17 @@ def _judge_open_ended(curve: Curve, plan: Plan, prediction: Prediction) -> Predi
     return replace(prediction, findings=[note], end_to_watch=end if is_sure_end else None)
 
 
-def _refuse_if_it_follows_the_run(curve: Curve, run_end: int) -> None:
+def _refuse_if_it_follows_the_run(curve: Curve, run_end: int, unset_read: list[str]) -> None:
     """Raise ``NotReplayable`` for a schedule that seems to read a loss or a counter.
 
     The copy sees the run as it is now, so such code gives a flat curve, or fails.
     """
     lrs = curve.stepped[:: curve.groups]
-    if curve.failure and curve.start + curve.steps < run_end and not curve.jumps:
+    fails_in_the_run = bool(curve.failure) and curve.start + curve.steps < run_end
+    is_flat = len(set(lrs[1:])) <= 1
+    if unset_read and is_flat:
+        raise NotReplayable(f"it reads `{unset_read[0]}`, which has no value yet")
+    if fails_in_the_run and not curve.jumps:
         if lrs[-1] >= max(lrs) and declared_length(curve.scheduler) is None:  # a schedule that is over has decayed
             raise NotReplayable(f"at step {curve.start + curve.steps + 1:,} its copy raised {curve.failure}")
     elif not any(lrs[1:]) and any(map(_ignores_its_step, state_of(curve.scheduler).get("lr_lambdas", ()))):

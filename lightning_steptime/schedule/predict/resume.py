@@ -7,7 +7,7 @@ from typing import Any
 from lightning_steptime.findings import Finding
 from lightning_steptime.schedule.predict.length import wrong_length
 from lightning_steptime.schedule.predict.scheduled_run import ScheduledRun
-from lightning_steptime.schedule.replay.schedulers import declared_length, is_periodic, state_of
+from lightning_steptime.schedule.replay.schedulers import declared_length, is_periodic, lrs_of, state_of
 
 _ARGUMENTS = ("step_size", "gamma", "T_0", "T_mult", "patience", "factor", "power")
 _FIX = (
@@ -23,10 +23,12 @@ class ScheduleSettings:
     base_lrs: tuple[float, ...]
     length: int | None
     arguments: dict[str, Any]
+    constant_lrs: tuple[float, ...]
+    """The LRs of an optimizer that has neither a scheduler nor base LRs."""
 
     @classmethod
-    def of(cls, optimizer: Any, schedulers: list[Any], lr_is_constant: bool) -> "ScheduleSettings":
-        keys = ("max_lr", "initial_lr", "lr") if lr_is_constant else ("max_lr", "initial_lr")
+    def of(cls, optimizer: Any, schedulers: list[Any]) -> "ScheduleSettings":
+        keys = ("max_lr", "initial_lr")
         base_lrs = []
         for group in optimizer.param_groups:
             candidates = [group[key] for key in keys if group.get(key) is not None]
@@ -40,13 +42,18 @@ class ScheduleSettings:
             arguments["milestones"] = str(sorted(milestones))
         has_length = len(schedulers) == 1 and not is_periodic(schedulers[0])
         length = declared_length(schedulers[0]) if has_length else None
-        return cls(tuple(base_lrs), length, arguments)
+        constant_lrs = () if schedulers or base_lrs else lrs_of(optimizer)
+        return cls(tuple(base_lrs), length, arguments, constant_lrs)
+
+    @property
+    def lrs(self) -> tuple[float, ...]:
+        return self.base_lrs or self.constant_lrs
 
 
 def replaced(configured: ScheduleSettings, restored: ScheduleSettings) -> Finding | None:
     """Return a finding if the checkpoint brought other settings than those of the script."""
     changes = []
-    for old, new in zip(configured.base_lrs, restored.base_lrs, strict=False):
+    for old, new in zip(configured.lrs, restored.lrs, strict=False):
         if not math.isclose(old, new, rel_tol=1e-5):
             changes.append(f"the base LR is {new:.3g} where the script sets {old:.3g}")
             break
@@ -114,4 +121,4 @@ def _starts_again(run: ScheduledRun, finding: Finding | None, due: int) -> Findi
 
 
 def _plain(configured: ScheduleSettings) -> dict[str, Any]:
-    return {"base_lrs": list(configured.base_lrs), "length": configured.length}
+    return {"base_lrs": list(configured.lrs), "length": configured.length}

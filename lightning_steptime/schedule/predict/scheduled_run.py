@@ -47,6 +47,10 @@ class ScheduledRun:
     def updates(self) -> int:
         return self.plan.updates_done + self.plan.updates
 
+    @property
+    def real_updates(self) -> int:
+        return self.plan.real_updates(self.updates)
+
     @cached_property
     def ends(self) -> list[ScheduleEnd | None]:
         """Return where the schedule ends for each of the first few parameter groups."""

@@ -5,11 +5,13 @@ from typing import Any
 
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import counted, lr_lines
-from lightning_steptime.record.lr_curve import LRCurve, by_name, described
+from lightning_steptime.record.lr_curve import by_name, described
 from lightning_steptime.schedule.live.expect import Points
 from lightning_steptime.schedule.live.fit import CheckedFit
 from lightning_steptime.schedule.live.optimizer import OptimizerCheck
 from lightning_steptime.schedule.plan.counts import Plan
+from lightning_steptime.schedule.predict.notices import JUDGED_IN_THE_RUN, not_checked
+from lightning_steptime.schedule.replay.hooks import HookEffects
 from lightning_steptime.schedule.replay.schedulers import lrs_of
 
 
@@ -23,12 +25,12 @@ class ScheduleSummary:
     final_lr: float | None = None
 
     @classmethod
-    def of(cls, check: OptimizerCheck) -> "ScheduleSummary":
+    def of(cls, check: OptimizerCheck, hooks: HookEffects) -> "ScheduleSummary":
         name = check.names[0]
         prediction = check.prediction
         lr = lrs_of(check.optimizer)[0]
-        if not check.schedulers:
-            return cls(name, 0, lr, lr)
+        if not check.schedulers or hooks.lr_setters:
+            return cls(name)
         if len(check.plateaus) == len(check.schedulers):
             return cls(name, 0, lr)
         if prediction and prediction.points:
@@ -43,12 +45,29 @@ class ScheduleSummary:
         return f"{self.name}: {warmup}, peak LR {self.peak_lr:.3g}, final LR {final}."
 
 
-def _planned_curves(check: OptimizerCheck, plan: Plan) -> dict[str, LRCurve]:
-    curves = check.prediction.curves if check.prediction else []
-    if not check.schedulers and not check.may_be_set_by_hand():
-        end = plan.updates_done + (plan.updates if plan.is_known() else 1)
-        curves = [LRCurve((plan.updates_done,), (lr,), (False,), max(1, end)) for lr in lrs_of(check.optimizer)]
-    return dict(zip(check.names, curves, strict=False))
+def _what_was_not_checked(check: OptimizerCheck, hooks: HookEffects) -> Finding | None:
+    """Return a note if this optimizer's real LRs may differ from those that were judged, or if none were."""
+    what = f"The LR of {check.names[0]}"
+    if hooks.lr_setters:
+        return not_checked(what, f"{hooks.lr_setters[0]} sets an LR", JUDGED_IN_THE_RUN)
+    if not check.schedulers:
+        lr = lrs_of(check.optimizer)[0]
+        reason = f"it has no scheduler, so it stays at {lr:.3g} unless your training step sets it"
+        return not_checked(what, reason, JUDGED_IN_THE_RUN)
+    if not _was_judged(check):
+        return not_checked(what, "the run's length is not known", JUDGED_IN_THE_RUN)
+    for hook, reason in hooks.untried.items():
+        return not_checked(f"Whether {hook} sets an LR", reason, JUDGED_IN_THE_RUN)
+    if check.expect and not check.expect.curve:
+        return not_checked("The LR against `expect`", "that takes the run's real updates", JUDGED_IN_THE_RUN)
+    return None
+
+
+def _was_judged(check: OptimizerCheck) -> bool:
+    """Tell whether the schedule was replayed over the whole run, or is a plateau scheduler with its settings."""
+    if check.prediction:
+        return check.prediction.is_complete
+    return any(plateau.was_judged for plateau in check.plateaus) and len(check.plateaus) == len(check.schedulers)
 
 
 @dataclass
@@ -60,25 +79,38 @@ class Preflight:
     schedules: list[ScheduleSummary]
     curves: dict[str, Points]
     expected_curve: Points
-    has_scheduler: bool
     lr_curves: list[dict[str, Any]]
+    checked_any: bool
+    checked_all: bool
 
     @classmethod
     def of(cls, fit: CheckedFit, plan: Plan) -> "Preflight":
-        curves: dict[str, Points] = {c.names[0]: c.prediction.points for c in fit.checks if c.prediction}
+        hooks = fit.hook_effects() if fit.checks else HookEffects()
+        if not fit.checks:
+            fit.add(not_checked("The LR", "configure_optimizers gives no optimizer"))
+        if not any(finding.serious for finding in fit.log.findings) and not fit.trainer.fast_dev_run:
+            for check in fit.checks:
+                if note := _what_was_not_checked(check, hooks):
+                    fit.add(note, check.optimizer)
+        predictions = [(check.names, check.prediction) for check in fit.checks if check.prediction]
+        lr_curves = {
+            name: curve for names, each in predictions for name, curve in zip(names, each.curves, strict=False)
+        }
         return cls(
             plan,
             fit.log.findings,
-            [ScheduleSummary.of(check) for check in fit.checks],
-            {name: points for name, points in curves.items() if points},
+            [ScheduleSummary.of(check, hooks) for check in fit.checks],
+            {names[0]: prediction.points for names, prediction in predictions if prediction.points},
             next((check.expect.curve for check in fit.checks if check.expect), ()),
-            bool(fit.trainer.lr_scheduler_configs),
-            described({name: curve for check in fit.checks for name, curve in _planned_curves(check, plan).items()}),
+            [] if hooks.lr_setters else described(lr_curves),
+            checked_any=any(map(_was_judged, fit.checks)),
+            checked_all=not fit.log.has_gaps,
         )
 
     @property
     def _updates(self) -> int | None:
-        return self.plan.updates_done + self.plan.updates if self.plan.is_known() else None
+        plan = self.plan
+        return plan.real_updates(plan.updates_done + plan.updates) if plan.is_known() else None
 
     @property
     def _accumulation(self) -> int:
@@ -120,6 +152,8 @@ class Preflight:
                 global_batch += ", at first"
         if plan.is_manual:
             updates += " if each batch makes one"
+        elif self._updates and self._updates != (global_steps := plan.updates_done + plan.updates):
+            updates += f", of which Lightning counts {global_steps:,} in global_step and for a scheduler"
         return [
             f"Plan: {counted(plan.world_size, 'rank')}{nodes}, {batches} batches an epoch on each, {updates}.",
             f"Global batch: {global_batch}.",

@@ -18,6 +18,10 @@ class NoIsolation(NotReplayable):
         super().__init__(f"it runs code of yours, and that cannot be isolated here ({cause})")
 
 
+def reads_progress(name: str) -> NotReplayable:
+    return NotReplayable(f"it reads `{name}`, which changes as the run goes on")
+
+
 def raise_if_interruption(error: BaseException) -> None:
     """Raise a Ctrl-C, or what a signal handler raised, again: it is the user's, and only happened to strike here."""
     if isinstance(error, KeyboardInterrupt) or from_signal_handler(error):

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from lightning_steptime.adapter.namespaces import Trainer
-from lightning_steptime.adapter.progress import report_reads_of_progress
+from lightning_steptime.adapter.progress import report_reads_of_progress, report_reads_of_unset_values
 from lightning_steptime.schedule.replay.child import run_in_child
-from lightning_steptime.schedule.replay.errors import IS_RANDOM, NoIsolation, NotReplayable
+from lightning_steptime.schedule.replay.errors import IS_RANDOM, NoIsolation, NotReplayable, reads_progress
 from lightning_steptime.schedule.replay.pure import copy_of, is_pure, private_tensors
 
 T = TypeVar("T")
@@ -35,6 +35,8 @@ class Replay:
     has_shared_state: bool = False
     """Whether the copies share their closures with the originals, which a replay may change: replay only once."""
     progress_read: list[str] = field(default_factory=list)
+    unset_read: list[str] = field(default_factory=list)
+    """The user's attributes that were read while None, empty or 0. Each may be a constant, or a counter."""
 
     def __post_init__(self) -> None:
         self._rng_at_start = None if self.is_pure else _rng_states()
@@ -42,7 +44,7 @@ class Replay:
     def check(self) -> None:
         """Raise ``NotReplayable`` if what has run so far would not go the same way in the real run."""
         if self.progress_read:
-            raise NotReplayable(f"it reads `{self.progress_read[0]}`, which changes as the run goes on")
+            raise reads_progress(self.progress_read[0])
         if self._rng_at_start and self._rng_at_start != _rng_states():
             raise NotReplayable(IS_RANDOM)
 
@@ -97,6 +99,7 @@ class Replayer:
     def _watched(self, schedulers: Sequence[Any], deadline: float, has_shared_state: bool = False) -> Replay:
         replay = Replay(schedulers, deadline, has_shared_state=has_shared_state)
         report_reads_of_progress(self._trainer, replay.progress_read.append)
+        report_reads_of_unset_values(self._trainer, replay.unset_read.append)
         return replay
 
 
