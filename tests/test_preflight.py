@@ -1,6 +1,7 @@
-"""check-lr changes its process for good, so each test starts one."""
+"""check-lr, from the command line to its plan and verdict."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -239,3 +240,71 @@ model.cadence["monitor"] = "val_acc"
 make_trainer(max_epochs=50).fit(model, loader())"""
     status, result, codes = checked_source(source)
     assert (status, codes, result["findings"][0]["evidence"]["causes"]) == (0, ["lr-plateau"], ["mode"])
+
+
+def test_trial_steps_overwrite_nothing():
+    Path("weights.pt").write_text("trained for a week")
+    saving = (
+        "torch.save(self.state_dict(), 'weights.pt'); torch.load('weights.pt'); os.makedirs('samples', exist_ok=True)"
+    )
+    source = GAN.format(length=256, in_step=f"{BOTH}; {saving}", at_end="pass", epoch_s=1e9)
+    assert checked_source(source, "--strict")[::2] == (0, [])
+    assert Path("weights.pt").read_text() == "trained for a week"
+    assert sorted(os.listdir()) == ["script.py", "weights.pt"]
+
+
+def test_a_script_without_a_trainer_is_stopped_at_its_first_update():
+    Path("ckpt.pt").write_text("trained for a week")
+    source = """
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.AdamW(model.parameters())
+for _ in range(3):
+    try:
+        torch.save(model.state_dict(), "ckpt.pt")
+        optimizer.step()
+    except BaseException:
+        pass
+raise SystemExit("it has trained")"""
+    Path("script.py").write_text(HEAD + source)
+    status, out, err = check_lr("script.py")
+    assert (status, out) == (2, "")
+    assert "updates weights outside Trainer.fit, so it was stopped before its first update" in err
+    assert Path("ckpt.pt").read_text() == "trained for a week"
+
+
+def test_a_data_module_reads_back_what_it_has_prepared():
+    source = """
+class Data(pl.LightningDataModule):
+    def prepare_data(self):
+        os.makedirs("data/raw")
+        torch.save(torch.ones(80, 4), "data/raw/train.pt")
+    def train_dataloader(self):
+        return DataLoader(torch.load("data/raw/train.pt"), 4)
+
+make_trainer(max_epochs=3).fit(Model(linear(30)), Data())"""
+    status, result, _ = checked_source(source, "--devices", 2)
+    assert (status, result["plan"]) == (0, {"world_size": 2, "batches_per_epoch": 10, "updates": 30})
+    assert os.listdir() == ["script.py"]
+
+
+def test_collectives_take_the_argument_names_of_torch():
+    source = """
+import torch.distributed as dist
+from torch.distributed.distributed_c10d import all_gather_object
+
+dist.init_process_group(backend="nccl")
+group = dist.new_group(ranks=[0, 1], backend="gloo")
+dist.monitored_barrier(group=group, wait_all_ranks=True)
+dist.barrier(group=group)
+all_gather_object(object_list=(everywhere := [None] * 2), obj="a", group=group)
+dist.gather_object(obj="b", object_gather_list=(gathered := [None] * 2), dst=0)
+dist.scatter_object_list(scatter_object_output_list=(own := [None]), scatter_object_input_list=["c", "d"], src=0)
+dist.broadcast_object_list(object_list=(sent := ["e"]), src=0)
+assert everywhere + gathered + own + sent == list("aabbce")
+dist.all_reduce(tensor=(total := torch.ones(1)), op=dist.ReduceOp.SUM, group=group, async_op=True).wait()
+dist.reduce(tensor=total, dst=0)
+dist.all_reduce(total, dist.ReduceOp.MAX)
+dist.all_gather(tensor_list=(totals := [torch.zeros(1), torch.zeros(1)]), tensor=total)
+assert totals == [4, 4]
+make_trainer().fit(Model(linear(10)), loader(20))"""
+    assert checked_source(source, "--devices", 2)[0] == 0

@@ -1,14 +1,12 @@
 """Runs the user's script up to its first step, in a simulated world, and judges the schedule there."""
 
 import os
-import runpy
-import sys
-import tempfile
-import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from functools import partial
+from subprocess import CalledProcessError
 from typing import Any, NoReturn
+
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_steptime.faults import InputError
 from lightning_steptime.schedule.callback import LRScheduleCheck
@@ -22,22 +20,28 @@ from lightning_steptime.schedule.preflight.missing_data import (
 from lightning_steptime.schedule.preflight.result import Preflight
 from lightning_steptime.schedule.preflight.simulation import Simulation, has_deepspeed_scheduler
 from lightning_steptime.schedule.preflight.trial import TrialRun
+from lightning_steptime.scripts.running import Script, failing_line
+from lightning_steptime.scripts.throwaway import Throwaway
 
 _NO_DATA = " If the data is not on this machine, pass --dataset-length N."
 _ONLY_DATASETS = (
     " --dataset-length covers what a Dataset's constructor, __len__ or prepare_data reads, and nothing else."
 )
-
-
-class _Stop(BaseException):
-    """Ends the user's script. It is no ``Exception``, so that the script's own handlers let it through."""
+_NATIVE_FILES = (
+    " To keep your files safe from accidents, what the script writes goes to a temporary copy, which native code and"
+    " other programs can neither read nor write. If they prepare the data, run that step first."
+)
+_NO_TRAINER = (
+    "{script} updates weights outside Trainer.fit, so it was stopped before its first update."
+    " check-lr needs a Lightning Trainer to know the run's length; audit-lr judges the log of any run."
+)
 
 
 class _StoppingCheck(LRScheduleCheck):
     """Ends the script as soon as its schedule can be judged."""
 
     _is_preflight = True
-    result: Preflight | None = None
+    finish: Callable[[Preflight | InputError], NoReturn]
     stream_length: int | None = None
     _trial: TrialRun | None = None
 
@@ -74,13 +78,12 @@ class _StoppingCheck(LRScheduleCheck):
         if trial:
             self._guard.run(PART, trial.conclude, failure, has_ended)
         if PART in self._guard.failed or fit.plan is None:
-            raise InputError(f"The check itself failed on this script ({self._guard.failed.get(PART)}).")
+            self.finish(InputError(f"The check itself failed on this script ({self._guard.failed.get(PART)})."))
         if fit.trainer.fast_dev_run:
             fit.add(not_checked("The schedule", "fast_dev_run cuts the run short"))
         if has_deepspeed_scheduler(fit.trainer):
             fit.add(not_checked("The scheduler in DeepSpeed's configuration", "only DeepSpeed can build it"))
-        self.result = Preflight.of(fit, fit.plan)
-        raise _Stop
+        self.finish(Preflight.of(fit, fit.plan))
 
 
 def check_script(
@@ -91,87 +94,74 @@ def check_script(
     num_nodes: int | None,
     dataset_length: int | None,
 ) -> Preflight:
-    checks: list[_StoppingCheck] = []
+    """Check the script in a throwaway process, which changes none of the user's files."""
+    work = partial(_check, Script(script, is_module, arguments), devices, num_nodes, dataset_length)
+    result: Preflight = Throwaway.run(work)
+    return result
+
+
+def _check(
+    script: Script, devices: int | None, num_nodes: int | None, dataset_length: int | None, process: Throwaway
+) -> NoReturn:
+    """Run the script. The process ends in its first fit, unless the script cannot be checked."""
+    trainers: list[Any] = []
 
     def on_fit(trainer: Any) -> None:
+        trainers.append(trainer)
         own = next((c for c in trainer.callbacks if isinstance(c, LRScheduleCheck)), LRScheduleCheck())
-        checks.append(_StoppingCheck(expect=own._expect, ignore=own._ignore))
-        checks[-1].stream_length = dataset_length
+        check = _StoppingCheck(expect=own._expect, ignore=own._ignore)
+        check.finish = process.finish
+        check.stream_length = dataset_length
         if dataset_length:
             ignore_errors_in_prepare_data(trainer)
         others = [c for c in trainer.callbacks if not any(_is_ours(cls) for cls in type(c).__mro__)]
-        trainer.callbacks = [*others, checks[-1]]
+        trainer.callbacks = [*others, check]
 
-    with tempfile.TemporaryDirectory() as scratch:
-        output = Path(scratch, "output")
-        Simulation(devices, num_nodes, scratch, on_fit).install()
-        if dataset_length:
-            assume_length(dataset_length)
-        try:
-            with _output_to(output):
-                sys.argv = [script, *arguments]
-                sys.path[0] = os.getcwd() if is_module else str(Path(script).resolve().parent)
-                if is_module:
-                    runpy.run_module(script, run_name="__main__", alter_sys=True)
-                else:
-                    runpy.run_path(script, run_name="__main__")
-        except (_Stop, Exception, SystemExit) as error:  # noqa: BLE001
-            if not (checks and checks[-1].result):
-                raise _why_it_failed(script, error, output, bool(arguments), bool(dataset_length)) from None
-    if checks and checks[-1].result:
-        return checks[-1].result
-    if checks:
+    def before_update(*args: Any) -> None:
+        if not any(trainer.state.status == "running" for trainer in trainers):
+            process.finish(InputError(_NO_TRAINER.format(script=script.name)))
+
+    Simulation(devices, num_nodes, str(process.scratch), on_fit).install()
+    register_optimizer_step_pre_hook(before_update)
+    if dataset_length:
+        assume_length(dataset_length)
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would turn the script's error into an exit
+    try:
+        script.run()
+    except InputError:
+        raise
+    except SystemExit as error:
+        raise InputError(_why_it_exited(script, error, process.last_line_of_output())) from None
+    except Exception as error:  # noqa: BLE001
+        raise InputError(_why_it_failed(script, error, bool(dataset_length))) from None
+    if trainers:
         hint = "" if dataset_length else _NO_DATA
-        raise InputError(f"{script} has nothing to train on.{hint}")
-    raise InputError(f"{script} never calls Trainer.fit.")
+        raise InputError(f"{script.name} has nothing to train on.{hint}")
+    raise InputError(f"{script.name} never calls Trainer.fit.")
 
 
 def _is_ours(cls: type) -> bool:
     return cls.__module__.startswith("lightning_steptime.")
 
 
-def _why_it_failed(
-    script: str, error: BaseException, output: Path, has_arguments: bool, has_length: bool
-) -> InputError:
-    if isinstance(error, InputError):
-        return error
-    if isinstance(error, SystemExit):
-        if not error.code:
-            return InputError(f"{script} exits before it calls Trainer.fit.")
-        last_words = output.read_text(errors="replace").strip().splitlines()[-1:]
-        said = error.code if isinstance(error.code, str) else "".join(last_words) or f"status {error.code}"
-        hint = " (The script's own arguments go after --.)" if error.code == 2 and not has_arguments else ""
-        return InputError(f"{script} exits before its first step: {said}{hint}")
-    frames = traceback.extract_tb(error.__traceback__)
-    files = (script, *(script.replace(".", os.sep) + ending for ending in (".py", f"{os.sep}__main__.py")))
-    lines = [frame.lineno for frame in frames if frame.filename.endswith(files)]
-    where = f" at line {lines[-1]}" if lines else ""
-    lacks_data = isinstance(error, OSError) or "num_samples" in str(error)
-    message = f"{script} fails{where}: {_described(error)}"
-    if lacks_data:
-        hint = _ONLY_DATASETS if has_length else _NO_DATA
-        message += f".{hint}"
-    return InputError(message)
+def _why_it_exited(script: Script, error: SystemExit, last_line: str) -> str:
+    if not error.code:
+        return f"{script.name} exits before it calls Trainer.fit."
+    said = error.code if isinstance(error.code, str) else last_line or f"status {error.code}"
+    hint = " (The script's own arguments go after --.)" if error.code == 2 and not script.arguments else ""
+    return f"{script.name} exits before its first step: {said}{hint}"
+
+
+def _why_it_failed(script: Script, error: Exception, has_length: bool) -> str:
+    line = failing_line(error)
+    where = f" at line {line}" if line else ""
+    message = f"{script.name} fails{where}: {_described(error)}"
+    if isinstance(error, CalledProcessError) or "Permission denied" in str(error):
+        return f"{message.rstrip('.')}.{_NATIVE_FILES}"
+    if isinstance(error, OSError) or "num_samples" in str(error):
+        return f"{message}.{_ONLY_DATASETS if has_length else _NO_DATA}"
+    return message
 
 
 def _described(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"
-
-
-@contextmanager
-def _output_to(path: Path) -> Iterator[None]:
-    """Send all output to a file, by descriptor, so that native code and child processes stay out of our JSON too."""
-    kept = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    streams = sys.stdout, sys.stderr
-    with path.open("wb") as file:
-        for descriptor in kept:
-            os.dup2(file.fileno(), descriptor)
-        try:
-            yield
-        finally:
-            sys.stdout, sys.stderr = streams
-            for stream in streams:
-                stream.flush()
-            for descriptor, original in kept.items():
-                os.dup2(original, descriptor)
-                os.close(original)

@@ -19,6 +19,7 @@ from lightning_steptime.base import internals
 from lightning_steptime.base.device import change_gpu_count, count_gpus
 from lightning_steptime.base.patches import Function, wrap_for_good
 from lightning_steptime.faults import InputError
+from lightning_steptime.schedule.preflight.collectives import simulate_collectives
 
 _TRACKERS = ("WandbLogger", "MLFlowLogger", "CometLogger", "NeptuneLogger", "LitLogger")
 _LOCAL_LOGGERS = ("TensorBoardLogger", "CSVLogger")
@@ -44,7 +45,6 @@ class Simulation:
         self._init_process_group = dist.init_process_group
 
     def install(self) -> None:
-        os.environ.update(WANDB_MODE="disabled", COMET_MODE="offline")
         if self._devices:  # for scripts that read the rank and the world size from the environment
             os.environ.update(_RANK_ZERO, WORLD_SIZE=str(self._world_size), LOCAL_WORLD_SIZE=str(self._devices))
         change_gpu_count(self._device_count)
@@ -52,8 +52,7 @@ class Simulation:
             dist, "init_process_group", lambda _: lambda *args, **kwargs: self._init_fake_group(self._world_size)
         )
         wrap_for_good(DataLoader, internals.MAKE_LOADER_ITERATOR.name, _without_workers)
-        wrap_for_good(dist, "all_reduce", _all_reduce)
-        wrap_for_good(dist, "all_gather_object", lambda _: _gather_own_object)
+        simulate_collectives()
         for package in PACKAGES:
             wrap_for_good(package.Trainer, "__init__", self._trainer_in(package))
             wrap_for_good(package.Trainer, "fit", self._fit)
@@ -175,7 +174,10 @@ class Simulation:
         return Simulated()
 
     def _quieten_loggers(self, package: ModuleType) -> None:
-        """Redirect or disable loggers as they are built, since a script may use one before there is a Trainer."""
+        """Redirect or disable loggers as they are built, since a script may use one before there is a Trainer.
+
+        A logger's folder may be a remote one, which the throwaway process does not protect.
+        """
 
         def into_scratch(init: Function) -> Function:
             def redirected(logger: Any, *args: Any, **kwargs: Any) -> None:
@@ -215,23 +217,6 @@ def _without_workers(get_iterator: Function) -> Function:
         return get_iterator(alone)
 
     return in_this_process
-
-
-def _all_reduce(all_reduce: Function) -> Function:
-    """Return an ``all_reduce`` that sums as if every rank held the same tensor."""
-
-    def as_if_all_were_alike(
-        tensor: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
-    ) -> Any:
-        if op == dist.ReduceOp.SUM:
-            tensor.mul_(dist.get_world_size(group))
-        return all_reduce(tensor, op, group, async_op)
-
-    return as_if_all_were_alike
-
-
-def _gather_own_object(into: list[Any], own: Any, group: Any = None) -> None:
-    into[:] = [own] * len(into)
 
 
 def _inert_logger(package: ModuleType, scratch: str) -> Any:

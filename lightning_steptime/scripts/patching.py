@@ -1,0 +1,73 @@
+"""Replaces functions permanently, in a process that is thrown away."""
+
+import functools
+import sys
+from collections.abc import Callable, Collection, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+Function = Callable[..., Any]
+
+
+class Replacement:
+    """Calls ``function(original, ...)`` in place of ``original``. Like a built-in, it does not bind as a method."""
+
+    def __init__(self, original: Function, function: Function) -> None:
+        functools.update_wrapper(self, original, updated=())
+        self.original = original
+        self._function = function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self.original, *args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return self.original.__name__
+
+
+def replace_everywhere(replacements: Collection[Replacement], spared: Collection[str] = ()) -> None:
+    """Replace functions in every loaded module but the ``spared``, under whatever name they were imported."""
+    by_id = {id(replacement.original): replacement for replacement in replacements}
+    modules = {name: module for name, module in list(sys.modules.items()) if issubclass(type(module), ModuleType)}
+    for module_name in modules.keys() - spared:
+        names = object.__getattribute__(modules[module_name], "__dict__")  # `vars` would load a lazy module
+        for name, value in list(names.items()):
+            if id(value) in by_id:
+                names[name] = by_id[id(value)]
+            elif module_name.startswith(("pathlib", "glob")) and type(value) is type:
+                _replace_in_class(value, by_id)  # in some versions of Python, their classes hold functions of `os`
+
+
+def _replace_in_class(owner: type, by_id: dict[int, Replacement]) -> None:
+    for name, value in list(vars(owner).items()):
+        function = value.__func__ if isinstance(value, staticmethod) else value
+        if id(function) in by_id:
+            setattr(owner, name, by_id[id(function)])
+
+
+def when_imported(name: str, patch: Callable[[Any], None]) -> None:
+    """Call ``patch(module)`` now if the module is loaded, and otherwise as soon as it has been imported."""
+    if sys.modules.get(name):
+        patch(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _PatchingFinder(name, patch))
+
+
+class _PatchingFinder:
+    """Finds one module as Python would, and has it patched after its code has run."""
+
+    def __init__(self, name: str, patch: Callable[[Any], None]) -> None:
+        self._name = name
+        self._patch = patch
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == self._name else None
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_patch(module: ModuleType) -> None:
+                execute(module)
+                self._patch(module)
+
+            vars(spec.loader)["exec_module"] = execute_and_patch
+        return spec

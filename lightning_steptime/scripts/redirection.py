@@ -1,0 +1,241 @@
+"""Sends this process's file operations through an ``Overlay``.
+
+``pathlib``, ``shutil``, ``tempfile``, NumPy and most other libraries end in ``open`` and the functions of ``os``, which
+are replaced here. Native code opens files itself, so it is reached only if it is listed in ``_NATIVE_FUNCTIONS``.
+"""
+
+import errno
+import os
+import stat
+from collections.abc import Callable, Iterator
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from lightning_steptime.scripts.overlay import Overlay
+from lightning_steptime.scripts.patching import Function, Replacement, replace_everywhere, when_imported
+
+_WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_NO_FOLLOW_FLAGS = getattr(os, "O_NOFOLLOW", 0) | os.O_EXCL
+
+# For each module: the function, what it does with the file, and the position and name of that argument.
+_NATIVE_FUNCTIONS = {
+    "torch": [
+        ("save", "overwrite", 1, "f"),
+        ("load", "read", 0, "f"),
+        ("jit.save", "overwrite", 1, "f"),
+        ("jit.load", "read", 0, "f"),
+    ],
+    "safetensors": [("serialize_file", "overwrite", 1, "filename"), ("safe_open", "read", 0, "filename")],
+    "sqlite3": [("connect", "update", 0, "database")],
+}
+# Python's own import system, and the overlay, work on the real files.
+_SPARED_MODULES = ("posix", "nt", Overlay.__module__)
+
+
+def redirect_files(overlay: Overlay) -> None:
+    """Make all later file operations of this process, and of its forks, act on the overlay. It cannot be undone."""
+    files = _FileFunctions(overlay)
+    functions: dict[str, Function] = {
+        "open": files.open_descriptor,
+        "listdir": files.listdir,
+        "scandir": files.scandir,
+        "chdir": files.chdir,
+        "getcwd": lambda original: overlay.getcwd(),
+        "link": files.link,
+        "symlink": files.symlink,
+        "rmdir": partial(files.remove, True),
+    }
+    functions |= dict.fromkeys(("remove", "unlink"), partial(files.remove, False))
+    functions |= dict.fromkeys(("rename", "replace"), files.move)
+    for names, locate, follows_symlinks in (
+        (("stat", "access", "statvfs", "getxattr", "listxattr"), overlay.locate, True),
+        (("lstat", "readlink"), overlay.locate, False),
+        (("truncate", "utime", "chmod", "chown", "chflags", "setxattr", "removexattr"), overlay.for_writing, True),
+        (("lchmod", "lchown"), overlay.for_writing, False),
+        (("mkdir", "mkfifo", "mknod"), overlay.for_creating, False),
+    ):
+        functions |= dict.fromkeys(names, partial(files.call_at, locate, follows_symlinks))
+    replacements = [Replacement(getattr(os, name), functions[name]) for name in functions if hasattr(os, name)]
+    for supported in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
+        supported.update([each for each in replacements if each.original in supported])
+    replace_everywhere([*replacements, Replacement(open, _open)], _SPARED_MODULES)
+    for module in _NATIVE_FUNCTIONS:
+        when_imported(module, files.redirect_native_functions)
+
+
+def _open(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Open through ``os.open``. The file object then keeps the name that the script gave."""
+    position_of_opener = 7
+    if len(args) <= position_of_opener and not kwargs.get("opener"):
+        kwargs["opener"] = lambda name, flags: os.open(name, flags, 0o666)
+    return original(*args, **kwargs)
+
+
+class _FileFunctions:
+    """The replacements for the functions of ``os``. Each takes the original function, and then its arguments."""
+
+    def __init__(self, overlay: Overlay) -> None:
+        self._overlay = overlay
+        self._open_paths: dict[int, str] = {}  # by descriptor, since `shutil.rmtree` names files relative to one
+
+    def _path(self, name: Any, dir_fd: int | None = None, follow_symlinks: bool = True) -> str:
+        if isinstance(name, int):
+            if name not in self._open_paths:
+                raise OSError(errno.EBADF, os.strerror(errno.EBADF))
+            return self._open_paths[name]
+        name = os.fsdecode(name)
+        if not name:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
+        folder = "" if dir_fd is None else self._path(dir_fd)
+        return self._overlay.resolve(os.path.join(folder, name), follow_symlinks)
+
+    def call_at(
+        self, locate: Callable[[str], str], follows: bool, original: Function, /, path: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Call a function whose first argument is a file, on that file's location."""
+        if isinstance(path, int):
+            return original(path, *args, **kwargs)
+        resolved = self._path(path, kwargs.pop("dir_fd", None), kwargs.get("follow_symlinks", follows))
+        try:
+            location = locate(resolved)
+            return original(os.fsencode(location) if isinstance(path, bytes) else location, *args, **kwargs)
+        except OSError as error:
+            error.filename = os.fspath(path)
+            raise
+
+    def open_descriptor(
+        self, original: Function, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
+    ) -> int:
+        follows = not flags & _NO_FOLLOW_FLAGS
+        resolved = self._path(path, dir_fd, follows)
+        locate: Callable[[str], str] = self._overlay.locate
+        if flags & os.O_CREAT and flags & os.O_EXCL:
+            locate = self._overlay.for_creating
+        elif flags & _WRITING_FLAGS:
+            locate = partial(self._overlay.for_writing, keep_content=not flags & os.O_TRUNC)
+        try:
+            descriptor: int = original(locate(resolved), flags, mode)
+        except OSError as error:
+            error.filename = os.fspath(path)
+            raise
+        self._open_paths[descriptor] = resolved
+        return descriptor
+
+    def scandir(self, original: Function, path: Any = None) -> "_Listing":
+        path = os.curdir if path is None else path
+        folder = self._path(path)
+        prefix = "" if isinstance(path, int) else os.fspath(path)
+        return _Listing(iter([_Entry(entry, folder, prefix) for entry in self._overlay.entries(folder)]))
+
+    def listdir(self, original: Function, path: Any = None) -> list[Any]:
+        return [entry.name for entry in self.scandir(original, path)]
+
+    def chdir(self, original: Function, path: Any) -> None:
+        self._overlay.chdir(self._path(path))
+
+    def remove(self, is_folder: bool, original: Function, path: Any, *, dir_fd: int | None = None) -> None:
+        self._overlay.remove(self._path(path, dir_fd, False), is_folder)
+
+    def move(
+        self, original: Function, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None
+    ) -> None:
+        self._overlay.move(self._path(src, src_dir_fd, False), self._path(dst, dst_dir_fd, False))
+
+    def link(self, original: Function, src: Any, dst: Any, **options: Any) -> None:
+        source = self._path(src, options.get("src_dir_fd"), options.get("follow_symlinks", True))
+        target = self._path(dst, options.get("dst_dir_fd"), False)
+        original(self._overlay.for_writing(source), self._overlay.for_creating(target))
+
+    def symlink(
+        self, original: Function, src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: int | None = None
+    ) -> None:
+        original(src, self._overlay.for_creating(self._path(dst, dir_fd, False)), target_is_directory)
+
+    def redirect_native_functions(self, module: Any) -> None:
+        replace_everywhere(
+            [
+                Replacement(attrgetter(name)(module), partial(self._call_native, *how))
+                for name, *how in _NATIVE_FUNCTIONS[module.__name__]
+            ]
+        )
+
+    def _call_native(
+        self, use: Any, position: Any, keyword: Any, original: Function, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        arguments = list(args)
+        if position < len(arguments):
+            arguments[position] = self._native_location(arguments[position], use)
+        elif keyword in kwargs:
+            kwargs[keyword] = self._native_location(kwargs[keyword], use)
+        return original(*arguments, **kwargs)
+
+    def _native_location(self, file: Any, use: str) -> Any:
+        if not isinstance(file, str | bytes | os.PathLike) or file in ("", ":memory:"):
+            return file
+        name = os.fsdecode(file)
+        if name.startswith("file:"):  # SQLite's URI
+            name, mark, query = name.removeprefix("file:").partition("?")
+            return f"file:{self._native_location(name, 'read' if 'mode=ro' in query else use)}{mark}{query}"
+        if use == "read":
+            return self._overlay.locate(self._path(name))
+        return self._overlay.for_writing(self._path(name), keep_content=use == "update")
+
+
+class _Entry:
+    """An ``os.DirEntry`` with the path that the script expects, wherever the file really is."""
+
+    def __init__(self, entry: os.DirEntry[str], folder: str, prefix: Any) -> None:
+        self._entry = entry
+        self._folder = folder
+        self.name = os.fsencode(entry.name) if isinstance(prefix, bytes) else entry.name
+        self.path = os.path.join(prefix, self.name)
+        self.is_symlink = entry.is_symlink
+        self.inode = entry.inode
+
+    def __fspath__(self) -> Any:
+        return self.path
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(os.path.join(self._folder, self._entry.name), follow_symlinks=follow_symlinks)
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        if follow_symlinks and self.is_symlink():
+            return self._links_to(stat.S_ISDIR)
+        return self._entry.is_dir(follow_symlinks=False)
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        if follow_symlinks and self.is_symlink():
+            return self._links_to(stat.S_ISREG)
+        return self._entry.is_file(follow_symlinks=False)
+
+    def is_junction(self) -> bool:
+        return False
+
+    def _links_to(self, has_type: Callable[[int], bool]) -> bool:
+        try:
+            return has_type(self.stat().st_mode)
+        except OSError:
+            return False
+
+
+class _Listing:
+    """What ``os.scandir`` returns: an iterator that is also a context manager."""
+
+    def __init__(self, entries: Iterator[_Entry]) -> None:
+        self._entries = entries
+
+    def __iter__(self) -> "_Listing":
+        return self
+
+    def __next__(self) -> _Entry:
+        return next(self._entries)
+
+    def __enter__(self) -> "_Listing":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._entries = iter(())
