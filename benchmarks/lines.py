@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from workloads import make_trainer, steptime
 
-from lightning_steptime.timing.run import TimedRun  # isort: skip  (workloads has put it on the path)
+from lightning_steptime.measure.run import TimedRun  # isort: skip  (workloads has put it on the path)
 
 NOISE = np.random.default_rng(0).integers(0, 255, (128, 128, 3), dtype=np.uint8)
 MATRIX, NESTED = torch.randn(512, 512), [{"a": list(range(20))} for _ in range(500)]

@@ -8,8 +8,8 @@ import numpy as np
 
 from workloads import Discarding, Tiny, make_trainer, random_batches, steptime
 
-from lightning_steptime.timing.sampling.memory import host  # isort: skip  (workloads has put it on the path)
-from lightning_steptime.timing.run import TimedRun  # isort: skip
+from lightning_steptime.measure.memory import host  # isort: skip  (workloads has put it on the path)
+from lightning_steptime.measure.run import TimedRun  # isort: skip
 
 AT = (10_000, 30_000, 280_000, 300_000)
 periodic_ms = np.full(301_001, 0.0)

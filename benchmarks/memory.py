@@ -75,7 +75,7 @@ def run(name, case):
 
 
 def cost_of_a_sample():
-    from lightning_steptime.timing.sampling.memory.probe import Memory
+    from lightning_steptime.measure.memory.probe import Memory
 
     def timed(self, *args):
         began = time.perf_counter()

@@ -20,9 +20,9 @@ from torch import nn
 
 from workloads import Discarding, Tiny, make_trainer, random_batches, steptime
 
-from lightning_steptime.timing.clock import clocks  # isort: skip  (workloads has put it on the path)
+from lightning_steptime.measure.clock import clocks  # isort: skip  (workloads has put it on the path)
 from lightning_steptime.base.device import Device  # isort: skip
-from lightning_steptime.timing.sampling import watchdog  # isort: skip
+from lightning_steptime.measure import watchdog
 
 WARM_UP = 20
 BATCHES = 20

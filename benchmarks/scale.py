@@ -16,12 +16,12 @@ from torch.optim import lr_scheduler as schedulers
 from workloads import ROOT, Tiny, make_trainer, random_batches, steptime
 
 sys.path.append(str(ROOT / "tests"))
-from lightning_steptime.adapter.mailbox import Mailbox
+from lightning_steptime.base.mailbox import Mailbox
 from lightning_steptime.diagnosis import Diagnosis
+from lightning_steptime.measure.peers import Peers
 from lightning_steptime.record.digest import to_columns
 from lightning_steptime.record.writer import RecordWriter
 from lightning_steptime.report.building import build_report
-from lightning_steptime.timing.peers import Peers
 
 from records import digest_of, made_up_facts, made_up_rows, write_record
 

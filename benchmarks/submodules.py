@@ -15,7 +15,7 @@ from library_models import MODELS, build, make_trainer
 from workloads import steptime
 
 from lightning_steptime.report.render.text import costliest_modules  # isort: skip
-from lightning_steptime.timing.sampling.module_paths import module_paths  # isort: skip
+from lightning_steptime.measure.tracing.module_paths import module_paths  # isort: skip
 
 STEPS = 60
 

@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_steptime.faults import InputError, LRScheduleError, StepTimeWarning
+    from lightning_steptime.errors import InputError, LRScheduleError, StepTimeWarning
     from lightning_steptime.findings import Finding
+    from lightning_steptime.lightning.lr_check.callback import LRScheduleCheck
+    from lightning_steptime.lightning.step_time_callback import StepTimeCallback
+    from lightning_steptime.measure.probes.sections import section
     from lightning_steptime.report.loading import load_report
     from lightning_steptime.report.model import Report
     from lightning_steptime.report.runs import load_reports
     from lightning_steptime.report.steps import load_steps
-    from lightning_steptime.schedule.callback import LRScheduleCheck
-    from lightning_steptime.timing.callback import StepTimeCallback
-    from lightning_steptime.timing.probes.sections import section
 
 __version__ = "0.2.0"
 

@@ -23,8 +23,8 @@ def callbacks() -> list[Any]:
 
 
 def _missing_callbacks() -> list[Any]:
-    from lightning_steptime.schedule.callback import LRScheduleCheck
-    from lightning_steptime.timing.callback import StepTimeCallback
+    from lightning_steptime.lightning.lr_check.callback import LRScheduleCheck
+    from lightning_steptime.lightning.step_time_callback import StepTimeCallback
 
     present = _callbacks_so_far()
     added = []
@@ -38,7 +38,7 @@ def _missing_callbacks() -> list[Any]:
 
 def _callbacks_so_far() -> list[Any]:
     """Return the callbacks of the Trainer being built. A factory gets no arguments, so it is found on the stack."""
-    from lightning_steptime.adapter.namespaces import is_a
+    from lightning_steptime.lightning.namespaces import is_a
 
     frame: Any = sys._getframe()
     while frame := frame.f_back:

@@ -75,8 +75,8 @@ def isolated(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def hand_clock(request, monkeypatch):
-    from lightning_steptime.timing.clock import clocks
-    from lightning_steptime.timing.sampling import run_queue
+    from lightning_steptime.measure.clock import clocks
+    from lightning_steptime.measure.probes import run_queue
 
     from harness import CLOCK
 

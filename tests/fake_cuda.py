@@ -22,8 +22,8 @@ import numpy as np
 import torch
 
 from lightning_steptime.base import device
-from lightning_steptime.timing.clock import clocks, event_clock
-from lightning_steptime.timing.sampling import frames
+from lightning_steptime.measure.clock import clocks, event_clock
+from lightning_steptime.measure.tracing import frames
 
 from harness import CLOCK, spend
 
@@ -35,7 +35,7 @@ QUEUE_DEPTH = 1024
 HOST_NS = {"launch": 5000, "record": 2000, "query": 1000}
 EPOCH_NS = 7_000_000_000  # the device's clock has no common zero with the host's
 MEMORY_STATS = {"allocated_bytes": {"all": {"current": 2e9, "peak": 2e9}}, "num_alloc_retries": 0, "num_device_free": 0}
-CPU_SCALARS = ("torch.optim", "torch.utils.data", "lightning_steptime.timing.sampling.drift_causes")
+CPU_SCALARS = ("torch.optim", "torch.utils.data", "lightning_steptime.measure.probes.drift_causes")
 
 
 class Stream:

@@ -26,7 +26,9 @@ def both():
 
 
 def is_ours(value):
-    return isinstance(value, _Wrap | _ExceptInSubclasses) or (isfunction(value) and "lightning_steptime" in value.__code__.co_filename)
+    return isinstance(value, _Wrap | _ExceptInSubclasses) or (
+        isfunction(value) and "lightning_steptime" in value.__code__.co_filename
+    )
 
 
 def wraps_of(trainer):

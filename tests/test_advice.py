@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_steptime.diagnosis.advice import dense_gradient_fix
-from lightning_steptime.timing.probes import cores
+from lightning_steptime.measure.probes import cores
 
 from harness import Model, loader, make_trainer, spend, timed
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from lightning_steptime import LRScheduleCheck, section
-from lightning_steptime.adapter.mailbox import wait_until
+from lightning_steptime.base.mailbox import wait_until
 
 from harness import Model, loader, pl, timed
 from launch import free_port, start

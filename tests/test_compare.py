@@ -7,7 +7,7 @@ from pytest import approx
 from torchmetrics import SumMetric
 
 from lightning_steptime import StepTimeCallback
-from lightning_steptime.timing.sampling import run_queue
+from lightning_steptime.measure.probes import run_queue
 
 from harness import CLOCK, Model, loader, timed
 from records import made_up_rows, write_record

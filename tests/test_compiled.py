@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from compiling import outcome
 
 from lightning_steptime.base.patches import Patches
 
-from compiling import outcome
 from harness import Recording
 from launch import ROOT, python
 from safety import both

@@ -9,10 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from lightning_steptime import StepTimeCallback
+from lightning_steptime.measure.probes import cores, run_queue
 from lightning_steptime.record.core_waits import core_wait_share
 from lightning_steptime.record.search import find_record
-from lightning_steptime.timing.probes import cores
-from lightning_steptime.timing.sampling import run_queue
 
 from harness import CLOCK, Model, codes, loader, pl, spend, timed
 from launch import forked

@@ -13,9 +13,9 @@ import torch
 
 from lightning_steptime import StepTimeCallback, load_report, section
 from lightning_steptime.base.device import Device
-from lightning_steptime.timing.clock import event_clock
-from lightning_steptime.timing.clock.clocks import choose_clock
-from lightning_steptime.timing.probes import cores
+from lightning_steptime.measure.clock import event_clock
+from lightning_steptime.measure.clock.clocks import choose_clock
+from lightning_steptime.measure.probes import cores
 
 from draws import seeds
 from fake_cuda import DeviceScalar, FakeCuda

@@ -10,8 +10,8 @@ import pytest
 from test_outages import killed_copy, wait_for
 
 from lightning_steptime import InputError, LRScheduleCheck, StepTimeCallback, load_report
-from lightning_steptime.timing.recorder import Recorder
-from lightning_steptime.timing.sampling import watchdog
+from lightning_steptime.measure import watchdog
+from lightning_steptime.measure.recorder import Recorder
 
 from harness import Model, Validated, loader, make_trainer, pl, spend, timed
 from launch import forked
@@ -108,7 +108,7 @@ def test_a_long_collection_that_falls_in_our_work_is_neither_our_cost_nor_the_lo
         del garbage
         gc.collect(0)
 
-    monkeypatch.setattr("lightning_steptime.schedule.live.fit.CheckedFit.start", start)
+    monkeypatch.setattr("lightning_steptime.lightning.lr_check.fit.CheckedFit.start", start)
     report = timed(Model(forward=forward), loader(40), callbacks=[LRScheduleCheck()])
     assert (report.own_seconds, report.seconds["logging"]) == pytest.approx((0.02, 0.32))
     assert report.paused_seconds == pytest.approx({"logging": 0.3})
@@ -119,9 +119,10 @@ def test_a_long_collection_that_falls_in_our_work_is_neither_our_cost_nor_the_lo
 def test_our_own_cost_is_named_and_is_no_finding(monkeypatch):
     save = Recorder.save
     monkeypatch.setattr(
-        "lightning_steptime.timing.recorder.Recorder.save", lambda *args, **kwargs: (spend(1000), save(*args, **kwargs))
+        "lightning_steptime.measure.recorder.Recorder.save",
+        lambda *args, **kwargs: (spend(1000), save(*args, **kwargs)),
     )
-    monkeypatch.setattr("lightning_steptime.schedule.live.fit.CheckedFit.start", lambda fit: spend(700))
+    monkeypatch.setattr("lightning_steptime.lightning.lr_check.fit.CheckedFit.start", lambda fit: spend(700))
     report = timed(Model(forward=50), loader(40), callbacks=[LRScheduleCheck()], timer=StepTimeCallback(dirpath="r"))
     assert report.own_seconds == report.seconds["logging"] > report.wall_seconds / 2
     assert (report.findings, "bound by the model's compute" in str(report)) == ([], True)

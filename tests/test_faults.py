@@ -13,8 +13,8 @@ from zlib import crc32
 import pytest
 
 from lightning_steptime import LRScheduleCheck, StepTimeCallback, load_report
-from lightning_steptime.timing.clock import clocks, timeline
-from lightning_steptime.timing.probes import fetches
+from lightning_steptime.lightning.probes import fetches
+from lightning_steptime.measure.clock import clocks, timeline
 
 import breaking
 from draws import seeds

@@ -11,11 +11,11 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lightning_steptime import StepTimeCallback
+from lightning_steptime.measure.probes import cores
+from lightning_steptime.measure.tracing.frames import UserCode
+from lightning_steptime.measure.tracing.module_paths import module_paths
+from lightning_steptime.measure.tracing.tracer import Node, Tracer
 from lightning_steptime.record.lines import Line
-from lightning_steptime.timing.probes import cores
-from lightning_steptime.timing.sampling.frames import UserCode
-from lightning_steptime.timing.sampling.module_paths import module_paths
-from lightning_steptime.timing.sampling.tracer import Node, Tracer
 
 from harness import CLOCK, CostlyBackward, Manual, Model, codes, loader, pl, spend, timed
 

@@ -15,7 +15,7 @@ from torchmetrics import SumMetric
 
 from lightning_steptime.base import internals
 from lightning_steptime.base.internals import Private
-from lightning_steptime.timing.sampling.memory import host
+from lightning_steptime.measure.memory import host
 
 from fake_cuda import FakeCuda
 from harness import PACKAGE, Model, Validated, loader, make_trainer, pl

@@ -24,7 +24,7 @@ from torch.optim import lr_scheduler as schedulers
 from torch.utils.tensorboard import SummaryWriter
 
 from lightning_steptime import LRScheduleCheck
-from lightning_steptime.schedule.live import fit
+from lightning_steptime.lightning.lr_check import fit
 from lightning_steptime.schedule.plan.counts import Cadence, Plan
 from lightning_steptime.schedule.predict import lr_tables
 from lightning_steptime.schedule.predict.prediction import PlannedRun, predict

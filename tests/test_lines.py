@@ -13,8 +13,8 @@ from scripts.slow_samples import Augmented
 from torch.utils.data import DataLoader
 
 from lightning_steptime import StepTimeCallback, load_report
+from lightning_steptime.measure.tracing.sampler import Sampler
 from lightning_steptime.record.lines import Line
-from lightning_steptime.timing.sampling.sampler import Sampler
 
 from harness import CLOCK, Model, Samples, Validated, codes, loader, only, pl, timed
 from records import findings_of, made_up_rows

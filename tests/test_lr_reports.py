@@ -11,8 +11,8 @@ import torch
 from torch.optim import lr_scheduler as schedulers
 
 from lightning_steptime import LRScheduleCheck, StepTimeCallback
-from lightning_steptime.adapter.mailbox import Mailbox
-from lightning_steptime.schedule.live.rank_exchange import Ranks
+from lightning_steptime.base.mailbox import Mailbox
+from lightning_steptime.lightning.lr_check.rank_exchange import Ranks
 from lightning_steptime.schedule.plan.causes import explain
 from lightning_steptime.schedule.plan.counts import Cadence, Plan
 

@@ -24,9 +24,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_steptime import Report, StepTimeCallback, StepTimeWarning, load_report
+from lightning_steptime.measure.memory import host, walk
+from lightning_steptime.measure.memory.walk import Walk
 from lightning_steptime.record.memory import find_growth
-from lightning_steptime.timing.sampling.memory import host, walk
-from lightning_steptime.timing.sampling.memory.walk import Walk
 
 from harness import Model, Recording, Validated, codes, lightning, loader, make_trainer, only, spend, timed
 from launch import forked

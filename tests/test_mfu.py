@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_steptime.timing.probes.peak_flops import PEAK_TFLOPS
+from lightning_steptime.measure.probes.peak_flops import PEAK_TFLOPS
 
 from harness import Model, Recording, loader, timed
 

@@ -15,11 +15,10 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_steptime import LRScheduleCheck, StepTimeCallback, load_report
+from lightning_steptime.measure import recorder, watchdog
+from lightning_steptime.measure.clock.timeline import Timeline
 from lightning_steptime.record import writer, writer_thread
 from lightning_steptime.record.digest import to_columns
-from lightning_steptime.timing import recorder
-from lightning_steptime.timing.clock.timeline import Timeline
-from lightning_steptime.timing.sampling import watchdog
 
 from harness import (
     LIGHTNING,

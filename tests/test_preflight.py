@@ -148,7 +148,7 @@ make_trainer(max_epochs=20, accumulate_grad_batches=4, **where).fit(Model(linear
 
 
 GAN = """
-from lightning_steptime.schedule.preflight import trial
+from lightning_steptime.lightning.preflight import trial
 trial._EPOCH_S = {epoch_s}
 
 class Gan(Model):

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from lightning_steptime import load_report
-from lightning_steptime.adapter.mailbox import Mailbox
+from lightning_steptime.base.mailbox import Mailbox
 from lightning_steptime.diagnosis import Diagnosis
+from lightning_steptime.measure.peers import Peers
 from lightning_steptime.record.lines import Line
 from lightning_steptime.report.building import build_report
-from lightning_steptime.timing.peers import Peers
 
 from harness import codes, only
 from records import digest_of, made_up_rows, write_record

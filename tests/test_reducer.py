@@ -6,12 +6,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from lightning_steptime.measure.clock import marks
+from lightning_steptime.measure.clock.marks import ENTER, LEAVE, METRIC_END, METRIC_START, Mark, Span
+from lightning_steptime.measure.clock.positions import Position
+from lightning_steptime.measure.clock.reducer import Progress, reduce
+from lightning_steptime.measure.clock.stamps import Readings
 from lightning_steptime.record.buckets import BUCKETS
-from lightning_steptime.timing.clock import marks
-from lightning_steptime.timing.clock.marks import ENTER, LEAVE, METRIC_END, METRIC_START, Mark, Span
-from lightning_steptime.timing.clock.positions import Position
-from lightning_steptime.timing.clock.reducer import Progress, reduce
-from lightning_steptime.timing.clock.stamps import Readings
 
 SPANS = [*map(Span, BUCKETS), Span("callbacks", "hook/A.b"), Span("forward", is_validations=True), marks.OUR_WORK]
 

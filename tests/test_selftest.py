@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from lightning_steptime.cli.selftest import checks
-from lightning_steptime.timing.clock import event_clock
-from lightning_steptime.timing.sampling import run_queue
+from lightning_steptime.measure.clock import event_clock
+from lightning_steptime.measure.probes import run_queue
 
 from fake_cuda import Event, host_spends_hand_time
 from harness import CLOCK

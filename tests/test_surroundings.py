@@ -17,12 +17,12 @@ from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
 
 from lightning_steptime import LRScheduleCheck, StepTimeCallback, load_report
+from lightning_steptime.measure import watchdog
+from lightning_steptime.measure.clock import timeline
+from lightning_steptime.measure.memory.meter import MemoryMeter
+from lightning_steptime.measure.tracing.frames import UserCode
+from lightning_steptime.measure.tracing.stacks import line_of_thread
 from lightning_steptime.record import process
-from lightning_steptime.timing.clock import timeline
-from lightning_steptime.timing.sampling import watchdog
-from lightning_steptime.timing.sampling.frames import UserCode
-from lightning_steptime.timing.sampling.memory.meter import MemoryMeter
-from lightning_steptime.timing.sampling.stacks import line_of_thread
 
 from draws import seeds
 from harness import CLOCK, PACKAGE, Model, Samples, Validated, lightning, loader, make_trainer, timed
@@ -80,7 +80,7 @@ class SignalAt:
 def our_lines(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("count"))
-        patch.setattr("lightning_steptime.timing.clock.clocks.host_time", lambda: CLOCK)
+        patch.setattr("lightning_steptime.measure.clock.clocks.host_time", lambda: CLOCK)
         counter = SignalAt(10**9)
         counter.run(None)
     return 10**9 - counter.left
@@ -141,7 +141,9 @@ def test_a_handler_that_has_removed_itself_is_still_recognised(faults):
         raise TimeoutError
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(TimeoutError):
-        patch.setattr("lightning_steptime.adapter.loop.batch_shape", lambda batch: signal.raise_signal(signal.SIGUSR1))
+        patch.setattr(
+            "lightning_steptime.lightning.loops.batch_shape", lambda batch: signal.raise_signal(signal.SIGUSR1)
+        )
         signal.signal(signal.SIGUSR1, once)
         timed(Model())
 

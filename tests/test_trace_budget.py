@@ -13,11 +13,11 @@ from torch._dynamo import compiled_autograd
 from torch.utils.data import DataLoader
 
 from lightning_steptime import StepTimeCallback
+from lightning_steptime.measure.tracing import traced_steps
+from lightning_steptime.measure.tracing.frames import UserCode
+from lightning_steptime.measure.tracing.stacks import line_of_thread
+from lightning_steptime.measure.tracing.tracer import Tracer
 from lightning_steptime.record.search import find_record
-from lightning_steptime.timing.sampling import traced_steps
-from lightning_steptime.timing.sampling.frames import UserCode
-from lightning_steptime.timing.sampling.stacks import line_of_thread
-from lightning_steptime.timing.sampling.tracer import Tracer
 
 from harness import CLOCK, Model, Samples, Validated, loader, timed
 from records import findings_of, made_up_rows

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lightning_steptime import LRScheduleCheck, StepTimeCallback, load_steps
-from lightning_steptime.adapter.used_lrs import UsedLRs
+from lightning_steptime.measure.used_lrs import UsedLRs
 
 from fake_cuda import DeviceScalar
 from harness import Manual, Model, Recording, loader, make_trainer, timed

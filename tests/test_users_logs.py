@@ -14,7 +14,7 @@ from real_loggers import csv_file, mlflow, tensorboard, wandb_records, wandb_row
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_steptime import LRScheduleCheck, StepTimeCallback, load_report, section
-from lightning_steptime.adapter.mlflow_keys import may_use_files
+from lightning_steptime.lightning.logs.mlflow_keys import may_use_files
 
 from harness import LIGHTNING, Model, Recording, loader, make_trainer, pl, timed
 from schedules import linear

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_steptime import StepTimeCallback, StepTimeWarning
-from lightning_steptime.adapter import mailbox
+from lightning_steptime.base import mailbox
 from lightning_steptime.record.lines import Line
 from lightning_steptime.record.schema import RankTotals
 from lightning_steptime.report.building import build_report

@@ -9,7 +9,7 @@ from typing import Any, TextIO, TypeVar
 
 from lightning_steptime.base.signals import from_signal_handler
 from lightning_steptime.base.urls import with_public_urls
-from lightning_steptime.faults import StepTimeWarning
+from lightning_steptime.errors import StepTimeWarning
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import printable
 

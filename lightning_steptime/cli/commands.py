@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from lightning_steptime.cli.files import write_whole
 from lightning_steptime.cli.follow import follow
+from lightning_steptime.errors import InputError
 from lightning_steptime.factory import VARIABLE
-from lightning_steptime.faults import InputError
 from lightning_steptime.formatting import printable, wrap
 from lightning_steptime.record.reader import Record
 from lightning_steptime.record.search import find_record

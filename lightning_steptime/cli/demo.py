@@ -13,9 +13,9 @@ from pytorch_lightning.loggers import TensorBoardLogger
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from lightning_steptime.faults import InputError
-from lightning_steptime.schedule.callback import LRScheduleCheck
-from lightning_steptime.timing.callback import StepTimeCallback
+from lightning_steptime.errors import InputError
+from lightning_steptime.lightning.lr_check.callback import LRScheduleCheck
+from lightning_steptime.lightning.step_time_callback import StepTimeCallback
 
 Sample = tuple[torch.Tensor, torch.Tensor]
 

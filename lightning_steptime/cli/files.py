@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from lightning_steptime.faults import InputError
+from lightning_steptime.errors import InputError
 
 
 def write_whole(path: str, pieces: Iterable[bytes]) -> None:

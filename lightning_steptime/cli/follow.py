@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TextIO
 
-from lightning_steptime.faults import InputError
+from lightning_steptime.errors import InputError
 from lightning_steptime.record.decoder import NO_END
 from lightning_steptime.record.endings import RUNNING, UNKNOWN, ending_of
 from lightning_steptime.record.growing import GrowingFile

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_steptime.cli.files import write_whole
-from lightning_steptime.faults import InputError
+from lightning_steptime.errors import InputError
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import lr_lines, wrap
 from lightning_steptime.record.lr_curve import LRCurve, described
@@ -38,7 +38,7 @@ def check_lr(arguments: Namespace) -> int:
         figures.require_matplotlib()
     plot = arguments.plot and os.path.abspath(arguments.plot)  # the script may change the directory
     with redirect_stderr(io.StringIO()):  # what libraries say as they load is hidden like the script's own output
-        from lightning_steptime.schedule.preflight.script import check_script
+        from lightning_steptime.lightning.preflight.script import check_script
 
     world = arguments.devices, arguments.num_nodes, arguments.dataset_length
     result = check_script(arguments.script, arguments.is_module, arguments.script_args, *world)

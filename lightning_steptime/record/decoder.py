@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from lightning_steptime.faults import InputError
+from lightning_steptime.errors import InputError
 from lightning_steptime.record.files import GZIP
 from lightning_steptime.record.schema import FORMAT, MAGIC, Checkpoint, Columns, Facts, known_columns, known_facts
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import fsspec
 
-from lightning_steptime.faults import InputError
+from lightning_steptime.errors import InputError
 from lightning_steptime.record.buckets import STAGES
 from lightning_steptime.record.files import FOLDER, FileName
 from lightning_steptime.record.reader import RankFile, Record

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_steptime.faults import InputError
+from lightning_steptime.errors import InputError
 from lightning_steptime.formatting import printable
 from lightning_steptime.record.buckets import BUCKETS, COMPUTE_BUCKETS, STEP_BUCKETS
 from lightning_steptime.record.core_waits import core_wait_share

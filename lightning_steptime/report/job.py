@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from itertools import pairwise
 from typing import Any
 
-from lightning_steptime.faults import InputError
+from lightning_steptime.errors import InputError
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import duration
 from lightning_steptime.record.endings import COMPLETE, KILLED, RUNNING, UNKNOWN, ending_of

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from lightning_steptime.diagnosis import Diagnosis
-from lightning_steptime.faults import InputError
+from lightning_steptime.errors import InputError
 from lightning_steptime.formatting import name_ranks
 from lightning_steptime.record.decoder import NO_END
 from lightning_steptime.record.endings import KILLED, RUNNING, ending_of

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_steptime.faults import InputError
+from lightning_steptime.errors import InputError
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import moment
 from lightning_steptime.record.endings import UNREADABLE_RUN

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_steptime.faults import InputError
+from lightning_steptime.errors import InputError
 from lightning_steptime.formatting import name_ranks, printable
 from lightning_steptime.record.buckets import LR, SECTION, STEP_BUCKETS
 from lightning_steptime.record.reader import Record

@@ -20,7 +20,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lightning_steptime.faults import InputError
+from lightning_steptime.errors import InputError
 from lightning_steptime.scripts.landlock import refuse_writes_outside
 from lightning_steptime.scripts.overlay import Overlay
 from lightning_steptime.scripts.patching import Function, Replacement, replace_everywhere

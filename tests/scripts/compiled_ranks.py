@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-
 from compiling import outcome
+
 from safety import both
 
 CALLS = {

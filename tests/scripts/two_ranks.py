@@ -16,11 +16,11 @@ from torch.utils.checkpoint import checkpoint
 from torchmetrics import SumMetric
 
 from lightning_steptime import LRScheduleCheck, StepTimeCallback, load_report
-from lightning_steptime.schedule.live.fit import CheckedFit
-from lightning_steptime.timing import alerts
-from lightning_steptime.timing.clock import clocks
-from lightning_steptime.timing.outputs import Outputs
-from lightning_steptime.timing.peers import Peers
+from lightning_steptime.lightning.lr_check.fit import CheckedFit
+from lightning_steptime.measure import alerts
+from lightning_steptime.measure.clock import clocks
+from lightning_steptime.measure.outputs import Outputs
+from lightning_steptime.measure.peers import Peers
 
 from fake_cuda import FakeCuda
 from harness import CLOCK, Model, Recording, lightning, loader, make_trainer, pl, spend

@@ -12,10 +12,10 @@ from pytorch_lightning.plugins.environments import LightningEnvironment  # type:
 from torch.utils.data import DataLoader
 
 from lightning_steptime.base.device import Device
+from lightning_steptime.lightning.step_time_callback import StepTimeCallback
+from lightning_steptime.measure.clock import clocks
+from lightning_steptime.measure.probes.sections import section
 from lightning_steptime.report.model import Report
-from lightning_steptime.timing.callback import StepTimeCallback
-from lightning_steptime.timing.clock import clocks
-from lightning_steptime.timing.probes.sections import section
 
 PHASES = ("forward", "backward", "optimizer")
 _CALIBRATION_CYCLES = 100_000_000

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_steptime.faults import InputError
+from lightning_steptime.errors import InputError
 from lightning_steptime.formatting import printable
 from lightning_steptime.record.buckets import BUCKETS
 from lightning_steptime.record.digest import Floats

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from lightning_steptime.faults import InputError
+from lightning_steptime.errors import InputError
 from lightning_steptime.record.buckets import BUCKETS, SECTION, SECTION_AT, STEP_BUCKETS, Row, under
 from lightning_steptime.record.reader import UNREADABLE, RankFile, Record
 from lightning_steptime.report.loading import reading

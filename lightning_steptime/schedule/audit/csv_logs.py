@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
-from lightning_steptime.faults import InputError
+from lightning_steptime.errors import InputError
 
 _STEP_COLUMNS = (
     "trainer/global_step",

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_steptime.faults import InputError
+from lightning_steptime.errors import InputError
 from lightning_steptime.record.digest import Floats
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from lightning_steptime.faults import InputError
+from lightning_steptime.errors import InputError
 from lightning_steptime.schedule.audit.csv_logs import LoggedSeries, read_csv
 
 MAX_BYTES = 2 * 10**9

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_steptime.faults import InputError
+from lightning_steptime.errors import InputError
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import counted
 from lightning_steptime.record.lr_curve import LRCurve

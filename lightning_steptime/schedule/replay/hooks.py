@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from lightning_steptime.adapter import progress
-from lightning_steptime.adapter.namespaces import Trainer
+from lightning_steptime.lightning import progress
+from lightning_steptime.lightning.namespaces import Trainer
 from lightning_steptime.schedule.plan.counts import Plan
 from lightning_steptime.schedule.replay.child import run_in_child
 from lightning_steptime.schedule.replay.errors import NotReplayable, describe

@@ -5,8 +5,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from lightning_steptime.adapter import progress
-from lightning_steptime.adapter.namespaces import Trainer
+from lightning_steptime.lightning import progress
+from lightning_steptime.lightning.namespaces import Trainer
 from lightning_steptime.schedule.replay.child import run_in_child
 from lightning_steptime.schedule.replay.errors import NoIsolation, NotReplayable
 from lightning_steptime.schedule.replay.hooks import pretend_position

@@ -1,0 +1,113 @@
+"""Messages between ranks, through the key-value store of ``torch.distributed``.
+
+A collective hangs when one rank does not join it. Nothing here waits for another rank beyond a stated time.
+"""
+
+import json
+import secrets
+import time
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any
+
+import torch.distributed
+
+from lightning_steptime.base import internals
+from lightning_steptime.lightning.namespaces import Trainer
+
+PART = "the exchange between ranks"
+END_PATIENCE_S = 5.0
+_RUNS = "steptime/runs"
+
+
+class Mailbox:
+    """Passes the messages of one run on one topic between its ranks.
+
+    Open it in ``setup``, and use it only after Lightning's barrier that follows that hook. The store outlives a run,
+    and even a restart by torchrun, so rank 0 posts a new token under which all keys lie.
+    """
+
+    def __init__(self, store: Any, topic: str, rank: int, world_size: int) -> None:
+        self._whole_store = store
+        self._topic = f"steptime/{topic}"
+        self.rank = rank
+        self.world_size = world_size
+        if rank == 0:
+            store.set(self._topic, secrets.token_hex(8))
+            store.add(_RUNS, 1)
+
+    @classmethod
+    def open(cls, trainer: Trainer, topic: str) -> "Mailbox | None":
+        """Return a mailbox for this topic, or None if there is no other rank to talk to."""
+        dist = torch.distributed
+        if trainer.world_size == 1 or not (dist.is_available() and dist.is_initialized()):
+            return None
+        if dist.get_backend() == "fake":
+            return None
+        return cls(internals.DEFAULT_STORE.get()(), topic, trainer.global_rank, trainer.world_size)
+
+    @cached_property
+    def _store(self) -> Any:
+        whole = self._whole_store
+        token = whole.get(self._topic).decode() if whole.check([self._topic]) else "none"
+        store = torch.distributed.PrefixStore(f"{self._topic}/{token}", whole)  # type: ignore[attr-defined]
+        store.set(f"rank/{self.rank}", "null")
+        store.add("members", 1)
+        return store
+
+    def join(self) -> None:
+        """Let the other ranks wait for this one from now on. Any other call joins too."""
+        self.count("members")
+
+    def post(self, key: str, message: Any) -> None:
+        self._store.set(key, json.dumps(message))
+
+    def update(self, key: str, change: Callable[[Any], Any]) -> Any:
+        """Replace the message (at first None) by ``change`` of it, atomically, and return the new one."""
+        current = self._store.compare_set(key, "", "null").decode()
+        while (wanted := json.dumps(change(json.loads(current)))) != current:
+            current = self._store.compare_set(key, current, wanted).decode()
+        return json.loads(current)
+
+    def read(self, key: str) -> Any:
+        return json.loads(self._store.get(key)) if self._store.check([key]) else None
+
+    def share(self, message: Any) -> None:
+        """Post this rank's message in place of its earlier one."""
+        self.post(f"rank/{self.rank}", message)
+
+    def shared(self, ranks: Iterable[int] | None = None) -> dict[int, Any]:
+        """Return the latest message of each rank, or of the given ones."""
+        keys = {rank: f"rank/{rank}" for rank in ranks or range(self.world_size)}
+        if not self._store.check(list(keys.values())):  # asking for an absent key would wait for it
+            keys = {rank: key for rank, key in keys.items() if self._store.check([key])}
+        texts = self._store.multi_get(list(keys.values())) if keys else []
+        messages = zip(keys, map(json.loads, texts), strict=True)
+        return {rank: message for rank, message in messages if message is not None}
+
+    def count(self, key: str, amount: int = 0) -> int:
+        """Add ``amount`` to the counter that all ranks share under ``key``, and return its value."""
+        return int(self._store.add(key, amount))
+
+    def wait_for_all(self, key: str, seconds: float) -> None:
+        """Wait, for ``seconds`` at most, until every rank that has joined has counted itself under ``key``."""
+        members = self.count("members")
+        wait_until(lambda: self.count(key) >= members, seconds)
+
+    def wait_at_the_end(self, key: str, seconds: float = END_PATIENCE_S) -> None:
+        """Wait for all ranks, unless they have kept either callback waiting in vain before in this run."""
+        store = self._whole_store
+        run = store.add(_RUNS, 0)
+        late = f"steptime/late/{run}"
+        if not store.check([late]):
+            self.wait_for_all(key, seconds)
+            if self.count(key) < self.count("members"):
+                store.set(late, "")
+
+
+def wait_until(condition: Callable[[], object], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    pause = 0.001
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(2 * pause, 0.1)

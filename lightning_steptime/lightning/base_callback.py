@@ -1,0 +1,88 @@
+"""What both callbacks share: a guard for each run, the return of results from copies, and pickling."""
+
+import copy
+from collections import Counter
+from typing import Any
+
+from lightning_steptime.base.guard import Guard
+from lightning_steptime.lightning.handoff import Handoff
+from lightning_steptime.lightning.namespaces import LightningCallback, Trainer
+
+_HANDOFF = "the results' return to the launcher"
+# Lightning attaches the last two, which would drag the whole model into a pickle.
+_NEVER_PICKLED = ("_guard", "_handoff", "_listings", "_hook_calls", "log", "log_dict")
+
+
+class Callback(LightningCallback):  # type: ignore[misc]
+    """A callback for either package's Trainer. It pickles as its options and results, as plain data."""
+
+    is_lr_check = False
+    """Then it has ``findings`` and ``share_expected_lrs``, which are all that the timer uses of it."""
+    is_automatic = False
+    """It was added for LIGHTNING_STEPTIME=1, and stands aside for one of the user's."""
+    _not_pickled: tuple[str, ...] = ()
+
+    def _reset(self) -> None:
+        """Forget all runs and results."""
+        self._guard = Guard()
+        self._handoff = Handoff()
+        self._listings = 1
+        self._hook_calls: Counter[str] = Counter()
+
+    def _is_repeated_setup(self, trainer: Trainer) -> bool:
+        self._listings = max(1, sum(other is self for other in trainer.callbacks))
+        return self._is_repeated("setup")
+
+    def _is_repeated(self, hook: str) -> bool:
+        """Tell a hook's first call from the others that come if the callback is listed twice."""
+        calls = self._hook_calls[hook]
+        self._hook_calls[hook] = (calls + 1) % self._listings
+        return calls > 0
+
+    def _begin_run(self, trainer: Trainer) -> None:
+        self._guard = Guard()
+        self._guard.run(_HANDOFF, self._handoff.begin, trainer)
+        self._guard.run(_HANDOFF, self._receive)
+
+    def _first_of(self, kind: type, trainer: Trainer) -> Any:
+        """Return the callback of this kind that does the work in this Trainer."""
+        alike: list[Any] = [callback for callback in trainer.callbacks if isinstance(callback, kind)]
+        return min(alike, key=lambda callback: callback.is_automatic, default=self)
+
+    def _send(self, trainer: Trainer, stage: str, result: Any) -> None:
+        """Send a result, as plain data, to the callbacks that this one is a copy of."""
+        self._guard.run(_HANDOFF, self._handoff.send, trainer, stage, result)
+
+    def _receive(self) -> None:
+        for stage, result in self._handoff.receive().items():
+            self._keep_result(stage, result)
+
+    def _keep_result(self, stage: str, result: Any) -> None:
+        raise NotImplementedError
+
+    def _plain_state(self) -> dict[str, Any]:
+        """Return the options and results as plain data, since ``save_hyperparameters`` pickles callbacks."""
+        raise NotImplementedError
+
+    def _restore(self, state: dict[str, Any]) -> bool:
+        """Take in what ``_plain_state`` gave in this release or an earlier one, and tell whether it has results."""
+        raise NotImplementedError
+
+    def _own_attributes(self, state: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in state.items() if name not in _NEVER_PICKLED + self._not_pickled}
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._receive()
+        return self._own_attributes(self.__dict__) | self._plain_state() | self._handoff.state()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._reset()
+        self.__dict__.update(self._own_attributes(state))
+        self.is_automatic = self.__dict__.pop("_is_automatic", self.is_automatic)  # its name in earlier releases
+        self._handoff.restore(state, self._restore(state))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Callback":
+        copied = memo[id(self)] = object.__new__(type(self))
+        copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        copied._handoff.follow(self._handoff)
+        return copied

@@ -1,0 +1,103 @@
+"""Brings results back to the callback that the user holds, from a copy of it.
+
+``ddp_spawn`` and ``ddp_fork`` train with a copy in another process, and some libraries with a deep copy.
+"""
+
+import json
+import os
+import secrets
+import tempfile
+import weakref
+from multiprocessing.context import get_spawning_popen
+from pathlib import Path
+from typing import Any
+
+from lightning_steptime.base import internals
+from lightning_steptime.base.guard import ignoring_errors, warn
+from lightning_steptime.lightning.namespaces import Trainer, is_a
+
+_MAX_ORIGINALS = 8
+
+
+class Handoff:
+    """A temporary file whose name both sides know. Unlike Lightning's own return queue, it survives a failed fit."""
+
+    def __init__(self) -> None:
+        self._name = f"lightning-steptime-{secrets.token_hex(16)}.json"
+        self._is_launched = self._has_run = self._has_results = self._was_copied = False
+        self._originals: list[Handoff] = []
+        self._inbox: dict[str, Any] = {}
+        weakref.finalize(self, _discard, self._name, os.getpid())
+
+    def begin(self, trainer: Trainer) -> None:
+        """Call it in ``setup``, which runs only in the processes that train."""
+        self._has_run = True
+        launchers = internals.SPAWN_LAUNCHER_CLASS.name, internals.XLA_LAUNCHER_CLASS.name
+        self._is_launched = is_a(trainer.strategy.launcher, *launchers)
+
+    def follow(self, original: "Handoff") -> None:
+        """For a deep copy, whose results also go to the callbacks that it stems from, unless those run themselves."""
+        self._originals = [*original._originals[: _MAX_ORIGINALS - 1], original]
+
+    def send(self, trainer: Trainer, stage: str, result: Any) -> None:
+        originals = [original for original in self._originals if not original._has_run]
+        if not self._is_launched:
+            for original in originals:
+                original._inbox = _with(original._inbox, stage, json.loads(json.dumps(result)))
+        elif trainer.local_rank == 0:
+            for handoff in (self, *originals):
+                descriptor, draft = tempfile.mkstemp()
+                with os.fdopen(descriptor, "w") as file:
+                    json.dump(_with(handoff._read(), stage, result), file)
+                os.replace(draft, _path(handoff._name))
+
+    def receive(self) -> dict[str, Any]:
+        """What copies have sent since the last call, by stage, the latest last."""
+        if results := {} if self._is_launched else self._read():
+            _discard(self._name, os.getpid())
+        results = self._inbox | results
+        self._inbox = {}
+        self._has_results |= bool(results)
+        return results
+
+    def warn_if_unused(self, owner: object) -> None:
+        """So that no results are not taken for good results."""
+        if self._was_copied and not (self._has_run or self._has_results):
+            self._was_copied = False
+            warn(
+                f"This {type(owner).__name__} has no results: it has never run, though a copy of it may have. A copy's "
+                "results are in trainer.callbacks, in its printed output, and in `lightning-steptime report LOG_DIR`."
+            )
+
+    def state(self) -> dict[str, Any]:
+        """For the owner's pickle. Only a copy on its way to a spawned process is to share the files."""
+        self._was_copied = True
+        names = [self._name, *(original._name for original in self._originals if not original._has_run)]
+        return {"_handoff": names} if get_spawning_popen() else {}
+
+    def restore(self, state: dict[str, Any], has_results: bool) -> None:
+        self._has_results = has_results
+        if isinstance(names := state.get("_handoff"), list):
+            self._originals = [Handoff() for _ in names[1:]]
+            for handoff, name in zip((self, *self._originals), names, strict=True):
+                handoff._name = name
+
+    def _read(self) -> dict[str, Any]:
+        with ignoring_errors(OSError):
+            return dict(json.loads(_path(self._name).read_text()))
+        return {}
+
+
+def _with(results: dict[str, Any], stage: str, result: Any) -> dict[str, Any]:
+    return {name: sent for name, sent in results.items() if name != stage} | {stage: result}
+
+
+def _path(name: str) -> Path:
+    return Path(tempfile.gettempdir(), name)
+
+
+def _discard(name: str, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:
+        # Python drops what a signal handler raises in a finalizer, so the usual case avoids the slow look at an error.
+        with ignoring_errors(OSError):
+            _path(name).unlink(missing_ok=True)

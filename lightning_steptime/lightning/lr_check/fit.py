@@ -1,0 +1,390 @@
+"""Runs the LR check of one fit on one rank: it keeps a check for each optimizer, and logs the expected LRs."""
+
+import time
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch.optim.swa_utils import SWALR
+
+from lightning_steptime.base.guard import Guard
+from lightning_steptime.base.patches import Patches, followed_by
+from lightning_steptime.findings import Finding
+from lightning_steptime.lightning import loops, mlflow_files, shape
+from lightning_steptime.lightning.logs import loggers
+from lightning_steptime.lightning.lr_check import no_updates
+from lightning_steptime.lightning.lr_check.expect import Expect, ExpectCheck
+from lightning_steptime.lightning.lr_check.log import FindingLog
+from lightning_steptime.lightning.lr_check.optimizer import OptimizerCheck
+from lightning_steptime.lightning.lr_check.plateau import PlateauCheck, watch_plateau_steps
+from lightning_steptime.lightning.lr_check.scaler import ScalerCheck
+from lightning_steptime.lightning.lr_check.step_count import configs_of
+from lightning_steptime.lightning.lr_check.used_curves import UsedCurves
+from lightning_steptime.lightning.namespaces import Trainer
+from lightning_steptime.lightning.updates import optimizer_name, watch_updates
+from lightning_steptime.schedule.plan.counts import Plan
+from lightning_steptime.schedule.predict import resume
+from lightning_steptime.schedule.predict.notices import detached
+from lightning_steptime.schedule.replay.hooks import HookEffects, try_hooks
+from lightning_steptime.schedule.replay.replayer import Replayer
+from lightning_steptime.schedule.replay.schedulers import drives, lrs_of, optimizer_of
+
+PART = "the LR check"
+
+REPLAY_SECONDS = 4.0
+"""The time allowed for replaying all of the user's schedule code."""
+_PREFLIGHT_REPLAY_SECONDS = 20.0
+_HOOK_SECONDS = 2.0  # for trying the user's hooks, at most once in a fit
+
+
+class _ConfiguredScheduler(NamedTuple):
+    """Identifies a scheduler that ``configure_optimizers`` gave, without keeping it or its optimizer alive."""
+
+    optimizer: Callable[[], Any]
+    scheduler: Callable[[], Any]
+    name: str
+
+
+class CheckedFit:
+    """Holds the LR check's state for one call of ``fit``, and passes each event to the optimizers' checks."""
+
+    def __init__(
+        self, trainer: Trainer, expect: Expect | None, ignore: tuple[str, ...], guard: Guard, is_preflight: bool = False
+    ) -> None:
+        self.trainer = trainer
+        self._expect = expect
+        self._guard = guard
+        self._is_preflight = is_preflight
+        self.patches = Patches()
+        self.log = FindingLog(ignore, expect is not None)
+        self.checks: list[OptimizerCheck] = []
+        self.used = UsedCurves(trainer, self.add, self.hook_effects)
+        self.plan: Plan | None = None
+        """The plan of the run as it stood when training began."""
+        self.timer_logs = False
+        """Whether a StepTimeCallback logs the expected LRs along with its own metrics."""
+        self._log_every = 0
+        self._writer = loggers.PointWriter(trainer, guard, time.perf_counter_ns)
+        self.updated_at = -1
+        """The logging step of the latest update."""
+        self.batches_seen: int | None = None
+        """The length of the last whole epoch."""
+        self._count_every = 1
+        self.no_updates: no_updates.NoUpdatesCheck | None = None
+        """Under manual optimization it is there until the first update."""
+        self._hook_effects: HookEffects | None = None
+        self._configured: list[resume.ScheduleSettings] = []
+        self._configured_schedulers: list[_ConfiguredScheduler] = []
+        self._checked_optimizers: list[int] = []  # the ids of the Trainer's optimizers when the checks were made
+        self._updated_in_epoch: set[int] = set()  # ids too
+        self._has_rested = False
+        self._replayers: dict[int | str, Replayer] = defaultdict(self._make_replayer)
+        self._expect_check: ExpectCheck | None = None
+        self._scaler_check: ScalerCheck | None = None
+        self._detached: list[Any] = []
+        self._in_batch = False
+        self._logged = False
+        self._watches_plateaus = False
+        self._epoch = 0
+        self._epoch_batches = 0
+        self._whole_epochs = 0
+        self._whole_plan: Plan | None = None
+        # Every step reads these, and the Trainer's properties are slow by comparison.
+        self._plateaus: list[PlateauCheck] = []
+        self._strategy = trainer.strategy
+        self._batch_counts = loops.batch_counts(trainer)
+        self._epoch_counts = loops.epoch_counts(trainer)
+        self._logging_step = loops.logging_step_reader(trainer)
+
+    def begin(self) -> None:
+        """Prepare the loggers for our keys. Call it in ``setup``."""
+        self._guard.run(
+            mlflow_files.PART, mlflow_files.avoid_mlflow_key_clashes, self.trainer, self.patches, self._guard
+        )
+
+    def note_configuration(self) -> None:
+        """Remember the schedulers and settings that the script made. Call it before a checkpoint is restored."""
+        self._configured_schedulers = [
+            _ConfiguredScheduler(_weakly(optimizer), _weakly(scheduler), type(scheduler).__name__)
+            for optimizer in self._optimizers()
+            for scheduler in self._schedulers_of(optimizer)
+        ]
+        self.used.note_configuration()
+        if shape.is_resumed(self.trainer):
+            self._configured = self._configurations()
+
+    def _optimizers(self) -> list[Any]:
+        """Return the real optimizers: where ``configure_optimizers`` gives None, Lightning makes one without groups."""
+        return [optimizer for optimizer in self.trainer.optimizers if optimizer.param_groups]
+
+    def _schedulers_of(self, optimizer: Any) -> list[Any]:
+        return [config.scheduler for config in configs_of(self.trainer, optimizer)]
+
+    def _configurations(self) -> list[resume.ScheduleSettings]:
+        return [resume.ScheduleSettings.of(each, self._schedulers_of(each)) for each in self._optimizers()]
+
+    def hook_effects(self) -> HookEffects:
+        """Return what the user's hooks do to the LR. The first call tries them in a child process."""
+        if self._hook_effects is None:
+            seconds = _PREFLIGHT_REPLAY_SECONDS if self._is_preflight else _HOOK_SECONDS
+            self._hook_effects = try_hooks(self.trainer, self.plan or self.plan_now(), seconds)
+        return self._hook_effects
+
+    def start(self) -> None:
+        """Predict each optimizer's LRs, and start watching its updates."""
+        trainer = self.trainer
+        self._epoch = trainer.current_epoch
+        # Lightning's count can be checked at any time; the user's own steps have to be watched in every batch.
+        self._count_every = 8 if trainer.lightning_module.automatic_optimization else 1
+        self._log_every = loggers.logging_interval(trainer) if trainer.is_global_zero else 0
+        restored = self._configurations() if self._configured else []
+        for optimizer, old, new in zip(self._optimizers(), self._configured, restored, strict=False):
+            if old.constant_lrs != new.constant_lrs and self.hook_effects().may_set_lr:
+                old = replace(old, constant_lrs=())
+            if finding := resume.replaced(old, new):
+                self.add(finding, optimizer)
+        if self._expect and self._optimizers():
+            self._expect_check = ExpectCheck(self._expect, self._replayers["expect"], self._add_for_first_optimizer)
+        if self._optimizers() and not (trainer.lightning_module.automatic_optimization or trainer.fast_dev_run):
+            self.no_updates = no_updates.NoUpdatesCheck(trainer, self.add)
+        self._renew_checks(is_resumed=bool(self._configured))
+        self.used.start(is_resumed=bool(self._configured))
+        guarded = partial(self._guard.run, PART)
+        watch_updates(trainer, self.patches, guarded, self._after_update)
+        self.patches.wrap(trainer.strategy, "setup_optimizers", followed_by(guarded, self._forget_dropped_optimizers))
+        if scaler := getattr(trainer.precision_plugin, "scaler", None):
+            self._scaler_check = ScalerCheck(scaler, self.patches, self.add, guarded)
+
+    def _add_for_first_optimizer(self, finding: Finding) -> None:
+        self.add(finding, next(iter(self._optimizers()), None))
+
+    def _forget_dropped_optimizers(self) -> None:
+        """Let go of each optimizer that the Trainer no longer has, since its state may take gigabytes."""
+        in_use = [id(optimizer) for optimizer in self.trainer.optimizers]
+        for check in self.checks:
+            if id(check.optimizer) not in in_use:
+                self.used.forget(check.optimizer)
+        self.checks = [check for check in self.checks if id(check.optimizer) in in_use]
+        self._plateaus = [plateau for check in self.checks for plateau in check.plateaus]
+        self._detached = []
+        self._checked_optimizers = []
+
+    def close(self) -> None:
+        """Let go of the optimizers and schedulers at once. This object is in reference cycles, and so goes later."""
+        for check in self.checks:
+            self.used.forget(check.optimizer)
+        self.checks = []
+        self._plateaus = []
+        self._detached = []
+
+    def _make_replayer(self) -> Replayer:
+        """Return a replayer with an equal share of the time, so that one schedule that hangs leaves others theirs."""
+        shares = len(self._optimizers())
+        if self._expect:
+            shares += 1
+        seconds = _PREFLIGHT_REPLAY_SECONDS if self._is_preflight else REPLAY_SECONDS
+        return Replayer(self.trainer, seconds / shares, self._is_preflight)
+
+    def plan_now(self) -> Plan:
+        """Return the plan of what is left of the run."""
+        batch = shape.batches_done_in_epoch(self.trainer) if self.plan or self._configured else 0
+        return Plan(**shape.run_shape(self.trainer, batch, self.batches_seen))
+
+    def _renew_checks(self, is_resumed: bool = False, afresh: bool = False) -> None:
+        """Predict again wherever a scheduler was swapped, a parameter group added or the loader's length changed."""
+        self._forget_dropped_optimizers()
+        self._checked_optimizers = [id(optimizer) for optimizer in self.trainer.optimizers]
+        plan = self.plan_now()
+        optimizers = self._optimizers()
+        has_changed = self._whole_plan != plan.from_the_start()
+        self._whole_plan = plan.from_the_start()
+        self.plan = self.plan or plan
+        known = {id(check.optimizer): check for check in self.checks}
+        self.checks = []
+        for index, optimizer in enumerate(optimizers):
+            old = known.get(id(optimizer))
+            if old is None:
+                check = self._make_check(index, optimizer, plan, self._updates_so_far())
+            elif afresh or not old.is_current():
+                check = self._make_check(index, optimizer, plan, old.count.updates)
+            else:
+                check = old
+            self.checks.append(check)
+            if check is not old or has_changed:
+                if plan.is_known():
+                    self.log.withdraw_guesses(optimizer_name(optimizer, self.trainer.optimizers))
+                check.predict(plan, is_resumed)
+                if check.replacement_notice:
+                    self.add(
+                        Finding("lr-replaced", "note", check.replacement_notice, "", {"causes": ["swapped"]}), optimizer
+                    )
+                    check.replacement_notice = ""
+        self._plateaus = [plateau for check in self.checks for plateau in check.plateaus]
+        for config in self.trainer.lr_scheduler_configs:
+            if optimizers and not any(drives(config.scheduler, optimizer) for optimizer in optimizers):
+                self._detached.append(config.scheduler)
+
+    def _make_check(self, index: int, optimizer: Any, plan: Plan, updates: int) -> OptimizerCheck:
+        expect = self._expect_check if index == 0 and not plan.is_in_swa else None
+        report = partial(self.add, optimizer=optimizer)
+        replayer = self._replayers[index]
+        check = OptimizerCheck(self.trainer, optimizer, updates, replayer, report, expect, self.hook_effects)
+        configured = [each for each in self._configured_schedulers if each.optimizer() is optimizer]
+        new = [
+            scheduler
+            for scheduler in check.schedulers
+            if type(scheduler) is not SWALR and not any(scheduler is each.scheduler() for each in configured)
+        ]
+        if configured and new:
+            check.replacement_notice = (
+                f"From update {updates:,} on, the scheduler in use, {type(new[0]).__name__}, is not the "
+                f"{configured[0].name} that configure_optimizers gave: something replaced it."
+            )
+        if any(plateau.is_stepped_by_user for plateau in check.plateaus) and not self._watches_plateaus:
+            self._watches_plateaus = True
+            watch_plateau_steps(self.patches, partial(self._guard.run, PART, self._after_plateau_step))
+        return check
+
+    def _updates_so_far(self) -> int:
+        trainer = self.trainer
+        has_one = len(trainer.optimizers) == 1
+        return trainer.global_step if has_one and trainer.global_step else loops.logging_step(trainer)
+
+    def add(self, finding: Finding, optimizer: Any = None) -> bool:
+        """Record a finding, about one optimizer if given. Return False if its code is ignored."""
+        optimizers = self.trainer.optimizers
+        name = "" if optimizer is None else optimizer_name(optimizer, optimizers)
+        return self.log.add(finding, name, len(optimizers) > 1)
+
+    def before_batch(self) -> None:
+        """Check the schedulers' identity and step counts at every ``_count_every``-th batch of an epoch."""
+        self._in_batch = True
+        for plateau in self._plateaus:
+            plateau.notice_step()
+        if self._epoch_counts.completed != self._epoch or not self._epoch_batches:
+            self._begin_epoch()
+        elif self._checked_optimizers != list(map(id, self._strategy.optimizers)):
+            self._renew_checks()
+        if self.no_updates:
+            self.no_updates.before_batch()
+        if self._epoch_batches % self._count_every == 0:
+            for check in self.checks:
+                if not check.is_current():
+                    self._renew_checks()
+                    break
+            if self._detached:
+                self._check_detached()
+            for check in self.checks:
+                if check.count.is_finding_cadence:
+                    check.takes_turns = self.optimizers_take_turns()
+                check.before_batch(self.plan_now)
+
+    def optimizers_take_turns(self) -> bool:
+        """Tell whether one optimizer has had no update in an epoch, or so far, while another has."""
+        return self._has_rested or (not self._whole_epochs and self._is_one_resting())
+
+    def _is_one_resting(self) -> bool:
+        return 0 < len(self._updated_in_epoch) < len(self.checks)
+
+    def end_epoch(self) -> None:
+        """Judge which optimizers were stepped in the epoch that has just ended."""
+        self._whole_epochs += 1
+        self._has_rested = self._has_rested or self._is_one_resting()
+        self._updated_in_epoch.clear()
+        if self.no_updates and self.no_updates.batches >= no_updates.MIN_BATCHES:
+            self.no_updates.judge()
+
+    def _begin_epoch(self) -> None:
+        is_next = self.trainer.current_epoch != self._epoch
+        if is_next:
+            self.end_epoch()
+            self.batches_seen = self._epoch_batches
+            self._epoch = self.trainer.current_epoch
+            self._epoch_batches = 0
+        self._renew_checks(afresh=is_next and shape.has_lr_finder(self.trainer))
+        if is_next and self.plan:
+            for check in self.checks:
+                check.count.after_epoch(self.plan)
+            if self._scaler_check:
+                self._scaler_check.judge()
+
+    def _check_detached(self) -> None:
+        """Report a scheduler that drives another optimizer, once their LRs differ: a wrapper may copy them over."""
+        for scheduler in self._detached:
+            real = [lrs_of(check.optimizer) for check in self.checks]
+            if lrs_of(optimizer_of(scheduler)) not in real:
+                check = next((check for check in self.checks if not check.schedulers), self.checks[0])
+                self.add(detached(type(scheduler).__name__, lrs_of(check.optimizer)[0], False), check.optimizer)
+                self._detached = []
+
+    def _after_update(self, optimizer: Any) -> None:
+        self.no_updates = None
+        self._updated_in_epoch.add(id(optimizer))
+        if not self._in_batch:  # the LR finder's trial steps
+            return
+        for check in self.checks:
+            if check.optimizer is optimizer:
+                if not check.after_update():
+                    self._renew_checks()
+                    self._after_update(optimizer)
+                    return
+                self.used.after_update(check, self.plan)
+                self.updated_at = self._logging_step()
+                self._logged = False
+                return
+
+    def _after_plateau_step(self, scheduler: Any, metric: Any) -> None:
+        for plateau in self._plateaus:
+            if plateau.scheduler is scheduler and plateau.is_stepped_by_user:
+                plateau.after_step(metric)
+
+    def after_batch(self) -> None:
+        """Log the expected LRs if a logging step has ended."""
+        self._in_batch = False
+        self._epoch_batches = self._batch_counts.processed
+        if self.timer_logs or not self._log_every:
+            return
+        step = self._logging_step()
+        if (step + 1) % self._log_every == 0 and shape.closes_step(self.trainer) and self._writer.has_time():
+            self._log(step)
+
+    def finish(self) -> None:
+        """Report what can be judged only at the end of training, and log the last expected LRs."""
+        whole_epochs = self._whole_epochs
+        if self.plan is not None and self._epoch_batches == self.plan.batches_per_epoch:
+            whole_epochs += 1
+        if self.no_updates:
+            self.no_updates.judge()
+        self._check_detached()
+        for check in self.checks:
+            check.finish(whole_epochs)
+        self.used.finish(self.checks, self.plan)
+        if self._scaler_check:
+            self._scaler_check.judge()
+        if self._log_every:
+            self._log(max(self.updated_at, loops.logging_step(self.trainer) - 1))
+            self._writer.retry()
+
+    def live_lrs(self) -> dict[str, float]:
+        """Return the LRs that each optimizer's last update used, by parameter group."""
+        return {name: lr for check in self.checks for name, lr in zip(check.names, check.live, strict=False)}
+
+    def expected_lrs(self) -> dict[str, float]:
+        """Return the LRs that each optimizer's last update should have used, by logged key."""
+        lrs: dict[str, float] = {}
+        for check in self.checks:
+            lrs.update(zip(check.expected_keys, check.expected))  # noqa: B905  (the keyword would double its cost)
+        return lrs
+
+    def _log(self, step: int) -> None:
+        if not (self._logged or self.timer_logs) and (expected := self.expected_lrs()):
+            self._logged = True
+            self._writer.write((step, expected))
+
+
+def _weakly(thing: Any) -> Callable[[], Any]:
+    """Return a weak reference. A class with ``__slots__`` allows none, and is then never found again."""
+    return weakref.ref(thing) if hasattr(type(thing), "__weakref__") else lambda: None

@@ -1,0 +1,68 @@
+"""Under manual optimization, finds a run in which no optimizer is ever stepped."""
+
+from collections.abc import Callable
+from itertools import islice
+
+import torch
+
+from lightning_steptime.findings import Finding
+from lightning_steptime.formatting import counted
+from lightning_steptime.lightning.namespaces import Trainer
+from lightning_steptime.schedule.replay.schedulers import position_of
+
+MIN_BATCHES = 256
+"""Before the run's end, fewer batches without an update may just be a long accumulation."""
+BATCHES_WITHIN_AN_EPOCH = 4096
+"""More than anyone accumulates, so that a run of one long epoch need not end before it is told."""
+_SAMPLED_PARAMETERS = 64
+_SAMPLED_VALUES = 16
+
+
+class NoUpdatesCheck:
+    """Reports a module that trains and whose weights stand still. Its user drops it at the first update."""
+
+    def __init__(self, trainer: Trainer, report: Callable[[Finding], object]) -> None:
+        self._trainer = trainer
+        self._report = report
+        self._first_positions = self._positions()
+        self._first_weights: list[torch.Tensor] = []
+        self.batches = 0
+        self.has_reported = False
+
+    def before_batch(self) -> None:
+        if self.batches == 1:  # most runs have made an update by now, and so never pay for the copy
+            self._first_weights = self._sample_of_weights()
+        if self.batches == BATCHES_WITHIN_AN_EPOCH and self._has_scheduler_moved():
+            self.judge()
+        self.batches += 1
+
+    def judge(self) -> None:
+        """Report, unless nothing looks like training, or the user's own code changes the weights."""
+        has_gradients = any(parameter.grad is not None for parameter in self._parameters())
+        if self.has_reported or not self._first_weights or not (has_gradients or self._has_scheduler_moved()):
+            return
+        if not all(map(torch.equal, self._first_weights, self._sample_of_weights())):
+            return
+        self.has_reported = True
+        message = (
+            f"No optimizer has been stepped in {counted(self.batches, 'training step')}, so the weights never change. "
+            "Under manual optimization Lightning steps no optimizer."
+        )
+        fix = "Call the optimizer's step() after manual_backward, and before the scheduler's."
+        self._report(Finding("lr-no-updates", "warning", message, fix, {"causes": [], "batches": self.batches}))
+
+    def _positions(self) -> list[int | None]:
+        return [position_of(config.scheduler) for config in self._trainer.lr_scheduler_configs]
+
+    def _has_scheduler_moved(self) -> bool:
+        return self._positions() != self._first_positions
+
+    def _parameters(self) -> list[torch.nn.Parameter]:
+        """Return the optimizers' plain parameters. Reading a sharded one could start a collective."""
+        groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+        parameters = [parameter for group in groups for parameter in group["params"]]
+        return [each for each in parameters if type(each) is torch.nn.Parameter and each.layout is torch.strided]
+
+    def _sample_of_weights(self) -> list[torch.Tensor]:
+        trained = (parameter for parameter in reversed(self._parameters()) if parameter.requires_grad)
+        return [each.detach().flatten()[:_SAMPLED_VALUES].clone() for each in islice(trained, _SAMPLED_PARAMETERS)]

@@ -1,0 +1,136 @@
+"""Judges the LR curves that a fit has really used, whoever set them."""
+
+import gc
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from lightning_steptime.findings import Finding
+from lightning_steptime.lightning import shape
+from lightning_steptime.lightning.lr_check.optimizer import OptimizerCheck
+from lightning_steptime.lightning.namespaces import Trainer
+from lightning_steptime.measure.used_lrs import UsedLRs
+from lightning_steptime.record.lr_curve import LRCurve, distinct
+from lightning_steptime.schedule.plan.counts import Plan
+from lightning_steptime.schedule.replay.hooks import HookEffects
+from lightning_steptime.schedule.replay.schedulers import state_of
+from lightning_steptime.schedule.shape import JUDGED_CURVES, Circumstances, base_lr_of, judge_shape, never_moves
+
+_FIRST_LOOK = 6
+_MOST_BETWEEN_LOOKS = 1000
+_LEAST_UPDATES = 20
+_RETURN_IT = 'Return it from configure_optimizers under the key "lr_scheduler".'
+
+
+class UsedCurves:
+    """Records each optimizer's curves, and judges them at growing intervals."""
+
+    def __init__(
+        self, trainer: Trainer, report: Callable[[Finding, Any], object], hook_effects: Callable[[], HookEffects]
+    ) -> None:
+        self._trainer = trainer
+        self._report = report
+        self._hook_effects = hook_effects
+        # These three are keyed by the optimizer's id.
+        self._used: dict[int, UsedLRs] = {}
+        self._looks: dict[int, tuple[int, int]] = {}  # each optimizer's first update, and the one of its next look
+        self._restored: dict[int, list[Any]] = {}
+        self._curves_of_replaced: dict[str, LRCurve] = {}
+        self._with_lost_scheduler: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def note_configuration(self) -> None:
+        """Find optimizers that a scheduler was built for and that Lightning knows none of. Call it before a restore."""
+        trainer = self._trainer
+        if not trainer.lr_scheduler_configs and not trainer.fast_dev_run:
+            self._with_lost_scheduler.update(
+                each for each in trainer.optimizers if any("initial_lr" in group for group in each.param_groups)
+            )
+
+    def start(self, is_resumed: bool) -> None:
+        trainer = self._trainer
+        if is_resumed:
+            self._restored = {id(each): [group.get("lr") for group in each.param_groups] for each in trainer.optimizers}
+        for optimizer in list(self._with_lost_scheduler):
+            had_torch_scheduler = "step" in state_of(optimizer)  # torch's schedulers wrap that method
+            if self._hook_effects().lr_setters:
+                self._with_lost_scheduler.discard(optimizer)
+            elif had_torch_scheduler and not _live_schedulers(optimizer) and not self._hook_effects().untried:
+                self._report_lost_scheduler(optimizer)
+
+    def forget(self, optimizer: Any) -> None:
+        """Keep only the curves of an optimizer that the Trainer has dropped."""
+        if used := self._used.pop(id(optimizer), None):
+            self._curves_of_replaced |= used.curves()
+        self._looks.pop(id(optimizer), None)
+        self._restored.pop(id(optimizer), None)
+
+    def _report_lost_scheduler(self, optimizer: Any) -> None:
+        reason = "a scheduler was built for this optimizer, but Lightning was not given it, and nothing steps it"
+        self._report(never_moves(float(optimizer.param_groups[0]["lr"]), reason, _RETURN_IT, "warning"), optimizer)
+
+    def after_update(self, check: OptimizerCheck, plan: Plan | None) -> None:
+        key = id(check.optimizer)
+        if (used := self._used.get(key)) is None:
+            used = self._used[key] = UsedLRs(self._trainer, check.optimizer)
+            self._looks[key] = (used.updates, used.updates + _FIRST_LOOK)
+        used.after_update()
+        first, due = self._looks[key]
+        if used.updates >= due:
+            self._looks[key] = (first, due + min(_MOST_BETWEEN_LOOKS, due - first))
+            self._judge(check, plan, has_ended=False)
+
+    def finish(self, checks: list[OptimizerCheck], plan: Plan | None) -> None:
+        for check in checks:
+            if used := self._used.get(id(check.optimizer)):
+                curves = used.curves(wait=True).values()
+                self._judge(check, plan, has_ended=True)
+                is_flat = all(len(curve.lrs) == 1 and curve.end - curve.starts[0] >= _LEAST_UPDATES for curve in curves)
+                if curves and is_flat and self._has_idle_scheduler(check.optimizer):
+                    self._report_lost_scheduler(check.optimizer)
+
+    def _has_idle_scheduler(self, optimizer: Any) -> bool:
+        if not any(each is optimizer for each in self._with_lost_scheduler):
+            return False
+        return not any(state.get("last_epoch") for state in _live_schedulers(optimizer))
+
+    def curves(self) -> dict[str, LRCurve]:
+        in_use = {name: curve for used in self._used.values() for name, curve in used.curves().items()}
+        return self._curves_of_replaced | in_use
+
+    def _judge(self, check: OptimizerCheck, plan: Plan | None, has_ended: bool) -> None:
+        trainer = self._trainer
+        if trainer.fast_dev_run or shape.has_lr_finder(trainer):  # the finder sets the LR anew, by design
+            return
+        key = id(check.optimizer)
+        curves = self._used[key].curves()
+        restored = self._restored.get(key, [])
+        for curve, names in list(distinct(curves).items())[:JUDGED_CURVES]:
+            group = list(curves).index(names[0])
+            is_unchecked = not check.count.has_counter and group < len(restored) and type(restored[group]) is float
+            known = Circumstances(
+                updates=plan.updates_done + plan.updates if plan and plan.is_known() else None,
+                base_lr=base_lr_of(check.optimizer.param_groups[group]),
+                is_resumed=bool(restored),
+                restored_lr=restored[group] if is_unchecked else None,
+                judges_length=has_ended and not (check.follows_prediction or check.plateaus or check.expect or group),
+            )
+            if (
+                not check.expect
+                and judge_shape(curve, known)
+                and (finding := judge_shape(curve, self._with_author(known, check)))
+            ):
+                message = f"{names[0]}: {finding.message}" if len(distinct(curves)) > 1 else finding.message
+                self._report(replace(finding, message=message), check.optimizer)
+
+    def _with_author(self, known: Circumstances, check: OptimizerCheck) -> Circumstances:
+        """Trying the hooks takes a child process, so it is done only for a curve that has a flaw."""
+        if not check.follows_prediction and (methods := self._hook_effects().lr_setters):
+            return replace(known, author=" or ".join(methods[:3]), by_hand=True)
+        return replace(known, author=" and ".join(type(each).__name__ for each in check.schedulers))
+
+
+def _live_schedulers(optimizer: Any) -> list[dict[str, Any]]:
+    """Return the attributes of each scheduler of this optimizer that still exists, whoever holds it."""
+    states = [holder if type(holder) is dict else state_of(holder) for holder in gc.get_referrers(optimizer)]
+    return [state for state in states if state.get("optimizer") is optimizer and "last_epoch" in state]

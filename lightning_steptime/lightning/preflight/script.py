@@ -1,0 +1,167 @@
+"""Runs the user's script up to its first step, in a simulated world, and judges the schedule there."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from subprocess import CalledProcessError
+from typing import Any, NoReturn
+
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from lightning_steptime.errors import InputError
+from lightning_steptime.lightning.lr_check.callback import LRScheduleCheck
+from lightning_steptime.lightning.lr_check.fit import PART, CheckedFit
+from lightning_steptime.lightning.preflight.missing_data import (
+    assume_length,
+    batches_of_a_stream,
+    ignore_errors_in_prepare_data,
+)
+from lightning_steptime.lightning.preflight.result import Preflight
+from lightning_steptime.lightning.preflight.simulation import Simulation, has_deepspeed_scheduler
+from lightning_steptime.lightning.preflight.trial import TrialRun
+from lightning_steptime.schedule.predict.notices import not_checked
+from lightning_steptime.scripts.running import Script, failing_line
+from lightning_steptime.scripts.throwaway import Throwaway
+
+_NO_DATA = " If the data is not on this machine, pass --dataset-length N."
+_ONLY_DATASETS = (
+    " --dataset-length covers what a Dataset's constructor, __len__ or prepare_data reads, and nothing else."
+)
+_NATIVE_FILES = (
+    " To keep your files safe from accidents, what the script writes goes to a temporary copy, which native code and"
+    " other programs can neither read nor write. If they prepare the data, run that step first."
+)
+_NO_TRAINER = (
+    "{script} updates weights outside Trainer.fit, so it was stopped before its first update."
+    " check-lr needs a Lightning Trainer to know the run's length; audit-lr judges the log of any run."
+)
+
+
+class _StoppingCheck(LRScheduleCheck):
+    """Ends the script as soon as its schedule can be judged."""
+
+    _is_preflight = True
+    finish: Callable[[Preflight | InputError], NoReturn]
+    stream_length: int | None = None
+    _trial: TrialRun | None = None
+
+    def _start(self, fit: CheckedFit) -> None:
+        if self.stream_length:
+            fit.batches_seen = batches_of_a_stream(fit.trainer, self.stream_length)
+        self._started = True
+        self._guard.run(PART, fit.start)
+        if fit.plan and any(check.count.is_finding_cadence for check in fit.checks) and not fit.trainer.fast_dev_run:
+            self._trial = TrialRun(fit, fit.plan)
+        else:
+            self._stop_script(fit)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._fit and not self._started:
+            self._start(self._fit)
+        if self._fit and self._trial and not self._trial.before_batch():
+            self._stop_script(self._fit)
+
+    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        """Do nothing, since a trial step is neither logged nor compared."""
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit and self._trial:
+            self._stop_script(self._fit, has_ended=True)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._fit and self._trial and isinstance(exception, Exception):
+            self._stop_script(self._fit, failure=f"a trial step on the CPU failed ({_described(exception)})")
+
+    def _stop_script(self, fit: CheckedFit, failure: str = "", has_ended: bool = False) -> NoReturn:
+        trial = self._trial
+        self._trial = None
+        if trial:
+            self._guard.run(PART, trial.conclude, failure, has_ended)
+        if PART in self._guard.failed or fit.plan is None:
+            self.finish(InputError(f"The check itself failed on this script ({self._guard.failed.get(PART)})."))
+        if fit.trainer.fast_dev_run:
+            fit.add(not_checked("The schedule", "fast_dev_run cuts the run short"))
+        if has_deepspeed_scheduler(fit.trainer):
+            fit.add(not_checked("The scheduler in DeepSpeed's configuration", "only DeepSpeed can build it"))
+        self.finish(Preflight.of(fit, fit.plan))
+
+
+def check_script(
+    script: str,
+    is_module: bool,
+    arguments: Sequence[str],
+    devices: int | None,
+    num_nodes: int | None,
+    dataset_length: int | None,
+) -> Preflight:
+    """Check the script in a throwaway process, which changes none of the user's files."""
+    work = partial(_check, Script(script, is_module, arguments), devices, num_nodes, dataset_length)
+    result: Preflight = Throwaway.run(work)
+    return result
+
+
+def _check(
+    script: Script, devices: int | None, num_nodes: int | None, dataset_length: int | None, process: Throwaway
+) -> NoReturn:
+    """Run the script. The process ends in its first fit, unless the script cannot be checked."""
+    trainers: list[Any] = []
+
+    def on_fit(trainer: Any) -> None:
+        trainers.append(trainer)
+        own = next((c for c in trainer.callbacks if isinstance(c, LRScheduleCheck)), LRScheduleCheck())
+        check = _StoppingCheck(expect=own._expect, ignore=own._ignore)
+        check.finish = process.finish
+        check.stream_length = dataset_length
+        if dataset_length:
+            ignore_errors_in_prepare_data(trainer)
+        others = [c for c in trainer.callbacks if not any(_is_ours(cls) for cls in type(c).__mro__)]
+        trainer.callbacks = [*others, check]
+
+    def before_update(*args: Any) -> None:
+        if not any(trainer.state.status == "running" for trainer in trainers):
+            process.finish(InputError(_NO_TRAINER.format(script=script.name)))
+
+    Simulation(devices, num_nodes, str(process.scratch), on_fit).install()
+    register_optimizer_step_pre_hook(before_update)
+    if dataset_length:
+        assume_length(dataset_length)
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would turn the script's error into an exit
+    try:
+        script.run()
+    except InputError:
+        raise
+    except SystemExit as error:
+        raise InputError(_why_it_exited(script, error, process.last_line_of_output())) from None
+    except Exception as error:  # noqa: BLE001
+        raise InputError(_why_it_failed(script, error, bool(dataset_length))) from None
+    if trainers:
+        hint = "" if dataset_length else _NO_DATA
+        raise InputError(f"{script.name} has nothing to train on.{hint}")
+    raise InputError(f"{script.name} never calls Trainer.fit.")
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("lightning_steptime.")
+
+
+def _why_it_exited(script: Script, error: SystemExit, last_line: str) -> str:
+    if not error.code:
+        return f"{script.name} exits before it calls Trainer.fit."
+    said = error.code if isinstance(error.code, str) else last_line or f"status {error.code}"
+    hint = " (The script's own arguments go after --.)" if error.code == 2 and not script.arguments else ""
+    return f"{script.name} exits before its first step: {said}{hint}"
+
+
+def _why_it_failed(script: Script, error: Exception, has_length: bool) -> str:
+    line = failing_line(error)
+    where = f" at line {line}" if line else ""
+    message = f"{script.name} fails{where}: {_described(error)}"
+    if isinstance(error, CalledProcessError) or "Permission denied" in str(error):
+        return f"{message.rstrip('.')}.{_NATIVE_FILES}"
+    if isinstance(error, OSError) or "num_samples" in str(error):
+        return f"{message}.{_ONLY_DATASETS if has_length else _NO_DATA}"
+    return message
+
+
+def _described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"

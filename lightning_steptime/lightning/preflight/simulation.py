@@ -1,0 +1,241 @@
+"""This module runs a script's Trainers on the CPU as rank 0 of a simulated job, and keeps no logs or checkpoints."""
+
+import copy
+import json
+import os
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest.mock import MagicMock
+
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from lightning_steptime.base import internals
+from lightning_steptime.base.device import change_gpu_count, count_gpus
+from lightning_steptime.base.patches import Function, wrap_for_good
+from lightning_steptime.errors import InputError
+from lightning_steptime.lightning.namespaces import PACKAGES, is_a
+from lightning_steptime.lightning.preflight.collectives import simulate_collectives
+
+_TRACKERS = ("WandbLogger", "MLFlowLogger", "CometLogger", "NeptuneLogger", "LitLogger")
+_LOCAL_LOGGERS = ("TensorBoardLogger", "CSVLogger")
+_RANK_ZERO = {"RANK": "0", "LOCAL_RANK": "0", "NODE_RANK": "0"}
+
+
+class Simulation:
+    """A simulation is a set of patches that make this one process act as rank 0 of a distributed job.
+
+    The patches to torch, Lightning and the environment are never undone. ``devices`` and ``num_nodes`` override the
+    script's own. Local loggers write to the folder ``scratch``. ``on_fit(trainer)`` is called before each fit; the
+    simulation itself does not stop the fit.
+    """
+
+    def __init__(self, devices: int | None, num_nodes: int | None, scratch: str, on_fit: Callable[[Any], None]) -> None:
+        self._asked_devices = devices
+        self._devices = devices
+        self._num_nodes = num_nodes
+        self._scratch = scratch
+        self._on_fit = on_fit
+        self._world_size = (devices or 1) * (num_nodes or 1)
+        self._gpus_seen_by_script: int | None = None
+        self._init_process_group = dist.init_process_group
+
+    def install(self) -> None:
+        if self._devices:  # for scripts that read the rank and the world size from the environment
+            os.environ.update(_RANK_ZERO, WORLD_SIZE=str(self._world_size), LOCAL_WORLD_SIZE=str(self._devices))
+        change_gpu_count(self._device_count)
+        wrap_for_good(
+            dist, "init_process_group", lambda _: lambda *args, **kwargs: self._init_fake_group(self._world_size)
+        )
+        wrap_for_good(DataLoader, internals.MAKE_LOADER_ITERATOR.name, _without_workers)
+        simulate_collectives()
+        for package in PACKAGES:
+            wrap_for_good(package.Trainer, "__init__", self._trainer_in(package))
+            wrap_for_good(package.Trainer, "fit", self._fit)
+            wrap_for_good(package.Trainer, "save_checkpoint", lambda _: lambda *args, **kwargs: None)
+            self._quieten_loggers(package)
+            strategies = import_module(f"{package.__name__}.strategies")
+            for name in ("FSDPStrategy", "DeepSpeedStrategy"):  # they would ask for a GPU, or for deepspeed
+                wrap_for_good(getattr(strategies, name), "__init__", _keep_config_only)
+
+    def _device_count(self, real: Function) -> Function:
+        """Return a ``device_count`` that gives torch and Lightning the real count, and others ``devices``."""
+
+        def count() -> int:
+            caller = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
+            if caller in ("torch", "lightning", "lightning_fabric", "pytorch_lightning"):
+                return int(real())
+            if self._devices is None and caller != "lightning_steptime":
+                self._gpus_seen_by_script = real()
+            return self._devices or int(real())
+
+        return count
+
+    def _init_fake_group(self, world_size: int) -> None:
+        """Make the default process group a fake one of this size, whose collectives communicate nothing."""
+        if dist.is_initialized() and dist.get_world_size() != world_size:
+            dist.destroy_process_group()
+        if not dist.is_initialized():
+            store = internals.FAKE_STORE.get()()
+            self._init_process_group("fake", rank=0, world_size=world_size, store=store)
+        os.environ["WORLD_SIZE"] = str(world_size)
+
+    def _fit(self, fit: Function) -> Function:
+        def simulated(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            if any(is_a(callback, "LearningRateFinder", "BatchSizeFinder") for callback in trainer.callbacks):
+                raise InputError("The script runs the Tuner, which trains. Check it with the Tuner's result filled in.")
+            self._on_fit(trainer)
+            return fit(trainer, *args, **kwargs)
+
+        return simulated
+
+    def _trainer_in(self, package: ModuleType) -> Callable[[Function], Function]:
+        def rewriting(init: Function) -> Function:
+            return lambda trainer, **options: init(trainer, **self._rewrite(package, options))
+
+        return rewriting
+
+    def _rewrite(self, package: ModuleType, options: dict[str, Any]) -> dict[str, Any]:
+        """Return the Trainer's arguments as they have to be for rank 0 of the simulated world."""
+        strategy = options.get("strategy", "auto")
+        name = strategy if isinstance(strategy, str) else type(strategy).__name__
+        is_deepspeed = name.startswith("deepspeed") or is_a(strategy, "DeepSpeedStrategy")
+        is_parallel = (
+            is_deepspeed or name.startswith(("ddp", "fsdp")) or name == "DDPStrategy" or is_a(strategy, "FSDPStrategy")
+        )
+        if not is_parallel and name not in ("auto", "single_device", "SingleDeviceStrategy"):
+            raise InputError(
+                f"The strategy {name} cannot be simulated; DDP, FSDP and DeepSpeed can. Use LRScheduleCheck in the run."
+            )
+        devices = self._asked_devices or _count_devices(options)
+        nodes = self._num_nodes or options.get("num_nodes", 1)
+        if self._gpus_seen_by_script is not None and max(self._gpus_seen_by_script, 1) != devices:
+            raise InputError(
+                f"The script counts this machine's GPUs, but trains on {devices}. Pass --devices {devices}."
+            )
+        self._devices = devices
+        plugins = options.get("plugins") or []
+        if not isinstance(plugins, list):
+            plugins = [plugins]
+        plugins = [plugin for plugin in plugins if is_a(plugin, "CheckpointIO")]
+        precision = options.get("precision")
+        if not precision or "engine" in str(precision):  # Transformer Engine needs a GPU
+            precision = "32-true"
+        loggers = options.get("logger")
+        if loggers not in (None, True, False):
+            given = loggers if isinstance(loggers, list | tuple) else [loggers]
+            loggers = [
+                logger if type(logger).__name__ in _LOCAL_LOGGERS else _inert_logger(package, self._scratch)
+                for logger in given
+            ]
+        is_distributed = devices * nodes > 1 or is_parallel
+        return options | {
+            "accelerator": "cpu",
+            "devices": devices,
+            "num_nodes": nodes,
+            "strategy": self._strategy(package, is_deepspeed, strategy) if is_distributed else "auto",
+            "plugins": [*plugins, import_module(f"{package.__name__}.plugins.environments").LightningEnvironment()],
+            "precision": precision,
+            "limit_val_batches": 0 if options.get("limit_val_batches") == 0 else 1,  # for a validate() before the fit
+            "limit_test_batches": 1,
+            "logger": loggers,
+            "profiler": None,
+            "sync_batchnorm": False,
+            "num_sanity_val_steps": 0,
+        }
+
+    def _strategy(self, package: ModuleType, is_deepspeed: bool, replaced: object) -> Any:
+        init_fake_group = self._init_fake_group
+
+        class Simulated(import_module(f"{package.__name__}.strategies").DDPStrategy):  # type: ignore[misc]
+            """This strategy shards the data as DDP does, but starts no processes and does not wrap the model."""
+
+            handles_gradient_accumulation = is_deepspeed
+            config = getattr(replaced, "config", None)
+
+            def setup_distributed(self) -> None:
+                self.set_world_ranks()
+                init_fake_group(self.world_size)
+
+            def configure_ddp(self) -> None:
+                self.model = self.lightning_module
+
+            def broadcast(self, obj: Any, src: int = 0) -> Any:
+                return obj
+
+        base = import_module(f"{package.__name__}.strategies").Strategy
+        for name in ("training_step", "validation_step"):  # Lightning 2.0's own would call the missing wrapper
+            setattr(Simulated, name, getattr(base, name))
+        setattr(Simulated, internals.CONFIGURE_LAUNCHER.name, lambda strategy: None)
+        return Simulated()
+
+    def _quieten_loggers(self, package: ModuleType) -> None:
+        """Redirect or disable loggers as they are built, since a script may use one before there is a Trainer.
+
+        A logger's folder may be a remote one, which the throwaway process does not protect.
+        """
+
+        def into_scratch(init: Function) -> Function:
+            def redirected(logger: Any, *args: Any, **kwargs: Any) -> None:
+                kwargs.pop("save_dir", None)
+                init(logger, self._scratch, *args[1:], **kwargs)
+
+            return redirected
+
+        loggers = import_module(f"{package.__name__}.loggers")
+        for name in _LOCAL_LOGGERS:
+            wrap_for_good(getattr(loggers, name), "__init__", into_scratch)
+        for name in _TRACKERS:
+            if hasattr(loggers, name):
+                getattr(loggers, name).__new__ = staticmethod(lambda *_, **__: _inert_logger(package, self._scratch))
+
+
+def _keep_config_only(init: Function) -> Function:
+    """Replace a strategy's constructor with one that only stores its DeepSpeed configuration."""
+
+    def keeping(strategy: Any, *args: Any, config: Any = None, **kwargs: Any) -> None:
+        if isinstance(config, str | os.PathLike):
+            strategy.config = json.loads(Path(config).read_bytes())
+        else:
+            strategy.config = config or {}
+
+    return keeping
+
+
+def has_deepspeed_scheduler(trainer: Any) -> bool:
+    return "scheduler" in (getattr(trainer.strategy, "config", None) or ())
+
+
+def _without_workers(get_iterator: Function) -> Function:
+    def in_this_process(loader: Any) -> Any:
+        alone = copy.copy(loader)
+        vars(alone).update(num_workers=0, timeout=0, pin_memory=False)
+        return get_iterator(alone)
+
+    return in_this_process
+
+
+def _inert_logger(package: ModuleType, scratch: str) -> Any:
+    dummy = import_module(f"{package.__name__}.loggers.logger").DummyLogger
+    return type("InertLogger", (dummy,), {"save_dir": scratch, "log_dir": scratch, "experiment": MagicMock()})()
+
+
+def _count_devices(options: dict[str, Any]) -> int:
+    """Return the number of devices per node that the Trainer's arguments ask for."""
+    devices = options.get("devices", "auto")
+    if isinstance(devices, str) and "," in devices:
+        devices = [part for part in devices.split(",") if part.strip()]
+    if isinstance(devices, list | tuple):
+        return len(devices)
+    if str(devices).isdigit():
+        return int(devices)
+    accelerator = options.get("accelerator", "auto")
+    if accelerator == "cpu" or is_a(accelerator, "CPUAccelerator"):
+        return 1
+    if count_gpus() or (accelerator == "auto" and devices == "auto" and options.get("num_nodes", 1) == 1):
+        return max(1, count_gpus())
+    raise InputError(f"The script has devices={devices!r}, and this machine has no GPU to count. Pass --devices N.")

@@ -1,0 +1,112 @@
+"""Under manual optimization only training shows how the schedulers are stepped, so ``check-lr`` trains a little."""
+
+import copy
+import time
+
+from lightning_steptime.lightning import shape
+from lightning_steptime.lightning.lr_check.fit import CheckedFit
+from lightning_steptime.lightning.lr_check.no_updates import MIN_BATCHES
+from lightning_steptime.lightning.lr_check.optimizer import OptimizerCheck
+from lightning_steptime.lightning.namespaces import is_a
+from lightning_steptime.schedule.plan.counts import Plan
+from lightning_steptime.schedule.predict.notices import JUDGED_IN_THE_RUN, not_checked
+from lightning_steptime.schedule.replay.schedulers import last_lrs, lrs_of
+
+_EPOCH_S = 5.0
+_MIN_BATCHES = 5
+_MAX_S = 60.0
+_MAX_EPOCHS = 10
+
+
+class TrialRun:
+    """Trains until each scheduler has shown its cadence, then puts them back and judges the run from its start."""
+
+    def __init__(self, fit: CheckedFit, plan: Plan) -> None:
+        self._fit = fit
+        self._trainer = fit.trainer
+        self._plan = plan
+        self._checks = [check for check in fit.checks if check.count.is_finding_cadence]
+        self._waiting = list(self._checks)
+        self._saved = [(s, copy.deepcopy(s.state_dict())) for check in self._checks for s in check.schedulers]
+        self._lrs = [lrs_of(check.optimizer) for check in self._checks]
+        self._positions = [check.count.position() for check in self._checks]
+        self._epoch_began = time.monotonic()
+        self._began = self._epoch_began
+        self._epoch = plan.epoch
+        self._batches = 0
+        self._epoch_batches = 0
+        self._has_cut = False
+        # A checkpoint callback would delete or link files that a real run has written.
+        self._trainer.callbacks = [callback for callback in self._trainer.callbacks if not is_a(callback, "Checkpoint")]
+
+    def before_batch(self) -> bool:
+        """Observe the schedulers, and tell whether more batches are worth running."""
+        is_next_epoch = self._trainer.current_epoch != self._epoch
+        if is_next_epoch:
+            self._fit.end_epoch()
+            self._epoch = self._trainer.current_epoch
+            self._epoch_batches = 0
+            self._epoch_began = time.monotonic()
+            self._positions = [check.count.position() for check in self._checks]
+        for check, lrs in zip(self._checks, self._lrs, strict=True):
+            check.count.constant_lr = lrs[0] if lrs_of(check.optimizer) == lrs else None
+            check.count.before_batch()
+            self._notice_lr_set_by_hand(check)
+            if is_next_epoch and not self._has_cut:
+                check.count.after_epoch(self._plan)
+        self._batches += 1
+        self._epoch_batches += 1
+        self._waiting = [check for check in self._checks if check.count.is_finding_cadence and not check.count.is_idle]
+        now = time.monotonic()
+        is_moving = any(
+            c.count.position() != at for c, at in zip(self._checks, self._positions, strict=True) if c in self._waiting
+        )
+        is_long = self._has_cut or now - self._epoch_began > _EPOCH_S
+        if is_long and self._epoch_batches >= _MIN_BATCHES and not is_moving:
+            shape.end_epoch_after_this_batch(self._trainer)  # to see what happens at its end
+            self._has_cut = True
+        no_updates = self._fit.no_updates
+        waits_for_update = no_updates is not None and no_updates.batches < MIN_BATCHES
+        has_time = now - self._began < _MAX_S and self._epoch - self._plan.epoch < _MAX_EPOCHS
+        goes_on = has_time and (bool(self._waiting) or waits_for_update)
+        if goes_on and no_updates:
+            no_updates.before_batch()
+        return goes_on
+
+    def _notice_lr_set_by_hand(self, check: OptimizerCheck) -> None:
+        given = [last_lrs(scheduler) for scheduler in check.schedulers]
+        if all(given) and lrs_of(check.optimizer) not in given and not self._fit.hook_effects().lr_setters:
+            self._fit.hook_effects().lr_setters.append("your training step")
+
+    def _judge_updates(self, failure: str, has_ended: bool) -> None:
+        """Report a trial in which no optimizer was stepped: as a fault if it was long enough to tell."""
+        no_updates = self._fit.no_updates
+        if no_updates is None or failure:
+            return
+        has_whole_epoch = (has_ended or self._epoch != self._plan.epoch) and not self._has_cut
+        if has_whole_epoch or no_updates.batches >= MIN_BATCHES:
+            no_updates.judge()
+        if not no_updates.has_reported:
+            reason = f"no optimizer was stepped in {self._batches:,} trial batches"
+            self._fit.add(not_checked("Whether the weights change", reason, JUDGED_IN_THE_RUN))
+
+    def conclude(self, failure: str = "", has_ended: bool = False) -> None:
+        """Put the schedulers and LRs back as they were, and judge the run with the cadences that were found."""
+        self._judge_updates(failure, has_ended)
+        if has_ended:
+            for check in self._waiting:
+                has_found_cadence = check.count.before_batch()
+                if not has_found_cadence and not self._has_cut:
+                    check.count.check_idle()
+        for scheduler, state in self._saved:
+            scheduler.load_state_dict(state)
+        for check, lrs in zip(self._checks, self._lrs, strict=True):
+            count = check.count
+            for group, lr in zip(check.optimizer.param_groups, lrs, strict=False):
+                group["lr"] = lr
+            if count.is_finding_cadence and not count.is_idle:
+                reason = failure or f"{self._batches:,} trial batches did not show how often the scheduler is stepped"
+                self._fit.add(not_checked("The schedule's length", reason, JUDGED_IN_THE_RUN), check.optimizer)
+            if count.cadence:
+                check.takes_turns = self._fit.optimizers_take_turns()
+                check.predict(self._plan)

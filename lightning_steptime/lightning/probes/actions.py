@@ -1,0 +1,204 @@
+"""Lightning names nearly all that it does to its profiler. This turns those names into marks."""
+
+import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from lightning_steptime.base import internals
+from lightning_steptime.base.patches import Function, never_compiled
+from lightning_steptime.lightning.base_callback import Callback
+from lightning_steptime.lightning.namespaces import is_a, is_users
+from lightning_steptime.measure.clock.marks import (
+    ANYWHERE,
+    ENTER,
+    IN_LOOP,
+    LEAVE,
+    ON_HOST,
+    OUR_WORK,
+    STEP_LOOP,
+    Mark,
+    Span,
+)
+from lightning_steptime.measure.clock.timeline import IN_BACKWARD, TIMING, Timeline
+from lightning_steptime.measure.probe import Probe, RunContext
+from lightning_steptime.record.buckets import HOOK, STEP_HOOKS
+
+_ACTION = re.compile(r"\[(Strategy|LightningModule|LightningDataModule|Callback)\](.*)\.(\w+)", re.DOTALL)
+_STRATEGY_BUCKETS = {"backward": "backward", "batch_to_device": "transfer"}
+_PART_OF_TRANSFER = ("on_before_batch_transfer", "on_after_batch_transfer")
+_WITHOUT_KERNELS = ("ProgressBar", "Checkpoint", "Timer", "EarlyStopping", "LearningRateMonitor", "ModelSummary")
+_MAX_ACTIONS = 4096  # users may profile names of their own making
+
+
+class Actions(Probe):
+    """Marks the step, its backward pass and update, and each hook of the user's."""
+
+    name = TIMING
+
+    def on_setup(self) -> None:
+        actions = _Actions(self.run)
+        profiler = self.run.trainer.profiler
+
+        def beside(profile: Function) -> Function:
+            @contextmanager
+            def both(*args: Any, **kwargs: Any) -> Iterator[Any]:
+                with profile(*args, **kwargs) as value, (actions[args[0]] if args else None) or nullcontext():
+                    yield value
+
+            return both
+
+        def instead(profile: Function) -> Function:
+            return lambda action_name: actions[action_name] or profile(action_name)
+
+        # The default profiler does nothing, so for Lightning's own actions there is nothing to call.
+        is_idle = is_a(profiler, "PassThroughProfiler") and not is_users(type(profiler))
+        is_idle &= not {"profile", "start", "stop"} & vars(profiler).keys()
+        self.patches.wrap(profiler, "profile", instead if is_idle else beside)
+
+
+class _Marked:
+    """Marks a span around an action."""
+
+    def __init__(self, timeline: Timeline, span: Span, action: str, stamping: tuple[int, int]) -> None:
+        self._timeline = timeline
+        self._enter = Mark(ENTER, span, stamping[0])
+        self._leave = Mark(LEAVE, span, stamping[1])
+        self._action = action
+
+    def __enter__(self) -> str:
+        self._timeline.mark(self._enter)
+        return self._action
+
+    def __exit__(self, *exception: object) -> None:
+        self._timeline.mark(self._leave)
+
+
+class _MarkedInStep(_Marked):
+    """Marks a span inside the step, which may be a compiled function."""
+
+    __enter__ = never_compiled(_Marked.__enter__)
+    __exit__ = never_compiled(_Marked.__exit__)
+
+
+class _MarkedStep(_Marked):
+    """Marks the stage's own step."""
+
+    def __enter__(self) -> str:
+        self._timeline.in_step = True
+        self._timeline.mark(self._enter)
+        return self._action
+
+    def __exit__(self, *exception: object) -> None:
+        self._timeline.mark(self._leave)
+        self._timeline.in_step = False
+
+
+class _MarkedBackward(_Marked):
+    """Marks the backward pass."""
+
+    def __enter__(self) -> str:
+        IN_BACKWARD.append(self._timeline)
+        self._timeline.mark(self._enter)
+        return self._action
+
+    def __exit__(self, *exception: object) -> None:
+        self._timeline.mark(self._leave)
+        self._timeline.leave_backward()
+
+
+_KINDS: dict[str, type[_Marked]] = {"forward": _MarkedStep, "backward": _MarkedBackward}
+
+
+class _Actions(dict[str, AbstractContextManager[Any] | None]):
+    """Has a context manager for each of Lightning's actions, made at its first use, and None for any other action."""
+
+    def __init__(self, run: RunContext) -> None:
+        self._run = run
+        self._trainer = run.trainer
+        self._timeline = run.timeline
+        self._without_kernels: set[str] = set()
+
+    @never_compiled
+    def __missing__(self, action: str) -> AbstractContextManager[Any] | None:
+        span = self._run.guard.run("the naming of hooks", self._span, action)
+        context: AbstractContextManager[Any] | None
+        if span is None:
+            is_lightnings = _ACTION.fullmatch(str(action)) or action == internals.BATCH_ACTION
+            context = nullcontext(action) if is_lightnings else None
+        elif self._timeline.in_step and (span.bucket != "forward" or span.is_validations):
+            context = _MarkedInStep(self._timeline, span, action, (ANYWHERE, ANYWHERE))
+        else:
+            kind = _Marked if span.is_validations else _KINDS.get(span.bucket, _Marked)
+            stamping = self._run.guard.run("the naming of hooks", self._stamping, action, span)
+            context = kind(self._timeline, span, action, stamping or (ANYWHERE, ANYWHERE))
+        if len(self) < _MAX_ACTIONS:
+            self[action] = context
+        return context
+
+    def _stamping(self, action: str, span: Span) -> tuple[int, int]:
+        """Return how the two marks are stamped. On a GPU, one that follows no queued work needs no event."""
+        trainer = self._trainer
+        if span is OUR_WORK or action in self._without_kernels:
+            return ON_HOST, ON_HOST
+        if span is STEP_LOOP or "optimizer_step" in vars(trainer.lightning_module):
+            return ANYWHERE, ANYWHERE
+        if is_users(trainer.lightning_module.optimizer_step):  # it may queue work, or capture the whole step
+            return ANYWHERE, ANYWHERE
+        is_in_update = action.endswith(".training_step") and not self._run.is_manual
+        is_after_unscaling = action.endswith("optimizer_step") and span.bucket == "callbacks"
+        has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
+        return IN_LOOP if is_in_update or (is_after_unscaling and has_scaler) else ON_HOST, IN_LOOP
+
+    def _span(self, action: str) -> Span | None:
+        if action == internals.EPOCH_ACTION:
+            return STEP_LOOP
+        if not (match := _ACTION.fullmatch(str(action))):
+            return None
+        kind, owner_name, hook = match.groups()
+        if kind == "Callback":
+            return self._callback_span(action, owner_name, hook)
+        if kind != "Strategy":
+            return self._module_span(kind, owner_name, hook)
+        if hook in STEP_HOOKS.values():
+            return Span("forward", is_validations=hook != STEP_HOOKS[self._run.stage])
+        return Span(_STRATEGY_BUCKETS[hook]) if hook in _STRATEGY_BUCKETS else None
+
+    def _module_span(self, kind: str, owner_name: str, hook: str) -> Span | None:
+        trainer = self._trainer
+        in_fit = self._run.stage == "fit"
+        # Without accumulation, zero_grad runs inside optimizer_step and needs no marks of its own.
+        accumulates = trainer.accumulate_grad_batches > 1 or any(
+            is_a(callback, "GradientAccumulationScheduler") for callback in trainer.callbacks
+        )
+        if hook == "optimizer_step" or (hook == "optimizer_zero_grad" and accumulates):
+            return Span("optimizer")
+        if not is_users(
+            getattr(trainer.lightning_module if kind == "LightningModule" else trainer.datamodule, hook, None)
+        ):
+            return None
+        if hook == "val_dataloader" and in_fit:
+            return Span("loader_start", is_validations=True)
+        if hook.endswith("_dataloader"):  # building the data set, which is not starting its loader
+            return None if in_fit and trainer.reload_dataloaders_every_n_epochs else Span("setup")
+        if hook in _PART_OF_TRANSFER:
+            return Span("transfer")
+        if hook == "lr_scheduler_step" or hook.startswith("on_"):
+            return Span("callbacks", f"{HOOK}{owner_name}.{hook}", in_fit and hook.startswith("on_validation"))
+        return None
+
+    def _callback_span(self, action: str, state_key: str, hook: str) -> Span | None:
+        for callback in self._trainer.callbacks:
+            if callback.state_key != state_key:
+                continue
+            if is_a(callback, "LearningRateFinder", "BatchSizeFinder"):
+                return Span("setup")  # their trial steps are not the run's
+            method = getattr(callback, hook)
+            if isinstance(callback, Callback) and method.__module__.startswith("lightning_steptime"):
+                # The timer marks its own work, and at the end the check waits for the other ranks.
+                return OUR_WORK if callback.is_lr_check and hook != "on_train_end" else None
+            if is_a(callback, *_WITHOUT_KERNELS) and not is_users(method):
+                self._without_kernels.add(action)
+            if is_users(method) or not method.__qualname__.startswith("Callback."):
+                return Span("callbacks", f"{HOOK}{type(callback).__name__}.{hook}")
+        return None

@@ -1,0 +1,84 @@
+"""Notes the checkpoints that a fit saves, and the one that it resumes from."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from threading import get_native_id
+from typing import Any
+
+import torch
+
+from lightning_steptime.base.patches import Function
+from lightning_steptime.base.urls import public_url
+from lightning_steptime.lightning import shape
+from lightning_steptime.measure.probe import Probe
+from lightning_steptime.record.schema import Checkpoint, Facts
+
+_TENSORS = 8
+_VALUES = 8
+
+
+class Attempts(Probe):
+    """Gives the facts by which the attempts of a job are joined. It puts nothing into a checkpoint."""
+
+    name = "the record of checkpoints"
+    stages = ("fit",)
+
+    def on_setup(self) -> None:
+        self._resumed_from: Checkpoint | None = None
+        self._has_started = False
+        if self.run.rank == 0:
+            self.patches.wrap(self.run.trainer.strategy, "save_checkpoint", self._saving)
+            self.patches.wrap(self.run.trainer.strategy, "load_checkpoint", self._loading)
+
+    def on_start(self) -> None:
+        self._has_started = True
+
+    def facts(self) -> Facts:
+        return {"resumed_from": self._resumed_from} if self._resumed_from else {}
+
+    def _saving(self, save: Function) -> Function:
+        def saving(checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+            # Before, since some strategies take the dictionary apart.
+            described = self.guarded(self._describe_if_ours, checkpoint, filepath)
+            result = save(checkpoint, filepath, *args, **kwargs)
+            if described:
+                self.guarded(self._note_saved, described)
+            return result
+
+        return saving
+
+    def _describe_if_ours(self, checkpoint: Any, path: Any) -> Checkpoint | None:
+        return _describe(checkpoint, path) if self._has_started and get_native_id() == self.timeline.thread else None
+
+    def _note_saved(self, checkpoint: Checkpoint) -> None:
+        self.run.record_now({"saved": {**checkpoint, "steps": self.run.steps_done()}})
+
+    def _loading(self, load: Function) -> Function:
+        def loading(checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+            checkpoint = load(checkpoint_path, *args, **kwargs)
+            self.guarded(self._note_loaded, checkpoint, checkpoint_path)
+            return checkpoint
+
+        return loading
+
+    def _note_loaded(self, checkpoint: Any, path: Any) -> None:
+        if not (self._has_started or self._resumed_from) and shape.is_resumed(self.run.trainer):
+            self._resumed_from = _describe(checkpoint, path)
+
+
+def _describe(checkpoint: Mapping[str, Any], path: Any) -> Checkpoint:
+    path = str(path) if "://" in str(path) else os.path.realpath(str(path))
+    return {"path": public_url(path), "global_step": int(checkpoint.get("global_step", 0)), "hash": _hash(checkpoint)}
+
+
+def _hash(checkpoint: Mapping[str, Any]) -> str:
+    """Return a hash of a few weights, by which a moved checkpoint is known. A sharded one has none."""
+    tensors = [
+        value
+        for value in checkpoint.get("state_dict", {}).values()
+        if type(value) is torch.Tensor and (value.is_cpu or value.is_cuda) and value.layout == torch.strided
+        if value.is_floating_point() and value.element_size() > 1 and value.is_contiguous()
+    ]
+    values = [each.detach().view(-1)[:_VALUES].tolist() for each in tensors[:: -(len(tensors) // _TENSORS + 1)]]
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:16] if values else ""

@@ -1,0 +1,105 @@
+"""The hyperparameters that tell one run of a sweep from another. A record gets passed around, so it has no secrets."""
+
+import math
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from lightning_steptime.base.internals import Private
+from lightning_steptime.measure.probe import Probe
+from lightning_steptime.record.schema import Facts
+
+Value = bool | int | float | str
+
+LOGS_HPARAMS = Private("Module", "_log_hyperparams")
+SAVED_HPARAMS = "_hparams_initial"  # an attribute that `save_hyperparameters` sets
+
+_MAX_COUNT = 200
+_MAX_NAME_LENGTH = 100
+_MAX_DEPTH = 4
+_MAX_WIDTH = 500
+
+# A string is stored only if it reads as a few words, such as `bert-base-uncased`, `AdamW`, `resnet50` or `16-mixed`.
+_MAX_TEXT_LENGTH = 24
+_LETTERS = r"[a-z]{1,14}|[A-Z]{1,7}|([A-Z][a-z]{2,13}){1,3}[A-Z]{0,3}|[A-Z][a-z][A-Z]{0,2}"
+_WORD = rf"(\d{{0,3}}({_LETTERS})(\d{{1,3}}[A-Za-z]?)?|\d{{1,4}})"
+_HARMLESS_TEXT = re.compile(rf"({_WORD}([-_.]{_WORD}){{0,2}})?", re.ASCII)
+# A dictionary's keys are the user's strings too. No word of a name is as long as an API key.
+_HARMLESS_NAME = re.compile(r"[^\W_]{0,24}([-_./ ][^\W_]{0,24})*")
+
+_SECRET_NAME = re.compile(
+    "secret|passw|passphrase|credential|apikey|accesskey|privatekey|authoriz|bearer|cookie|webhook|connectionstring"
+)
+# These also occur in `key_dim` or `max_tokens`, so a number is kept unless its name ends with one.
+_SECRET_WORD = re.compile(r"\w*(token|key)|o?auth\w{0,2}|creds?|pwd?|pass|pat|pin|otp|salt|login|dsn|sig(nature)?")
+
+
+class Hyperparameters(Probe):
+    """Records on rank 0 the plain values among the module's and the DataModule's ``hparams``."""
+
+    name = "the record of hyperparameters"
+
+    def on_setup(self) -> None:
+        self._facts: Facts = {}
+        self.on_start()  # a run can fail before its first epoch, and `setup` or a tuner can still change them
+
+    def on_start(self) -> None:
+        if self.run.rank == 0:
+            owners: tuple[Any, ...] = (getattr(self.run.trainer, "datamodule", None), self.run.module)
+            found = dict(pair for owner in owners if _may_be_logged(owner) for pair in _flattened("", owner.hparams))
+            self._facts = {"hparams": dict(islice(found.items(), _MAX_COUNT))}
+
+    def facts(self) -> Facts:
+        return self._facts
+
+
+def _may_be_logged(owner: object) -> bool:
+    """Tell whether it has ``hparams``, and has not said ``save_hyperparameters(logger=False)``."""
+    return hasattr(owner, "hparams") and (not hasattr(owner, SAVED_HPARAMS) or LOGS_HPARAMS.of(owner))
+
+
+def _flattened(name: str, value: object, depth: int = 0) -> Iterator[tuple[str, Value]]:
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf and isinstance(value, omegaconf.DictConfig):  # reading a value would run its resolvers
+        value = omegaconf.OmegaConf.to_container(value, resolve=False)
+    if isinstance(value, Namespace):
+        value = vars(value)
+    if isinstance(value, dict):
+        if depth < _MAX_DEPTH and len(value) <= _MAX_WIDTH:  # a wider one is data, such as a vocabulary
+            for key, inner in list(value.items()):
+                if isinstance(key, str):
+                    yield from _flattened(f"{name}.{key}" if name else key, inner, depth + 1)
+    elif (plain := _plain(value)) is not None and _is_harmless_name(name) and not _names_a_secret(name, plain):
+        yield name, plain
+
+
+def _plain(value: object) -> Value | None:
+    """Return a number, boolean or harmless string as strict JSON can hold it, and None for anything else."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, str):
+        text = str.__str__(value)
+        return text if len(text) <= _MAX_TEXT_LENGTH and _HARMLESS_TEXT.fullmatch(text) else None
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
+    if isinstance(value, int) and abs(value) < 2**64:
+        return value if isinstance(value, bool) else int(value)
+    return None
+
+
+def _is_harmless_name(name: str) -> bool:
+    return len(name) <= _MAX_NAME_LENGTH and bool(_HARMLESS_NAME.fullmatch(name))
+
+
+def _names_a_secret(name: str, value: Value) -> bool:
+    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+    if _SECRET_NAME.search("".join(words)):
+        return True
+    if not isinstance(value, str):
+        return bool(words and _SECRET_WORD.fullmatch(words[-1]))
+    return any(_SECRET_WORD.fullmatch(form) for word in words for form in (word, word.removesuffix("s")))

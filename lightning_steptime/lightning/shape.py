@@ -1,0 +1,128 @@
+"""Reads the numbers that decide how long a fit is from the loaders and limits that Lightning will really use."""
+
+import math
+from collections.abc import Sized
+from pathlib import PurePath
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_steptime.base import internals
+from lightning_steptime.lightning.loops import replicas, train_loaders
+from lightning_steptime.lightning.namespaces import Trainer, is_a, is_users
+
+
+def run_shape(trainer: Trainer, batch: int, batches_seen: int | None) -> dict[str, Any]:
+    """Return the fields of a ``Plan``. ``batches_seen`` is the length of the last whole epoch, if one has run."""
+    loaders = train_loaders(trainer)
+    swa = _callback(trainer, "StochasticWeightAveraging")
+    # SWA adds an epoch without updates to the Trainer's max_epochs.
+    max_epochs = trainer.max_epochs if swa is None else internals.SWA_EPOCHS.of(swa)
+    timer = _callback(trainer, "Timer")
+    sampler = getattr(loaders[0], "batch_sampler", None) if loaders else None
+    size = getattr(sampler, "batch_size", None)
+    length = _batches_per_epoch(trainer, batches_seen)
+    # Resumed at an epoch's end under max_steps, Lightning runs one more batch of it, and counts that as an epoch.
+    lost_epochs = internals.EPOCHS_PROCESSED.of(trainer) - trainer.current_epoch
+    return {
+        "batches_per_epoch": length,
+        "max_epochs": None if max_epochs is None or max_epochs < 0 else max_epochs - lost_epochs,
+        "max_steps": None if trainer.max_steps == -1 else trainer.max_steps,
+        "accumulation": _accumulation(trainer),
+        "epoch": trainer.current_epoch,
+        "batch": min(batch, length - 1) if length else batch,
+        "updates_done": trainer.global_step,  # right under automatic optimization; else the caller converts it
+        "world_size": trainer.world_size,
+        "replicas": replicas(trainer),
+        "num_nodes": trainer.num_nodes,
+        "batch_size": size if isinstance(size, int) else None,
+        "optimizers": len(trainer.optimizers),
+        "may_stop_early": bool(_callback(trainer, "EarlyStopping") or (timer and timer.time_remaining() is not None)),
+        "length_is_a_limit": not batches_seen and length is not None and not all(map(_has_len, loaders)),
+        "swa_epoch": swa.swa_start if swa else None,
+        "updates_on_short_window": not trainer.strategy.handles_gradient_accumulation,
+        "is_manual": not trainer.lightning_module.automatic_optimization,
+    }
+
+
+def _has_len(loader: Any) -> bool:
+    return isinstance(loader.dataset if isinstance(loader, DataLoader) else loader, Sized)
+
+
+def _accumulation(trainer: Trainer) -> tuple[tuple[int, int], ...]:
+    schedule = _callback(trainer, "GradientAccumulationScheduler")
+    if schedule is None:
+        return ((0, trainer.accumulate_grad_batches),)
+    changes = dict(schedule.scheduling)
+    epoch = trainer.current_epoch
+    if is_resumed(trainer):  # an epoch that is resumed in its middle skips the hook that applies the schedule
+        changes[epoch] = trainer.accumulate_grad_batches
+        changes[epoch + 1] = schedule.get_accumulate_grad_batches(epoch + 1)
+    return tuple(sorted(changes.items()))
+
+
+def _batches_per_epoch(trainer: Trainer, batches_seen: int | None) -> int | None:
+    # After the sampler was injected and the limits applied: one rank's share, whoever sharded it.
+    stated = trainer.num_training_batches
+    streams = any(isinstance(getattr(loader, "dataset", None), IterableDataset) for loader in train_loaders(trainer))
+    is_unreliable = math.isinf(stated) or streams  # a stream may be shorter than it says, or than its limit
+    if batches_seen and is_unreliable and not trainer.reload_dataloaders_every_n_epochs:
+        return int(min(batches_seen, stated))
+    return None if math.isinf(stated) else int(stated)
+
+
+def batches_done_in_epoch(trainer: Trainer) -> int:
+    return int(internals.BATCHES_PROCESSED.of(trainer))
+
+
+def scheduler_calls(trainer: Trainer) -> int:
+    """Return how often Lightning has called ``lr_scheduler_step``."""
+    return int(internals.SCHEDULER_CALLS.of(trainer))
+
+
+def closes_step(trainer: Trainer) -> bool:
+    """Tell whether the current batch is the last of its gradient accumulation window."""
+    return not internals.SHOULD_ACCUMULATE.of(trainer)()
+
+
+def end_epoch_after_this_batch(trainer: Trainer) -> None:
+    """Make the batch that is starting the last of its epoch, and have validation follow it."""
+    progress = internals.BATCH_PROGRESS.of(trainer)
+    progress.is_last_batch = True
+    trainer.val_check_batch = progress.current.ready
+
+
+def is_resumed(trainer: Trainer) -> bool:
+    """Tell whether the fit resumes from a checkpoint, other than one with which the Tuner undoes its trial steps."""
+    name = PurePath(str(trainer.ckpt_path)).name
+    return trainer.ckpt_path is not None and not name.startswith((".lr_find_", ".scale_batch_size_"))
+
+
+def has_lr_finder(trainer: Trainer) -> bool:
+    return _callback(trainer, "LearningRateFinder") is not None
+
+
+def warms_up_by_hand(trainer: Trainer) -> bool:
+    """Tell whether the user follows one of Lightning's own recipes for setting the LR beside a scheduler."""
+    return is_users(trainer.lightning_module.optimizer_step) or _callback(trainer, "BaseFinetuning") is not None
+
+
+def monitors_of(trainer: Trainer, class_name: str, metric: str | None) -> list[Any]:
+    """Return the callbacks of this class, EarlyStopping or ModelCheckpoint, that follow this metric."""
+    return [c for c in trainer.callbacks if is_a(c, class_name) and metric and c.monitor == metric]
+
+
+def batches_between_validations(trainer: Trainer) -> int | None:
+    """Return the batches between validations if those fall within an epoch, and otherwise None."""
+    every = trainer.val_check_batch
+    length = trainer.num_training_batches
+    return int(every) if trainer.enable_validation and every and every < length else None
+
+
+def name_of_logged(trainer: Trainer, value: object) -> str | None:
+    """Return the name under which this very object was logged, without computing or syncing pending metrics."""
+    return next((name for name, logged in internals.CALLBACK_METRICS.of(trainer).items() if logged is value), None)
+
+
+def _callback(trainer: Trainer, class_name: str) -> Any:
+    return next((callback for callback in trainer.callbacks if is_a(callback, class_name)), None)

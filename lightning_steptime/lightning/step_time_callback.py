@@ -1,0 +1,258 @@
+"""The callback: it adapts Lightning's hooks to a ``TimedRun``, and keeps each stage's report when that is over."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from lightning_steptime.base.guard import in_one_line, say, warn
+from lightning_steptime.findings import check_codes
+from lightning_steptime.lightning.base_callback import Callback
+from lightning_steptime.lightning.namespaces import LightningModule, Trainer
+from lightning_steptime.measure.clock import clocks
+from lightning_steptime.measure.clock.timeline import TIMING
+from lightning_steptime.measure.options import Options
+from lightning_steptime.measure.run import TimedRun
+from lightning_steptime.record.buckets import STAGES
+from lightning_steptime.report.model import Report
+
+
+class StepTimeCallback(Callback):
+    """Logs the true duration of each step's phases and the live LR, and says why training is slow.
+
+    It times ``fit``, ``validate``, ``test`` and ``predict``, and prints a summary after each::
+
+        timer = StepTimeCallback()
+        Trainer(callbacks=[timer]).fit(model, loader)
+        timer.report().seconds["data"]
+
+    It never changes the training. A fault of its own gives one ``StepTimeWarning``, and training goes on.
+
+    Args:
+        log_every_n_steps: Steps between logged points. ``None`` follows the Trainer, and logs less often to a logger
+            that is slow.
+        sync: ``"events"`` reads durations from device events and never waits for the device in a step.
+            ``"blocking"`` synchronizes at every boundary. On a CPU they are the same.
+        dirpath: The run record's folder. ``None`` means ``steptime/`` under the log directory, and no file
+            without a logger.
+        summary: Whether rank 0 prints the report when a stage ends.
+        ignore: Codes of findings to leave out.
+        progress_bar: Whether to show ``step_ms`` in the training progress bar.
+        charts: Whether to add overlay charts and the summary to a TensorBoard logger.
+        lines: Whether to trace a few steps, to name the costliest lines of your code.
+        hang_after: Seconds without progress after which each rank says where it is. ``None`` switches that off.
+    """
+
+    _not_pickled = (
+        "_run",
+        "_nested",
+        "_leader",
+        "_began_ns",
+        "_fit",
+        "_fit_is_ending",
+        "_report",
+    )  # the last three are old
+
+    def __init__(
+        self,
+        *,
+        log_every_n_steps: int | None = None,
+        sync: str = "events",
+        dirpath: str | os.PathLike[str] | None = None,
+        summary: bool = True,
+        ignore: Sequence[str] = (),
+        progress_bar: bool = False,
+        charts: bool = True,
+        lines: bool = True,
+        hang_after: float | None = 300.0,
+    ) -> None:
+        self._options = Options(
+            log_every_n_steps, sync, dirpath, summary, check_codes(ignore), progress_bar, charts, lines, hang_after
+        )
+        self._reset()
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._run: TimedRun | None = None
+        self._nested = 0  # stages that the user's code has started inside the one being timed
+        self._leader: StepTimeCallback | None = None
+        self._reports: dict[str, Report] = {}
+        self._began_ns: int | None = None
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # Lightning attaches `log` as a stage begins. It then connects the ranks, and calls `prepare_data` and the
+        # DataModule's `setup`, all before the first hook of a callback.
+        if name == "log":
+            self._began_ns = clocks.host_time()()
+        super().__setattr__(name, value)
+
+    def report(self, stage: str | None = None) -> Report:
+        """Return the report of a stage's last run, or of its running one so far. Rank 0's covers all ranks.
+
+        Args:
+            stage: ``"fit"``, ``"validate"``, ``"test"`` or ``"predict"``. ``None`` is the last fit, or else the last
+                stage that ran. A stage that has not run has an empty report.
+        """
+        if stage not in (None, *STAGES):
+            raise ValueError(f"report(stage={stage!r}) is not valid. Allowed: {', '.join(STAGES)}, or None.")
+        if self._leader:
+            return self._leader.report(stage)
+        self._receive()
+        self._handoff.warn_if_unused(self)
+        ran = list(self._reports)
+        if self._run:
+            ran.append(self._run.stage)
+        stage = stage or ("fit" if "fit" in ran or not ran else ran[-1])
+        if (run := self._run) and run.stage == stage:
+            self._guard.run(TIMING, run.flush)
+            return self._guard.run("the report", run.outputs.report) or Report(stage=stage)
+        return self._reports.get(stage) or Report(stage=stage)
+
+    def _keep_result(self, stage: str, result: Any) -> None:
+        self._keep(stage, Report.from_dict(result))
+
+    def _keep(self, stage: str, report: Report) -> None:
+        self._reports.pop(stage, None)  # the latest comes last
+        self._reports[stage] = report
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._is_repeated_setup(trainer):
+            return
+        stage = getattr(stage, "value", stage)
+        began_ns = self._began_ns
+        self._began_ns = None
+        if self._run and stage != "fit":
+            self._nested += 1
+            return
+        self._end(None)
+        self._nested = 0
+        self._begin_run(trainer)
+        self._reports.pop(stage, None)
+        leader = self._first_of(StepTimeCallback, trainer)
+        self._leader = None if leader is self else leader
+        if self._leader:
+            if leader._options != self._options and not self.is_automatic:
+                warn("This Trainer has two StepTimeCallbacks. The first one times the run, with its own options.")
+            return
+        self._run = self._guard.run(TIMING, TimedRun, trainer, stage, self._options, self._guard, began_ns)
+        if self._run:
+            self._guard.run(TIMING, self._run.set_up, self._end)
+
+    def _start(self, stage: str) -> None:
+        if (run := self._run) and not self._nested:
+            if run.stage == stage and not run.has_started:
+                self._guard.run(TIMING, run.start)
+            elif run.stage == "fit" and stage == "validate":
+                self._guard.run(TIMING, run.before_validation)
+
+    def _after_batch(self, stage: str, batch: object) -> None:
+        if (run := self._run) and not (self._listings > 1 and self._is_repeated(stage)):
+            if run.stage == stage and not self._nested:
+                self._guard.run(TIMING, run.counter.add_batch, batch)
+            else:
+                self._guard.run(TIMING, run.save_if_due)
+
+    def _finish(self, stage: str) -> None:
+        if (run := self._run) and run.stage == stage and not self._nested:
+            self._guard.run(TIMING, run.finish)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start("fit")
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start("validate")
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start("test")
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start("predict")
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
+        # Under manual optimization this hook may be compiled, and the wrap of `backward` shows the loss.
+        if pl_module.automatic_optimization and (run := self._run) and run.timeline.loss_readers:
+            run.timeline.show_loss(loss)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._after_batch("fit", batch)
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *index: int, **more: int
+    ) -> None:
+        self._after_batch("validate", batch)
+
+    def on_test_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *index: int, **more: int
+    ) -> None:
+        self._after_batch("test", batch)
+
+    def on_predict_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *index: int, **more: int
+    ) -> None:
+        self._after_batch("predict", batch)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._finish("fit")
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._finish("validate")
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._finish("test")
+
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._finish("predict")
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """End the run. ``stage`` is of no use here: a ``trainer.validate()`` inside a fit leaves its own behind."""
+        if self._is_repeated("teardown"):
+            return
+        if self._nested:
+            self._nested -= 1
+        else:
+            self._end(None)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._end(exception)
+
+    def _end(self, failure: BaseException | None) -> None:
+        if run := self._run:
+            try:
+                self._close(run, failure)
+            except BaseException:  # a signal handler's, as when the launcher terminates the ranks after one has failed
+                self._close(run, failure)
+                raise
+            finally:
+                if self._run:  # it was interrupted twice
+                    self._guard.run("the removal of its probes", run.undo)
+
+    def _close(self, run: TimedRun, failure: BaseException | None) -> None:
+        """End the run. Each part may be repeated after an interruption, up to the summary."""
+        if self._run is None:
+            return
+        self._guard.run(TIMING, run.close_timeline, failure)
+        self._guard.run("the last logged point", run.outputs.points.write_last_point)
+        self._guard.run("the removal of its probes", run.undo)
+        self._guard.run("the end of the record", run.outputs.close, failure)
+        report = self._guard.run("the report", run.outputs.report) or Report(stage=run.stage)
+        self._keep(run.stage, report)
+        self._send(run.trainer, run.stage, report.to_dict())
+        self._run = None
+        out_of_memory = [finding for finding in report.findings if finding.code == "out-of-memory"]
+        if run.trainer.is_global_zero and (run.has_started or out_of_memory):
+            self._guard.run("the summary", run.outputs.present, report)
+        elif out_of_memory:  # rank 0 is about to be terminated, and may never hear of it
+            say(f"rank {run.trainer.global_rank}: {in_one_line(out_of_memory[0])}")
+
+    def _plain_state(self) -> dict[str, Any]:
+        reports = {stage: report.to_dict() for stage, report in (self._leader or self)._reports.items()}
+        return {"_options": dict(vars(self._options)), "_reports": reports}
+
+    def _restore(self, state: dict[str, Any]) -> bool:
+        if "_reports" in state:
+            self._options = Options(**state["_options"])
+            self._reports = {stage: Report.from_dict(report) for stage, report in state["_reports"].items()}
+        elif state["_report"].wall_seconds:  # the first release pickled its objects themselves
+            self._reports = {"fit": state["_report"]}
+        return bool(self._reports)

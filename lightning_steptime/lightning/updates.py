@@ -1,0 +1,192 @@
+"""This module tells listeners of each optimizer update, and has helpers to name and read learning rates."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from threading import get_native_id
+from types import FunctionType, MethodType
+from typing import Any, Protocol
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from lightning_steptime.base.device import Device
+from lightning_steptime.base.patches import Function, Patches, never_compiled, passed_through
+from lightning_steptime.lightning import shape
+from lightning_steptime.lightning.namespaces import Trainer, is_users
+
+_Listener = tuple[Function, Callable[[Any], None]]
+
+
+class StepTimer(Protocol):
+    """A step timer times the optimizer steps that the user's own code makes, and their closures."""
+
+    def enter(self) -> None: ...
+
+    def leave(self) -> None: ...
+
+    def timed_closure(self, closure: Any) -> Any: ...
+
+
+def watch_updates(
+    trainer: Trainer,
+    patches: Patches,
+    guarded: Function,
+    on_update: Callable[[Any], None],
+    timer: StepTimer | None = None,
+) -> None:
+    """Call ``on_update(optimizer)`` after each update of one of the Trainer's optimizers, before any scheduler.
+
+    The call is made as ``guarded(function, *args)``, which catches its errors. Closing ``patches`` ends the calls.
+    """
+    watcher = _WATCHERS.get(id(trainer)) or _StepWatcher(trainer)
+    listener = (guarded, on_update)
+    patches.callback(watcher.remove, listener, timer)
+    watcher.add(listener, timer)
+
+
+class _StepWatcher:
+    """A step watcher is the set of hooks on one Trainer's optimizer steps, which both callbacks share.
+
+    A step either goes through ``strategy.optimizer_step`` or is raw: the user's code calls the torch optimizer
+    directly. Raw steps are seen by torch's global step hooks, which fire for every optimizer in the process.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        module = trainer.lightning_module
+        self._trainer = trainer
+        self._thread = get_native_id()
+        self._patches = Patches()
+        self._listeners: tuple[_Listener, ...] = ()
+        self._timer: StepTimer | None = None
+        self._is_in_strategy = False
+        self._is_in_raw_step = False
+        self._may_step_raw = not module.automatic_optimization or is_users(module.optimizer_step)
+        # DeepSpeed is called for each batch, and updates only at the end of an accumulation window.
+        self._accumulates = module.automatic_optimization and trainer.strategy.handles_gradient_accumulation
+
+    def add(self, listener: _Listener, timer: StepTimer | None) -> None:
+        is_first = not self._listeners
+        self._listeners += (listener,)
+        self._timer = timer or self._timer
+        if not is_first:
+            return
+        _WATCHERS[id(self._trainer)] = self
+        self._patches.wrap(self._trainer.strategy, "optimizer_step", self._watching)
+        if self._may_step_raw:
+            self._patches.callback(register_optimizer_step_pre_hook(never_compiled(self._before_raw_step)).remove)
+            self._patches.callback(register_optimizer_step_post_hook(never_compiled(self._after_raw_step)).remove)
+
+    def remove(self, listener: _Listener, timer: StepTimer | None) -> None:
+        self._listeners = tuple(other for other in self._listeners if other is not listener)
+        if timer is self._timer:
+            self._timer = None
+        if not self._listeners:
+            _WATCHERS.pop(id(self._trainer), None)
+            self._patches.close()
+
+    def _watching(self, optimizer_step: Function) -> Function:
+        def plain(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            result = optimizer_step(optimizer, *args, **kwargs)
+            for guarded, on_update in self._listeners:
+                guarded(on_update, optimizer)
+            return result
+
+        if not (self._may_step_raw or self._accumulates):
+            return plain
+        begin = never_compiled(self._begin_step)
+        end = never_compiled(self._end_step)
+        report = never_compiled(self._report)
+
+        def watched(optimizer: Any, closure: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                result = optimizer_step(optimizer, begin(closure), *args, **kwargs)
+            finally:
+                end()
+            report(optimizer)
+            return result
+
+        return passed_through(watched)
+
+    def _begin_step(self, closure: Any) -> Any:
+        self._is_in_strategy = True
+        if self._timer is None:
+            return closure
+        self._timer.enter()
+        return self._timer.timed_closure(closure)
+
+    def _end_step(self) -> None:
+        if self._timer:
+            self._timer.leave()
+        self._is_in_strategy = False
+
+    def _before_raw_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        if self._is_in_strategy or get_native_id() != self._thread:
+            return None
+        self._is_in_raw_step = True
+        if self._timer is None:
+            return None
+        self._timer.enter()
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": self._timer.timed_closure(kwargs["closure"])}
+        if len(args) > 1 and isinstance(args[1], FunctionType | MethodType | partial):
+            return (args[0], self._timer.timed_closure(args[1]), *args[2:]), kwargs
+        return None
+
+    def _after_raw_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if self._is_in_strategy or get_native_id() != self._thread:
+            return
+        if self._timer:
+            self._timer.leave()
+        # A subclass that calls its parent's step fires each hook twice; only the innermost pair is an update.
+        if self._is_in_raw_step:
+            self._is_in_raw_step = False
+            self._report(optimizer)
+
+    def _report(self, optimizer: Any) -> None:
+        for guarded, on_update in self._listeners:
+            guarded(self._notify_if_update, on_update, optimizer)
+
+    def _notify_if_update(self, on_update: Callable[[Any], None], optimizer: Any) -> None:
+        """Call the listener if this step was an update of one of the Trainer's optimizers."""
+        if self._accumulates and not shape.closes_step(self._trainer):
+            return
+        for known in self._trainer.optimizers:
+            if known.param_groups is optimizer.param_groups:  # also true of a wrapper around the one that stepped
+                on_update(known)
+
+
+_WATCHERS: dict[int, _StepWatcher] = {}
+
+
+def optimizer_name(optimizer: Any, optimizers: Sequence[Any]) -> str:
+    """Return the optimizer's name as LearningRateMonitor gives it: ``Adam``, and ``Adam-1`` for a second one."""
+    alike = [other for other in optimizers if type(other).__name__ == type(optimizer).__name__]
+    position = next((index for index, other in enumerate(alike) if other is optimizer), 0)
+    return type(optimizer).__name__ + (f"-{position}" if position else "")
+
+
+def group_names(optimizer: Any, optimizers: Sequence[Any]) -> list[str]:
+    """Return ``<Optimizer>[/<group>]`` for each parameter group."""
+    prefix = optimizer_name(optimizer, optimizers)
+    groups = optimizer.param_groups
+    if len(groups) == 1 and "name" not in groups[0]:
+        return [prefix]
+    seen: Counter[str] = Counter()
+    names = []
+    for position, group in enumerate(groups, start=1):
+        name = str(group.get("name", f"pg{position}"))
+        names.append(f"{prefix}/{name}" + (f"-{seen[name]}" if seen[name] else ""))
+        seen[name] += 1
+    return names
+
+
+def read_lr(lr: Any) -> Any:
+    """Return the LR as a float, or None if there is none or it cannot be read during CUDA graph capture.
+
+    For an LR on a GPU, ``float`` would synchronize, so the result is a CPU tensor from a non-blocking copy. It is valid
+    only once the GPU has finished that copy.
+    """
+    if isinstance(lr, torch.Tensor) and lr.is_cuda:
+        return None if Device.is_capturing() else lr.detach().to("cpu", non_blocking=True)
+    return None if lr is None else float(lr)

@@ -1,0 +1,237 @@
+"""A GPU's own clock, read through events without waiting for it."""
+
+import os
+import time
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from lightning_steptime.base.device import Device
+from lightning_steptime.base.guard import is_device_failure
+from lightning_steptime.base.signals import from_signal_handler
+from lightning_steptime.measure.clock.marks import IN_LOOP
+from lightning_steptime.measure.clock.stamps import Readings, Stamp, device_readings, host_times
+
+POOL_SIZE = 4096
+_EVENTS_OF_A_TRACE = POOL_SIZE * 3 // 4
+_WAIT_AFTER_A_FAILURE_S = 2.0
+_POLL_S = 0.0005
+
+
+class EventClock:
+    """Records pooled events on the training loop's stream, and reads them once they have finished.
+
+    A mark that follows no queued work has no event, and its stamp is the host's nanoseconds. The device passes it when
+    the host does, or when it has finished the work before.
+    """
+
+    name = "events"
+
+    def __init__(self, device: Device, now: Callable[[], int]) -> None:
+        self.now = now
+        self.stampers: list[Callable[[], Any]] = [now, self.stamp, self.stamp]
+        """The functions that stamp each kind of mark."""
+        self.is_busy = False
+        """It is in the middle of a call, which a tracer or a signal handler must not interrupt with another."""
+        self.fallback: str | None = None
+        """Why it has gone over to the host's times, if it has."""
+        self._device = device
+        self._stream = device.stream()
+        self._changed_stream_at_us = -1
+        self._pid = os.getpid()
+        self._free: list[Any] = []
+        self._created = 0
+        self._in_flight: deque[Stamp] = deque()
+        self._on_side_streams: list[Stamp] = []
+        self._last: tuple[Any, float] = (None, 0.0)  # the latest finished event, and its milliseconds
+        self._offset_us: float | None = None  # the device's time less the host's, at one and the same moment
+        self._longest_wait_s = float("inf")
+
+    def assume_no_capture_in_loop(self) -> None:
+        """Stop asking, at the marks in Lightning's own loop, whether a CUDA graph is being captured."""
+        self.stampers[IN_LOOP] = partial(self.stamp, False)
+
+    def follow_stream(self) -> None:
+        """Take the current stream for the loop's. Call it between steps."""
+        if not self.fallback and (stream := self._device.stream()) != self._stream:
+            self._stream = stream
+            self._changed_stream_at_us = self.now() // 1000
+
+    def is_short_of_events(self) -> bool:
+        """Tell whether the events that are left, once the finished ones are freed, must be kept for the marks."""
+        if len(self._in_flight) > _EVENTS_OF_A_TRACE and not self.is_busy:
+            with self._calling_device():
+                self._catch_up(0)
+        return len(self._in_flight) > _EVENTS_OF_A_TRACE
+
+    def stamp(self, may_be_capturing: bool = True) -> Stamp:
+        stamp = Stamp(self.now() // 1000)
+        if self.fallback or os.getpid() != self._pid:  # a forked child must not touch its parent's device
+            return stamp
+        try:
+            self.is_busy = True
+            # In a capture, an event would become part of the user's graph, and no device time passes anyway.
+            if not (may_be_capturing and self._device.is_capturing()):
+                self._record(stamp, self._stream)
+        except RuntimeError as error:
+            self._fall_back_if_failed(error)
+        finally:
+            self.is_busy = False
+        return stamp
+
+    def stamp_again(self, stamp: Stamp | None) -> Stamp:
+        """Move the latest stamp to now, with the event that it has. Any other is left, and a new one made."""
+        if self._in_flight and self._in_flight[-1] is stamp:
+            self._free.append(self._in_flight.pop().event)
+        return self.stamp()
+
+    def _record(self, stamp: Stamp, stream: Any) -> None:
+        if not self._free and self._created == POOL_SIZE:
+            self._poll()
+        if not self._free and self._created < POOL_SIZE:
+            self._free.append(self._device.new_event())
+            self._created += 1
+        if not self._free:
+            stamp.is_unplaced = True
+            return
+        event = self._free.pop()
+        event.record(stream)
+        stamp.event = event
+        self._in_flight.append(stamp)
+
+    def start_on_side_stream(self) -> tuple[Any, Any] | None:
+        """Return the calling thread's stream and a first event on it, or None if it is the loop's stream."""
+        if self.fallback or self._device.is_capturing() or (stream := self._device.stream()) == self._stream:
+            return None
+        event = self._device.new_event()
+        event.record(stream)
+        return stream, event
+
+    def end_on_side_stream(self, stream: Any, since: Any) -> Stamp:
+        """Return a stamp that will hold the time since ``start_on_side_stream``."""
+        stamp = Stamp(self.now() // 1000)
+        if not self.fallback:
+            event = self._device.new_event()
+            event.record(stream)
+            stamp.since = since
+            stamp.event = event
+            self._on_side_streams.append(stamp)
+        return stamp
+
+    def has_passed(self, stamp: Stamp | int) -> bool:
+        """Tell, with one query at most, whether the device has passed a stamp."""
+        with self._calling_device():
+            return isinstance(stamp, int) or stamp.event is None or bool(stamp.event.query())
+        return True
+
+    def is_unfinished(self, stamp: Stamp | int) -> bool:
+        """Tell whether the device has yet to pass a stamp. It changes nothing here, so another thread may call it."""
+        event = None if isinstance(stamp, int) else stamp.event
+        return event is not None and not event.query()
+
+    def read(self, stamps: Sequence[Stamp | int], wait_s: float) -> Readings:
+        """Return the times of as many leading stamps as are known; of all, after waiting up to ``wait_s``."""
+        with self._calling_device():
+            self._catch_up(wait_s)
+        return device_readings(stamps[: self._count_known(stamps)], round(self._offset_us or 0))
+
+    def _count_known(self, stamps: Sequence[Stamp | int]) -> int:
+        """A mark without an event is known only with the next that has one: until then, copies may be unfinished."""
+        if self.fallback:
+            return len(stamps)
+        first_unread = min((stamp.host_us for stamp in self._on_side_streams), default=float("inf"))
+        known = 0
+        for count, stamp in enumerate(stamps, 1):
+            if isinstance(stamp, Stamp):
+                if stamp.event is not None or stamp.host_us >= first_unread:
+                    break
+                if stamp.lag_us is not None:
+                    known = count
+        return known
+
+    def read_host(self, stamps: Sequence[Stamp | int]) -> Readings:
+        """Return the host's times for all stamps, without a call to the device."""
+        return Readings(host_times(stamps))
+
+    @contextmanager
+    def _calling_device(self) -> Iterator[None]:
+        try:
+            self.is_busy = True
+            yield
+        except RuntimeError as error:
+            self._fall_back_if_failed(error)
+        finally:
+            self.is_busy = False
+
+    def _catch_up(self, wait_s: float) -> None:
+        """Poll, since a synchronization would never return from behind a collective whose peer has gone."""
+        deadline = self.now() + min(wait_s, self._longest_wait_s) * 1e9
+        while (self._in_flight or self._on_side_streams) and not self._device.is_capturing():
+            self._poll()
+            if not ((self._in_flight or self._on_side_streams) and wait_s):
+                return
+            if self.now() > deadline:
+                self._fall_back("The device did not finish its queued work")
+            time.sleep(_POLL_S)
+
+    def _poll(self) -> None:
+        """Events on one stream finish in order, so a few queries find the first that has not."""
+        stamps = self._in_flight
+        asked_at = self.now() // 1000
+        finished = len(stamps)
+        if stamps and not stamps[-1].event.query():
+            finished = bisect_left(stamps, True, hi=finished - 1, key=lambda stamp: not stamp.event.query())
+            stamps[finished].unfinished_at_us = asked_at
+        for _ in range(finished):
+            if not self._place(stamps[0]):
+                break
+            stamps.popleft().event = None
+        if self._offset_us is not None:  # what has finished did so before now. That follows the two clocks' drift.
+            self._offset_us = max(self._offset_us, self._last[1] * 1000 - self.now() // 1000)
+        for stamp in self._on_side_streams:
+            if stamp.event is not None and stamp.event.query():
+                stamp.device_us = round(stamp.since.elapsed_time(stamp.event) * 1000)
+                stamp.since = stamp.event = None
+        self._on_side_streams = [stamp for stamp in self._on_side_streams if stamp.event is not None]
+
+    def _place(self, stamp: Stamp) -> bool:
+        """Give a stamp its time on the device. False if it is unfinished after all, on a stream that the loop left."""
+        previous, device_ms = self._last
+        if stamp.host_us <= self._changed_stream_at_us and not stamp.event.query():
+            return False
+        if previous is not stamp.event:  # or else this was interrupted before
+            if previous is not None:  # between neighbours, because the result is a 32-bit float
+                device_ms += previous.elapsed_time(stamp.event)
+            self._last = (stamp.event, device_ms)
+            if previous is not None:
+                self._free.append(previous)
+        stamp.device_us = round(device_ms * 1000)
+        at_most = stamp.device_us - stamp.unfinished_at_us
+        self._offset_us = at_most if self._offset_us is None else min(self._offset_us, at_most)
+        stamp.lag_us = round(stamp.device_us - self._offset_us - stamp.host_us)
+        return True
+
+    def stop_waiting(self) -> None:
+        """Wait only briefly from now on. The run has failed, and the device may never finish."""
+        self._longest_wait_s = _WAIT_AFTER_A_FAILURE_S
+
+    def _fall_back_if_failed(self, error: RuntimeError) -> None:
+        if not is_device_failure(error) or from_signal_handler(error):
+            raise error
+        self._fall_back(f"The device failed ({str(error).splitlines()[0]})")
+
+    def _fall_back(self, reason: str) -> None:
+        self.fallback = self.fallback or reason
+        self.close()
+
+    def close(self) -> None:
+        """Free all events. Left to the collector, one might be destroyed in a worker forked later, which aborts it."""
+        for stamp in (*self._in_flight, *self._on_side_streams):
+            stamp.event = stamp.since = None
+        self._in_flight.clear()
+        self._on_side_streams = []
+        self._free = []
+        self._last = (None, self._last[1])

@@ -1,0 +1,174 @@
+"""Adds to rows what is too rare to be worth doing in bulk: sections, pauses, counts and a tracer's samples."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_steptime.measure.clock import idle, marks
+from lightning_steptime.measure.clock.positions import ROWS_PER_STEP, STEP, Position
+from lightning_steptime.measure.clock.samples import Sample, line_columns, tracing_us
+from lightning_steptime.measure.clock.stamps import Integers, Readings
+from lightning_steptime.record.buckets import (
+    BUCKETS,
+    BY_OPTIMIZER,
+    IDLE,
+    OWN_LOGGING,
+    OWN_TRACING,
+    PAUSED,
+    SECTION,
+    SECTION_AT,
+    VALIDATION,
+    Row,
+    under,
+)
+
+_COMPUTE = ("forward", "backward", "optimizer")
+
+
+class Pause(NamedTuple):
+    """A time in which the whole process stood still, in the host's microseconds."""
+
+    cause: str
+    length: int
+    end: int
+
+
+@dataclass(frozen=True)
+class OpenNotes:
+    """What one batch of marks leaves for the next."""
+
+    sections: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """When each open section was entered. One may be inside itself."""
+    traced: tuple[idle.TracedStretch, ...] = ()
+    lag: int = 0
+    earlier: tuple[list[Position], Integers] | None = None
+    """On a GPU, the last stretches, which show how long each kind usually takes."""
+
+
+class Notes:
+    """Works out what the notes among some marks add to their rows. Stretch ``i`` is the one that mark ``i`` ends."""
+
+    def __init__(
+        self,
+        before: OpenNotes,
+        open_rows: tuple[Row, ...],
+        positions: list[Position],
+        rows: Integers,
+        times: Integers,
+        elapsed: Integers,
+        readings: Readings,
+    ) -> None:
+        self._before = before
+        self._positions = positions
+        self._rows = rows
+        self._times = times
+        self._measured = elapsed
+        self._lags = readings.lags
+        self._sections = dict(before.sections)
+        self._traced = [(-1, stretch) for stretch in before.traced]
+        self._sums: dict[tuple[int, tuple[str, ...]], tuple[int, int]] = {}
+        self.elapsed = elapsed.copy()
+        """What is left of each stretch for its own columns."""
+        self.additions: dict[int, Row] = defaultdict(lambda: defaultdict(int))
+        for row, columns in enumerate(open_rows):
+            if columns:
+                self.additions[row].update(columns)
+        if readings.lags is not None:
+            for index in np.flatnonzero(readings.unplaced).tolist():
+                self._move(index, int(elapsed[index]), ("other", "unplaced"))
+
+    def add(self, index: int, mark: marks.Mark, value: Any) -> None:
+        position = self._positions[index]
+        row = self.additions[int(self._rows[index])]
+        if mark is marks.SECTION_START:
+            if SECTION_AT + value not in row:
+                row[SECTION_AT + value] = self._so_far(index, BUCKETS)
+            self._sections[value] = (*self._sections.get(value, ()), int(self._times[index]))
+        elif mark is marks.SECTION_END and (starts := self._sections.get(value)):
+            self._sections[value] = starts[:-1]
+            if len(starts) == 1:
+                row[SECTION + value] += int(self._times[index]) - starts[0]
+        elif mark is marks.SIDE_SECTION and value[1].device_us is not None:
+            row[SECTION + value[0]] += value[1].device_us
+        elif mark is marks.COUNT and position.bucket != "setup":
+            row[VALIDATION + value if position.bucket == "validation" else value] += 1
+        elif mark is marks.UPDATED:  # it is charged with all the compute since the update before
+            row[BY_OPTIMIZER + value] += self._so_far(index, _COMPUTE) - sum(under(BY_OPTIMIZER, row).values())
+        elif mark is marks.SAMPLES:
+            self._add_samples(index, value)
+        elif mark is marks.STEP_END:
+            first_row = int(self._rows[index]) - position.row
+            stretches = [stretch for at, stretch in self._traced if max(0, at) >= first_row]
+            self.additions[first_row + STEP].update(idle.traced_step_columns(stretches))
+
+    def add_pauses(self, pauses: Sequence[Pause], host: Integers, since: int | None) -> None:
+        """Add those that ended within these stretches. On a GPU only what outlasted the queued work counts."""
+        indices = np.searchsorted(host, [pause.end for pause in pauses]).tolist() if pauses else []
+        for index, pause in zip(indices, pauses, strict=True):
+            if index == len(host) or (since is not None and pause.end <= since):
+                continue
+            position = self._positions[index]
+            row = self.additions[int(self._rows[index])]
+            length = pause.length
+            if self._lags is not None:
+                usual = self._usual(index, set(indices))
+                lag = int(self._lags[index - 1]) if index else self._before.lag
+                length = max(0, min(length - lag, int(self._measured[index]) - (usual or 0)))
+                if length and usual is not None and position.bucket != "setup":
+                    row[IDLE + position.bucket] += length
+            if length:
+                for column in (pause.cause, PAUSED + position.bucket, *(PAUSED + name for name in position.details)):
+                    row[column] += length
+
+    def left_open(self, ends: list[int]) -> OpenNotes:
+        traced = tuple(stretch for row, stretch in self._traced if max(0, row) >= ROWS_PER_STEP * len(ends))
+        if self._lags is None:
+            return OpenNotes(self._sections, traced)
+        return OpenNotes(self._sections, traced, int(self._lags[-1]), (self._positions, self._measured))
+
+    def _usual(self, index: int, paused: set[int]) -> int | None:
+        """Return the most that such a stretch usually takes of the device. None if unknown, or if it queues no work."""
+        position = self._positions[index]
+        if position.work in idle.QUEUE_NO_WORK:
+            return None
+        lengths = [us for at, us in enumerate(self._measured) if self._positions[at] is position and at not in paused]
+        if not lengths and self._before.earlier:
+            lengths = [us for other, us in zip(*self._before.earlier, strict=True) if other is position]
+        return int(np.percentile(lengths, 90, method="higher")) if lengths else None
+
+    def _add_samples(self, index: int, samples: list[Sample]) -> None:
+        """What the tracing itself took goes to our own logging, so that the step's buckets are as in any other."""
+        position = self._positions[index]
+        row = self.additions[int(self._rows[index])]
+        has_parts = position.details and position.bucket in ("callbacks", "validation")
+        columns = line_columns(samples, position.details[0] if has_parts else position.bucket)
+        if self._lags is not None:
+            stretch = idle.TracedStretch(position.bucket, position.work, samples)
+            self._traced.append((int(self._rows[index]), stretch))
+            columns |= idle.queued_columns(stretch)
+        for column, value in columns.items():
+            row[column] += value
+        tracing = min(tracing_us(samples, self._lags is not None), int(self.elapsed[index]))
+        self._move(index, tracing, ("logging", OWN_LOGGING, OWN_TRACING))
+
+    def _move(self, index: int, microseconds: int, columns: tuple[str, ...]) -> None:
+        if microseconds:
+            self.elapsed[index] -= microseconds
+            for column in columns:
+                self.additions[int(self._rows[index])][column] += microseconds
+
+    def _so_far(self, index: int, buckets: tuple[str, ...]) -> int:
+        """Return the time that the row of this stretch has in these buckets, up to the stretch's end."""
+        row = int(self._rows[index])
+        start, total = self._sums.get((row, buckets), (index + 1, 0))
+        if (row, buckets) not in self._sums:
+            while start and self._rows[start - 1] // ROWS_PER_STEP == row // ROWS_PER_STEP:
+                start -= 1
+        for at in range(start, index + 1):
+            if self._rows[at] == row and self._positions[at].bucket in buckets:
+                total += int(self.elapsed[at])
+        self._sums[row, buckets] = (index + 1, total)
+        return total + round(sum(self.additions[row].get(bucket, 0) for bucket in buckets))

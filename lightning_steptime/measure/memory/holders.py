@@ -1,0 +1,116 @@
+"""Names what holds a growth of memory, from the difference between two walks over the user's objects."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import ModuleType
+
+from lightning_steptime.base import internals
+from lightning_steptime.lightning import loops
+from lightning_steptime.measure.memory.inspection import attributes, class_name
+from lightning_steptime.measure.memory.walk import Holding, Walk
+from lightning_steptime.measure.probe import RunContext
+from lightning_steptime.measure.tracing.frames import UserCode
+from lightning_steptime.record.memory import KEPT_PREDICTIONS, MemorySample
+from lightning_steptime.record.schema import Holder
+
+_LEAST_SHARE = 0.3  # of the growth, which a holder without graphs must have
+_MANY_OBJECTS = 200_000  # fewer take too little memory for their copies to matter
+_MAX_MODULES = 200  # the latest imports are searched for globals
+_LEFT_AFTER_CLEARING = 0.5  # a container that keeps less than this share of its items has been cleared
+
+
+@dataclass(frozen=True)
+class Census:
+    """A finished walk, and the sample of memory that was taken with it."""
+
+    walk: Walk
+    sample: MemorySample
+
+
+def take_census(run: RunContext, sample: MemorySample) -> Census:
+    trainer = run.trainer
+    user_code = UserCode([run.module, trainer.datamodule])
+    verdicts: dict[str, bool] = {}
+
+    def is_users(name: str) -> bool:
+        if name not in verdicts:
+            module = sys.modules.get(name)
+            path = vars(module).get("__file__") if type(module) is ModuleType else None
+            verdicts[name] = name == "__main__" or (type(path) is str and user_code.owns(name, path))
+        return verdicts[name]
+
+    modules = [module for name, module in list(sys.modules.items()) if is_users(name)]
+    walk = Walk(is_users)
+    roots = [(class_name(type(root)), root) for root in _roots(run)]
+    if run.stage == "predict":
+        roots.append((KEPT_PREDICTIONS, internals.PREDICTIONS.of(trainer)))
+    walk.run(roots, modules[-_MAX_MODULES:] + modules[:1])
+    return Census(walk, sample)
+
+
+def _roots(run: RunContext) -> Iterator[object]:
+    trainer = run.trainer
+    yield run.module
+    yield from trainer.callbacks
+    if trainer.datamodule is not None:
+        yield trainer.datamodule
+    for each in (loops.loop_of(trainer, run.stage), loops.evaluation_loop(trainer, run.stage)):
+        for loader in loops.loaders_of(each):
+            yield dict(attributes(loader)).get("dataset", loader)
+    yield from trainer.optimizers
+    yield from trainer.loggers
+
+
+def find_holder(before: Census, after: Census, place: str) -> Holder:
+    """Return the holder of a place's growth. Without one, return the container that gained the most items."""
+    steps = max(1, after.sample["steps"] - before.sample["steps"])
+    grown = after.sample[place] - before.sample.get(place, 0)
+    pairs = {
+        name: (before.walk.holdings.get(name, Holding()), now)
+        for name, now in after.walk.holdings.items()
+        if name in before.walk.holdings or before.walk.is_complete
+    }
+    sizes = {name: now.sizes[place] - then.sizes[place] for name, (then, now) in pairs.items()}
+    with_graphs = [name for name, (then, now) in pairs.items() if _gains_graphs(then, now, steps)]
+    name = max(sizes, key=sizes.__getitem__, default="")
+    if sizes.get(name, 0) < _LEAST_SHARE * grown or sizes.get(name, 0) <= 0:
+        name = max(with_graphs, key=sizes.__getitem__, default="")
+    if name:
+        then, now = pairs[name]
+        holder: Holder = {"name": name, "kind": now.kind, "keeps_graph": name in with_graphs}
+        holder["bytes_per_step"] = max(0, sizes[name]) / steps
+        if now.bounded_sizes[place] - then.bounded_sizes[place] > sizes[name] / 2:
+            holder["bound"] = "trimmed"
+            # The items' graphs are not measured, so the place may grow by more than the items do.
+            scale = max(1, grown / max(1, sizes[name]))
+            holder["full_at_bytes"] = after.sample[place] + scale * now.sizes_to_come[place]
+        return holder
+    items = {name: now.items - then.items for name, (then, now) in pairs.items()}
+    longest = max(items, key=items.__getitem__, default="")
+    return {"lengthening": longest} if items.get(longest, 0) >= steps / 2 else {}
+
+
+def was_cleared(before: Census, after: Census, name: str) -> bool:
+    """Tell whether a holder has lost most of its items, or of its graph, between two walks."""
+    if name not in before.walk.holdings or not (name in after.walk.holdings or after.walk.is_complete):
+        return False
+    then = before.walk.holdings[name]
+    now = after.walk.holdings.get(name, Holding())
+    return now.items + now.graph_depth < _LEFT_AFTER_CLEARING * (then.items + then.graph_depth)
+
+
+def _gains_graphs(then: Holding, now: Holding, steps: float) -> bool:
+    """Tell whether it keeps ever more tensors with a graph, or one whose graph takes in each step's."""
+    is_deeper = now.graph_depth == sys.maxsize or (0 < then.graph_depth <= now.graph_depth - steps / 2)
+    return now.graphs >= then.graphs + 2 or is_deeper
+
+
+def find_copied(census: Census) -> Holder:
+    """Return the data set's attribute with very many Python objects, which each worker copies as it reads them."""
+    large = {name: each for name, each in census.walk.holdings.items() if each.objects >= _MANY_OBJECTS}
+    of_data = [name for name, each in large.items() if each.kind == "dataset"] or list(large)
+    if not of_data:
+        return {}
+    name = max(of_data, key=lambda name: large[name].sizes["host"])
+    return {"name": name, "kind": "python_objects", "size_bytes": large[name].sizes["host"]}

@@ -1,0 +1,193 @@
+"""Samples memory over the run, and looks for the holder once it grows."""
+
+import math
+from itertools import accumulate
+
+from lightning_steptime.lightning import loops
+from lightning_steptime.measure.memory import meter
+from lightning_steptime.measure.memory.errors import read_error
+from lightning_steptime.measure.memory.holders import Census, find_copied, find_holder, take_census, was_cleared
+from lightning_steptime.measure.memory.worker_growth import WorkerGrowth
+from lightning_steptime.measure.probe import Probe
+from lightning_steptime.measure.tracing.frames import UserCode
+from lightning_steptime.record.buckets import Row
+from lightning_steptime.record.memory import (
+    MIN_GROWTH_BYTES,
+    NOISE_BYTES,
+    PLACES,
+    MemorySample,
+    find_growth,
+    has_new_high,
+    samples_of,
+    with_sample,
+)
+from lightning_steptime.record.schema import Facts, Holder
+
+_PAUSE_S = 1.0
+_PAUSE_IN_GROWTH_S = 0.25
+_PAUSE_IN_STEPS_SO_FAR = 0.1  # so that a short run has enough samples too
+_PAUSE_IN_STEPS_OF_GROWTH = 0.04  # so that the samples show where the growth ends
+_WATCHED_STEPS = 3  # the device's peak is usually set in these
+_FIRST_CENSUS_BYTES = MIN_GROWTH_BYTES / 2  # a holder takes two walks, and is wanted when the growth is reported
+
+
+class Memory(Probe):
+    """Takes a sample after each of the first steps, and later once a second, or more often while memory grows."""
+
+    name = meter.PART
+
+    def on_setup(self) -> None:
+        self._meter = self.run.memory
+        self._meter.start()
+        self._began = self.timeline.clock.now()
+        self._facts: Facts = {"memory_samples": []}
+        self._worker_growth = WorkerGrowth()
+        self._cleared: set[str] = set()
+        self._seen_in_two_epochs: set[str] = set()
+        self._census: Census | None = None
+        self._next_census: dict[str, float] = {}
+        self._holders: dict[str, Holder] = {}
+        self._rose_at = -math.inf
+        self._is_validating = False
+        self.due_steps = 1
+        self._watch_phases(True)
+
+    def on_start(self) -> None:
+        self._began = self.timeline.clock.now()
+        self._first_global_step = self.run.trainer.global_step
+        self._sample(0)
+
+    def after_due_step(self, steps: int, row: Row) -> None:
+        has_risen = self._note_device_peak()
+        is_watching = steps < _WATCHED_STEPS or has_risen  # if it rises again, that shows in which phase
+        self._watch_phases(is_watching)
+        sample = self._sample(steps)
+        is_growing = sample["seconds"] < self._rose_at + _PAUSE_S
+        pause = _PAUSE_IN_GROWTH_S if is_growing else _PAUSE_S
+        steps_in_a_pause = pause * steps / sample["seconds"] if sample["seconds"] else math.inf
+        most_steps = steps * (_PAUSE_IN_STEPS_OF_GROWTH if is_growing and self._census else _PAUSE_IN_STEPS_SO_FAR)
+        self.due_steps = steps + (1 if is_watching else max(1, int(min(most_steps, steps_in_a_pause))))
+
+    def on_epoch(self) -> None:
+        self._note_device_peak()
+        self._is_validating = self.run.stage == "fit" and self.run.trainer.validating
+        if self._is_validating and self.run.device.is_cuda:
+            self.due_steps = 0
+
+    def on_end(self) -> None:
+        self._note_device_peak()
+        self._sample(self.run.steps_done(), is_last=True)
+
+    def on_failure(self, error: BaseException) -> None:
+        run = self.run
+        found = read_error(error, UserCode([run.module, run.trainer.datamodule]), run.stage)
+        if self.run.device.is_cuda and self._meter.has_new_device_peak():
+            self._meter.name_device_peak(found["bucket"] if found else None)
+        if not found:
+            return
+        found["step"] = loops.logging_step(run.trainer) if run.stage == "fit" else run.steps_done()
+        if run.shapes and found["bucket"] != "validation":
+            found["usual_shape"] = list(_usual(run.shapes))
+            found["largest_shape"] = list(max(run.shapes, key=math.prod))
+        self._facts["out_of_memory"] = found
+        self._meter.read()
+        if (latest := self._facts.get("memory_now")) and self._census and not self._holders:
+            self._look_for_holders(latest, is_last=True)
+
+    def facts(self) -> Facts:
+        return {**self._facts, "memory": self._meter.peaks(), "memory_holders": dict(self._holders)}
+
+    def _watch_phases(self, is_on: bool) -> None:
+        if self.run.device.is_cuda:
+            self.timeline.call_before_marks(self._before_mark if is_on else None)
+
+    def _before_mark(self) -> None:
+        if self.guarded(self._meter.has_new_device_peak):
+            self._meter.name_device_peak(self.timeline.position().bucket)
+
+    def _note_device_peak(self) -> bool:
+        """Tell whether the peak has risen in steps whose phases were not watched."""
+        was_validating = self._is_validating
+        self._is_validating = False
+        if not (self.run.device.is_cuda and self._meter.has_new_device_peak()):
+            return False
+        self._meter.name_device_peak("validation" if was_validating else None)
+        return not was_validating
+
+    def _sample(self, steps: int, is_last: bool = False) -> MemorySample:
+        run = self.run
+        sample: MemorySample = {**self._meter.read(), "steps": steps, "epoch": run.trainer.current_epoch}
+        sample["seconds"] = round((self.timeline.clock.now() - self._began) / 1e9, 2)
+        sample["shapes"] = len(run.shapes)
+        self._facts["memory_now"] = sample
+        if not is_last:
+            self._facts["steps_planned"] = loops.planned_steps(run.trainer, run.stage, steps, self._first_global_step)
+        is_higher = has_new_high(self._facts["memory_samples"], sample, PLACES)
+        self._facts["memory_samples"] = with_sample(self._facts["memory_samples"], sample, PLACES)
+        self._worker_growth.add(sample, self._meter.worker_pids.copy())
+        if worker_samples := self._worker_growth.samples():
+            self._facts["worker_samples"] = worker_samples
+        if is_higher:
+            self._rose_at = sample["seconds"]
+        self._look_for_clearing(sample)
+        if is_higher or is_last:
+            self._look_for_holders(sample, is_last)
+        return sample
+
+    def _look_for_clearing(self, sample: MemorySample) -> None:
+        """Look at each holder once more in the next epoch, to see whether it was cleared in between."""
+        before = self._census
+        if not before or sample["epoch"] == before.sample["epoch"]:
+            return
+        names = {holder["name"] for place, holder in self._holders.items() if place != "workers" and "name" in holder}
+        if names - self._seen_in_two_epochs:
+            self._seen_in_two_epochs |= names
+            self._census = take_census(self.run, sample)
+            for place in self._holders.keys() - {"workers"}:
+                self._update_holder(place, before, self._census)
+
+    def _look_for_holders(self, sample: MemorySample, is_last: bool) -> None:
+        """Walk the user's objects once growth is seen, again a little later, and then each time that it has doubled."""
+        if "workers" not in self._holders and sample.get("workers", 0) >= 2 * MIN_GROWTH_BYTES:
+            self._holders["workers"] = find_copied(take_census(self.run, sample))
+        samples = samples_of(self._facts)
+        due = [
+            growth
+            for place in ("host", "device")
+            if is_last or sample.get(place, -1) >= self._next_census.get(place, 0)
+            if (growth := find_growth(samples, place, _FIRST_CENSUS_BYTES))
+        ]
+        before = self._census
+        if not due or (before and before.sample is sample):
+            return
+        self._census = take_census(self.run, sample)
+        for growth in due:
+            place = growth.place
+            self._next_census[place] = sample[place] + (growth.size if before else _FIRST_CENSUS_BYTES)
+            if before:
+                self._update_holder(place, before, self._census)
+        if before:
+            self.run.ask_for_review()
+
+    def _update_holder(self, place: str, before: Census, after: Census) -> None:
+        known = self._holders.get(place)
+        found: Holder | None = None
+        if after.sample[place] - before.sample[place] >= (NOISE_BYTES if known is None else _FIRST_CENSUS_BYTES):
+            found = find_holder(before, after, place)
+        if known and was_cleared(before, after, known.get("name", "")):
+            self._cleared.add(known["name"])
+            if not found or "name" not in found:  # the allocator may keep what the holder has freed
+                found = known
+        if found is not None:
+            self._holders[place] = {**found, "bound": "cleared"} if found.get("name") in self._cleared else found
+
+
+def _usual(shapes: dict[tuple[int, ...], int]) -> tuple[int, ...]:
+    """Return the shape of the batch of median size, from the count of each shape."""
+    ordered = sorted(shapes, key=math.prod)
+    half = sum(shapes.values()) / 2
+    return next(
+        shape
+        for shape, count in zip(ordered, accumulate(shapes[shape] for shape in ordered), strict=True)
+        if count > half
+    )

@@ -1,0 +1,255 @@
+"""Measures what the user's objects hold, by the name of each attribute.
+
+It runs none of their code: every attribute and item is read through a built-in type's own method. Its result has names
+and sizes only.
+"""
+
+import functools
+import gc
+import sys
+import time
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lightning_steptime.base import internals
+from lightning_steptime.base.guard import ignoring_errors
+from lightning_steptime.measure.memory.inspection import (
+    attributes,
+    bases_of,
+    class_name,
+    entries,
+    module_name,
+    namespace_of,
+)
+
+# A walk runs between two steps, so all of it is limited.
+MAX_OBJECTS = 30_000
+MAX_SECONDS = 0.25
+_MAX_DEPTH = 8
+_SAMPLED_ITEMS = 12
+_SAMPLED_PARTS = 100
+_MAX_GRAPH_DEPTH = 5000
+_PLAIN = {id(kind) for kind in (int, float, complex, str, bytes, bytearray)}
+_CACHED_FUNCTION = type(functools.lru_cache(lambda: None))
+_NOT_ENTERED = ("Trainer", "Strategy", "Logger", "InteractiveShell", "Thread")
+_EMPTIABLE = {id(kind) for kind in (dict, list, set, tuple, str, OrderedDict)}
+
+
+@dataclass
+class Holding:
+    """What one attribute or global holds. A large container's figures are estimated from some of its items."""
+
+    sizes: Counter[str] = field(default_factory=Counter)
+    """These are the bytes on the ``host`` and on the ``device``."""
+    objects: float = 0
+    """This counts the plain Python values, which a forked worker copies when it reads them."""
+    items: int = 0
+    graphs: float = 0
+    """This counts the tensors that have an autograd graph."""
+    graph_depth: int = 0
+    kind: str = "container"
+    """It is also "tensor", "metric" or "dataset"."""
+    bounded_sizes: Counter[str] = field(default_factory=Counter)
+    """This is the part of ``sizes`` in containers that have a maximum length: a ``deque`` or an ``lru_cache``."""
+    sizes_to_come: Counter[str] = field(default_factory=Counter)
+    """Those containers will have gained these bytes when they are full."""
+
+
+class _Visit(NamedTuple):
+    thing: object
+    name: str
+    depth: int = 0
+    weight: float = 1
+    """How many items of a large container this one stands for."""
+    is_named: bool = False
+    """Whatever lies below counts under the same name."""
+    is_in_dataset: bool = False
+    filled: float | None = None
+    """How full the container with a maximum length is, if it lies in one."""
+
+
+class Walk:
+    """One breadth-first pass over some objects, so that what has several names gets the shortest."""
+
+    def __init__(self, is_users_module: Callable[[str], bool]) -> None:
+        self.holdings: dict[str, Holding] = {}
+        self.is_complete = False
+        self._is_users_module = is_users_module
+        self._queue: deque[_Visit] = deque()
+        self._seen: dict[int, object] = {}  # it keeps them, so that no id is used again
+        self._storages: dict[int, _Visit] = {}
+        self._deadline = 0.0
+
+    def run(self, roots: Iterable[tuple[str, object]], modules: Iterable[ModuleType]) -> None:
+        self._deadline = time.monotonic() + MAX_SECONDS
+        try:
+            self._queue += [_Visit(root, name) for name, root in roots]
+            for module in modules:
+                self._add_globals(module)
+            with internals.WITHOUT_TORCH_FUNCTIONS.get()():
+                while self._queue and len(self._seen) < MAX_OBJECTS and time.monotonic() < self._deadline:
+                    with ignoring_errors():  # another thread may change a container, and a tensor may have no storage
+                        self._visit(self._queue.popleft())
+            self.is_complete = not self._queue
+        finally:
+            self._queue.clear()
+            self._seen.clear()
+            self._storages.clear()
+
+    def _add_globals(self, module: ModuleType) -> None:
+        names = dict(attributes(module))
+        prefix = "" if names["__name__"] == "__main__" else f"{names['__name__']}."
+        for name, value in names.items():
+            if not name.startswith("__"):
+                self._queue.append(_Visit(value, prefix + name, 1))
+
+    def _is_users_class(self, thing: Any) -> bool:
+        return issubclass(type(thing), type) and self._is_users_module(module_name(thing))
+
+    def _visit(self, visit: _Visit) -> None:
+        thing = visit.thing
+        kind = type(thing)
+        if id(thing) in self._seen or visit.depth > _MAX_DEPTH or issubclass(kind, ModuleType):
+            return
+        self._seen[id(thing)] = thing
+        if id(kind) in _PLAIN:
+            self._add_bytes(visit, "host", visit.weight * sys.getsizeof(thing))
+            self._holding(visit).objects += visit.weight
+        elif issubclass(kind, torch.Tensor):
+            self._add_tensor(visit)
+        elif issubclass(kind, np.ndarray):
+            self._add_array(visit)
+        elif base := next((base for base in (list, tuple, dict, deque, set) if issubclass(kind, base)), None):
+            self._add_container(visit, base)
+        elif kind is _CACHED_FUNCTION:
+            self._add_cached_function(visit)
+        elif kind is FunctionType:
+            self._add_closure(visit)
+        else:
+            self._add_object(visit)
+
+    def _holding(self, visit: _Visit) -> Holding:
+        if visit.name not in self.holdings:
+            self.holdings[visit.name] = Holding(kind="dataset" if visit.is_in_dataset else "container")
+        return self.holdings[visit.name]
+
+    def _add_bytes(self, visit: _Visit, place: str, size: float) -> None:
+        holding = self._holding(visit)
+        holding.sizes[place] += round(size)
+        if visit.filled:
+            holding.bounded_sizes[place] += round(size)
+            holding.sizes_to_come[place] += round(size / visit.filled - size)
+
+    def _add_cached_function(self, visit: _Visit) -> None:
+        function: Any = visit.thing
+        info = function.cache_info()
+        if info.maxsize:
+            # Its referents are the keys and results, and then a few parts of the function itself.
+            parts = gc.get_referents(function)
+            results = [part for part in parts[: 3 * info.currsize] if not callable(part)]
+            visit = visit._replace(filled=info.currsize / info.maxsize)
+            self._add_items(visit, [results], 1)
+        else:
+            self._add_items(visit, [part for part in gc.get_referents(function) if type(part) is dict], 1)
+
+    def _add_tensor(self, visit: _Visit) -> None:
+        tensor: Any = visit.thing
+        holding = self._holding(visit)
+        if not visit.is_named:
+            holding.kind = "tensor"
+        if (node := torch.Tensor.grad_fn.__get__(tensor)) is not None:  # type: ignore[union-attr]
+            if not holding.graphs:
+                holding.graph_depth = _graph_depth(node)
+            holding.graphs += visit.weight
+        storage = torch.Tensor.untyped_storage(tensor)
+        place = "host" if storage.device.type == "cpu" else "device"
+        self._add_storage(visit, place, storage.data_ptr(), storage.nbytes())
+
+    def _add_array(self, visit: _Visit) -> None:
+        base = np.ndarray.base.__get__(visit.thing)
+        if base is None:
+            self._add_storage(visit, "host", id(visit.thing), np.ndarray.nbytes.__get__(visit.thing))
+        else:
+            self._add_items(visit, [base], 1)
+
+    def _add_storage(self, visit: _Visit, place: str, address: int, size: int) -> None:
+        """Count a storage once. If two sampled items share it, it does not stand for others."""
+        if address in self._storages:
+            first = self._storages[address]
+            self._add_bytes(first, place, (1 - first.weight) * size)
+            self._storages[address] = first._replace(weight=1)
+        else:
+            self._add_bytes(visit, place, visit.weight * size)
+            self._storages[address] = visit
+
+    def _add_container(self, visit: _Visit, base: Any) -> None:
+        if not (length := base.__len__(visit.thing)):
+            return
+        # A list that gains ever more deques has no maximum length, though each of them has.
+        if base is deque and visit.weight == 1 and (maxlen := deque.maxlen.__get__(visit.thing)):
+            visit = visit._replace(filled=length / maxlen)
+        self._holding(visit).items += round(visit.weight * length)
+        self._add_bytes(visit, "host", visit.weight * base.__sizeof__(visit.thing))
+        # An item's own parts, such as a model's gradients, differ far more than the items do.
+        count = _SAMPLED_PARTS if visit.is_named and visit.weight * length < _SAMPLED_PARTS**3 else _SAMPLED_ITEMS
+        if base in (list, tuple):
+            items = base.__getitem__(visit.thing, slice(None, None, length // count | 1))
+        else:
+            items = list(islice(dict.values(visit.thing) if base is dict else base.__iter__(visit.thing), 2 * count))  # type: ignore[arg-type]
+        self._add_items(visit, items, length / len(items))
+
+    def _add_items(self, visit: _Visit, items: Iterable[object], weight: float) -> None:
+        inner = visit._replace(depth=visit.depth + 1, weight=visit.weight * weight, is_named=True)
+        self._queue += [inner._replace(thing=item) for item in items if item is not None]
+
+    def _add_closure(self, visit: _Visit) -> None:
+        function: Any = visit.thing
+        if type(function.__module__) is str and self._is_users_module(function.__module__):
+            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+                self._queue.append(_Visit(cell.cell_contents, name, visit.depth + 1, visit.weight))
+
+    def _add_object(self, visit: _Visit) -> None:
+        thing: Any = visit.thing
+        if issubclass(type(thing), type):
+            if self._is_users_class(thing):
+                self._add_attributes(_Visit(thing, class_name(thing), visit.depth), namespace_of(thing).items())
+            return
+        bases = {class_name(base) for base in bases_of(type(thing))}
+        if module_name(type(thing)).startswith("lightning_steptime") or (visit.depth and bases & {*_NOT_ENTERED}):
+            return
+        if "Metric" in bases and not visit.is_named:
+            self.holdings[visit.name] = Holding(kind="metric")
+            visit = visit._replace(is_named=True)
+        if "Dataset" in bases:
+            visit = visit._replace(is_in_dataset=True)
+        found = list(attributes(thing))
+        if issubclass(type(thing), torch.nn.Module):
+            registries = [value for name, value in found if name in internals.MODULE_REGISTRIES]
+            found = [entry for entry in found if entry[0] not in internals.MODULE_REGISTRIES]
+            found += [entry for registry in registries for entry in entries(registry)]  # type: ignore[arg-type]
+        self._add_attributes(visit, found)
+        self._queue.append(_Visit(type(thing), "", visit.depth))
+
+    def _add_attributes(self, visit: _Visit, found: Iterable[tuple[str, object]]) -> None:
+        for name, value in found:
+            is_empty = value is None or type(value) is bool or (id(type(value)) in _EMPTIABLE and not value)
+            if not is_empty and not name.startswith("__"):
+                path = visit.name if visit.is_named else f"{visit.name}.{name}"
+                self._queue.append(visit._replace(thing=value, name=path, depth=visit.depth + 1))
+
+
+def _graph_depth(node: Any) -> int:
+    """Return the length of the path to ever older nodes, which grows with each step that a running sum takes in."""
+    for depth in range(1, _MAX_GRAPH_DEPTH):
+        earlier = [following for following, _ in node.next_functions if following is not None]
+        if not earlier:
+            return depth
+        node = min(earlier, key=lambda each: internals.NODE_NUMBER.of(each)())
+    return sys.maxsize

@@ -1,0 +1,166 @@
+"""From rows to the points that loggers get."""
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator
+from functools import lru_cache
+
+import numpy as np
+
+from lightning_steptime.lightning.logs import step_axis
+from lightning_steptime.lightning.logs.loggers import Point
+from lightning_steptime.record.buckets import (
+    BUCKETS,
+    HOST,
+    IDLE,
+    LR,
+    LR_EXPECTED,
+    METRIC,
+    MICROSECONDS,
+    QUEUED,
+    SECTION,
+    STEP_BUCKETS,
+    VALIDATION,
+    Row,
+    idle_by_bucket,
+    metric_totals,
+)
+from lightning_steptime.record.table import Floats, Table
+
+_PER_EPOCH = frozenset({*BUCKETS, *(VALIDATION + name for name in BUCKETS)})
+
+
+class _Columns:
+    """The places of the columns that points are made from, in a table with these names."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        def places(exactly: Container[str], *prefixes: str) -> list[tuple[int, str]]:
+            return [(place, name) for place, name in enumerate(names) if name in exactly or name.startswith(prefixes)]
+
+        self.step_buckets = [place for place, _ in places(STEP_BUCKETS)]
+        self.of_window = places((*STEP_BUCKETS, "samples", "at_peak"), SECTION, METRIC, IDLE, HOST)
+        self.of_epoch = places(_PER_EPOCH, METRIC)
+        self.lrs = places((), LR, LR_EXPECTED)
+        self.queued = [name for _, name in places((), QUEUED)]
+        self.samples = names.index("samples") if "samples" in names else None
+        self.users_step = names.index(step_axis.COLUMN) if step_axis.COLUMN in names else None
+
+
+_columns = lru_cache(maxsize=32)(_Columns)
+
+
+class Points:
+    """Averages the steps of each window, and adds up each epoch."""
+
+    def __init__(self, every_n_steps: int, replicas: int, has_time: Callable[[], bool]) -> None:
+        """With an interval of 0 the window is the whole epoch. It also stays open until ``has_time``."""
+        self._every = every_n_steps
+        self._replicas = replicas
+        self._has_time = has_time
+        self._sums: Row = defaultdict(int)
+        self._epoch: Row = defaultdict(int)
+        self._lrs: Row = {}
+        self._queued: Row = {}
+        self._longest = 0.0
+        self._buckets_seen: set[str] = set()
+        self._last_step = -1
+        self._last_epoch_step = -1
+        self._users_step: int | None = None  # the x that the user gave the last step
+        self.users_epoch_steps: dict[int, int] = {}
+        """The x that the user gave an epoch's results, by the epoch's last step."""
+
+    def add(self, rows: Table) -> Iterator[Point]:
+        """Yield the points that these rows complete."""
+        columns = _columns(rows.names)
+        steps = rows.get("step")
+        ends_epoch = rows.get("epoch_end") == 1
+        ends = ends_epoch | ((steps + 1) % self._every == 0) if self._every else ends_epoch
+        start = 0
+        for end in np.flatnonzero(ends).tolist():
+            self._add_up(columns, rows.values[:, start : end + 1], steps[start : end + 1])
+            start = end + 1
+            if not ends_epoch[end]:
+                if self._has_time():
+                    yield from self.close_window()
+            elif self._last_step > self._last_epoch_step:
+                yield from self._close_epoch()
+        if start < len(rows):
+            self._add_up(columns, rows.values[:, start:], steps[start:])
+
+    def _add_up(self, columns: _Columns, values: Floats, steps: Floats) -> None:
+        is_present = values == values
+        filled = np.where(is_present, values, 0)
+        totals = filled.sum(axis=1).tolist()
+        counts = is_present.sum(axis=1).tolist()
+        for place, name in columns.of_epoch:
+            if counts[place]:
+                self._epoch[name] += totals[place]
+        self._queued |= dict.fromkeys(columns.queued, 1)
+        is_step = steps == steps
+        if not (step_count := np.count_nonzero(is_step)):
+            return
+        if step_count < len(steps):
+            steps = steps[is_step]
+            filled = filled[:, is_step]
+            is_present = is_present[:, is_step]
+            totals = filled.sum(axis=1).tolist()
+            counts = is_present.sum(axis=1).tolist()
+        for place, name in columns.of_window:
+            if counts[place]:
+                self._sums[name] += totals[place]
+        for place, name in columns.lrs:
+            if counts[place]:
+                self._lrs[name] = float(filled[place][is_present[place]][-1])
+        self._sums["steps"] += step_count
+        self._sums["unsized"] += step_count - (0 if columns.samples is None else counts[columns.samples])
+        self._longest = max(self._longest, float(filled[columns.step_buckets].sum(axis=0).max()))
+        self._last_step = int(steps[-1])
+        has_users_step = columns.users_step is not None and is_present[columns.users_step, -1]
+        self._users_step = int(filled[columns.users_step, -1]) if has_users_step else None
+
+    @property
+    def x(self) -> int:
+        """The x at which Lightning logs the last step that was added."""
+        return self._last_step if self._users_step is None else self._users_step
+
+    def _close_epoch(self) -> Iterator[Point]:
+        totals = {name: us for name, us in self._epoch.items() if name in _PER_EPOCH}
+        totals |= {METRIC + name: us for name, us in metric_totals(self._epoch).items()}
+        point = {f"steptime/epoch/{name}_s": us / MICROSECONDS for name, us in totals.items()}
+        self._epoch.clear()
+        self._last_epoch_step = self._last_step
+        if not self._every:
+            for _, means in self.close_window():
+                point |= means
+        x = self.users_epoch_steps.pop(self._last_step, self.x)
+        if self._has_time():
+            yield x, point
+
+    def close_window(self) -> Iterator[Point]:
+        """Yield the point for the steps since the last one, if there are any."""
+        sums = self._sums
+        steps = int(sums["steps"])
+        if not steps:
+            return
+        self._buckets_seen.update(sums.keys() & STEP_BUCKETS)
+        total = sum(sums[name] for name in self._buckets_seen)
+        point = {"steptime/step_ms": total / steps / 1000, "steptime/step_max_ms": self._longest / 1000}
+        totals = {name: sums[name] for name in STEP_BUCKETS if name in self._buckets_seen}
+        totals |= {name: us for name, us in sums.items() if name.startswith(SECTION)}
+        totals |= {METRIC + name: us for name, us in metric_totals(sums).items()}
+        if HOST + "other" in sums:  # the clock is a device's
+            totals["device_idle"] = sum(idle_by_bucket(sums | self._queued).values())
+        if 0 < sums.get("at_peak", 0) <= total:
+            point["steptime/mfu"] = sums["at_peak"] / total
+        point |= {f"steptime/{name}_ms": us / steps / 1000 for name, us in totals.items()}
+        if total and not sums["unsized"]:
+            point["steptime/samples_per_s"] = sums["samples"] * self._replicas * MICROSECONDS / total
+        point |= self._lrs
+        self._sums = defaultdict(int)
+        self._lrs = {}
+        self._longest = 0.0
+        yield self.x, point
+
+
+def of_stage(stage: str, metrics: dict[str, float]) -> dict[str, float]:
+    """Return the metrics under keys of their own, apart from the training curves."""
+    return {f"steptime/{stage}/{key.removeprefix('steptime/')}": value for key, value in metrics.items()}

@@ -1,0 +1,119 @@
+"""Looks at a run's first batches while they are still on the host: are they pinned, padded, or the same again?"""
+
+import zlib
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_steptime.base.patches import Function, Patches
+from lightning_steptime.lightning.loops import loaders_of, loop_of, replicas
+from lightning_steptime.measure.batches import named_tensors
+from lightning_steptime.measure.probe import Probe
+from lightning_steptime.record.schema import Facts
+
+_BATCHES = 12
+_ROUNDS = 3  # of a batch from each worker
+_MAX_TENSORS = 64
+_CHECKED_TENSORS = 8
+_CHECKED_VALUES = 1024
+
+
+class FirstBatches(Probe):
+    """Reads only tensors that are on the CPU, and keeps only shares and checksums."""
+
+    name = "the look at the first batches"
+
+    def on_setup(self) -> None:
+        self._facts: Facts = {}
+        self._count = 0
+        self._checksums: list[int] = []
+        self._positions = 0
+        self._padded = 0
+        self._beyond_longest = 0
+
+    def on_start(self) -> None:
+        trainer = self.run.trainer
+        loaders = loaders_of(loop_of(trainer, self.run.stage))
+        loader = loaders[0] if len(loaders) == 1 and isinstance(loaders[0], DataLoader) else None
+        self._is_stream = loader is not None and isinstance(loader.dataset, IterableDataset)
+        self._workers = max(1, loader.num_workers if loader is not None else 0)
+        self._wanted = max(_BATCHES, _ROUNDS * self._workers if self._is_stream else 0)
+        self._transfers = self.patches.enter_context(Patches())
+        self._transfers.wrap(trainer.strategy, "batch_to_device", self._looking)
+
+    def facts(self) -> Facts:
+        return self._facts
+
+    def _looking(self, transfer: Function) -> Function:
+        def looking(batch: Any, *args: Any, **kwargs: Any) -> Any:
+            if not self.timeline.in_step and (self.run.stage != "fit" or self.run.trainer.training):
+                with self.timeline.our_work():
+                    self.guarded(self._look_at, batch)
+            return transfer(batch, *args, **kwargs)
+
+        return looking
+
+    def _look_at(self, batch: Any) -> None:
+        self._count += 1
+        if self._count >= self._wanted:
+            self._transfers.close()
+        named = [(name, tensor) for name, tensor in islice(named_tensors(batch), _MAX_TENSORS) if _is_plain(tensor)]
+        tensors = [tensor for _, tensor in named]
+        if self._count == 1 and self.run.device.is_cuda and tensors:  # a loader leaves an unknown type unpinned
+            pinned = sum(tensor.numel() for tensor in tensors if tensor.is_pinned())
+            self._facts["batch_is_pinned"] = 2 * pinned >= sum(tensor.numel() for tensor in tensors)
+        for name, tensor in named:
+            if (is_padding := _where_padded(name, tensor)) is not None:
+                self._add_padding(is_padding)
+        if self._is_stream:
+            self._checksums.append(_checksum(tensors))
+            self._compare_batches()
+
+    def _add_padding(self, is_padding: torch.Tensor) -> None:
+        self._positions += is_padding.numel()
+        self._padded += int(is_padding.sum())
+        self._beyond_longest += int(is_padding.all(dim=0).sum()) * len(is_padding)
+        shares = {"share": self._padded / self._positions, "beyond_longest": self._beyond_longest / self._positions}
+        self._facts["padding"] = {**shares, "batches": self._count}
+
+    def _compare_batches(self) -> None:
+        """Workers take turns. Data that is constant, or has no tensor, is not repeated data."""
+        if len(self._checksums) != _ROUNDS * self._workers:
+            return
+        rounds = [self._checksums[at : at + self._workers] for at in range(0, len(self._checksums), self._workers)]
+        firsts = [checksums[0] for checksums in rounds]
+        if len(set(firsts)) < _ROUNDS:
+            return
+        if self._workers > 1 and all(len(set(checksums)) == 1 for checksums in rounds):
+            self._facts["repeats_among_workers"] = self._workers
+        if replicas(self.run.trainer) == self.run.world_size > 1:  # with tensor parallelism, ranks do share batches
+            self._facts["batch_checksums"] = firsts
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _checksum(tensors: list[torch.Tensor]) -> int:
+    checksum = 0
+    for tensor in tensors[:_CHECKED_TENSORS]:
+        values = tensor.detach().flatten()[:: tensor.numel() // _CHECKED_VALUES | 1]
+        checksum = zlib.crc32(repr(values.tolist()).encode(), checksum)
+    return checksum
+
+
+def _where_padded(name: str, mask: torch.Tensor) -> torch.Tensor | None:
+    """Return where the padding is, if this is a mask. Its name tells whether 1 stands for a token or for padding."""
+    if not name.endswith(("attention_mask", "padding_mask")) or "global" in name:
+        return None
+    if mask.dim() != 2 or not mask.numel() or not ((mask == 0) | (mask == 1)).all():
+        return None
+    is_padding = mask == (1 if name.endswith("padding_mask") else 0)
+    # A sample without content, or a padding mask that is set for every first token, follows the opposite convention.
+    return (
+        None
+        if is_padding.all(dim=1).any() or (name.endswith("padding_mask") and is_padding[:, 0].all())
+        else is_padding
+    )

@@ -1,0 +1,98 @@
+"""This module times a LightningModule's torchmetrics metrics. Their time also stays in the enclosing bucket."""
+
+from collections.abc import Iterator
+from functools import partial
+from threading import get_native_id
+from typing import Any
+
+import torch
+from torchmetrics import Metric
+
+from lightning_steptime.base import internals
+from lightning_steptime.base.patches import AfterCall, Patches
+from lightning_steptime.measure.clock.marks import METRIC_END, METRIC_START, Mark
+from lightning_steptime.measure.probe import Probe
+from lightning_steptime.record.schema import Facts
+
+MAX_METRICS = 256
+_MAX_ITEMS = 256  # of a plain list or dict that may hold metrics
+
+
+class Metrics(Probe):
+    """This probe wraps each metric's ``update`` and ``compute``, which torchmetrics omits from pickles and copies."""
+
+    name = "the timing of metrics"
+
+    def on_setup(self) -> None:
+        self._known: dict[int, tuple[str, Metric]] = {}
+        self._on_instances = self.patches.enter_context(Patches())
+        self._has_wrapped_class = False
+        self.patches.callback(self._known.clear)
+
+    def on_start(self) -> None:
+        self.on_epoch()
+
+    def on_epoch(self) -> None:
+        """Look for metrics again, since modules also make them in their hooks."""
+        found = {id(metric): (name, metric) for name, metric in reversed([*_metrics_in(self.run.module, "", set())])}
+        found = dict([*reversed(found.items())][:MAX_METRICS])
+        if found.keys() == self._known.keys():
+            return
+        if not self._has_wrapped_class:
+            self._has_wrapped_class = True
+            self._wrap_class()
+        self._on_instances.close()
+        self._known.clear()
+        self._known.update(found)
+        for name, metric in found.values():
+            for part in ("update", "compute"):
+                if callable(vars(metric).get(part)):
+                    self._on_instances.observe(metric, part, partial(self._before_call, name, part))
+
+    def facts(self) -> Facts:
+        traits = {name: _traits(metric) for name, metric in self._known.values()}
+        return {"metric_traits": traits} if traits else {}
+
+    def _wrap_class(self) -> None:
+        """Wrap forward and sync on the ``Metric`` class, since a wrapper on an instance would go into its copies."""
+        parts = {private.name: "forward" for private in internals.METRIC_FORWARDS}
+        for method, part in (parts | {"sync": "sync"} if self.run.world_size > 1 else parts).items():
+            self.patches.observe(Metric, method, partial(self._before_method, part))
+
+    def _before_method(self, part: str, metric: Metric, /, *args: Any, **kwargs: Any) -> AfterCall:
+        known = self._known.get(id(metric))
+        return self._before_call(known[0], part) if known else None
+
+    def _before_call(self, name: str, part: str, /, *args: Any, **kwargs: Any) -> AfterCall:
+        if get_native_id() != self.timeline.thread:
+            return None
+        self.timeline.mark(Mark(METRIC_START, (name, part)))
+        return partial(self.timeline.mark, Mark(METRIC_END, None))
+
+
+def _traits(metric: Metric) -> list[str]:
+    """Return the metric's class names and the speed-ups that it already uses, so that advice can leave those out."""
+    classes = [kind.__name__ for kind in type(metric).__mro__ if issubclass(kind, Metric) and kind is not Metric]
+    is_binned = getattr(metric, "thresholds", None) is not None
+    if is_binned:
+        classes.append("binned")
+    if getattr(metric, "backend", "") == "faster_coco_eval":
+        classes.append("faster_coco_eval")
+    return classes
+
+
+def _metrics_in(thing: object, name: str, seen: set[int]) -> Iterator[tuple[str, Metric]]:
+    """Yield the outermost metrics, by their path of attributes and keys."""
+    if isinstance(thing, Metric):
+        yield name, thing
+        return
+    parts: list[tuple[object, object]] = []
+    if isinstance(thing, torch.nn.Module) and id(thing) not in seen:
+        seen.add(id(thing))
+        plain = [(key, value) for key, value in vars(thing).items() if not name and not key.startswith("_")]
+        parts = [*torch.nn.Module.named_children(thing), *plain]
+    elif type(thing) in (dict, list, tuple) and id(thing) not in seen and len(thing) <= _MAX_ITEMS:  # type: ignore[arg-type]
+        seen.add(id(thing))
+        parts = list(thing.items() if isinstance(thing, dict) else enumerate(thing))  # type: ignore[arg-type]
+    for key, part in parts:
+        yield from _metrics_in(part, f"{name}.{key}" if name else str(key), seen)

@@ -1,0 +1,103 @@
+"""Keeps one rank's measurements: in a digest for the live report, and through a writer thread in the record.
+
+A row holds the timings of a step, or of the time outside steps. Facts are values that describe the whole run.
+"""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from lightning_steptime.base.guard import Guard
+from lightning_steptime.base.signals import atomically
+from lightning_steptime.measure.clock.timeline import Timeline
+from lightning_steptime.record.digest import Digest
+from lightning_steptime.record.schema import Facts
+from lightning_steptime.record.table import EMPTY, Table
+from lightning_steptime.record.writer_thread import END_WAIT_S, RECORD, Chunk, WriterThread
+
+
+class Recorder:
+    """The buffer between one rank's timeline and its record and digest.
+
+    Only the training thread may call ``collect``, ``save`` and ``close``. Any thread may call the rest.
+    """
+
+    def __init__(self, timeline: Timeline, guard: Guard) -> None:
+        self.digest = Digest()
+        """It is replaced at each save and never changed, so any thread can read it without a lock."""
+        self.saved_at = time.monotonic()
+        self._timeline = timeline
+        self._guard = guard
+        self._writer: WriterThread | None = None
+        self._is_closed = False
+        self._facts: Facts = {}
+        self._unsaved: list[Table] = []
+
+    def open(self, folder: str, name_run: Callable[[], str], rank: int) -> None:
+        self._writer = WriterThread(folder, name_run, rank, self._guard, self._timeline.clock.now)
+
+    def update_facts(self, facts: Facts) -> None:
+        self._facts.update(facts)
+
+    def collect(self, wait: bool) -> Table:
+        """Keep the newly completed rows for the next save, and return them. With ``wait``, wait for the GPU first."""
+        rows = self._timeline.collect(wait, self._unsaved.append)
+        if reason := self._timeline.clock.fallback:
+            self.update_facts({"device_fallback": reason})
+        return rows
+
+    def save(self, is_last: bool = False) -> None:
+        """Add the collected rows and the current facts to the digest, and queue them for the record."""
+        if self._is_closed:
+            return
+        rows = Table.joined(self._unsaved)
+        facts = self._facts_to_write(last_seen_in=None)
+        digest = self.digest.extended(rows.columns(), facts)
+        changes = [partial(vars(self).update, digest=digest, _is_closed=is_last), self._unsaved.clear]
+        if self._writer:
+            changes += self._writer.calls_to_put(Chunk(facts, rows, EMPTY, is_last=is_last))
+        atomically(*changes)  # so that a signal handler's exception neither loses rows nor has them saved twice
+
+    def record_now(self, facts: Facts) -> None:
+        """Have facts written at once, in the middle of a step, since the process may not live to see its end."""
+        self.update_facts(facts)
+        self.save_preview(is_stalled=False, is_urgent=True)
+
+    def save_preview(self, is_stalled: bool, is_urgent: bool = False) -> None:
+        """Have the unsaved steps written provisionally, in case the process is killed before the next ``save``.
+
+        Readers use these rows only if no later chunk follows. With ``is_stalled``, the record also names the bucket
+        that the run is stuck in.
+        """
+        if self._is_closed or not (self._writer and self._timeline.thread):
+            return
+        digest = self.digest
+        preview = self._timeline.preview()
+        rows = Table.joined([*self._unsaved, *preview.rows])
+        facts = self._facts_to_write(preview.progress.position.bucket if is_stalled else None)
+        calls = self._writer.calls_to_put(Chunk(facts, EMPTY, rows, is_urgent))
+        has_moved_on = preview.collected.entries != self._timeline.collected or digest is not self.digest
+        if not has_moved_on:  # or else some of the rows would count twice
+            atomically(*calls)
+
+    def wait_for_storage(self, seconds: float) -> int:
+        """Wait for the last save to be stored. Return the record's bytes, or 0 if it is not complete by then."""
+        return self._writer.bytes_written if self._writer and self._writer.wait(seconds) else 0
+
+    def close(self, seconds: float = END_WAIT_S) -> None:
+        """End the record, and warn if the storage does not take it in time. It may be called again."""
+        self.save(is_last=True)
+        if self._writer and not self._writer.wait(seconds):
+            self._guard.attempt(RECORD, _time_out)
+
+    def _facts_to_write(self, last_seen_in: str | None) -> Facts:
+        self.saved_at = time.monotonic()
+        facts = self._facts.copy()
+        facts["last_seen_in"] = last_seen_in
+        if self._writer:
+            facts["written"] = time.time()
+        return facts
+
+
+def _time_out() -> None:
+    raise TimeoutError("its storage has not answered, so its end may be missing")

@@ -1,0 +1,86 @@
+"""Charges the traced thread's time to lines, less what the tracing itself takes."""
+
+import gc
+from collections.abc import Callable
+
+from lightning_steptime.measure.clock.event_clock import EventClock
+from lightning_steptime.measure.clock.samples import Sample
+from lightning_steptime.measure.clock.stamps import Stamp
+from lightning_steptime.record.lines import Line
+
+LONG_CALL_NS = 500_000
+_LONGEST_OWN_WORK_NS = 150_000  # beyond that the thread has had no core, which is not to end the trace
+_MOST_TRACING_SHARE = 0.97  # the tightest loops run some 30 times slower under the tracer
+# The cost of an event is an estimate, and the budget must hold where that is too low. Plain Python varies most.
+_MARGIN_IN_TENSOR_WORK = 1.25
+_MARGIN_IN_PYTHON = 3
+
+
+class Sampler:
+    """Collects one trace's samples. With a device's clock, each has stamps that show what the device did in it."""
+
+    def __init__(self, now: Callable[[], int], event_ns: float, clock: EventClock | None) -> None:
+        self._now = now
+        self._event_ns = event_ns
+        self._clock = clock
+        self.samples: list[Sample] = []
+        self._collections = _count_collections()
+        self._events = 0.0
+        self._own_ns = 0
+        self._start = clock.stamp() if clock else None
+        self._after_launch: Stamp | None = None
+        self.began = now()
+        """When the open sample began."""
+        self.spent_ns = 0
+        """The most that the tracing can have added to all samples so far."""
+
+    def discount(self, since: int, most_ns: int = _LONGEST_OWN_WORK_NS) -> None:
+        """Count the time since then as the tracing's own, and up to ``most_ns`` of it as spent."""
+        own_ns = self._now() - since
+        self._own_ns += own_ns
+        self.spent_ns += min(most_ns, own_ns)
+
+    def follow_queue(self) -> None:
+        """Stamp the end of the device's queue, after a call that may have added to it. It reuses one event."""
+        if self._clock and not self._clock.is_busy:
+            self._after_launch = self._clock.stamp_again(self._after_launch)
+
+    def charge(
+        self, line: Line, module: str, until: int, events: float, call_ns: int = 0, is_torch_call: bool = False
+    ) -> None:
+        """End the open sample. ``call_ns`` is the time since the tracer's last event, and ``events`` their count."""
+        called_at = self._now()
+        elapsed = max(0, until - self.began - self._own_ns)
+        estimate = (events - self._events) * self._event_ns
+        added = round(min(_MOST_TRACING_SHARE * elapsed, estimate))
+        collections = _count_collections()
+        sample = Sample(line, elapsed - added, added + self._own_ns, collections - self._collections, module=module)
+        if self._clock and not self._clock.is_busy:
+            sample.start = self._start
+            if call_ns >= LONG_CALL_NS:
+                sample.before_call = self._after_launch or self._start
+                sample.call_us = call_ns // 1000
+                sample.is_torch_call = is_torch_call
+                self._after_launch = None
+            sample.end = self._start = self._clock.stamp_again(self._after_launch)
+            self._after_launch = None
+        self.samples.append(sample)
+        self._collections = collections
+        self._events = events
+        self._own_ns = 0
+        self.began = self._now()
+        sample.tracing_ns += self.began - (until if call_ns else called_at)
+        margin = _MARGIN_IN_TENSOR_WORK if line.is_tensor_work else _MARGIN_IN_PYTHON
+        self.spent_ns += round(min(elapsed, margin * estimate))
+        self.spent_ns += min(_LONGEST_OWN_WORK_NS, self.began - called_at)
+
+    def take(self) -> list[Sample]:
+        """Return the samples since the last call, and forget them."""
+        samples = self.samples
+        self.samples = []
+        return samples
+
+
+def _count_collections() -> int:
+    young, middle, old = gc.get_stats()
+    return int(young["collections"] + middle["collections"] + old["collections"])

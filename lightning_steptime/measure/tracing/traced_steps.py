@@ -1,0 +1,192 @@
+"""Chooses the steps and validations that are traced."""
+
+import math
+from functools import partial
+from typing import Any
+
+from lightning_steptime.base import internals
+from lightning_steptime.base.patches import preceded_by
+from lightning_steptime.lightning import loops
+from lightning_steptime.lightning.namespaces import is_a
+from lightning_steptime.measure.clock.event_clock import EventClock
+from lightning_steptime.measure.clock.samples import Sample
+from lightning_steptime.measure.probe import Probe
+from lightning_steptime.measure.tracing.autograd_graph import BackwardPass, looped_lines
+from lightning_steptime.measure.tracing.budget import LEAST_LOAN_NS, Budget
+from lightning_steptime.measure.tracing.frames import UserCode
+from lightning_steptime.measure.tracing.module_paths import module_paths
+from lightning_steptime.measure.tracing.tracer import Tracer, cost_of_an_event, is_thread_free
+from lightning_steptime.record.buckets import Row
+from lightning_steptime.record.schema import Facts
+
+_FIRST_STEP = 3
+_GROWTH = 1.5
+_RETRY = 1.05
+_SCALE_ON_A_GPU = 4  # queued kernels hide most of the cost, and waits are found only in a step that is traced whole
+
+
+class TracedSteps(Probe):
+    """Traces single steps and validations, ever more rarely, and less often if that is costly."""
+
+    name = "the tracing of lines"
+
+    def on_setup(self) -> None:
+        trainer = self.run.trainer
+        clock = self.timeline.clock
+        has_profiler = is_a(trainer.profiler, "AdvancedProfiler", "PyTorchProfiler")
+        self._is_on = self.run.traces_lines and not has_profiler
+        self._user_code = UserCode([self.run.module, trainer.datamodule])
+        self._device_clock = clock if isinstance(clock, EventClock) else None
+        self._budget = Budget(clock.now(), _SCALE_ON_A_GPU if self._device_clock else 1)
+        self._allowed_ns = 0.0
+        self._event_ns: float | None = None
+        self._tracer: Tracer | None = None
+        self._next_step = _FIRST_STEP
+        if self._is_on:
+            self.due_steps = _FIRST_STEP
+        self._validations = 0
+        self._next_validation = 1
+        self._batches_to_middle = -1  # of a validation that is traced
+        self._is_on_a_step = False
+        self._is_needed = False
+        self._module_paths: dict[int, str] | None = None
+        self._facts: Facts = {"lines_by_device": True} if self._device_clock else {}
+        self._unseen: set[str] = {"profiler"} if has_profiler else set()
+        self._has_traced = False
+        self._has_whole_step = False
+        self.patches.callback(self._stop)
+        self.run.guard.on_failure[self.name] = self._stop
+        if self._is_on and self.run.stage == "fit":
+            before_batch = preceded_by(self.guarded, self._before_validation_batch)
+            self.patches.wrap_private(internals.EVALUATE_BATCH, loops.evaluation_loop(trainer, "fit"), before_batch)
+
+    def after_due_step(self, steps: int, row: Row) -> None:
+        if self._tracer and self._is_on_a_step:
+            row["lines_traced"] = 1
+            if self._device_clock and not self._tracer.is_stopped:
+                row["traced"] = 1
+            self._has_whole_step |= not self._tracer.is_stopped
+            self._tracer.leave_thread()
+            has_better_counts = self._tracer.is_stopped and "looped_lines" in self._facts
+            if not has_better_counts and (looped := looped_lines(self._tracer, self._user_code)):
+                self._facts["looped_lines"] = looped
+            if self._tracer.has_met_compiled_autograd:
+                self._unseen.add("backward")
+            if self._tracer.is_stopped and not self._has_whole_step:
+                self._unseen.add("cut_short")
+            else:
+                self._unseen.discard("cut_short")
+        self._stop()
+
+    def before_next_step(self, steps: int) -> None:
+        if steps >= self._next_step:
+            self._budget.lend_for_a_step(self.timeline.clock.now(), steps)
+            self._is_on_a_step = self._start(self._is_needed)
+            self._is_needed = False
+            self._next_step = round(steps * (_GROWTH if self._is_on_a_step else _RETRY)) + 1
+        self.due_steps = steps + 1 if self._tracer else self._next_step
+
+    def on_epoch(self) -> None:
+        if self._is_on and self.run.stage == "fit" and self.run.trainer.validating and self.run.steps_done() > 1:
+            self._validations += 1
+            self._batches_to_middle = -1
+            is_due = self._validations >= self._next_validation and not self._tracer
+            if is_due and self._start(self._next_validation == 1, LEAST_LOAN_NS):
+                self._next_validation = 2 * self._validations
+                self._is_on_a_step = False
+                self.due_steps = 0
+                batches = sum(self.run.trainer.num_val_batches)
+                self._batches_to_middle = int(batches // 2) if math.isfinite(batches) else 0
+        elif not self._is_on_a_step:
+            self._stop()
+
+    def _before_validation_batch(self) -> None:
+        """Trace whole batches from the middle on. The first have one-time costs, and miss what grows with each."""
+        if self._is_on_a_step:
+            return
+        if self._batches_to_middle == 0:
+            if not self._tracer:
+                self._start(True, LEAST_LOAN_NS)
+        elif tracer := self._tracer:
+            has_no_time = tracer.is_stopped or tracer.spent_ns > self._allowed_ns / 2
+            if has_no_time or self._batches_to_middle > 0:
+                self._stop()
+        self._batches_to_middle -= 1
+
+    def on_finding(self) -> None:
+        if self._is_on:
+            self._next_step = 0
+            self.due_steps = 0
+        self._next_validation = 1
+        self._is_needed = True
+
+    def on_end(self) -> None:
+        self._stop()
+
+    def on_stop(self) -> None:
+        self._stop()
+
+    def facts(self) -> Facts:
+        return self._facts | {"unseen": sorted(self._unseen)} if self.run.traces_lines else {}
+
+    def _start(self, is_needed: bool, least_ns: float = 0) -> bool:
+        now = self.timeline.clock.now
+        if not is_thread_free():
+            if not self._has_traced:
+                self._unseen.add("other_tracer")
+            return False
+        began = now()
+        self._allowed_ns = self._budget.allow(began, is_needed)
+        if not self._allowed_ns:
+            return False
+        self._has_traced = True
+        self._unseen.discard("other_tracer")
+        if self._event_ns is None:
+            self._event_ns = cost_of_an_event(now)
+        if self._module_paths is None:
+            self._module_paths = module_paths(self.run.module)
+        on_fault = partial(self.run.guard.fail, self.name)
+        most_ns = max(least_ns, self._allowed_ns)
+        most_ns -= min(now() - began, most_ns / 2)  # the first trace pays for the preparations above
+        self._tracer = Tracer(
+            now, self._user_code, self._event_ns, most_ns, on_fault, self._device_clock, self._module_paths
+        )
+        self.timeline.take_samples_from(partial(self.guarded, self._take, self._tracer, self.run.trainer.global_step))
+        if self.run.stage == "fit":
+            self.timeline.loss_readers.append(self._on_loss)
+        self._tracer.start()
+        return True
+
+    def _take(self, tracer: Tracer, updates_before: int) -> list[Sample]:
+        # A trace that ends after the update, as in rich's progress bar, has seen all of the model.
+        if not (tracer.is_stopped or self.run.is_manual) and self.run.trainer.global_step > updates_before:
+            self._has_whole_step = True
+        return tracer.take()
+
+    def _on_loss(self, loss: Any) -> None:
+        if (tracer := self._tracer) and not tracer.is_stopped:
+            tracer.leave_thread()
+            began = self.timeline.clock.now()
+            self.guarded(self._follow_backward, loss, tracer)
+            tracer.discount(began, int(self._allowed_ns))
+            tracer.start()
+
+    def _follow_backward(self, loss: Any, tracer: Tracer) -> None:
+        self.timeline.loss_readers.append(self._on_loss)  # a step may have several passes
+        backward = BackwardPass(loss, tracer, self._user_code, self._allowed_ns - tracer.spent_ns)
+        backward.hook()
+        if backward.is_visible:
+            self._unseen = (self._unseen - {"backward"}) | backward.unseen()
+            self._facts["dense_gradients"] = backward.dense_gradients()
+        elif "dense_gradients" not in self._facts:
+            self._unseen.add("backward")
+
+    def _stop(self) -> None:
+        if tracer := self._tracer:
+            was_cut_short = tracer.is_stopped
+            tracer.stop()
+            self.timeline.take_samples_from(None)
+            if self._on_loss in self.timeline.loss_readers:
+                self.timeline.loss_readers.remove(self._on_loss)
+            self._tracer = None
+            self._budget.spend(tracer.spent_ns, was_cut_short)

@@ -1,0 +1,379 @@
+"""Shares out the calling thread's time among the user's lines.
+
+It samples at calls, returns and line events, since an operator or a plain loop makes no call. A sampling thread would
+get the GIL only when torch lets go of it, and so blame the tensor operation after slow Python.
+
+Python runs slower while any trace function is set. So every frame gets line events, a library's too, and no loop can
+run on without the tracer checking its budget.
+"""
+
+import inspect
+import math
+import os
+import pprint
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+from lightning_steptime.base import internals
+from lightning_steptime.base.patches import Patches, never_compiled
+from lightning_steptime.base.signals import from_signal_handler
+from lightning_steptime.measure.clock.event_clock import EventClock
+from lightning_steptime.measure.clock.samples import INTERVAL_NS, Sample
+from lightning_steptime.measure.tracing.frames import (
+    COMPILED_AUTOGRAD,
+    FRAMEWORK,
+    NOT_TRACEABLE,
+    USERS,
+    CodeLine,
+    UserCode,
+)
+from lightning_steptime.measure.tracing.remainder import Remainder, running_calls
+from lightning_steptime.measure.tracing.sampler import LONG_CALL_NS, Sampler
+from lightning_steptime.record.lines import NO_LINE, Line
+
+_PLAIN_PYTHON_NS = 15_000  # between two events, at most
+_SHORTEST_LAUNCH_NS = 2_500  # a quicker call cannot have gone through the driver
+_INTERVAL_IN_COSTS = 10
+# What a line event costs, in units of a call's or a return's, as measured on Python 3.11.
+_COST_OF_A_USERS_LINE = 2.4
+_COST_OF_A_LIBRARYS_LINE = 0.6
+_USABLE_BUDGET = 0.9  # the rest is for the last sample, and for turning the samples into a row
+_LATEST_SAMPLES = 50  # enough to tell whether the loop in which a trace ends is tensor work
+
+
+def is_thread_free() -> bool:
+    """Tell whether no debugger, coverage tool or profiler is at work."""
+    monitoring = getattr(sys, "monitoring", None)
+    is_monitored = monitoring is not None and any(monitoring.get_tool(tool) for tool in range(6))
+    return sys.getprofile() is None and sys.gettrace() is None and not is_monitored
+
+
+class Node(NamedTuple):
+    """An autograd node that is about to run, with the line and the submodule whose forward pass made it."""
+
+    line: Line
+    module: str
+    is_in_python: bool
+    """It is a custom function, whose own lines count as the node."""
+
+
+class Tracer:
+    """Traces from ``start`` until ``stop``, or until it has cost ``budget_ns``. One event costs ``event_ns``."""
+
+    def __init__(
+        self,
+        now: Callable[[], int],
+        user_code: UserCode,
+        event_ns: float,
+        budget_ns: float,
+        on_fault: Callable[[Exception], None],
+        clock: EventClock | None = None,
+        module_paths: dict[int, str] | None = None,
+    ) -> None:
+        self._now = now
+        self._user_code = user_code
+        self._event_ns = event_ns
+        self._budget_ns = budget_ns
+        self._clock = clock
+        self._pid = os.getpid()
+        self._sampler = Sampler(now, event_ns, clock)
+        self._launch_ns = _SHORTEST_LAUNCH_NS + event_ns if clock else math.inf
+        self._kinds = user_code.kinds
+        self._running: dict[int, CodeLine] = {}  # by the id of each frame of the user's, the outermost first
+        self._remainder: Remainder | None = None
+        self._in_running_calls: list[Sample] = []  # taken, from calls of the user's that have not returned yet
+        self._event_at = now()
+        self._next_sample: float = self._event_at + INTERVAL_NS
+        self.events = 0.0
+        self.is_stopped = False
+        self.origins: dict[int, tuple[CodeLine | None, int]] = {}
+        """By autograd's node number, the user's line and the module's id that made the nodes from that one on."""
+        self.runs: dict[CodeLine, int] = {}
+        """How often each of the user's lines has run."""
+        self.node_hooks = Patches()
+        """They are removed when the trace stops, and before compiled autograd could take them into its graph."""
+        self.has_met_compiled_autograd = False
+        self.module_paths = module_paths or {}
+        self._module_code = internals.MODULE_RUN.get().__code__ if module_paths else None
+        self._modules = [0]  # the ids of those that are running, the outermost first
+        self._node: Node | None = None
+        self._frames_around_node = 0
+        self._launched: Line | None = None  # the line that may have queued a kernel since the last sample
+        self._next_node_number = internals.NEXT_NODE_NUMBER.get()
+
+        def guarded(method: Callable[..., None], *arguments: Any) -> None:
+            try:
+                method(self, *arguments)
+            except Exception as error:  # it would surface in the user's code
+                self.stop()
+                if from_signal_handler(error):
+                    raise
+                on_fault(error)
+
+        # The handlers call no Python but this, or the compiler would take that up.
+        self._slowly = guarded
+        if "torch._dynamo" in sys.modules:  # a spawned loader worker need not import it
+            self._slowly = never_compiled(guarded)
+            for handler in (self._on_call, self._on_line, self._on_library_line, self._on_new_frame):
+                internals.DYNAMO_SKIP_CODE.get()(handler.__code__)
+        self._profile = self._on_call
+        self._trace = self._on_new_frame
+        self._users_trace = self._on_line
+        self._library_trace = self._on_library_line
+
+    @property
+    def spent_ns(self) -> float:
+        """The most that the tracing can have cost so far."""
+        return self._sampler.spent_ns
+
+    def start(self) -> None:
+        """Trace the calling thread too. Autograd's thread may join, since the first one waits for it."""
+        if not self.is_stopped and is_thread_free():
+            sys.settrace(self._trace)
+            sys.setprofile(self._profile)
+
+    def leave_thread(self) -> None:
+        """Stop tracing the calling thread. Whatever has taken our place meanwhile, such as a debugger, stays."""
+        if sys.getprofile() is self._profile:
+            sys.setprofile(None)
+        if sys.gettrace() is self._trace:
+            sys.settrace(None)
+
+    def stop(self) -> None:
+        """Stop permanently. A handler that the user's code puts back later removes itself at its first event."""
+        self.is_stopped = True
+        self._next_sample = -math.inf
+        self.leave_thread()
+        self.node_hooks.close()
+
+    def take(self) -> list[Sample]:
+        """Return the samples since the last call. Call it from a traced thread."""
+        if not self.is_stopped:
+            self._charge(self._launched or (self._node.line if self._node else NO_LINE), self._now())
+        samples = self._sampler.take()
+        self._in_running_calls += samples
+        if self.is_stopped:
+            for sample in self._in_running_calls:  # the first layers alone would look like the whole model
+                sample.module = None
+            samples += self._after_the_end()
+        if self.is_stopped or not self._running:
+            self._in_running_calls = []
+        return samples
+
+    def _after_the_end(self) -> list[Sample]:
+        self._remainder = self._remainder or Remainder(self._now, self._sampler.began)
+        samples = self._remainder.take()
+        if self._clock:  # the host's time says nothing of what tensor work takes on a device
+            return [sample for sample in samples if not sample.line.is_tensor_work]
+        return samples
+
+    def discount(self, since: int, *most_ns: int) -> None:
+        """Count the time since then as the tracing's own."""
+        self._sampler.discount(since, *most_ns)
+        self._event_at = self._now()
+
+    def enter_node(self, node: Node | None) -> None:
+        """End the sample of the autograd node that has been running, and begin that of the next."""
+        self._slowly(Tracer._enter_node, node)
+
+    def _enter_node(self, node: Node | None) -> None:
+        at = self._now()
+        events = self.events
+        if self._may_go_on():
+            # This method is itself traced. Its time is left out whole, so its events must not count as well.
+            self.events = events
+            self._charge(self._node.line if self._node else NO_LINE, at, at - self._event_at, is_torch_call=True)
+            self.events = events
+        self._node = node
+        self._frames_around_node = len(self._running)
+
+    def _pass_module(self, frame: FrameType, event: str) -> None:
+        began = self._now()
+        self._end_launch()
+        if event == "call":
+            module = id(frame.f_locals["self"])
+            self._modules.append(module if module in self.module_paths else self._modules[-1])
+        elif len(self._modules) > 1:
+            self._modules.pop()
+        line = next(reversed(self._running.values()), None)
+        self.origins[self._next_node_number()] = (line, self._modules[-1])
+        self.discount(max(began, self._event_at))
+
+    def _end_launch(self) -> None:
+        """End the sample if it may have queued a kernel, whose time must not go to the next line or submodule."""
+        if self._launched and self._may_go_on():
+            self._charge(self._launched, self._now())
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> None:
+        self.events += 1
+        at = self._now()
+        if at >= self._next_sample or (
+            at - self._event_at >= self._launch_ns
+            and self._kinds.get(id((frame.f_back or frame if event == "call" else frame).f_code)) != FRAMEWORK
+        ):
+            self._slowly(Tracer._sample, frame, event, argument, at)
+        else:
+            self._event_at = at
+        if event == "call" and (kind := self._kinds.get(id(frame.f_code), NOT_TRACEABLE)) >= USERS:
+            if kind != USERS:
+                self._slowly(Tracer._enter_function, frame)
+            elif frame.f_trace is self._library_trace:
+                frame.f_trace = self._users_trace
+        elif frame.f_code is self._module_code and event in ("call", "return"):
+            self._slowly(Tracer._pass_module, frame, event)
+
+    def _on_line(self, frame: FrameType, event: str, argument: Any) -> None:
+        if self.is_stopped:
+            frame.f_trace = None
+            self._slowly(Tracer.leave_thread)
+            return
+        self.events += _COST_OF_A_USERS_LINE
+        if event == "return":  # it is timed by the other handler, which comes just after
+            self._running.pop(id(frame), None)
+            self.origins[self._next_node_number()] = (next(reversed(self._running.values()), None), self._modules[-1])
+            return
+        if event == "line":
+            at = self._now()
+            if at >= self._next_sample or at - self._event_at >= self._launch_ns:
+                self._slowly(Tracer._sample, frame, event, argument, at)
+            else:
+                self._event_at = at
+            if self._launched is not None:
+                self._slowly(Tracer._end_launch)
+        self._running[id(frame)] = line = (id(frame.f_code), frame.f_lineno or 0)  # some instructions have no line
+        self.origins[self._next_node_number()] = (line, self._modules[-1])
+        self.runs[line] = self.runs.get(line, 0) + 1
+
+    def _on_library_line(self, frame: FrameType, event: str, argument: Any) -> None:
+        self.events += _COST_OF_A_LIBRARYS_LINE
+        if event == "line" and (at := self._now()) >= self._next_sample:
+            self._slowly(Tracer._sample, frame, event, argument, at)
+
+    def _on_new_frame(self, frame: FrameType, event: str, argument: Any) -> Any:
+        """Return the handler for the frame's lines. ``_on_call`` comes next, and replaces it in the user's frames."""
+        if self.is_stopped:
+            self._slowly(Tracer.leave_thread)
+            return None
+        return self._library_trace
+
+    def _enter_function(self, frame: FrameType) -> None:
+        code = frame.f_code
+        if id(code) not in self._kinds:
+            began = self._now()
+            self._user_code.classify(frame)
+            self.discount(began)
+        kind = self._kinds[id(code)]
+        if kind == NOT_TRACEABLE:
+            self.stop()
+        elif kind == COMPILED_AUTOGRAD:
+            self.has_met_compiled_autograd = True
+            self.node_hooks.close()
+        elif kind == USERS and frame.f_trace is self._library_trace:
+            frame.f_trace = self._users_trace
+        elif code is self._module_code:
+            self._pass_module(frame, "call")
+
+    def _charge(self, line: Line, until: int, call_ns: int = 0, is_torch_call: bool = False) -> None:
+        """End a sample. The next one is long enough to be worth what this one cost."""
+        self._sampler.charge(line, self._module_path(), until, self.events, call_ns, is_torch_call)
+        self._launched = None
+        self._event_at = self._now()
+        interval = max(INTERVAL_NS, _INTERVAL_IN_COSTS * (self._event_at - until))
+        self._next_sample = self._event_at + min(interval, LONG_CALL_NS)
+        if self.spent_ns > _USABLE_BUDGET * self._budget_ns:
+            self._stop_at_budget()
+
+    def _stop_at_budget(self) -> None:
+        """Stop, and let the calls that are running be timed to their ends."""
+        self.stop()
+        latest = self._sampler.samples[-_LATEST_SAMPLES:]
+        calls = list(running_calls(inspect.currentframe(), self._user_code, self.runs, latest))
+        now = self._now()
+        latest[-1].tracing_ns += now - self._sampler.began
+        self._remainder = Remainder(self._now, now)
+        for frame, call in calls:
+            self._remainder.watch(frame, call)
+
+    def _module_path(self) -> str:
+        """Within a backward pass, a submodule runs only if activation checkpointing computes it again."""
+        if self._node and len(self._modules) == 1:
+            return self._node.module
+        return self.module_paths.get(self._modules[-1], "")
+
+    def _may_go_on(self) -> bool:
+        """Stop if a debugger has come, or if this is a forked child, which must not use the GPU."""
+        must_stop = self.is_stopped or os.getpid() != self._pid or sys.gettrace() is not self._trace
+        if must_stop or (self._clock and self._clock.is_short_of_events()):
+            self.stop()
+        return not self.is_stopped
+
+    def _sample(self, frame: FrameType, event: str, argument: Any, at: int) -> None:
+        if self.is_stopped:
+            self.leave_thread()
+        if self.is_stopped or not self._may_go_on():
+            return
+        call_ns = at - self._event_at
+        line, is_torch_call = self._line_before(frame, event, argument, call_ns)
+        if at < self._next_sample:
+            self._sampler.follow_queue()
+            self._launched = line if line.is_tensor_work else self._launched or line
+            self.discount(at)
+            return
+        if self._launched and self._launched.place == line.place and call_ns < INTERVAL_NS:
+            line = self._launched
+        self._charge(line, at, call_ns, is_torch_call)
+
+    def _line_before(self, frame: FrameType, event: str, argument: Any, call_ns: int) -> tuple[Line, bool]:
+        """Return the line that was running up to this event, and whether it was inside a function of torch."""
+        busy = frame.f_back or frame if event == "call" else frame
+        running = self._running.get(id(frame)) if event == "line" else None
+        place, call = self._user_code.line_in(busy, running[1] if running else None)
+        if event in ("c_return", "c_exception"):
+            package = _package_of(argument)
+            call = call or f"{package.lstrip('_')}.{argument.__name__}"
+            is_torch_call = is_tensor_work = package == "torch"
+        else:  # a long stretch without a call is an operator, which may be a tensor's
+            is_torch_call = False
+            is_tensor_work = call_ns > _PLAIN_PYTHON_NS and (not call or "torch" in busy.f_globals)
+        if str(busy.f_globals.get("__name__")).startswith("torch"):
+            is_torch_call = True
+        if node := self._node:
+            is_in_hook = len(self._running) > self._frames_around_node or self._kinds.get(id(frame.f_code)) == USERS
+            may_wait = self._clock is not None and is_torch_call and call_ns >= LONG_CALL_NS
+            if not (place and is_in_hook):
+                return node.line, True
+            if node.is_in_python and node.line.place and not may_wait:
+                return node.line, is_torch_call
+        if not place or "grad_scaler" in frame.f_code.co_filename:
+            return NO_LINE, is_torch_call
+        return Line(place, call, is_tensor_work or is_torch_call or call.startswith("torch")), is_torch_call
+
+
+def _package_of(function: Any) -> str:
+    """Return the package of a built-in function, or of the class that has the built-in method."""
+    if module := function.__module__:
+        return str(module).partition(".")[0]
+    owner = getattr(function, "__self__", None)
+    kinds = (owner if isinstance(owner, type) else type(owner)).__mro__
+    defining = [kind for kind in kinds if function.__name__ in vars(kind)] or kinds[:1]
+    return str(defining[-1].__module__).partition(".")[0]
+
+
+def cost_of_an_event(now: Callable[[], int]) -> float:
+    """Return nanoseconds, from running library code with a tracer and without. A bare call would cost too little."""
+
+    def calls() -> int:
+        began = now()
+        pprint.saferepr([{"numbers": [1, 2, 3]}] * 3)
+        return now() - began
+
+    plain = min(calls() for _ in range(5))
+    tracer = Tracer(now, UserCode([]), 0, math.inf, lambda error: None)
+    try:
+        tracer.start()
+        traced = sorted(calls() - sum(sample.tracing_ns for sample in tracer.take()) for _ in range(3))[1]
+    finally:
+        tracer.stop()
+    return max(0, traced - plain) / max(1, tracer.events / 3)

@@ -1,0 +1,157 @@
+"""What runs inside a loader's worker: it traces a few batches, and says where one is stuck.
+
+It stands around torch's own loop and touches neither ``worker_init_fn`` nor a seed, so that the batches stay the same.
+"""
+
+import json
+import threading
+import time
+from collections import Counter
+from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
+
+from lightning_steptime.base import internals
+from lightning_steptime.base.guard import ignoring_errors
+from lightning_steptime.base.patches import Function, wrap_for_good
+from lightning_steptime.measure.probes.schedstat import BusyShare
+from lightning_steptime.measure.tracing.budget import Budget
+from lightning_steptime.measure.tracing.frames import UserCode
+from lightning_steptime.measure.tracing.stacks import line_of_thread
+from lightning_steptime.measure.tracing.tracer import Tracer, cost_of_an_event, is_thread_free
+from lightning_steptime.record.lines import Line
+
+MAX_WORKERS = 32
+_TRACED_WORKERS = 2
+_MESSAGE_BYTES = 4096
+_GROWTH = 4
+
+
+class Messages:
+    """Shared memory with three messages for each worker: its lines, where it is stuck, and what a batch takes it."""
+
+    def __init__(self, workers: int) -> None:
+        shape = min(workers, MAX_WORKERS), 3, _MESSAGE_BYTES
+        self._bytes = torch.zeros(shape, dtype=torch.uint8, device="cpu").share_memory_()
+
+    def write(self, worker: int, kind: int, message: object) -> None:
+        data = json.dumps(message).encode().ljust(_MESSAGE_BYTES)
+        if len(data) == _MESSAGE_BYTES and worker < len(self._bytes):
+            self._bytes.numpy()[worker, kind] = memoryview(data)
+
+    def read(self, kind: int) -> dict[int, Any]:
+        messages = {}
+        for worker, data in enumerate(self._bytes.numpy()[:, kind]):
+            with ignoring_errors(ValueError):  # none yet, or just being written
+                messages[worker] = json.loads(data.tobytes().decode())
+        return {worker: message for worker, message in messages.items() if message}
+
+
+LINES, STUCK, BATCH_SECONDS = range(3)
+
+
+class WorkerLoop:
+    """Takes the place of torch's function while a loader starts its workers."""
+
+    def __init__(
+        self, messages: Messages, traces: bool, stuck_after: float | None, loop: Function | None = None
+    ) -> None:
+        self._messages = messages
+        self._traces = traces
+        self._stuck_after = stuck_after
+        self._loop = loop
+        self._times: Counter[Line] = Counter()
+        self._batches = 0
+        self._next_traced = 2  # the first batch opens files and fills caches
+        self._is_fetching = False
+        self._event_ns: float | None = None
+        self._budget = Budget(time.perf_counter_ns())
+        self._untraced_batches = 0
+        self._untraced_seconds = 0.0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WorkerLoop, (self._messages, self._traces, self._stuck_after)  # a spawned worker has torch's own
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        loop = self._loop or internals.WORKER_LOOP.get()
+        with ignoring_errors():  # a worker's warning would repeat without end
+            setattr(internals.WORKER_LOOP.module(), internals.WORKER_LOOP.name, loop)
+            for fetch in internals.FETCHES:
+                wrap_for_good(fetch.owner(fetch.module()), fetch.name, self._watched)
+            if self._stuck_after:
+                arguments = threading.get_ident(), self._stuck_after, BusyShare()
+                threading.Thread(target=self._watch, args=arguments, name="lightning-steptime", daemon=True).start()
+        return loop(*args, **kwargs)
+
+    def _watched(self, fetch: Function) -> Function:
+        def watched(*args: Any) -> Any:
+            if self._is_fetching:  # a loader inside the data set
+                return fetch(*args)
+            self._batches += 1
+            self._is_fetching = True
+            tracer = None
+            began = time.perf_counter()
+            try:
+                if self._batches == self._next_traced:
+                    with ignoring_errors():
+                        tracer = self._make_tracer()
+                        if tracer:
+                            tracer.start()
+                return fetch(*args)
+            finally:
+                self._is_fetching = False
+                if tracer:
+                    self._finish(tracer)
+                else:
+                    self._count(time.perf_counter() - began)
+
+        return watched
+
+    def _make_tracer(self) -> Tracer | None:
+        worker: Any = get_worker_info()
+        now = time.perf_counter_ns
+        self._next_traced *= _GROWTH
+        began = now()
+        allowed_ns = self._budget.allow(began)
+        if not (self._traces and allowed_ns and worker.id < _TRACED_WORKERS and is_thread_free()):
+            return None
+        if self._event_ns is None:
+            self._event_ns = cost_of_an_event(now)
+        allowed_ns -= min(now() - began, allowed_ns / 2)  # the first trace pays for that measurement
+        return Tracer(now, UserCode([worker.dataset]), self._event_ns, allowed_ns, lambda error: None)
+
+    def _finish(self, tracer: Tracer) -> None:
+        with ignoring_errors():
+            was_cut_short = tracer.is_stopped
+            try:
+                samples = tracer.take()
+            finally:
+                tracer.stop()
+            self._budget.spend(tracer.spent_ns, was_cut_short)
+            for sample in samples:
+                self._times[sample.line] += sample.host_ns // 1000
+            worker: Any = get_worker_info()
+            self._messages.write(worker.id, LINES, {line.key(""): us for line, us in self._times.most_common(12)})
+
+    def _count(self, seconds: float) -> None:
+        self._untraced_batches += 1
+        self._untraced_seconds += seconds
+        if self._untraced_batches.bit_count() == 1 or self._untraced_batches % 64 == 0:
+            with ignoring_errors():
+                worker: Any = get_worker_info()
+                self._messages.write(worker.id, BATCH_SECONDS, self._untraced_seconds / self._untraced_batches)
+
+    def _watch(self, thread: int, stuck_after: float, busy: BusyShare) -> None:
+        seen = -1
+        with ignoring_errors():
+            while True:
+                busy.restart()
+                time.sleep(stuck_after)
+                if worker := get_worker_info():
+                    # Before the first batch it may be in worker_init_fn.
+                    is_stuck = seen == self._batches and (self._is_fetching or not seen)
+                    line = line_of_thread(thread, UserCode([worker.dataset])) if is_stuck else None
+                    state = "spinning" if busy.is_spinning() else "waiting"
+                    self._messages.write(worker.id, STUCK, [*line, state] if line and (line[0] or seen) else None)
+                    seen = self._batches
