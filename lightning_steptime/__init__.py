@@ -3,18 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lightning_steptime.record.migration import register_former_modules
+
 if TYPE_CHECKING:
     from lightning_steptime.errors import InputError, LRScheduleError, StepTimeWarning
     from lightning_steptime.findings import Finding
     from lightning_steptime.lightning.lr_check.callback import LRScheduleCheck
     from lightning_steptime.lightning.step_time_callback import StepTimeCallback
-    from lightning_steptime.measure.probes.sections import section
+    from lightning_steptime.measure.sections import section
     from lightning_steptime.report.loading import load_report
     from lightning_steptime.report.model import Report
     from lightning_steptime.report.runs import load_reports
     from lightning_steptime.report.steps import load_steps
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Finding",
@@ -34,16 +36,16 @@ __all__ = [
 # Imported on first use, so that reading a record does not pay for torch and Lightning.
 _HOMES = {
     "Finding": "findings",
-    "InputError": "faults",
-    "LRScheduleCheck": "schedule.callback",
-    "LRScheduleError": "faults",
+    "InputError": "errors",
+    "LRScheduleCheck": "lightning.lr_check.callback",
+    "LRScheduleError": "errors",
     "Report": "report.model",
-    "StepTimeCallback": "timing.callback",
-    "StepTimeWarning": "faults",
+    "StepTimeCallback": "lightning.step_time_callback",
+    "StepTimeWarning": "errors",
     "load_report": "report.loading",
     "load_reports": "report.runs",
     "load_steps": "report.steps",
-    "section": "timing.probes.sections",
+    "section": "measure.sections",
 }
 
 
@@ -52,3 +54,6 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     return globals()[name]
+
+
+register_former_modules()

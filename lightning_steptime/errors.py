@@ -1,7 +1,5 @@
 """Our warning and error classes."""
 
-from importlib import import_module
-
 
 class StepTimeWarning(UserWarning):
     """A serious finding, or a part of lightning-steptime that had to be switched off."""
@@ -13,10 +11,3 @@ class InputError(ValueError):
 
 class LRScheduleError(RuntimeError):
     """Raised on every rank by ``LRScheduleCheck(on_error="raise")``."""
-
-
-def __getattr__(name: str) -> object:
-    """Find the guard, which the first release's pickles name in this module."""
-    if name != "Guard":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module("lightning_steptime.base.guard").Guard

@@ -38,7 +38,7 @@ class Lazy(Mapping):
 
 @dataclass(init=False)
 class Computed:
-    attention_mask: torch.Tensor = property(lambda self: CALLS.append("property") or MASK)
+    attention_mask: torch.Tensor = property(lambda self: CALLS.append("property") or MASK)  # noqa: RUF009
 
 
 class Traced(torch.Tensor):

@@ -25,7 +25,7 @@ from lightning_steptime.measure.tracing.stacks import line_of_thread
 from lightning_steptime.record import process
 
 from draws import seeds
-from harness import CLOCK, PACKAGE, Model, Samples, Validated, lightning, loader, make_trainer, timed
+from harness import CLOCK, PACKAGE, Model, Samples, lightning, loader, make_trainer, timed
 from launch import ROOT, forked
 from safety import both, cosine, wraps_of
 from surroundings import SURROUNDINGS, fit_among

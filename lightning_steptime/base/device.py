@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_steptime.base import internals
-from lightning_steptime.base.patches import Function, wrap_for_good
+from lightning_steptime.base.patches import Function, patch_permanently
 
 
 def is_cuda(device: torch.device) -> bool:
@@ -81,9 +81,13 @@ class Device:
     def is_capturing() -> bool:
         return bool(torch.cuda.is_current_stream_capturing())
 
+    def selected(self) -> AbstractContextManager[Any]:
+        """Make this the calling thread's current device, for the length of a block."""
+        return torch.cuda.device(self.torch_device)
+
     def spin(self, cycles: int) -> None:
         """Queue a kernel that takes so many cycles."""
-        with torch.cuda.device(self.torch_device):
+        with self.selected():
             internals.CUDA_SPIN.get()(cycles)
 
     def on_side_stream(self) -> AbstractContextManager[Any]:
@@ -99,4 +103,4 @@ def count_gpus() -> int:
 
 def change_gpu_count(make_wrapper: Callable[[Function], Function]) -> None:
     """Wrap the count of GPUs for good, in a process that will not train."""
-    wrap_for_good(torch.cuda, "device_count", make_wrapper)
+    patch_permanently(torch.cuda, "device_count", make_wrapper)

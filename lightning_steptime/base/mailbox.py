@@ -13,7 +13,6 @@ from typing import Any
 import torch.distributed
 
 from lightning_steptime.base import internals
-from lightning_steptime.lightning.namespaces import Trainer
 
 PART = "the exchange between ranks"
 END_PATIENCE_S = 5.0
@@ -23,8 +22,8 @@ _RUNS = "steptime/runs"
 class Mailbox:
     """Passes the messages of one run on one topic between its ranks.
 
-    Open it in ``setup``, and use it only after Lightning's barrier that follows that hook. The store outlives a run,
-    and even a restart by torchrun, so rank 0 posts a new token under which all keys lie.
+    The store outlives a run, and even a restart by torchrun, so rank 0 posts a new token under which all keys lie.
+    The other ranks must not use their mailboxes before a barrier that follows the opening of rank 0's.
     """
 
     def __init__(self, store: Any, topic: str, rank: int, world_size: int) -> None:
@@ -37,14 +36,14 @@ class Mailbox:
             store.add(_RUNS, 1)
 
     @classmethod
-    def open(cls, trainer: Trainer, topic: str) -> "Mailbox | None":
+    def open(cls, topic: str, rank: int, world_size: int) -> "Mailbox | None":
         """Return a mailbox for this topic, or None if there is no other rank to talk to."""
         dist = torch.distributed
-        if trainer.world_size == 1 or not (dist.is_available() and dist.is_initialized()):
+        if world_size == 1 or not (dist.is_available() and dist.is_initialized()):
             return None
         if dist.get_backend() == "fake":
             return None
-        return cls(internals.DEFAULT_STORE.get()(), topic, trainer.global_rank, trainer.world_size)
+        return cls(internals.DEFAULT_STORE.get()(), topic, rank, world_size)
 
     @cached_property
     def _store(self) -> Any:

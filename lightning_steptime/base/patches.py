@@ -47,7 +47,7 @@ def observed(original: Function, observer: Observer) -> Function:
         finally:
             finish(after)
 
-    DYNAMO_SKIP_CODE.get()(wrapper.__code__)
+    DYNAMO_SKIP_CODE.get()(wrapper.__code__)  # type: ignore[attr-defined]
     return wrapper
 
 
@@ -78,7 +78,7 @@ def preceded_by(before: Function, *arguments: Any) -> Callable[[Function], Funct
     return preceding
 
 
-def wrap_for_good(owner: object, name: str, make_wrapper: Callable[[Function], Function]) -> None:
+def patch_permanently(owner: object, name: str, make_wrapper: Callable[[Function], Function]) -> None:
     """Wrap in a process that will not train. The wrap keeps the signature, which LightningCLI reads."""
     original = getattr(owner, name)
     setattr(owner, name, functools.wraps(original)(make_wrapper(original)))
@@ -141,6 +141,9 @@ class Patches(ExitStack):
 
     def wrap_private(self, private: Private, root: object, make_wrapper: Callable[[Function], Function]) -> None:
         self.wrap(private.owner(root), private.name, make_wrapper)
+
+    def observe_private(self, private: Private, observer: Observer) -> None:
+        self.observe(private.owner(private.module()), private.name, observer)
 
     def observe(self, owner: object, name: str, observer: Observer) -> None:
         """Put an ``observed`` wrapper in place of a function that the owner itself holds, such as a class's method.

@@ -1,1 +1,1 @@
-"""What both callbacks need from Lightning, in either of its packages."""
+"""The adapter for Lightning, in either of its packages: the two callbacks and all that knows a Trainer."""

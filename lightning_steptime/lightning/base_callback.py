@@ -7,6 +7,7 @@ from typing import Any
 from lightning_steptime.base.guard import Guard
 from lightning_steptime.lightning.handoff import Handoff
 from lightning_steptime.lightning.namespaces import LightningCallback, Trainer
+from lightning_steptime.record.migration import current_callback_state
 
 _HANDOFF = "the results' return to the launcher"
 # Lightning attaches the last two, which would drag the whole model into a pickle.
@@ -44,6 +45,11 @@ class Callback(LightningCallback):  # type: ignore[misc]
         self._guard.run(_HANDOFF, self._handoff.begin, trainer)
         self._guard.run(_HANDOFF, self._receive)
 
+    def _forget_module(self) -> None:
+        """Drop the module's methods that Lightning attaches to each callback, so that we do not keep it alive."""
+        self.__dict__.pop("log", None)
+        self.__dict__.pop("log_dict", None)
+
     def _first_of(self, kind: type, trainer: Trainer) -> Any:
         """Return the callback of this kind that does the work in this Trainer."""
         alike: list[Any] = [callback for callback in trainer.callbacks if isinstance(callback, kind)]
@@ -65,7 +71,7 @@ class Callback(LightningCallback):  # type: ignore[misc]
         raise NotImplementedError
 
     def _restore(self, state: dict[str, Any]) -> bool:
-        """Take in what ``_plain_state`` gave in this release or an earlier one, and tell whether it has results."""
+        """Take in what ``_plain_state`` gave, and tell whether it has results."""
         raise NotImplementedError
 
     def _own_attributes(self, state: dict[str, Any]) -> dict[str, Any]:
@@ -76,9 +82,9 @@ class Callback(LightningCallback):  # type: ignore[misc]
         return self._own_attributes(self.__dict__) | self._plain_state() | self._handoff.state()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = current_callback_state(state)
         self._reset()
         self.__dict__.update(self._own_attributes(state))
-        self.is_automatic = self.__dict__.pop("_is_automatic", self.is_automatic)  # its name in earlier releases
         self._handoff.restore(state, self._restore(state))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Callback":

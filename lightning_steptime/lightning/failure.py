@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from lightning_steptime.base import internals
 from lightning_steptime.base.patches import Function, Patches
+from lightning_steptime.lightning import internals
 from lightning_steptime.lightning.namespaces import Trainer
 
 

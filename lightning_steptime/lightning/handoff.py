@@ -12,8 +12,8 @@ from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any
 
-from lightning_steptime.base import internals
 from lightning_steptime.base.guard import ignoring_errors, warn
+from lightning_steptime.lightning import internals
 from lightning_steptime.lightning.namespaces import Trainer, is_a
 
 _MAX_ORIGINALS = 8

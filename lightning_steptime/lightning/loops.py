@@ -1,13 +1,13 @@
 """Reads the position and loaders of Lightning's loops."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lightning_steptime.base import internals
+from lightning_steptime.base import mailbox
+from lightning_steptime.base.guard import Guard
+from lightning_steptime.lightning import internals
 from lightning_steptime.lightning.namespaces import Trainer, is_a
-from lightning_steptime.measure.batches import batch_shape as batch_shape
 
 
 def logging_step(trainer: Trainer) -> int:
@@ -68,23 +68,9 @@ def replicas(trainer: Trainer) -> int:
     return int((trainer.distributed_sampler_kwargs or {}).get("num_replicas", trainer.world_size))
 
 
-def planned_steps(trainer: Trainer, stage: str, steps: int, first_global_step: int) -> dict[str, int]:
-    """Return the counts of steps at which this ``epoch`` and the ``run`` will end, each where it is known."""
-    if stage != "fit":
-        batches = loop_of(trainer, stage).max_batches
-        to_go = dict.fromkeys(("epoch", "run"), sum(batches) - steps)
-    else:
-        per_step = trainer.accumulate_grad_batches
-        in_epoch = (trainer.num_training_batches - batch_counts(trainer).processed) / per_step
-        in_run = math.inf
-        if trainer.max_epochs is not None and trainer.max_epochs >= 0:
-            later_epochs = trainer.max_epochs - trainer.current_epoch - 1
-            in_run = in_epoch + (later_epochs * -(-trainer.num_training_batches // per_step) if later_epochs > 0 else 0)
-        if trainer.max_steps >= 0:  # with several optimizers, `global_step` counts each one's update
-            updates = max(1, (trainer.global_step - first_global_step) / steps) if steps else 1
-            in_run = min((trainer.max_steps - trainer.global_step) / updates, in_run)
-        to_go = {"epoch": min(in_epoch, in_run), "run": in_run}
-    return {name: steps + math.ceil(count) for name, count in to_go.items() if math.isfinite(count)}
+def open_mailbox(trainer: Trainer, topic: str, guard: Guard) -> mailbox.Mailbox | None:
+    """Call it in a ``setup`` hook, which Lightning follows with the barrier that a mailbox needs."""
+    return guard.run(mailbox.PART, mailbox.Mailbox.open, topic, trainer.global_rank, trainer.world_size)
 
 
 def has_finished_batch(trainer: Trainer) -> bool:

@@ -3,15 +3,29 @@
 import sys
 from importlib import import_module
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from lightning_steptime.base.guard import ignoring_errors
 
 _NAMES = ("pytorch_lightning", "lightning.pytorch")
 
-# Either package's, and with the attributes that Lightning's connectors add, which its own annotations lack.
-Trainer: TypeAlias = Any
-LightningModule: TypeAlias = Any
+if TYPE_CHECKING:
+    import pytorch_lightning as pl
+    from pytorch_lightning import LightningModule as LightningModule
+
+    class Trainer(pl.Trainer):
+        """Either package's Trainer, with the attributes that its connectors add and its own annotations lack."""
+
+        callbacks: list[pl.Callback]
+        datamodule: pl.LightningDataModule | None
+        profiler: pl.profilers.Profiler
+        log_every_n_steps: int
+        reload_dataloaders_every_n_epochs: int
+        fast_dev_run: bool | int
+        val_check_batch: int | float | None
+
+else:
+    Trainer = LightningModule = Any
 
 
 class _LastBase:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lightning_steptime.base import internals
+from lightning_steptime.lightning import internals
 from lightning_steptime.lightning.namespaces import Trainer, is_users
 
 _TRAINER_PROGRESS = ("global_step", "current_epoch", "callback_metrics", "logged_metrics", "is_last_batch")

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_steptime.base import internals
+from lightning_steptime.lightning import internals
 from lightning_steptime.lightning.loops import replicas, train_loaders
 from lightning_steptime.lightning.namespaces import Trainer, is_a, is_users
 
@@ -109,7 +109,8 @@ def warms_up_by_hand(trainer: Trainer) -> bool:
 
 def monitors_of(trainer: Trainer, class_name: str, metric: str | None) -> list[Any]:
     """Return the callbacks of this class, EarlyStopping or ModelCheckpoint, that follow this metric."""
-    return [c for c in trainer.callbacks if is_a(c, class_name) and metric and c.monitor == metric]
+    callbacks: list[Any] = [callback for callback in trainer.callbacks if is_a(callback, class_name)]
+    return [callback for callback in callbacks if metric and callback.monitor == metric]
 
 
 def batches_between_validations(trainer: Trainer) -> int | None:

@@ -1,18 +1,19 @@
-"""The callback: it adapts Lightning's hooks to a ``TimedRun``, and keeps each stage's report when that is over."""
+"""The callback: it adapts Lightning's hooks to a ``TimedStage``, and keeps each stage's report when that is over."""
 
 import os
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_steptime.base.guard import in_one_line, say, warn
+from lightning_steptime.base.guard import warn
 from lightning_steptime.findings import check_codes
 from lightning_steptime.lightning.base_callback import Callback
 from lightning_steptime.lightning.namespaces import LightningModule, Trainer
+from lightning_steptime.lightning.timed_stage import TimedStage
 from lightning_steptime.measure.clock import clocks
 from lightning_steptime.measure.clock.timeline import TIMING
 from lightning_steptime.measure.options import Options
-from lightning_steptime.measure.run import TimedRun
 from lightning_steptime.record.buckets import STAGES
+from lightning_steptime.record.migration import keep_pickled_name
 from lightning_steptime.report.model import Report
 
 
@@ -42,15 +43,7 @@ class StepTimeCallback(Callback):
         hang_after: Seconds without progress after which each rank says where it is. ``None`` switches that off.
     """
 
-    _not_pickled = (
-        "_run",
-        "_nested",
-        "_leader",
-        "_began_ns",
-        "_fit",
-        "_fit_is_ending",
-        "_report",
-    )  # the last three are old
+    _not_pickled = ("_stage", "_nested", "_leader", "_began_ns")
 
     def __init__(
         self,
@@ -68,11 +61,12 @@ class StepTimeCallback(Callback):
         self._options = Options(
             log_every_n_steps, sync, dirpath, summary, check_codes(ignore), progress_bar, charts, lines, hang_after
         )
+        self._options.check("StepTimeCallback")
         self._reset()
 
     def _reset(self) -> None:
         super()._reset()
-        self._run: TimedRun | None = None
+        self._stage: TimedStage | None = None
         self._nested = 0  # stages that the user's code has started inside the one being timed
         self._leader: StepTimeCallback | None = None
         self._reports: dict[str, Report] = {}
@@ -99,12 +93,11 @@ class StepTimeCallback(Callback):
         self._receive()
         self._handoff.warn_if_unused(self)
         ran = list(self._reports)
-        if self._run:
-            ran.append(self._run.stage)
+        if self._stage:
+            ran.append(self._stage.stage)
         stage = stage or ("fit" if "fit" in ran or not ran else ran[-1])
-        if (run := self._run) and run.stage == stage:
-            self._guard.run(TIMING, run.flush)
-            return self._guard.run("the report", run.outputs.report) or Report(stage=stage)
+        if (timed := self._stage) and timed.stage == stage:
+            return timed.run.report_so_far()
         return self._reports.get(stage) or Report(stage=stage)
 
     def _keep_result(self, stage: str, result: Any) -> None:
@@ -120,7 +113,7 @@ class StepTimeCallback(Callback):
         stage = getattr(stage, "value", stage)
         began_ns = self._began_ns
         self._began_ns = None
-        if self._run and stage != "fit":
+        if self._stage and stage != "fit":
             self._nested += 1
             return
         self._end(None)
@@ -133,27 +126,27 @@ class StepTimeCallback(Callback):
             if leader._options != self._options and not self.is_automatic:
                 warn("This Trainer has two StepTimeCallbacks. The first one times the run, with its own options.")
             return
-        self._run = self._guard.run(TIMING, TimedRun, trainer, stage, self._options, self._guard, began_ns)
-        if self._run:
-            self._guard.run(TIMING, self._run.set_up, self._end)
+        self._stage = self._guard.run(TIMING, TimedStage, trainer, stage, self._options, self._guard, began_ns)
+        if self._stage:
+            self._guard.run(TIMING, self._stage.set_up, self._end)
 
     def _start(self, stage: str) -> None:
-        if (run := self._run) and not self._nested:
-            if run.stage == stage and not run.has_started:
-                self._guard.run(TIMING, run.start)
-            elif run.stage == "fit" and stage == "validate":
-                self._guard.run(TIMING, run.before_validation)
+        if (timed := self._stage) and not self._nested:
+            if timed.stage == stage and not timed.run.has_started:
+                self._guard.run(TIMING, timed.start)
+            elif timed.stage == "fit" and stage == "validate":
+                self._guard.run(TIMING, timed.run.before_validation)
 
     def _after_batch(self, stage: str, batch: object) -> None:
-        if (run := self._run) and not (self._listings > 1 and self._is_repeated(stage)):
-            if run.stage == stage and not self._nested:
-                self._guard.run(TIMING, run.counter.add_batch, batch)
+        if (timed := self._stage) and not (self._listings > 1 and self._is_repeated(stage)):
+            if timed.stage == stage and not self._nested:
+                self._guard.run(TIMING, timed.add_batch, batch)
             else:
-                self._guard.run(TIMING, run.save_if_due)
+                self._guard.run(TIMING, timed.run.save_if_due)
 
     def _finish(self, stage: str) -> None:
-        if (run := self._run) and run.stage == stage and not self._nested:
-            self._guard.run(TIMING, run.finish)
+        if (timed := self._stage) and timed.stage == stage and not self._nested:
+            self._guard.run(TIMING, timed.run.finish)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._start("fit")
@@ -169,8 +162,8 @@ class StepTimeCallback(Callback):
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
         # Under manual optimization this hook may be compiled, and the wrap of `backward` shows the loss.
-        if pl_module.automatic_optimization and (run := self._run) and run.timeline.loss_readers:
-            run.timeline.show_loss(loss)
+        if pl_module.automatic_optimization and (timed := self._stage) and timed.run.timeline.loss_listeners:
+            timed.run.timeline.notify_loss_listeners(loss)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -212,47 +205,41 @@ class StepTimeCallback(Callback):
             self._nested -= 1
         else:
             self._end(None)
+            self._forget_module()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._end(exception)
+        self._forget_module()
 
     def _end(self, failure: BaseException | None) -> None:
-        if run := self._run:
+        if timed := self._stage:
             try:
-                self._close(run, failure)
+                self._close(timed, failure)
             except BaseException:  # a signal handler's, as when the launcher terminates the ranks after one has failed
-                self._close(run, failure)
+                self._close(timed, failure)
                 raise
             finally:
-                if self._run:  # it was interrupted twice
-                    self._guard.run("the removal of its probes", run.undo)
+                if self._stage:  # it was interrupted twice
+                    timed.run.remove_probes()
 
-    def _close(self, run: TimedRun, failure: BaseException | None) -> None:
-        """End the run. Each part may be repeated after an interruption, up to the summary."""
-        if self._run is None:
+    def _close(self, timed: TimedStage, failure: BaseException | None) -> None:
+        """End the run. Everything before the summary may be repeated after an interruption."""
+        if self._stage is None:
             return
-        self._guard.run(TIMING, run.close_timeline, failure)
-        self._guard.run("the last logged point", run.outputs.points.write_last_point)
-        self._guard.run("the removal of its probes", run.undo)
-        self._guard.run("the end of the record", run.outputs.close, failure)
-        report = self._guard.run("the report", run.outputs.report) or Report(stage=run.stage)
-        self._keep(run.stage, report)
-        self._send(run.trainer, run.stage, report.to_dict())
-        self._run = None
-        out_of_memory = [finding for finding in report.findings if finding.code == "out-of-memory"]
-        if run.trainer.is_global_zero and (run.has_started or out_of_memory):
-            self._guard.run("the summary", run.outputs.present, report)
-        elif out_of_memory:  # rank 0 is about to be terminated, and may never hear of it
-            say(f"rank {run.trainer.global_rank}: {in_one_line(out_of_memory[0])}")
+        report = timed.close(failure)
+        self._keep(timed.stage, report)
+        self._send(timed.trainer, timed.stage, report.to_dict())
+        self._stage = None
+        timed.run.present(report)
 
     def _plain_state(self) -> dict[str, Any]:
         reports = {stage: report.to_dict() for stage, report in (self._leader or self)._reports.items()}
         return {"_options": dict(vars(self._options)), "_reports": reports}
 
     def _restore(self, state: dict[str, Any]) -> bool:
-        if "_reports" in state:
-            self._options = Options(**state["_options"])
-            self._reports = {stage: Report.from_dict(report) for stage, report in state["_reports"].items()}
-        elif state["_report"].wall_seconds:  # the first release pickled its objects themselves
-            self._reports = {"fit": state["_report"]}
+        self._options = Options(**state["_options"])
+        self._reports = {stage: Report.from_dict(report) for stage, report in state["_reports"].items()}
         return bool(self._reports)
+
+
+keep_pickled_name(StepTimeCallback)

@@ -37,7 +37,7 @@ def summarized(lrs: dict[str, float]) -> dict[str, float]:
     keys_by_optimizer: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for key in lrs:
         keys_by_optimizer[tuple(key.split("/", 2)[:2])].append(key)
-    summary = {}
+    summary: dict[str, float] = {}
     for (family, optimizer), keys in keys_by_optimizer.items():
         if len(keys) <= MAX_GROUPS:
             summary |= {key: lrs[key] for key in keys}

@@ -1,37 +1,44 @@
-"""StepTimeCallback's options, checked."""
+"""The options that ``StepTimeCallback`` and ``StepTimer`` share."""
 
 import os
 from dataclasses import dataclass
 
+_MAX_HANG_AFTER_S = 1e9  # more would overflow a wait's timeout
+
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments of StepTimeCallback. The first release's pickles name this class."""
+    """How a run is measured and reported. ``StepTimeCallback`` documents each field."""
 
-    log_every_n_steps: int | None
-    sync: str
-    dirpath: str | os.PathLike[str] | None
-    summary: bool
-    ignore: tuple[str, ...]
-    progress_bar: bool
-    charts: bool
+    log_every_n_steps: int | None = None
+    sync: str = "events"
+    dirpath: str | os.PathLike[str] | None = None
+    summary: bool = True
+    ignore: tuple[str, ...] = ()
+    progress_bar: bool = False
+    charts: bool = True
     lines: bool = True
     hang_after: float | None = 300.0
 
-    def __post_init__(self) -> None:
-        every = self.log_every_n_steps
-        if every is not None and (isinstance(every, bool) or not isinstance(every, int) or every < 1):
-            self._refuse("log_every_n_steps", "a whole number from 1, or None to follow the Trainer")
-        if self.sync not in ("events", "blocking"):
-            self._refuse("sync", "'events' or 'blocking'")
-        if self.dirpath is not None and not (isinstance(self.dirpath, str | os.PathLike) and os.fspath(self.dirpath)):
-            self._refuse("dirpath", "a folder's path or URL, or None for the log directory")
-        after = self.hang_after
-        if after is not None and (isinstance(after, bool) or not isinstance(after, int | float) or not 0 < after < 1e9):
-            self._refuse("hang_after", "seconds above 0, or None for no watch")
-        for name in ("summary", "progress_bar", "charts", "lines"):
-            if not isinstance(getattr(self, name), bool):
-                self._refuse(name, "True or False")
+    def check(self, owner: str) -> None:
+        """Raise ValueError for the first value that is not valid. ``owner`` is the class that was given it."""
 
-    def _refuse(self, name: str, allowed: str) -> None:
-        raise ValueError(f"StepTimeCallback({name}={getattr(self, name)!r}) is not valid. Allowed: {allowed}.")
+        def require(is_valid: bool, name: str, allowed: str) -> None:
+            if not is_valid:
+                raise ValueError(f"{owner}({name}={getattr(self, name)!r}) is not valid. Allowed: {allowed}.")
+
+        every = self.log_every_n_steps
+        require(every is None or is_count(every), "log_every_n_steps", "a whole number from 1, or None for the default")
+        require(self.sync in ("events", "blocking"), "sync", "'events' or 'blocking'")
+        is_path = isinstance(self.dirpath, str | os.PathLike) and bool(os.fspath(self.dirpath))
+        require(self.dirpath is None or is_path, "dirpath", "a folder's path or URL, or None for the default")
+        after = self.hang_after
+        is_duration = isinstance(after, int | float) and not isinstance(after, bool) and 0 < after < _MAX_HANG_AFTER_S
+        require(after is None or is_duration, "hang_after", "seconds above 0, or None for no watch")
+        for name in ("summary", "progress_bar", "charts", "lines"):
+            require(isinstance(getattr(self, name), bool), name, "True or False")
+
+
+def is_count(value: object) -> bool:
+    """Tell whether the value is a whole number from 1."""
+    return isinstance(value, int) and not isinstance(value, bool) and value >= 1

@@ -1,4 +1,4 @@
-"""A probe is one measurement. `probe_list.py` lists them all."""
+"""A probe is one measurement. It is told of a run's events, and adds marks, columns or facts."""
 
 import math
 from collections.abc import Callable
@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 from lightning_steptime.base.device import Device
 from lightning_steptime.base.guard import Guard
 from lightning_steptime.base.patches import Patches
-from lightning_steptime.lightning.namespaces import LightningModule, Trainer
 from lightning_steptime.measure.clock.timeline import Timeline
 from lightning_steptime.measure.collectives import Collectives
+from lightning_steptime.measure.loop import Loop
 from lightning_steptime.measure.memory.meter import MemoryMeter
-from lightning_steptime.record.buckets import STAGES, Row
+from lightning_steptime.measure.options import Options
+from lightning_steptime.measure.steps import StepCounter
+from lightning_steptime.record.buckets import Row
 from lightning_steptime.record.schema import Facts
 
 T = TypeVar("T")
@@ -20,86 +22,77 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class RunContext:
-    """What a probe may know of the run that it measures."""
+    """The parts of a timed run that its probes share."""
 
-    stage: str
+    loop: Loop
+    options: Options
     timeline: Timeline
     guard: Guard
-    trainer: Trainer
-    module: LightningModule
     device: Device
     memory: MemoryMeter
-    shapes: dict[tuple[int, ...], int]
-    """How many batches have had each shape so far."""
+    counter: StepCounter
     collectives: Collectives
-    rank: int
-    world_size: int
-    is_manual: bool
-    traces_lines: bool
-    hang_after: float | None
-    steps_done: Callable[[], int]
-    """It counts the open step too, once its update has been made."""
     record_now: Callable[[Facts], None]
-    """It is for facts that must be on disk even if the process is killed in this step."""
-    ask_for_review: Callable[[], None]
-    """It has the facts saved and the run reviewed now, for a problem that cannot wait."""
+    """Writes facts at once, for those that must be on disk even if the process is killed in this step."""
+    request_review: Callable[[], None]
+    """Has the run diagnosed after this step, for a problem that cannot wait for the next review."""
 
 
 class Probe:
-    """Installs itself through ``patches``, marks the timeline, and gives facts for the record.
+    """One measurement of a run, which installs its wraps through ``patches``.
 
-    Each method runs under the guard. If one fails, the probe's patches are undone and the others go on.
+    Each method runs under the guard. If one fails, this probe's patches are undone and the other probes go on.
     """
 
     name: str
-    """Its name in the warning that says "switched off ..."."""
-    stages: tuple[str, ...] = STAGES
+    """What the warning calls this probe if it has to be switched off."""
     due_steps: float = math.inf
-    """The count of steps after which it next needs ``after_due_step`` and ``before_next_step``."""
+    """The count of steps after which ``after_due_step`` and ``before_next_step`` are next called."""
 
     def __init__(self, run: RunContext) -> None:
         self.run = run
+        self.loop = run.loop
         self.timeline = run.timeline
         self.patches = Patches()
 
     def on_setup(self) -> None:
-        """Begin, before the model is set up and before a sanity check."""
+        """Begin to measure. The model, the loaders and the optimizers may not exist yet."""
 
     def on_start(self) -> None:
-        """Go on as the first epoch begins, when the wrapped model, the loaders and the optimizers exist."""
+        """Act as the first epoch begins, when the model and the loaders exist."""
 
     def needs_every_step(self) -> bool:
-        """Tell whether ``on_step`` has anything to do in this run. It is asked after ``on_start``."""
+        """Tell whether ``on_step`` has anything to do in this run. It is asked once, after ``on_start``."""
         return type(self).on_step is not Probe.on_step
 
     def on_step(self, row: Row) -> None:
-        """Add columns that are no durations to a step that is ending. This is the hot path."""
+        """Add columns other than durations to the step that is ending. It runs in every step, so it must be quick."""
 
     def after_due_step(self, steps: int, row: Row) -> None:
-        """Act after the step that ``due_steps`` named, before our other work there. Columns may still be added."""
+        """Act after the step that ``due_steps`` named, before the logging and saving. Columns may still be added."""
 
     def before_next_step(self, steps: int) -> None:
-        """Act after our other work between those two steps."""
+        """Act after that logging and saving, just before the next step."""
 
     def on_epoch(self) -> None:
-        """Act before each validation in a fit, and after each epoch."""
+        """Act before each validation of a fit, and after each epoch."""
 
-    def on_finding(self) -> None:
-        """Act on a problem that a review has seen for the first time, and that the next one may announce."""
+    def on_trace_request(self) -> None:
+        """Take a closer look soon, since a review has found a new problem and will want to name its cause."""
 
     def on_end(self) -> None:
         """Act after the last step, if the run gets that far."""
 
     def on_failure(self, error: BaseException) -> None:
-        """Look at the exception that ends the run. It must not be kept."""
+        """Look at the exception that ends the run, without keeping it."""
 
     def on_stop(self) -> None:
-        """Act in the training thread, however the run has ended. Another thread then undoes ``patches``."""
+        """Act however the run has ended, before ``patches`` are undone."""
 
     def facts(self) -> Facts:
-        """Return what is true of the whole run so far."""
+        """Return what this probe has found out about the whole run so far."""
         return {}
 
     def guarded(self, function: Callable[..., T], *args: Any) -> T | None:
-        """Run code of the probe's that the user's code or Lightning calls."""
+        """Run code of this probe from inside a wrap or a hook, so that its errors do not reach the caller."""
         return self.run.guard.run(self.name, function, *args)

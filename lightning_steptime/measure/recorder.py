@@ -53,7 +53,8 @@ class Recorder:
         rows = Table.joined(self._unsaved)
         facts = self._facts_to_write(last_seen_in=None)
         digest = self.digest.extended(rows.columns(), facts)
-        changes = [partial(vars(self).update, digest=digest, _is_closed=is_last), self._unsaved.clear]
+        keep_digest = partial(vars(self).update, digest=digest, _is_closed=is_last)
+        changes: list[Callable[[], object]] = [keep_digest, self._unsaved.clear]
         if self._writer:
             changes += self._writer.calls_to_put(Chunk(facts, rows, EMPTY, is_last=is_last))
         atomically(*changes)  # so that a signal handler's exception neither loses rows nor has them saved twice

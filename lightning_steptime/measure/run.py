@@ -1,222 +1,260 @@
-"""One timed stage on one rank: puts the probes in place, closes each step, and takes everything out again."""
+"""One timed run on one rank. An adapter tells it of the loop's events, and it passes them on to the probes."""
 
 import os
 import socket
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterable, Sequence
 from threading import get_native_id
-from typing import Any, TypeVar
+from typing import Any
 
 from lightning_steptime.base.device import Device
-from lightning_steptime.base.guard import Guard
+from lightning_steptime.base.guard import Guard, in_one_line, say
+from lightning_steptime.base.mailbox import Mailbox
 from lightning_steptime.base.patches import Patches
-from lightning_steptime.lightning.failure import watch_failure
-from lightning_steptime.lightning.namespaces import Trainer
 from lightning_steptime.measure.clock import clocks, marks
 from lightning_steptime.measure.clock.timeline import TIMING, Timeline
 from lightning_steptime.measure.collectives import Collectives
+from lightning_steptime.measure.loop import Logs, Loop
 from lightning_steptime.measure.memory.meter import MemoryMeter
+from lightning_steptime.measure.memory.probe import Memory
 from lightning_steptime.measure.options import Options
 from lightning_steptime.measure.outputs import Outputs
 from lightning_steptime.measure.probe import Probe, RunContext
-from lightning_steptime.measure.probe_list import make_probes
+from lightning_steptime.measure.probes.calls import torch_calls
+from lightning_steptime.measure.probes.drift_causes import DriftCauses
+from lightning_steptime.measure.probes.first_batches import FirstBatches
+from lightning_steptime.measure.probes.flops import Flops
+from lightning_steptime.measure.probes.metric_calls import Metrics
+from lightning_steptime.measure.probes.process_pauses import CompilerPauses, GarbageCollections
+from lightning_steptime.measure.probes.run_queue import RunQueue
+from lightning_steptime.measure.probes.run_settings import RunSettings
+from lightning_steptime.measure.probes.wall_clock import ClockJumps
 from lightning_steptime.measure.recorder import Recorder
-from lightning_steptime.measure.steps import StepCounter, watch_steps
+from lightning_steptime.measure.sections import Sections
+from lightning_steptime.measure.steps import StepCounter
+from lightning_steptime.measure.tracing.traced_steps import TracedSteps
 from lightning_steptime.measure.tracing.workers import WorkerLines
 from lightning_steptime.measure.watchdog import Watchdog
 from lightning_steptime.record.buckets import Row
 from lightning_steptime.record.process import name_process
 from lightning_steptime.record.schema import Facts
+from lightning_steptime.report.model import Report
 
-T = TypeVar("T")
+_REMOVAL = "the removal of its probes"
 
 
 class TimedRun:
-    """The timing of one call of ``fit``, ``validate``, ``test`` or ``predict``.
+    """The measuring of one fit or evaluation, from its set-up to its report.
 
-    The callback calls ``set_up``, ``start``, ``finish`` if all went well, and in any case ``close_timeline``, ``undo``
-    and ``outputs.close``.
+    An adapter calls ``set_up`` and ``start``. For each step it marks ``timeline``, gives the batches to ``counter``,
+    and calls ``end_step``. It ends with ``finish`` or ``fail``, and in either case with ``close`` and ``present``.
+    It makes all calls before ``close`` under the guard, as the part ``TIMING``.
     """
 
-    def __init__(self, trainer: Trainer, stage: str, options: Options, guard: Guard, began_ns: int | None) -> None:
-        """``began_ns`` is when the stage began, if that was before any hook of ours was called."""
-        self.trainer = trainer
-        self.stage = stage
+    def __init__(
+        self, loop: Loop, logs: Logs, options: Options, guard: Guard, mailbox: Mailbox | None, began_ns: int | None
+    ) -> None:
+        """``began_ns`` is when the run began, if that was before the adapter could make this object."""
+        self.loop = loop
         self.has_started = False
         self._guard = guard
-        device = Device(trainer.strategy.root_device)
+        device = Device(loop.device)
         self.timeline = Timeline(clocks.choose_clock(device, options.sync), guard)
         self.timeline.start(began_ns)
         self.timeline.mark(marks.ENTER_OUR_WORK)
-        self.counter = StepCounter(trainer, stage, guard)
+        self.counter = StepCounter(loop)
         recorder = Recorder(self.timeline, guard)
-        self._context = RunContext(
-            stage=stage,
+        self.context = RunContext(
+            loop=loop,
+            options=options,
             timeline=self.timeline,
             guard=guard,
-            trainer=trainer,
-            module=trainer.lightning_module,
             device=device,
             memory=MemoryMeter(device),
-            shapes=self.counter.shapes,
+            counter=self.counter,
             collectives=Collectives(),
-            rank=trainer.global_rank,
-            world_size=trainer.world_size,
-            is_manual=not trainer.lightning_module.automatic_optimization,
-            traces_lines=options.lines,
-            hang_after=options.hang_after,
-            steps_done=self.counter.steps_done,
             record_now=recorder.record_now,
-            ask_for_review=lambda: self.outputs.ask_for_review(),
+            request_review=lambda: self._outputs.request_review(),
         )
-        recorder.update_facts(_first_facts(self._context, options, began_ns))
-        self.outputs = Outputs(self._context, options, recorder, self._facts_of_probes)
-        self._watchdog = Watchdog(self._context, recorder, options.ignore, self._stuck_workers, self.counter)
-        self._patches = Patches()
-        self._patches.callback(self._watchdog.stop)
+        recorder.update_facts(_first_facts(self.context, began_ns))
+        self._outputs = Outputs(self.context, logs, recorder, mailbox, self._facts_of_probes)
+        self.first_batches = FirstBatches(self.context)
+        self.traced_steps = TracedSteps(self.context)
+        self._workers = WorkerLines(self.context)
+        self._watchdog = Watchdog(self.context, recorder, self._workers)
+        self._mailbox = mailbox
+        self.patches = Patches()
+        """Everything that is undone when the run ends. An adapter adds its own wraps."""
         self._probes: list[Probe] = []
         self._step_probes: list[Probe] = []
-        self._now = self.timeline.clock.now
         self._due_steps: float = 0
-        self._is_busy = False
 
-    def set_up(self, on_failure: Callable[[BaseException], None]) -> None:
-        watch_failure(self.trainer, self._patches, on_failure)
-        watch_steps(self.trainer, self.stage, self.timeline, self._patches, self._after_batch, self._after_epoch)
-        for probe in make_probes(self._context):
-            self._patches.enter_context(probe.patches)
-            self._tell_probes("on_setup", probes=[probe])
+    def set_up(self, adapters_probes: Iterable[Probe]) -> None:
+        """Put all probes in place."""
+        self.patches.callback(self._watchdog.stop)
+        for probe in (*adapters_probes, *self._common_probes()):
+            self.patches.enter_context(probe.patches)
+            self._tell([probe], "on_setup")
             self._probes.append(probe)  # only now, since an interruption may leave it half set up
-        self._guard.run("the watch for hangs", self._watchdog.start)
+        self._guard.run(Watchdog.name, self._watchdog.start)
         self.timeline.mark(marks.LEAVE_OUR_WORK)
 
+    def _common_probes(self) -> list[Probe]:
+        run = self.context
+        return [
+            Sections(run),
+            self.traced_steps,
+            self._workers,
+            Flops(run),
+            Metrics(run),
+            GarbageCollections(run),
+            CompilerPauses(run),
+            DriftCauses(run),
+            Memory(run),
+            ClockJumps(run),
+            RunQueue(run),
+            RunSettings(run),
+            self.first_batches,
+            *torch_calls(run),
+        ]
+
     def start(self) -> None:
+        """Begin the steps, the logs and the record. The model and the loaders must exist by now."""
         self.has_started = True
         with self.timeline.our_work():
-            self._tell_probes("on_start")
+            self.timeline.clock.follow_stream()
+            self._tell(self._probes, "on_start")
             self._step_probes = [each for each in self._probes if self._guard.run(each.name, each.needs_every_step)]
-            self._unless_reentered(self.outputs.open)
-            self._watchdog.mailbox = self.outputs.mailbox
-            self._watchdog.on_hang = self.outputs.points.show_in_tensorboard
+            self._outputs.open()
+            self._watchdog.connect(self._mailbox, self._outputs.points.show_text)
 
-    def before_validation(self) -> None:
-        with self.timeline.our_work():
-            self._tell_probes("on_epoch")
-        self._due_steps = 0
+    def end_step(self) -> None:
+        """Close the open step, which must have a batch, and do the work that is due between steps."""
+        row = self._close_step()
+        if row and (self.counter.steps >= self._due_steps or self._outputs.is_time_due()):
+            self._between_steps(row)
 
-    def _tell_probes(self, event: str, *args: Any, probes: list[Probe] | None = None) -> None:
-        for probe in self._probes if probes is None else probes:
-            self._guard.run(probe.name, getattr(probe, event), *args)
-            if probe.name in self._guard.failed:  # all or nothing: a part of a bucket would be a wrong number
-                probe.due_steps = Probe.due_steps
-                probe.patches.close()
-
-    def _after_batch(self) -> None:
-        """Close the step if this batch ends one. It is the hot path."""
-        try:  # Guard.run, inlined
-            counter = self.counter
-            counter.has_counted_batch = False
-            if row := counter.finished_row():
-                self._close_step(row)
-                if counter.steps >= self._due_steps or self._now() >= self.outputs.due_ns:
-                    self._between_steps(row)
-        except Exception as error:  # noqa: BLE001
-            self._guard.fail(TIMING, error)
-        if TIMING in self._guard.failed:  # nothing would collect further marks
-            self._guard.run("the removal of its probes", self.undo)
-
-    def _close_step(self, row: Row) -> None:
-        failed = self._guard.failed
-        for probe in self._step_probes:
-            try:  # Guard.run, inlined
-                if not (failed and probe.name in failed):
-                    probe.on_step(row)
-            except Exception as error:  # noqa: BLE001
-                self._guard.fail(probe.name, error)
-        self.timeline.mark(marks.STEP_END, row)
-        self.counter.row = None
-        self.counter.steps += 1
+    def _close_step(self) -> Row | None:
+        if row := self.counter.row:
+            for probe in self._step_probes:
+                self._guard.run(probe.name, probe.on_step, row)
+            self.timeline.clock.follow_stream()
+            self.timeline.mark(marks.STEP_END, row)
+            self.counter.row = None
+            self.counter.steps += 1
+        return row
 
     def _between_steps(self, row: Row) -> None:
         steps = self.counter.steps
-        stamp = self.timeline.last_stamp
+        last_stamp = self.timeline.last_stamp
         self.timeline.mark(marks.ENTER_OUR_WORK)
         due = [probe for probe in self._probes if steps >= probe.due_steps]
-        self._tell_probes("after_due_step", steps, row, probes=due)
-        is_due = steps >= self.outputs.due_steps or self._now() >= self.outputs.due_ns
-        if is_due and self._unless_reentered(self.outputs.after_step, steps, int(row["step"]), stamp):
-            self._tell_probes("on_finding")
+        self._tell(due, "after_due_step", steps, row)
+        has_new_finding = self._outputs.after_step(steps, int(row["step"]), last_stamp)
+        if has_new_finding:
+            self._tell(self._probes, "on_trace_request")
             due += [probe for probe in self._probes if steps >= probe.due_steps and probe not in due]
-        self._tell_probes("before_next_step", steps, probes=due)
-        self._due_steps = min(self.outputs.due_steps, *[probe.due_steps for probe in self._probes])
+        self._tell(due, "before_next_step", steps)
+        self._due_steps = min(self._outputs.due_steps, *[probe.due_steps for probe in self._probes])
         self.timeline.mark(marks.LEAVE_OUR_WORK)
 
-    def _unless_reentered(self, work: Callable[..., T], *args: Any) -> T | None:
-        """Do the work, unless a signal handler asks for it in the middle of other such work."""
-        if self._is_busy or self.timeline.clock.is_busy:
-            return None
-        try:
-            self._is_busy = True
-            return work(*args)
-        finally:
-            self._is_busy = False
-
-    def _after_epoch(self) -> None:
-        self._guard.run(TIMING, self._close_epoch)
-
-    def _close_epoch(self) -> None:
-        self.counter.row = None  # a window that was cut short is no step
-        self._due_steps = 0
-        self.timeline.mark(marks.ROW_END, {"epoch_end": 1})
+    def before_validation(self) -> None:
         with self.timeline.our_work():
-            self._tell_probes("on_epoch")
-            self._unless_reentered(self.outputs.catch_up)
+            self._tell(self._probes, "on_epoch")
+        self._due_steps = 0
 
     def save_if_due(self) -> None:
         """Save during a validation, which may last longer than the job is given to stop."""
-        if self.outputs.save_is_due():
+        if self._outputs.is_save_due():
             with self.timeline.our_work():
-                self._unless_reentered(self.outputs.catch_up)
+                self._outputs.catch_up()
 
-    def flush(self) -> None:
-        """Bring the report up to date, if this is the training thread. Any other may ask for the report too."""
+    def end_epoch(self) -> None:
+        self.counter.row = None  # an accumulation window that was cut short is no step
+        self.timeline.mark(marks.ROW_END, {"epoch_end": 1})
+        self.after_epoch()
+
+    def after_epoch(self) -> None:
+        """Do the work that is due between epochs, once the epoch's end has been marked."""
+        self._due_steps = 0
+        with self.timeline.our_work():
+            self._tell(self._probes, "on_epoch")
+            self._outputs.catch_up()
+
+    def report_so_far(self) -> Report:
+        """Return the report of the running run. Only the training thread can bring it up to date first."""
         if get_native_id() == self.timeline.thread:
-            with self.timeline.our_work():
-                self._unless_reentered(self.outputs.flush)
+            self._guard.run(TIMING, self._flush)
+        return self._report()
+
+    def _flush(self) -> None:
+        with self.timeline.our_work():
+            self._outputs.flush()
+
+    def _report(self) -> Report:
+        return self._guard.run("the report", self._outputs.report) or Report(stage=self.loop.stage)
 
     def finish(self) -> None:
-        """Log the last point now: by the time of ``teardown``, the user may have closed the logger."""
+        """End a run that went well. The last point is logged now, since the user may close the logger next."""
         with self.timeline.our_work():
-            self._tell_probes("on_end")
-        if self.stage != "fit":
+            self._tell(self._probes, "on_end")
+        if self.loop.stage != "fit":
             self.timeline.mark(marks.ROW_END, {"epoch_end": 1})
         with self.timeline.our_work():
-            self._unless_reentered(partial(self.outputs.flush, wait=True))
-            self._unless_reentered(self.outputs.points.write_last_point)
+            self._outputs.flush(wait=True)
+            self._outputs.points.write_last_point()
 
-    def close_timeline(self, failure: BaseException | None) -> None:
-        """Collect the last rows. After an interruption it may be called again."""
+    def fail(self, error: BaseException) -> None:
+        """Show the probes the exception that ends the run, and stop waiting for a device that may never finish."""
+        if self.timeline.thread is not None:
+            self._tell(self._probes, "on_failure", error)
+            self.timeline.clock.stop_waiting()
+
+    def close(self, failure: BaseException | None) -> Report:
+        """Undo all wraps, end the record, and return the report. After an interruption it may be called again.
+
+        If ``counter`` still has an open step, that counts as finished.
+        """
+        self._guard.run(TIMING, self._collect_last_rows)
+        self._guard.run("the last logged point", self._outputs.points.write_last_point)
+        self.remove_probes()
+        self._guard.run("the end of the record", self._outputs.close, failure)
+        return self._report()
+
+    def _collect_last_rows(self) -> None:
         if self.timeline.thread is None:
             return
-        self._is_busy = True
-        has_failed = failure is not None
-        if has_failed:
-            self._tell_probes("on_failure", failure)
-            self.timeline.clock.stop_waiting()
-        if row := self.counter.row_after_failure() if has_failed and self.has_started else self.counter.finished_row():
-            self._close_step(row)
-        self.outputs.collect(wait=True)  # frees the device's events, so that the last mark is sure to get one
+        self._outputs.stop_periodic_work()
+        self._close_step()
+        self._outputs.collect(wait=True)  # frees the device's events, so that the last mark is sure to get one
         self.timeline.mark(marks.ROW_END, {})
-        self.outputs.collect(wait=True)
+        self._outputs.collect(wait=True)
 
-    def undo(self) -> None:
-        """Take out all that was put in place."""
-        self._is_busy = True
-        self._tell_probes("on_stop")
+    def remove_probes(self) -> None:
+        """Stop measuring, and undo all wraps. What has been measured is kept."""
+        self._guard.run(_REMOVAL, self._undo)
+
+    def _undo(self) -> None:
+        self._outputs.stop_periodic_work()
+        self._tell(self._probes, "on_stop")
         self.timeline.stop()
         self.timeline.clock.close()
-        self._patches.close()
+        self.patches.close()
+
+    def present(self, report: Report) -> None:
+        """Raise the remaining warnings and print the summary, on rank 0."""
+        out_of_memory = [finding for finding in report.findings if finding.code == "out-of-memory"]
+        if self.loop.rank == 0 and (self.has_started or out_of_memory):
+            self._guard.run("the summary", self._outputs.present, report)
+        elif out_of_memory:  # rank 0 is about to be terminated, and may never hear of it
+            say(f"rank {self.loop.rank}: {in_one_line(out_of_memory[0])}")
+
+    def _tell(self, probes: Sequence[Probe], event: str, *args: Any) -> None:
+        for probe in probes:
+            self._guard.run(probe.name, getattr(probe, event), *args)
+            if probe.name in self._guard.failed:  # a bucket that is measured only in part would be a wrong number
+                probe.due_steps = Probe.due_steps
+                probe.patches.close()
 
     def _facts_of_probes(self) -> Facts:
         facts: Facts = {}
@@ -224,19 +262,16 @@ class TimedRun:
             facts.update(self._guard.run(probe.name, probe.facts) or {})
         return facts
 
-    def _stuck_workers(self) -> dict[int, list[str]]:
-        return next((probe.stuck() for probe in self._probes if isinstance(probe, WorkerLines)), {})
 
-
-def _first_facts(run: RunContext, options: Options, began_ns: int | None) -> Facts:
+def _first_facts(run: RunContext, began_ns: int | None) -> Facts:
     elapsed_ns = 0 if began_ns is None else run.timeline.clock.now() - began_ns
     facts: Facts = {
-        "stage": run.stage,
-        "rank": run.rank,
-        "world_size": run.world_size,
+        "stage": run.loop.stage,
+        "rank": run.loop.rank,
+        "world_size": run.loop.world_size,
         "started": time.time() - elapsed_ns / 1e9,
         "clock": run.timeline.clock.name,
-        "ignore": list(options.ignore),
+        "ignore": list(run.options.ignore),
         "host": socket.gethostname(),
     }
     if process := name_process(os.getpid()):

@@ -11,14 +11,13 @@ from lightning_steptime.base import mailbox
 from lightning_steptime.base.guard import say
 from lightning_steptime.diagnosis.hangs import describe
 from lightning_steptime.formatting import printable, wrap
-from lightning_steptime.lightning import loops
 from lightning_steptime.measure.memory import meter
 from lightning_steptime.measure.probe import RunContext
 from lightning_steptime.measure.probes.schedstat import BusyShare
 from lightning_steptime.measure.recorder import Recorder
-from lightning_steptime.measure.steps import StepCounter
 from lightning_steptime.measure.tracing.frames import UserCode
 from lightning_steptime.measure.tracing.stacks import line_of_thread
+from lightning_steptime.measure.tracing.workers import WorkerLines
 from lightning_steptime.record.lines import Line
 from lightning_steptime.record.schema import DescribedHang as Hang
 
@@ -36,24 +35,19 @@ _HOST_ONLY = ("data", "loader_start", "setup", "checkpoint")
 class Watchdog:
     """A thread that watches for new marks on the timeline. It never stops or interrupts the run."""
 
-    def __init__(
-        self,
-        run: RunContext,
-        recorder: Recorder,
-        ignored: tuple[str, ...],
-        stuck_workers: Callable[[], dict[int, list[str]]],
-        counter: StepCounter,
-    ) -> None:
+    name = "the watch for hangs"
+
+    def __init__(self, run: RunContext, recorder: Recorder, workers: WorkerLines) -> None:
         self._run = run
         self._recorder = recorder
-        self._stuck_workers = stuck_workers
-        self._hang_after = None if "hang" in ignored else run.hang_after
-        self._poll = min(POLL_S, (run.hang_after or 100) / 4)
-        self._user_code = UserCode([run.module, run.trainer.datamodule])
+        self._workers = workers
+        self._hang_after = None if "hang" in run.options.ignore else run.options.hang_after
+        self._poll = min(POLL_S, (run.options.hang_after or 100) / 4)
+        self._user_code = UserCode(run.loop.user_objects())
         self._has_ended = Event()
         self._thread = Thread(target=self._watch, name="lightning-steptime", daemon=True)
         self._training_thread = get_ident()
-        self._counter = counter
+        self._counter = run.counter
         self.mailbox: mailbox.Mailbox | None = None
         self.on_hang: Callable[[str], None] = lambda text: None
         self._marks = -1
@@ -71,6 +65,11 @@ class Watchdog:
 
     def start(self) -> None:
         self._thread.start()
+
+    def connect(self, box: mailbox.Mailbox | None, on_hang: Callable[[str], None]) -> None:
+        """From now on, compare a hang with the other ranks through ``box``, and pass its text to ``on_hang``."""
+        self.mailbox = box
+        self.on_hang = on_hang
 
     def stop(self) -> None:
         self._has_ended.set()
@@ -90,7 +89,7 @@ class Watchdog:
             last = time.monotonic()
             measured = (now() - last_ns) / 1e9
             last_ns = now()
-            self._run.guard.run("the watch for hangs", self._look, waited, measured)
+            self._run.guard.run(self.name, self._look, waited, measured)
             self._tell_of_skip()
             self._run.guard.run(meter.PART, self._run.memory.refresh)
             self._run.guard.run("the saving of a stalled run", self._save_if_stalled)
@@ -120,7 +119,7 @@ class Watchdog:
             self._busy.restart()
         self._still += waited
         limit = _LONG_WAIT_STEPS * self._in_steps / self._counter.steps if self._counter.steps > 1 else _LONG_START_S
-        if self._run.traces_lines and measured and self._still >= max(limit, 1.2 * self._sampled):
+        if self._run.options.lines and measured and self._still >= max(limit, 1.2 * self._sampled):
             self._note_long_wait()
         if self._hang_after and self._still >= self._hang_after:
             self._report_hang()
@@ -157,7 +156,7 @@ class Watchdog:
         if self._hang is None:
             if not (line := self._where()):
                 return
-            step = loops.logging_step(run.trainer) if run.stage == "fit" else self._counter.steps
+            step = self._counter.logging_step()
             # NCCL's collectives return at once, so the host waits at its next synchronization, perhaps a step later.
             if on_device := run.guard.run("the look at a stuck device", run.timeline.device_position):
                 position, device_step = on_device
@@ -165,12 +164,12 @@ class Watchdog:
                     line = ("", "")
                 self._bucket = position.bucket
                 step = step if device_step is None else device_step
-            workers = self._stuck_workers() if self._bucket in ("data", "loader_start", "validation") else {}
+            workers = self._workers.stuck() if self._bucket in ("data", "loader_start", "validation") else {}
             self._hang = {
-                "rank": run.rank,
+                "rank": run.loop.rank,
                 "step": step,
                 "bucket": self._bucket,
-                "line": list(line if run.traces_lines else ("", "")),
+                "line": list(line if run.options.lines else ("", "")),
                 "workers": {str(number): line[:2] for number, line in workers.items()},
                 "spinning_workers": [str(number) for number, line in workers.items() if "spinning" in line[2:]],
                 "is_spinning": self._busy.is_spinning()
@@ -182,14 +181,14 @@ class Watchdog:
                 "seconds": self._still,
                 "has_ended": False,
             }
-            say(printable(f"hang: {describe(self._hang, run.stage)} The run is left as it is."))
+            say(printable(f"hang: {describe(self._hang, run.loop.stage)} The run is left as it is."))
             self._save_hang()
-            self.on_hang(wrap(f"WARNING hang: {describe(self._hang, run.stage)}"))
+            self.on_hang(wrap(f"WARNING hang: {describe(self._hang, run.loop.stage)}"))
             self._tell_ranks([self._bucket, step, self._hang["line"][0], run.collectives.last])
             self._ranks_due = self._still + min(5.0, self._still)
-        elif self.mailbox and run.rank == 0 and not self._hang["ranks"] and self._still >= self._ranks_due:
+        elif self.mailbox and run.loop.rank == 0 and not self._hang["ranks"] and self._still >= self._ranks_due:
             run.guard.run(mailbox.PART, self._compare_ranks, self.mailbox, self._hang)
-        elif self.mailbox and run.rank and self._still >= self._ranks_due:
+        elif self.mailbox and run.loop.rank and self._still >= self._ranks_due:
             self._ranks_due = math.inf
             run.guard.run(mailbox.PART, self._ask_rank_zero, self.mailbox, self._hang)
         elif self._still >= 2 * self._hang["seconds"]:
@@ -197,14 +196,14 @@ class Watchdog:
 
     def _tell_ranks(self, place: list[object] | None) -> None:
         if self.mailbox:  # last, since the store may be busy with the training thread's own wait
-            self._run.guard.run(mailbox.PART, self.mailbox.post, f"hang/{self._run.rank}", place)
+            self._run.guard.run(mailbox.PART, self.mailbox.post, f"hang/{self._run.loop.rank}", place)
 
     def _tell_of_skip(self) -> None:
         """It is told at once, since the hang may come much later, when this rank has finished."""
         step = self._run.collectives.first_skipped
         if self.mailbox and step is not None and not self._has_told_of_skip:
             self._has_told_of_skip = True
-            self._run.guard.run(mailbox.PART, self.mailbox.post, f"skipped/{self._run.rank}", step)
+            self._run.guard.run(mailbox.PART, self.mailbox.post, f"skipped/{self._run.loop.rank}", step)
 
     def _ask_rank_zero(self, box: mailbox.Mailbox, hang: Hang) -> None:
         """If rank 0 is the one that skipped an exchange, it may have finished, and will compare nothing."""
@@ -227,7 +226,7 @@ class Watchdog:
         hang["skipped"] = (
             dict(list(skipped.items())[:4]) if len(skipped) < box.world_size or len(set(skipped.values())) > 1 else {}
         )
-        say(printable(f"hang: {describe(hang, self._run.stage, only_ranks=True)}"))
+        say(printable(f"hang: {describe(hang, self._run.loop.stage, only_ranks=True)}"))
         self._save_hang()
 
     def _save_hang(self) -> None:

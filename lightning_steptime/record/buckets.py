@@ -12,6 +12,7 @@ VALIDATION = "validation/"
 LOADER = "loader/"
 METRIC = "metric/"
 IN_METRICS = "in_metrics/"
+USERS_STEP = "logged_step"  # the x that the user has given a step, where it is not the step's own number
 OWN_LOGGING = "own_logging"
 OWN_TRACING = "own_tracing"
 IDLE = "idle/"

@@ -58,6 +58,7 @@ class Settings(TypedDict, total=False):
     processor: str
     emulates_half_precision: bool
     cores_per_rank: int
+    local_ranks: int
     module: str
     strategy: str
     backend: str

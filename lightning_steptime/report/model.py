@@ -1,12 +1,11 @@
 """The report as plain data."""
 
-import re
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import printable
-from lightning_steptime.record.endings import COMPLETE, ending_of
+from lightning_steptime.record.migration import current_report_fields
 from lightning_steptime.report.render.text import headline, summary
 
 FORMAT = 1
@@ -58,11 +57,11 @@ class Report:
     def from_dict(cls, data: dict[str, Any]) -> "Report":
         values = {entry.name: data[entry.name] for entry in fields(cls) if entry.name in data}
         values["findings"] = [Finding.from_dict(finding) for finding in data["findings"]]
-        return cls(**_with_ending(values))
+        return cls(**current_report_fields(values))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Load a pickle, with defaults for the fields that an earlier release lacked."""
-        vars(self).update(vars(Report()) | _with_ending(state))
+        vars(self).update(vars(Report()) | current_report_fields(state))
 
     def __str__(self) -> str:
         return summary(self)
@@ -75,11 +74,3 @@ class Report:
         from lightning_steptime.report.render.notebook import notebook_html  # Jinja2 is slow to import
 
         return notebook_html(self)
-
-
-def _with_ending(values: dict[str, Any]) -> dict[str, Any]:
-    """Add ``ending`` to an earlier release's report, where only a note told of an exception."""
-    for note in values.get("notes", ()):
-        if match := re.fullmatch(r"The (?:fit|run) ended with (\w+)\.", note):
-            return {"ending": ending_of({"ending": match[1]})} | values
-    return {"ending": COMPLETE} | values

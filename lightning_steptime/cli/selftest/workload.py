@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from lightning_steptime.base.device import Device
 from lightning_steptime.lightning.step_time_callback import StepTimeCallback
 from lightning_steptime.measure.clock import clocks
-from lightning_steptime.measure.probes.sections import section
+from lightning_steptime.measure.sections import section
 from lightning_steptime.report.model import Report
 
 PHASES = ("forward", "backward", "optimizer")

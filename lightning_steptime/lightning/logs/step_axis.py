@@ -2,20 +2,13 @@
 
 from typing import Any
 
-from lightning_steptime.base.internals import Private
+from lightning_steptime.lightning import internals
 from lightning_steptime.lightning.namespaces import Trainer
-
-TRAINING_RESULTS = Private("Trainer", "fit_loop.epoch_loop._results")
-LOGGED_METRICS = Private("Trainer", "_logger_connector._logged_metrics")
-
-PART = "the x axis of your logs"
-COLUMN = "logged_step"
-"""The column of a step's row that holds the user's x."""
 
 
 def batch_result(trainer: Trainer) -> Any:
     """Return Lightning's result for the ``step`` that training batches log, or None. Its ``value`` is the latest."""
-    for result in TRAINING_RESULTS.of(trainer).values():
+    for result in internals.TRAINING_RESULTS.of(trainer).values():
         meta = result.meta
         # With `on_epoch` as well, Lightning renames it to `step_step`, which moves no axis.
         if meta.name == "step" and meta.logger and meta.on_step and not meta.on_epoch:
@@ -25,7 +18,7 @@ def batch_result(trainer: Trainer) -> Any:
 
 def latest_step(trainer: Trainer) -> int | None:
     """Return the last ``step`` that this stage has logged, for a batch or for an epoch. It may wait for a GPU."""
-    step = LOGGED_METRICS.of(trainer).get("step")
+    step = internals.LOGGED_METRICS.of(trainer).get("step")
     return None if step is None else int(step)
 
 

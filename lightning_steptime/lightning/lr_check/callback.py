@@ -20,6 +20,7 @@ from lightning_steptime.lightning.lr_check.fit import PART, CheckedFit
 from lightning_steptime.lightning.lr_check.rank_exchange import EVERY_N_STEPS, Ranks
 from lightning_steptime.lightning.namespaces import LightningModule, Trainer
 from lightning_steptime.record.lr_curve import described
+from lightning_steptime.record.migration import keep_pickled_name
 
 
 class LRScheduleCheck(Callback):
@@ -103,13 +104,12 @@ class LRScheduleCheck(Callback):
         options = (self._expect, self._ignore, self._guard, self._is_preflight)
         self._fit = self._guard.run(PART, CheckedFit, trainer, *options)
         if self._fit:
-            self._guard.run(PART, self._fit.begin)
             self._guard.run(
                 PART, watch_failure, trainer, self._fit.patches, partial(self.on_exception, trainer, pl_module)
             )
         earlier = takewhile(lambda callback: callback is not self, trainer.callbacks)
         topic = f"lr{sum(isinstance(callback, LRScheduleCheck) for callback in earlier)}"
-        box = self._guard.run(mailbox.PART, mailbox.Mailbox.open, trainer, topic)
+        box = loops.open_mailbox(trainer, topic, self._guard)
         self._ranks = Ranks(box) if box else None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -161,11 +161,6 @@ class LRScheduleCheck(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._end()
         self._forget_module()
-
-    def _forget_module(self) -> None:
-        """Drop the module's methods that Lightning attaches to each callback, anew for each run."""
-        vars(self).pop("log", None)
-        vars(self).pop("log_dict", None)
 
     def _start(self, fit: CheckedFit) -> None:
         self._started = True
@@ -239,8 +234,11 @@ class LRScheduleCheck(Callback):
         return {"_expect": expect, "_findings": [vars(finding) for finding in self._current_findings()]}
 
     def _restore(self, state: dict[str, Any]) -> bool:
-        self._findings = [Finding(**found) if isinstance(found, dict) else found for found in state["_findings"]]
+        self._findings = [Finding.from_dict(finding) for finding in state["_findings"]]
         return bool(self._findings)
+
+
+keep_pickled_name(LRScheduleCheck)
 
 
 def _is_time_to_compare(trainer: Trainer) -> bool:

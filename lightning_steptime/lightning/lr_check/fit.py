@@ -13,7 +13,7 @@ from torch.optim.swa_utils import SWALR
 from lightning_steptime.base.guard import Guard
 from lightning_steptime.base.patches import Patches, followed_by
 from lightning_steptime.findings import Finding
-from lightning_steptime.lightning import loops, mlflow_files, shape
+from lightning_steptime.lightning import loops, shape
 from lightning_steptime.lightning.logs import loggers
 from lightning_steptime.lightning.lr_check import no_updates
 from lightning_steptime.lightning.lr_check.expect import Expect, ExpectCheck
@@ -25,6 +25,8 @@ from lightning_steptime.lightning.lr_check.step_count import configs_of
 from lightning_steptime.lightning.lr_check.used_curves import UsedCurves
 from lightning_steptime.lightning.namespaces import Trainer
 from lightning_steptime.lightning.updates import optimizer_name, watch_updates
+from lightning_steptime.measure.logs.writer import PointWriter
+from lightning_steptime.measure.lr_summary import summarized
 from lightning_steptime.schedule.plan.counts import Plan
 from lightning_steptime.schedule.predict import resume
 from lightning_steptime.schedule.predict.notices import detached
@@ -67,7 +69,8 @@ class CheckedFit:
         self.timer_logs = False
         """Whether a StepTimeCallback logs the expected LRs along with its own metrics."""
         self._log_every = 0
-        self._writer = loggers.PointWriter(trainer, guard, time.perf_counter_ns)
+        self._logs = loggers.TrainerLogs(trainer, guard)
+        self._writer = PointWriter(self._logs.loggers, guard, time.perf_counter_ns)
         self.updated_at = -1
         """The logging step of the latest update."""
         self.batches_seen: int | None = None
@@ -98,12 +101,6 @@ class CheckedFit:
         self._batch_counts = loops.batch_counts(trainer)
         self._epoch_counts = loops.epoch_counts(trainer)
         self._logging_step = loops.logging_step_reader(trainer)
-
-    def begin(self) -> None:
-        """Prepare the loggers for our keys. Call it in ``setup``."""
-        self._guard.run(
-            mlflow_files.PART, mlflow_files.avoid_mlflow_key_clashes, self.trainer, self.patches, self._guard
-        )
 
     def note_configuration(self) -> None:
         """Remember the schedulers and settings that the script made. Call it before a checkpoint is restored."""
@@ -139,7 +136,7 @@ class CheckedFit:
         self._epoch = trainer.current_epoch
         # Lightning's count can be checked at any time; the user's own steps have to be watched in every batch.
         self._count_every = 8 if trainer.lightning_module.automatic_optimization else 1
-        self._log_every = loggers.logging_interval(trainer) if trainer.is_global_zero else 0
+        self._log_every = self._logs.interval() if trainer.is_global_zero else 0
         restored = self._configurations() if self._configured else []
         for optimizer, old, new in zip(self._optimizers(), self._configured, restored, strict=False):
             if old.constant_lrs != new.constant_lrs and self.hook_effects().may_set_lr:
@@ -382,7 +379,7 @@ class CheckedFit:
     def _log(self, step: int) -> None:
         if not (self._logged or self.timer_logs) and (expected := self.expected_lrs()):
             self._logged = True
-            self._writer.write((step, expected))
+            self._writer.write(self._logs.x_of_current_step(step), summarized(expected))
 
 
 def _weakly(thing: Any) -> Callable[[], Any]:

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lightning_steptime.base import internals
 from lightning_steptime.base.patches import Function, Patches, never_compiled
 from lightning_steptime.findings import Finding, Severity
 from lightning_steptime.formatting import counted
-from lightning_steptime.lightning import shape
+from lightning_steptime.lightning import internals, shape
 from lightning_steptime.lightning.namespaces import Trainer, is_users
 from lightning_steptime.schedule.plan.counts import Cadence, Plan
 from lightning_steptime.schedule.predict.notices import not_checked

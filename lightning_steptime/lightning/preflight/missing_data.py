@@ -9,8 +9,8 @@ import torch
 from lightning_utilities.core.inheritance import get_all_subclasses
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 
-from lightning_steptime.base import internals
-from lightning_steptime.base.patches import Function, wrap_for_good
+from lightning_steptime.base.patches import Function, patch_permanently
+from lightning_steptime.lightning import internals
 from lightning_steptime.lightning.loops import replicas, train_loaders
 from lightning_steptime.lightning.namespaces import Trainer
 
@@ -25,14 +25,14 @@ def assume_length(length: int) -> None:
             return
         own = vars(kind)
         if "__init__" in own:
-            wrap_for_good(kind, "__init__", _without_errors)
+            patch_permanently(kind, "__init__", _without_errors)
         if "__iter__" in own and issubclass(kind, IterableDataset):
-            wrap_for_good(kind, "__iter__", _or_a_placeholder)
+            patch_permanently(kind, "__iter__", _or_a_placeholder)
         if "__len__" in own:
             real_length = own["__len__"]
             kind.__len__ = lambda dataset: length
             if "__getitem__" in own:  # a small sample of the data serves for trial steps
-                wrap_for_good(kind, "__getitem__", lambda get: _wrapping_around(get, real_length, length))
+                patch_permanently(kind, "__getitem__", lambda get: _wrapping_around(get, real_length, length))
 
     def sized(init: Function) -> Function:
         def with_length(loader: Any, dataset: Any, *args: Any, **kwargs: Any) -> None:
@@ -49,11 +49,11 @@ def assume_length(length: int) -> None:
         change(kind)
 
     Dataset.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment,method-assign]
-    wrap_for_good(DataLoader, "__init__", sized)
+    patch_permanently(DataLoader, "__init__", sized)
 
 
 def ignore_errors_in_prepare_data(trainer: Trainer) -> None:
-    wrap_for_good(internals.PREPARE_DATA.owner(trainer), internals.PREPARE_DATA.name, _without_errors)
+    patch_permanently(internals.PREPARE_DATA.owner(trainer), internals.PREPARE_DATA.name, _without_errors)
 
 
 def batches_of_a_stream(trainer: Trainer, length: int) -> int | None:

@@ -14,10 +14,11 @@ from unittest.mock import MagicMock
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from lightning_steptime.base import internals
+from lightning_steptime.base import internals as torch_internals
 from lightning_steptime.base.device import change_gpu_count, count_gpus
-from lightning_steptime.base.patches import Function, wrap_for_good
+from lightning_steptime.base.patches import Function, patch_permanently
 from lightning_steptime.errors import InputError
+from lightning_steptime.lightning import internals
 from lightning_steptime.lightning.namespaces import PACKAGES, is_a
 from lightning_steptime.lightning.preflight.collectives import simulate_collectives
 
@@ -48,19 +49,19 @@ class Simulation:
         if self._devices:  # for scripts that read the rank and the world size from the environment
             os.environ.update(_RANK_ZERO, WORLD_SIZE=str(self._world_size), LOCAL_WORLD_SIZE=str(self._devices))
         change_gpu_count(self._device_count)
-        wrap_for_good(
+        patch_permanently(
             dist, "init_process_group", lambda _: lambda *args, **kwargs: self._init_fake_group(self._world_size)
         )
-        wrap_for_good(DataLoader, internals.MAKE_LOADER_ITERATOR.name, _without_workers)
+        patch_permanently(DataLoader, torch_internals.MAKE_LOADER_ITERATOR.name, _without_workers)
         simulate_collectives()
         for package in PACKAGES:
-            wrap_for_good(package.Trainer, "__init__", self._trainer_in(package))
-            wrap_for_good(package.Trainer, "fit", self._fit)
-            wrap_for_good(package.Trainer, "save_checkpoint", lambda _: lambda *args, **kwargs: None)
+            patch_permanently(package.Trainer, "__init__", self._trainer_in(package))
+            patch_permanently(package.Trainer, "fit", self._fit)
+            patch_permanently(package.Trainer, "save_checkpoint", lambda _: lambda *args, **kwargs: None)
             self._quieten_loggers(package)
             strategies = import_module(f"{package.__name__}.strategies")
             for name in ("FSDPStrategy", "DeepSpeedStrategy"):  # they would ask for a GPU, or for deepspeed
-                wrap_for_good(getattr(strategies, name), "__init__", _keep_config_only)
+                patch_permanently(getattr(strategies, name), "__init__", _keep_config_only)
 
     def _device_count(self, real: Function) -> Function:
         """Return a ``device_count`` that gives torch and Lightning the real count, and others ``devices``."""
@@ -80,7 +81,7 @@ class Simulation:
         if dist.is_initialized() and dist.get_world_size() != world_size:
             dist.destroy_process_group()
         if not dist.is_initialized():
-            store = internals.FAKE_STORE.get()()
+            store = torch_internals.FAKE_STORE.get()()
             self._init_process_group("fake", rank=0, world_size=world_size, store=store)
         os.environ["WORLD_SIZE"] = str(world_size)
 
@@ -188,7 +189,7 @@ class Simulation:
 
         loggers = import_module(f"{package.__name__}.loggers")
         for name in _LOCAL_LOGGERS:
-            wrap_for_good(getattr(loggers, name), "__init__", into_scratch)
+            patch_permanently(getattr(loggers, name), "__init__", into_scratch)
         for name in _TRACKERS:
             if hasattr(loggers, name):
                 getattr(loggers, name).__new__ = staticmethod(lambda *_, **__: _inert_logger(package, self._scratch))

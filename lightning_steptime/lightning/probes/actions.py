@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from lightning_steptime.base import internals
 from lightning_steptime.base.patches import Function, never_compiled
+from lightning_steptime.lightning import internals
 from lightning_steptime.lightning.base_callback import Callback
-from lightning_steptime.lightning.namespaces import is_a, is_users
+from lightning_steptime.lightning.namespaces import Trainer, is_a, is_users
+from lightning_steptime.lightning.probes.trainer_probe import TrainerProbe
+from lightning_steptime.measure.clock.event_clock import EventClock
 from lightning_steptime.measure.clock.marks import (
     ANYWHERE,
     ENTER,
@@ -20,8 +22,8 @@ from lightning_steptime.measure.clock.marks import (
     Mark,
     Span,
 )
-from lightning_steptime.measure.clock.timeline import IN_BACKWARD, TIMING, Timeline
-from lightning_steptime.measure.probe import Probe, RunContext
+from lightning_steptime.measure.clock.timeline import TIMING, Timeline
+from lightning_steptime.measure.probe import RunContext
 from lightning_steptime.record.buckets import HOOK, STEP_HOOKS
 
 _ACTION = re.compile(r"\[(Strategy|LightningModule|LightningDataModule|Callback)\](.*)\.(\w+)", re.DOTALL)
@@ -31,14 +33,14 @@ _WITHOUT_KERNELS = ("ProgressBar", "Checkpoint", "Timer", "EarlyStopping", "Lear
 _MAX_ACTIONS = 4096  # users may profile names of their own making
 
 
-class Actions(Probe):
+class Actions(TrainerProbe):
     """Marks the step, its backward pass and update, and each hook of the user's."""
 
     name = TIMING
 
     def on_setup(self) -> None:
-        actions = _Actions(self.run)
-        profiler = self.run.trainer.profiler
+        actions = _Actions(self.run, self.trainer)
+        profiler = self.trainer.profiler
 
         def beside(profile: Function) -> Function:
             @contextmanager
@@ -55,6 +57,12 @@ class Actions(Probe):
         is_idle = is_a(profiler, "PassThroughProfiler") and not is_users(type(profiler))
         is_idle &= not {"profile", "start", "stop"} & vars(profiler).keys()
         self.patches.wrap(profiler, "profile", instead if is_idle else beside)
+
+    def on_start(self) -> None:
+        strategy = self.trainer.strategy
+        may_capture_graphs = is_users(type(strategy)) or is_users(type(strategy.precision_plugin))
+        if isinstance(clock := self.timeline.clock, EventClock) and not may_capture_graphs:
+            clock.assume_no_capture_in_loop()
 
 
 class _Marked:
@@ -98,7 +106,7 @@ class _MarkedBackward(_Marked):
     """Marks the backward pass."""
 
     def __enter__(self) -> str:
-        IN_BACKWARD.append(self._timeline)
+        self._timeline.enter_backward()
         self._timeline.mark(self._enter)
         return self._action
 
@@ -113,9 +121,9 @@ _KINDS: dict[str, type[_Marked]] = {"forward": _MarkedStep, "backward": _MarkedB
 class _Actions(dict[str, AbstractContextManager[Any] | None]):
     """Has a context manager for each of Lightning's actions, made at its first use, and None for any other action."""
 
-    def __init__(self, run: RunContext) -> None:
+    def __init__(self, run: RunContext, trainer: Trainer) -> None:
         self._run = run
-        self._trainer = run.trainer
+        self._trainer = trainer
         self._timeline = run.timeline
         self._without_kernels: set[str] = set()
 
@@ -145,7 +153,7 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
             return ANYWHERE, ANYWHERE
         if is_users(trainer.lightning_module.optimizer_step):  # it may queue work, or capture the whole step
             return ANYWHERE, ANYWHERE
-        is_in_update = action.endswith(".training_step") and not self._run.is_manual
+        is_in_update = action.endswith(".training_step") and not self._run.loop.is_manual
         is_after_unscaling = action.endswith("optimizer_step") and span.bucket == "callbacks"
         has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
         return IN_LOOP if is_in_update or (is_after_unscaling and has_scaler) else ON_HOST, IN_LOOP
@@ -161,12 +169,12 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
         if kind != "Strategy":
             return self._module_span(kind, owner_name, hook)
         if hook in STEP_HOOKS.values():
-            return Span("forward", is_validations=hook != STEP_HOOKS[self._run.stage])
+            return Span("forward", is_validations=hook != STEP_HOOKS[self._run.loop.stage])
         return Span(_STRATEGY_BUCKETS[hook]) if hook in _STRATEGY_BUCKETS else None
 
     def _module_span(self, kind: str, owner_name: str, hook: str) -> Span | None:
         trainer = self._trainer
-        in_fit = self._run.stage == "fit"
+        in_fit = self._run.loop.stage == "fit"
         # Without accumulation, zero_grad runs inside optimizer_step and needs no marks of its own.
         accumulates = trainer.accumulate_grad_batches > 1 or any(
             is_a(callback, "GradientAccumulationScheduler") for callback in trainer.callbacks

@@ -11,25 +11,24 @@ import torch
 from lightning_steptime.base.patches import Function
 from lightning_steptime.base.urls import public_url
 from lightning_steptime.lightning import shape
-from lightning_steptime.measure.probe import Probe
+from lightning_steptime.lightning.probes.trainer_probe import TrainerProbe
 from lightning_steptime.record.schema import Checkpoint, Facts
 
 _TENSORS = 8
 _VALUES = 8
 
 
-class Attempts(Probe):
+class Checkpoints(TrainerProbe):
     """Gives the facts by which the attempts of a job are joined. It puts nothing into a checkpoint."""
 
     name = "the record of checkpoints"
-    stages = ("fit",)
 
     def on_setup(self) -> None:
         self._resumed_from: Checkpoint | None = None
         self._has_started = False
-        if self.run.rank == 0:
-            self.patches.wrap(self.run.trainer.strategy, "save_checkpoint", self._saving)
-            self.patches.wrap(self.run.trainer.strategy, "load_checkpoint", self._loading)
+        if self.loop.rank == 0:
+            self.patches.wrap(self.trainer.strategy, "save_checkpoint", self._saving)
+            self.patches.wrap(self.trainer.strategy, "load_checkpoint", self._loading)
 
     def on_start(self) -> None:
         self._has_started = True
@@ -52,7 +51,7 @@ class Attempts(Probe):
         return _describe(checkpoint, path) if self._has_started and get_native_id() == self.timeline.thread else None
 
     def _note_saved(self, checkpoint: Checkpoint) -> None:
-        self.run.record_now({"saved": {**checkpoint, "steps": self.run.steps_done()}})
+        self.run.record_now({"saved": {**checkpoint, "steps": self.run.counter.steps_done()}})
 
     def _loading(self, load: Function) -> Function:
         def loading(checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -63,7 +62,7 @@ class Attempts(Probe):
         return loading
 
     def _note_loaded(self, checkpoint: Any, path: Any) -> None:
-        if not (self._has_started or self._resumed_from) and shape.is_resumed(self.run.trainer):
+        if not (self._has_started or self._resumed_from) and shape.is_resumed(self.trainer):
             self._resumed_from = _describe(checkpoint, path)
 
 

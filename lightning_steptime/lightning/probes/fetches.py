@@ -6,11 +6,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from lightning_steptime.base import internals
 from lightning_steptime.base.patches import Function, followed_by, never_compiled
-from lightning_steptime.lightning import loops
+from lightning_steptime.lightning import internals, loops
+from lightning_steptime.lightning.probes.trainer_probe import TrainerProbe
 from lightning_steptime.measure.clock.marks import ANYWHERE, COUNT, ENTER, IN_LOOP, LEAVE, ON_HOST, Mark, Span
-from lightning_steptime.measure.probe import Probe
 from lightning_steptime.record.buckets import LOADER, Row
 from lightning_steptime.record.schema import Facts, LoaderSettings
 
@@ -34,7 +33,7 @@ _DATA = _Fetch(Span("data"))
 _LOADER_START = _Fetch(Span("loader_start"))
 
 
-class Fetches(Probe):
+class Fetches(TrainerProbe):
     """This probe counts the wait for a batch as `data`, and an iterator's creation and first batch as `loader_start`.
 
     Lightning has no hook around a fetch, so the probe wraps the profiler's ``start`` and ``stop``.
@@ -43,8 +42,8 @@ class Fetches(Probe):
     name = "the `data` and `loader_start` buckets"
 
     def on_setup(self) -> None:
-        trainer = self.run.trainer
-        stage = self.run.stage
+        trainer = self.trainer
+        stage = self.loop.stage
         self._in_fit = stage == "fit"
         self._training_loop = loops.loop_of(trainer, "fit")
         self._evaluation_loop = loops.evaluation_loop(trainer, stage)

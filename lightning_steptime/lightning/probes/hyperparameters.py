@@ -10,14 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from lightning_steptime.base.internals import Private
-from lightning_steptime.measure.probe import Probe
+from lightning_steptime.lightning import internals
+from lightning_steptime.lightning.probes.trainer_probe import TrainerProbe
 from lightning_steptime.record.schema import Facts
 
 Value = bool | int | float | str
 
-LOGS_HPARAMS = Private("Module", "_log_hyperparams")
-SAVED_HPARAMS = "_hparams_initial"  # an attribute that `save_hyperparameters` sets
 
 _MAX_COUNT = 200
 _MAX_NAME_LENGTH = 100
@@ -39,7 +37,7 @@ _SECRET_NAME = re.compile(
 _SECRET_WORD = re.compile(r"\w*(token|key)|o?auth\w{0,2}|creds?|pwd?|pass|pat|pin|otp|salt|login|dsn|sig(nature)?")
 
 
-class Hyperparameters(Probe):
+class Hyperparameters(TrainerProbe):
     """Records on rank 0 the plain values among the module's and the DataModule's ``hparams``."""
 
     name = "the record of hyperparameters"
@@ -49,8 +47,8 @@ class Hyperparameters(Probe):
         self.on_start()  # a run can fail before its first epoch, and `setup` or a tuner can still change them
 
     def on_start(self) -> None:
-        if self.run.rank == 0:
-            owners: tuple[Any, ...] = (getattr(self.run.trainer, "datamodule", None), self.run.module)
+        if self.loop.rank == 0:
+            owners: tuple[Any, ...] = (getattr(self.trainer, "datamodule", None), self.loop.model())
             found = dict(pair for owner in owners if _may_be_logged(owner) for pair in _flattened("", owner.hparams))
             self._facts = {"hparams": dict(islice(found.items(), _MAX_COUNT))}
 
@@ -60,7 +58,9 @@ class Hyperparameters(Probe):
 
 def _may_be_logged(owner: object) -> bool:
     """Tell whether it has ``hparams``, and has not said ``save_hyperparameters(logger=False)``."""
-    return hasattr(owner, "hparams") and (not hasattr(owner, SAVED_HPARAMS) or LOGS_HPARAMS.of(owner))
+    return hasattr(owner, "hparams") and (
+        not hasattr(owner, internals.SAVED_HPARAMS) or internals.LOGS_HPARAMS.of(owner)
+    )
 
 
 def _flattened(name: str, value: object, depth: int = 0) -> Iterator[tuple[str, Value]]:

@@ -34,6 +34,9 @@ class HostClock:
     def read_host(self, stamps: Sequence[Any]) -> Readings:
         return Readings(np.fromiter(stamps, np.int64, len(stamps)) // 1000)
 
+    def follow_stream(self) -> None:
+        """Do nothing, since this clock has no stream."""
+
     def stop_waiting(self) -> None:
         """Do nothing, since this clock never waits."""
 

@@ -130,7 +130,8 @@ class EventClock:
     def is_unfinished(self, stamp: Stamp | int) -> bool:
         """Tell whether the device has yet to pass a stamp. It changes nothing here, so another thread may call it."""
         event = None if isinstance(stamp, int) else stamp.event
-        return event is not None and not event.query()
+        with self._device.selected():  # a new thread starts on GPU 0, where a query would make a context
+            return event is not None and not event.query()
 
     def read(self, stamps: Sequence[Stamp | int], wait_s: float) -> Readings:
         """Return the times of as many leading stamps as are known; of all, after waiting up to ``wait_s``."""

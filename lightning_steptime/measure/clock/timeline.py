@@ -63,7 +63,7 @@ class Timeline:
         """Whether the stage's own ``*_step`` is running."""
         self.pause_edges: deque[tuple[str, bool, int]] = deque(maxlen=_MAX_PAUSE_EDGES)
         """A pause's cause, whether it begins or ends, and the host's time. Any thread may append."""
-        self.loss_readers: list[Callable[[Any], object]] = []
+        self.loss_listeners: list[Callable[[Any], object]] = []
         """Each is given the loss of the next backward pass, once."""
         self._guard = guard
         self._pid = os.getpid()
@@ -184,10 +184,10 @@ class Timeline:
             self._pending += (marks.SAMPLES, stamp, samples)
         return stamp
 
-    def show_loss(self, loss: Any) -> None:
-        if self.loss_readers and get_native_id() == self.thread:
-            readers = self.loss_readers
-            self.loss_readers = []
+    def notify_loss_listeners(self, loss: Any) -> None:
+        if self.loss_listeners and get_native_id() == self.thread:
+            readers = self.loss_listeners
+            self.loss_listeners = []
             for reader in readers:
                 reader(loss)
 
@@ -196,6 +196,9 @@ class Timeline:
         if self not in IN_BACKWARD or self.thread is None or os.getpid() != self._pid:
             return False
         return bool(self._guard.run("the timing within backward", lambda: internals.GRAPH_TASK_ID.get()() != -1))
+
+    def enter_backward(self) -> None:
+        IN_BACKWARD.append(self)
 
     def leave_backward(self) -> None:
         if self in IN_BACKWARD:

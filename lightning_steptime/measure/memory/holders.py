@@ -1,17 +1,13 @@
 """Names what holds a growth of memory, from the difference between two walks over the user's objects."""
 
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from types import ModuleType
 
-from lightning_steptime.base import internals
-from lightning_steptime.lightning import loops
-from lightning_steptime.measure.memory.inspection import attributes, class_name
+from lightning_steptime.measure.loop import Loop
 from lightning_steptime.measure.memory.walk import Holding, Walk
-from lightning_steptime.measure.probe import RunContext
 from lightning_steptime.measure.tracing.frames import UserCode
-from lightning_steptime.record.memory import KEPT_PREDICTIONS, MemorySample
+from lightning_steptime.record.memory import MemorySample
 from lightning_steptime.record.schema import Holder
 
 _LEAST_SHARE = 0.3  # of the growth, which a holder without graphs must have
@@ -28,9 +24,8 @@ class Census:
     sample: MemorySample
 
 
-def take_census(run: RunContext, sample: MemorySample) -> Census:
-    trainer = run.trainer
-    user_code = UserCode([run.module, trainer.datamodule])
+def take_census(loop: Loop, sample: MemorySample) -> Census:
+    user_code = UserCode(loop.user_objects())
     verdicts: dict[str, bool] = {}
 
     def is_users(name: str) -> bool:
@@ -42,24 +37,8 @@ def take_census(run: RunContext, sample: MemorySample) -> Census:
 
     modules = [module for name, module in list(sys.modules.items()) if is_users(name)]
     walk = Walk(is_users)
-    roots = [(class_name(type(root)), root) for root in _roots(run)]
-    if run.stage == "predict":
-        roots.append((KEPT_PREDICTIONS, internals.PREDICTIONS.of(trainer)))
-    walk.run(roots, modules[-_MAX_MODULES:] + modules[:1])
+    walk.run(list(loop.memory_roots()), modules[-_MAX_MODULES:] + modules[:1])
     return Census(walk, sample)
-
-
-def _roots(run: RunContext) -> Iterator[object]:
-    trainer = run.trainer
-    yield run.module
-    yield from trainer.callbacks
-    if trainer.datamodule is not None:
-        yield trainer.datamodule
-    for each in (loops.loop_of(trainer, run.stage), loops.evaluation_loop(trainer, run.stage)):
-        for loader in loops.loaders_of(each):
-            yield dict(attributes(loader)).get("dataset", loader)
-    yield from trainer.optimizers
-    yield from trainer.loggers
 
 
 def find_holder(before: Census, after: Census, place: str) -> Holder:

@@ -1,6 +1,6 @@
 """Reads objects and classes without running a property, a ``__getattr__`` or a metaclass's method."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
@@ -20,6 +20,10 @@ def namespace_of(kind: type) -> dict[str, Any]:
 
 def class_name(kind: type) -> str:
     return str(type.__dict__["__name__"].__get__(kind))
+
+
+def named_by_class(things: Iterable[object]) -> list[tuple[str, object]]:
+    return [(class_name(type(thing)), thing) for thing in things if thing is not None]
 
 
 def module_name(kind: type) -> str:

@@ -88,7 +88,7 @@ class MemoryMeter:
 
     def read(self) -> dict[str, int]:
         """Return the bytes in use by place. A place's ``_ceiling`` is the use at which it would run out."""
-        sample = {}
+        sample: dict[str, int] = {}
         sizes = host.status()
         if used := self._used(sizes):
             sample |= {"host": used, "address_space": sizes.address_space}

@@ -3,13 +3,11 @@
 import math
 from itertools import accumulate
 
-from lightning_steptime.lightning import loops
 from lightning_steptime.measure.memory import meter
 from lightning_steptime.measure.memory.errors import read_error
 from lightning_steptime.measure.memory.holders import Census, find_copied, find_holder, take_census, was_cleared
 from lightning_steptime.measure.memory.worker_growth import WorkerGrowth
 from lightning_steptime.measure.probe import Probe
-from lightning_steptime.measure.tracing.frames import UserCode
 from lightning_steptime.record.buckets import Row
 from lightning_steptime.record.memory import (
     MIN_GROWTH_BYTES,
@@ -54,7 +52,6 @@ class Memory(Probe):
 
     def on_start(self) -> None:
         self._began = self.timeline.clock.now()
-        self._first_global_step = self.run.trainer.global_step
         self._sample(0)
 
     def after_due_step(self, steps: int, row: Row) -> None:
@@ -70,25 +67,25 @@ class Memory(Probe):
 
     def on_epoch(self) -> None:
         self._note_device_peak()
-        self._is_validating = self.run.stage == "fit" and self.run.trainer.validating
+        self._is_validating = self.loop.is_validating()
         if self._is_validating and self.run.device.is_cuda:
             self.due_steps = 0
 
     def on_end(self) -> None:
         self._note_device_peak()
-        self._sample(self.run.steps_done(), is_last=True)
+        self._sample(self.run.counter.steps_done(), is_last=True)
 
     def on_failure(self, error: BaseException) -> None:
         run = self.run
-        found = read_error(error, UserCode([run.module, run.trainer.datamodule]), run.stage)
+        found = read_error(error, run.loop)
         if self.run.device.is_cuda and self._meter.has_new_device_peak():
             self._meter.name_device_peak(found["bucket"] if found else None)
         if not found:
             return
-        found["step"] = loops.logging_step(run.trainer) if run.stage == "fit" else run.steps_done()
-        if run.shapes and found["bucket"] != "validation":
-            found["usual_shape"] = list(_usual(run.shapes))
-            found["largest_shape"] = list(max(run.shapes, key=math.prod))
+        found["step"] = run.counter.logging_step()
+        if run.counter.shapes and found["bucket"] != "validation":
+            found["usual_shape"] = list(_usual(run.counter.shapes))
+            found["largest_shape"] = list(max(run.counter.shapes, key=math.prod))
         self._facts["out_of_memory"] = found
         self._meter.read()
         if (latest := self._facts.get("memory_now")) and self._census and not self._holders:
@@ -116,12 +113,12 @@ class Memory(Probe):
 
     def _sample(self, steps: int, is_last: bool = False) -> MemorySample:
         run = self.run
-        sample: MemorySample = {**self._meter.read(), "steps": steps, "epoch": run.trainer.current_epoch}
+        sample: MemorySample = {**self._meter.read(), "steps": steps, "epoch": run.loop.epoch()}
         sample["seconds"] = round((self.timeline.clock.now() - self._began) / 1e9, 2)
-        sample["shapes"] = len(run.shapes)
+        sample["shapes"] = len(run.counter.shapes)
         self._facts["memory_now"] = sample
         if not is_last:
-            self._facts["steps_planned"] = loops.planned_steps(run.trainer, run.stage, steps, self._first_global_step)
+            self._facts["steps_planned"] = run.loop.planned_steps(steps)
         is_higher = has_new_high(self._facts["memory_samples"], sample, PLACES)
         self._facts["memory_samples"] = with_sample(self._facts["memory_samples"], sample, PLACES)
         self._worker_growth.add(sample, self._meter.worker_pids.copy())
@@ -142,14 +139,14 @@ class Memory(Probe):
         names = {holder["name"] for place, holder in self._holders.items() if place != "workers" and "name" in holder}
         if names - self._seen_in_two_epochs:
             self._seen_in_two_epochs |= names
-            self._census = take_census(self.run, sample)
+            self._census = take_census(self.loop, sample)
             for place in self._holders.keys() - {"workers"}:
                 self._update_holder(place, before, self._census)
 
     def _look_for_holders(self, sample: MemorySample, is_last: bool) -> None:
         """Walk the user's objects once growth is seen, again a little later, and then each time that it has doubled."""
         if "workers" not in self._holders and sample.get("workers", 0) >= 2 * MIN_GROWTH_BYTES:
-            self._holders["workers"] = find_copied(take_census(self.run, sample))
+            self._holders["workers"] = find_copied(take_census(self.loop, sample))
         samples = samples_of(self._facts)
         due = [
             growth
@@ -160,14 +157,14 @@ class Memory(Probe):
         before = self._census
         if not due or (before and before.sample is sample):
             return
-        self._census = take_census(self.run, sample)
+        self._census = take_census(self.loop, sample)
         for growth in due:
             place = growth.place
             self._next_census[place] = sample[place] + (growth.size if before else _FIRST_CENSUS_BYTES)
             if before:
                 self._update_holder(place, before, self._census)
         if before:
-            self.run.ask_for_review()
+            self.run.request_review()
 
     def _update_holder(self, place: str, before: Census, after: Census) -> None:
         known = self._holders.get(place)

@@ -1,1 +1,1 @@
-"""What is measured on every step."""
+"""The measurements that any training loop gets."""

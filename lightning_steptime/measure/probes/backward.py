@@ -1,4 +1,4 @@
-"""Times the backward passes for which no hook of Lightning's is enough: raw ones, and DDP's."""
+"""Times backward passes from inside torch, and tells DDP's wait for the other ranks from this rank's own work."""
 
 import sys
 from typing import Any
@@ -6,83 +6,96 @@ from typing import Any
 import torch
 
 from lightning_steptime.base import internals
-from lightning_steptime.base.internals import Private
 from lightning_steptime.base.patches import AfterCall, never_compiled
-from lightning_steptime.lightning import loops
 from lightning_steptime.measure.clock.marks import ENTER, Mark, Span
-from lightning_steptime.measure.clock.timeline import IN_BACKWARD
 from lightning_steptime.measure.collectives import GRADIENT_EXCHANGE
-from lightning_steptime.measure.probe import Probe
-from lightning_steptime.measure.probes.calls import is_ddp_training, span_observer
+from lightning_steptime.measure.probe import RunContext
+from lightning_steptime.measure.probes.calls import span_observer
 
-# `torch.autograd.backward` calls it. The compiler knows that function by identity, so it must stay as it is.
-RUN_BACKWARD = Private("torch.autograd", "_engine_run_backward")
+PART = "the timing of backward passes"
 
 _ENTER_COMM = Mark(ENTER, Span("comm"))
 
 
-class Backward(Probe):
-    """Times each backward pass. Under DDP, what follows this rank's own part of the pass is `comm`."""
+def first_root(roots: Any) -> torch.Tensor | None:
+    """Return the loss among the roots of a backward pass."""
+    return next((root for root in roots if isinstance(root, torch.Tensor) and root.requires_grad), None)
 
-    name = "the timing of backward passes"
 
-    def on_start(self) -> None:
-        self._queue_callback = internals.QUEUE_AFTER_BACKWARD.get() if is_ddp_training(self.run) else None
-        self._calls_before: int | None = None
-        if self._queue_callback or (self.run.is_manual and self.run.stage == "fit"):
-            self._enter = span_observer(self.timeline, Span("backward"))
-            self.patches.observe(RUN_BACKWARD.module(), RUN_BACKWARD.name, self._before_pass)
+class BackwardTimer:
+    """Marks each backward pass. Under DDP, what follows this rank's own part of the pass is `comm`.
 
-    def _before_pass(self, roots: Any = (), *args: Any, accumulate_grad: bool = False, **kwargs: Any) -> AfterCall:
-        timeline = self.timeline
+    An adapter calls ``before_pass`` as an observer of ``internals.RUN_BACKWARD``.
+    """
+
+    def __init__(self, run: RunContext) -> None:
+        self._run = run
+        self._timeline = run.timeline
+        self._enter = span_observer(run.timeline, Span("backward"))
+        self._queue_callback = internals.QUEUE_AFTER_BACKWARD.get() if run.loop.ddp() else None
+        self._collectives_before: int | None = None
+
+    def before_pass(self, roots: Any = (), *args: Any, accumulate_grad: bool = False, **kwargs: Any) -> AfterCall:
+        timeline = self._timeline
         # `torch.autograd.grad` accumulates nothing, and belongs to the phase that calls it.
         if not accumulate_grad or not (leave := self._enter()):
             return None
         # Reentrant activation checkpointing calls backward within backward, and DDP may wait at the end of that.
         is_outermost = not timeline.is_in_our_backward()
-        root = next((root for root in roots if isinstance(root, torch.Tensor) and root.requires_grad), None)
-        if is_outermost and self.run.is_manual:
-            timeline.show_loss(root)
-        # Compiled autograd would compile our hook into its graph. DDP's exchange is then a part of that graph too.
-        sees_exchange = self._queue_callback and self.guarded(internals.USES_COMPILED_AUTOGRAD.get) is False
+        loss = first_root(roots)
+        if is_outermost and self._run.loop.is_manual:
+            timeline.notify_loss_listeners(loss)
+        sees_exchange = self._can_see_exchange()
         if is_outermost and sees_exchange:
-            self._calls_before = self._count_collectives()
-        hook = root.register_hook(self._on_begun) if sees_exchange and root is not None else None
-        IN_BACKWARD.append(timeline)
+            self._collectives_before = self._count_collectives()
+        hook = loss.register_hook(self._on_pass_begun) if sees_exchange and loss is not None else None
+        timeline.enter_backward()
+        error_being_handled = sys.exc_info()[1]
 
         def after_pass() -> None:
             leave()
             timeline.leave_backward()
             if hook:
                 hook.remove()
-            if is_outermost and sees_exchange and sys.exc_info()[1] is handled_error:
-                self.guarded(self._note_if_skipped)
+            has_failed = sys.exc_info()[1] is not error_being_handled
+            if is_outermost and sees_exchange and not has_failed:
+                self._run.guard.run(PART, self._note_if_exchange_was_skipped)
 
-        handled_error = sys.exc_info()[1]  # another one after the pass is the pass's own
         return after_pass
 
+    def _can_see_exchange(self) -> bool:
+        """Compiled autograd would compile our hook into its graph. DDP's exchange is then a part of that graph too."""
+        if self._queue_callback is None:
+            return False
+        return self._run.guard.run(PART, internals.USES_COMPILED_AUTOGRAD.get) is False
+
     @never_compiled
-    def _on_begun(self, gradient: torch.Tensor) -> None:
+    def _on_pass_begun(self, gradient: torch.Tensor) -> None:
         # The engine runs its callbacks in order, so this one precedes DDP's wait for the all-reduce.
         if self._queue_callback:
             self._queue_callback(self._on_own_part_done)
 
     @never_compiled
     def _on_own_part_done(self) -> None:
-        self.timeline.mark(_ENTER_COMM)
-        if self._count_collectives() != self._calls_before:
-            self.run.collectives.last = GRADIENT_EXCHANGE
+        self._timeline.mark(_ENTER_COMM)
+        if self._count_collectives() != self._collectives_before:
+            self._run.collectives.last = GRADIENT_EXCHANGE
 
     def _count_collectives(self) -> int | None:
-        """DDP's own are made in C++, and show only in the process group's count."""
-        return self.run.guard.run("the counting of collectives", self._read_count)
+        """DDP's own collectives are made in C++, and show only in the process group's count."""
+        return self._run.guard.run("the counting of collectives", self._read_count)
 
-    def _read_count(self) -> int:
-        return int(internals.COLLECTIVE_COUNT.get()(self.run.trainer.strategy.model.process_group))
+    def _read_count(self) -> int | None:
+        ddp = self._run.loop.ddp()
+        return int(internals.COLLECTIVE_COUNT.get()(ddp.process_group)) if ddp else None
 
-    def _note_if_skipped(self) -> None:
-        """A loss that reaches no parameter starts no exchange. A count of 0 is from a backend that does not count."""
-        collectives = self.run.collectives
-        is_due = self.run.trainer.strategy.model.require_backward_grad_sync and collectives.first_skipped is None
-        if is_due and self._calls_before and self._count_collectives() == self._calls_before:
-            collectives.first_skipped = loops.logging_step(self.run.trainer)
+    def _note_if_exchange_was_skipped(self) -> None:
+        """A loss that reaches no parameter starts no exchange, and the other ranks will wait for it forever."""
+        collectives = self._run.collectives
+        ddp = self._run.loop.ddp()
+        was_expected = ddp is not None and ddp.require_backward_grad_sync
+        is_counted = bool(self._collectives_before)  # some backends always give 0
+        if not (was_expected and is_counted) or collectives.first_skipped is not None:
+            return
+        if self._count_collectives() == self._collectives_before:
+            collectives.first_skipped = self._run.counter.logging_step()

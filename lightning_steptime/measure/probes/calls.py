@@ -1,93 +1,22 @@
-"""The calls that Lightning does not name to its profiler, and that are timed just as they are."""
+"""Counts the time in given functions as a bucket."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import partial
 from threading import get_native_id
 from types import ModuleType
 from typing import Any
 
 import torch.distributed
-from torch.nn.parallel import DistributedDataParallel
 
 from lightning_steptime.base import internals
-from lightning_steptime.base.patches import AfterCall, Observer, observed
-from lightning_steptime.lightning import loops
-from lightning_steptime.lightning.namespaces import is_a
+from lightning_steptime.base.patches import AfterCall, Observer, Patches, observed
 from lightning_steptime.measure.clock.marks import ANYWHERE, ENTER, LEAVE, ON_HOST, Mark, Span
 from lightning_steptime.measure.clock.timeline import Timeline
 from lightning_steptime.measure.collectives import BUFFER_BROADCAST, collective_methods
 from lightning_steptime.measure.probe import Probe, RunContext
-from lightning_steptime.record.buckets import STAGES
 
 Target = tuple[object, str]
 """An object, a class or a module, and the name of its function."""
-
-
-@dataclass(frozen=True)
-class Calls:
-    """A row of the table: these functions count as this bucket."""
-
-    bucket: str
-    targets: Callable[[RunContext], Iterable[Target]]
-    stages: tuple[str, ...] = STAGES
-    needs_model: bool = False
-    """They exist only once the strategy has wrapped the model."""
-    queues_work: bool = True
-
-
-def is_ddp_training(run: RunContext) -> bool:
-    return run.world_size > 1 and isinstance(run.trainer.strategy.model, DistributedDataParallel)
-
-
-def _waits_are_seen(run: RunContext) -> bool:
-    """Tell whether this is DDP. Sharded strategies wait all through the step, unseen."""
-    strategy = run.trainer.strategy
-    is_ddp = is_a(strategy, "DDPStrategy") and not is_a(strategy, "DeepSpeedStrategy")
-    return is_ddp_training(run) or (run.world_size > 1 and run.stage != "fit" and is_ddp)
-
-
-def _validation(run: RunContext) -> list[Target]:
-    return [(loops.evaluation_loop(run.trainer, "fit"), internals.RUN_EVALUATION.name)]
-
-
-def _checkpoints(run: RunContext) -> list[Target]:
-    uploads = [(logger, "after_save_checkpoint") for logger in run.trainer.loggers]
-    return [(run.trainer, "save_checkpoint"), (run.trainer.strategy, "remove_checkpoint"), *uploads]
-
-
-def _logger_writes(run: RunContext) -> list[Target]:
-    return [(logger, name) for logger in run.trainer.loggers for name in ("log_metrics", "save")]
-
-
-def _clipping_by_hand(run: RunContext) -> list[Target]:
-    return [(torch.nn.utils, "clip_grad_norm_"), (torch.nn.utils, "clip_grad_value_")] if run.is_manual else []
-
-
-def _sending_of_buffers(run: RunContext) -> list[Target]:
-    return [(run.trainer.strategy.model, internals.DDP_PRE_FORWARD.name)] if is_ddp_training(run) else []
-
-
-def _collectives(run: RunContext) -> list[Target]:
-    """Return Lightning's, torchmetrics' and the user's alike. DDP's own are made in C++.
-
-    ``torch.compile`` knows ``torch.distributed.all_reduce`` and its like by identity, so they must stay as they are.
-    Each calls a method of its process group, and gloo then blocks in ``Work.wait``.
-    """
-    if not _waits_are_seen(run):
-        return []
-    methods = [(torch.distributed.ProcessGroup, name) for name in collective_methods()]
-    return [*methods, (torch.distributed.Work, "wait")]
-
-
-TABLE = (
-    Calls("validation", _validation, stages=("fit",)),
-    Calls("checkpoint", _checkpoints),
-    Calls("logging", _logger_writes, queues_work=False),
-    Calls("optimizer", _clipping_by_hand, stages=("fit",), needs_model=True),
-    Calls("comm", _sending_of_buffers, needs_model=True),
-    Calls("comm", _collectives, needs_model=True),
-)
 
 
 def span_observer(timeline: Timeline, span: Span, queues_work: bool = True) -> Observer:
@@ -105,50 +34,72 @@ def span_observer(timeline: Timeline, span: Span, queues_work: bool = True) -> O
     return enter
 
 
-class TimedCalls(Probe):
-    """Times the calls in one row of the table."""
+def _observe(patches: Patches, target: Target, observer: Observer) -> None:
+    owner, name = target
+    if isinstance(owner, ModuleType | type):
+        patches.observe(owner, name, observer)
+    else:
+        patches.wrap(owner, name, partial(observed, observer=observer))
 
-    def __init__(self, run: RunContext, calls: Calls) -> None:
+
+class TimedCalls(Probe):
+    """Counts the calls to some functions as one bucket. ``queues_work`` says whether they may use the device."""
+
+    def __init__(
+        self, run: RunContext, bucket: str, targets: Callable[[], Iterable[Target]], queues_work: bool = True
+    ) -> None:
         super().__init__(run)
-        self.name = f"the `{calls.bucket}` bucket"
-        self._calls = calls
+        self.name = f"the `{bucket}` bucket"
+        self._targets = targets
+        self._observer = span_observer(run.timeline, Span(bucket), queues_work)
 
     def on_setup(self) -> None:
-        if not self._calls.needs_model:
-            self._wrap()
+        for target in self._targets():
+            _observe(self.patches, target, self._observer)
+
+
+class Communication(Probe):
+    """Counts the waits in collectives as `comm`, and notes which one this rank entered last.
+
+    A sharded model is left out. It waits all through the step, in places that cannot be seen.
+    """
+
+    name = "the `comm` bucket"
 
     def on_start(self) -> None:
-        if self._calls.needs_model:
-            self._wrap()
+        if not self.loop.is_data_parallel():
+            return
+        self._enter = span_observer(self.timeline, Span("comm"))
+        if ddp := self.loop.ddp():
+            _observe(self.patches, (ddp, internals.DDP_PRE_FORWARD.name), self._before_buffer_broadcast)
+        # `torch.compile` knows `torch.distributed.all_reduce` and its like by identity, so they must stay as they are.
+        # Each calls a method of its process group, and gloo then blocks in `Work.wait`.
+        for method, collective in collective_methods().items():
+            self.patches.observe(torch.distributed.ProcessGroup, method, partial(self._before_collective, collective))
+        self.patches.observe(torch.distributed.Work, "wait", self._enter)
 
-    def _wrap(self) -> None:
-        enter = span_observer(self.timeline, Span(self._calls.bucket), self._calls.queues_work)
-        for owner, name in self._calls.targets(self.run):
-            observer = self._remembering(name, enter) if self._calls.bucket == "comm" else enter
-            if isinstance(owner, ModuleType | type):
-                self.patches.observe(owner, name, observer)
-            else:
-                self.patches.wrap(owner, name, partial(observed, observer=observer))
+    def _before_collective(self, collective: str, /, *args: Any, **kwargs: Any) -> AfterCall:
+        self.run.collectives.last = collective
+        return self._enter()
 
-    def _remembering(self, method: str, enter: Observer) -> Observer:
-        """Return an observer that also notes which collective this rank entered last."""
+    def _before_buffer_broadcast(self, *args: Any, **kwargs: Any) -> AfterCall:
         collectives = self.run.collectives
-        collective = collective_methods().get(method)
+        earlier = collectives.last
+        collectives.last = BUFFER_BROADCAST
+        leave = self._enter()
 
-        def enter_collective(*args: Any, **kwargs: Any) -> AfterCall:
-            collectives.last = collective or collectives.last
-            return enter()
+        def after() -> None:
+            collectives.last = earlier  # it may have had nothing to send
+            if leave:
+                leave()
 
-        def enter_buffer_broadcast(*args: Any, **kwargs: Any) -> AfterCall:
-            before = collectives.last
-            collectives.last = BUFFER_BROADCAST
-            leave = enter()
+        return after
 
-            def after() -> None:
-                collectives.last = before  # it may have had nothing to send
-                if leave:
-                    leave()
 
-            return after
-
-        return enter_buffer_broadcast if method == internals.DDP_PRE_FORWARD.name else enter_collective
+def torch_calls(run: RunContext) -> list[Probe]:
+    """Return the probes for the functions of torch's that have a bucket in any loop."""
+    probes: list[Probe] = [Communication(run)]
+    if run.loop.is_manual and run.loop.stage == "fit":
+        clipping = [(torch.nn.utils, "clip_grad_norm_"), (torch.nn.utils, "clip_grad_value_")]
+        probes.append(TimedCalls(run, "optimizer", lambda: clipping))
+    return probes

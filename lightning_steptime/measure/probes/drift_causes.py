@@ -1,5 +1,6 @@
 """Read-only samples of what may explain a drift. They are taken at growing intervals: about 20 in a million steps."""
 
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
@@ -34,25 +35,25 @@ class DriftCauses(Probe):
         self.due_steps = 2
 
     def after_due_step(self, steps: int, row: Row) -> None:
-        if steps >= self._next_sample or len(_trainable(self.run.module)) != self._samples[-1]["trainable"]:
+        if steps >= self._next_sample or len(_trainable(self.loop.model())) != self._samples[-1]["trainable"]:
             self._sample(steps)
         self._counted_at = steps
         self.due_steps = min(self._next_sample, steps + max(_COUNT_AFTER_STEPS, int(_COUNT_AFTER_SHARE * steps)))
 
-    def on_finding(self) -> None:
+    def on_trace_request(self) -> None:
         self._next_sample = 0
         self.due_steps = 0
 
     def on_end(self) -> None:
         if self._samples:
-            self._sample(self.run.steps_done())
+            self._sample(self.run.counter.steps_done())
 
     def facts(self) -> Facts:
         return {"vitals": [dict(sample) for sample in self._samples]}
 
     def _sample(self, steps: int) -> None:
         """Take a sample now, and size the graph of the next backward pass."""
-        module = self.run.module
+        module = self.loop.model()
         trainable = _trainable(module)
         sample = {
             "steps": steps,
@@ -60,13 +61,13 @@ class DriftCauses(Probe):
             "trainable": len(trainable),
             "trainable_values": sum(parameter.numel() for parameter in trainable if not is_lazy(parameter)),
             "unchanged_until": self._counted_at,
-            "subnormal": _subnormal_share(self.run.trainer.optimizers),
+            "subnormal": _subnormal_share(self.loop.optimizers()),
         }
         self._samples.append(sample)
         self._next_sample = 2 * steps
 
-        if self.run.stage == "fit" and self._size_graph not in self.timeline.loss_readers:
-            self.timeline.loss_readers.append(self._size_graph)
+        if self.loop.stage == "fit" and self._size_graph not in self.timeline.loss_listeners:
+            self.timeline.loss_listeners.append(self._size_graph)
 
     def _size_graph(self, loss: Any) -> None:
         if nodes := self.guarded(self.timeline.spanned(OUR_WORK, _graph_nodes), loss):
@@ -86,7 +87,7 @@ def _hooks(module: torch.nn.Module) -> int:
     return on_modules + sum(len(internals.TENSOR_HOOKS.of(parameter) or ()) for parameter in module.parameters())
 
 
-def _subnormal_share(optimizers: list[Any]) -> float:
+def _subnormal_share(optimizers: Sequence[Any]) -> float:
     """Return the share in the optimizers' state on the CPU. A GPU takes subnormals at full speed."""
     tensors = [
         value

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_steptime.base.patches import Function, Patches
-from lightning_steptime.lightning.loops import loaders_of, loop_of, replicas
 from lightning_steptime.measure.batches import named_tensors
 from lightning_steptime.measure.probe import Probe
 from lightning_steptime.record.schema import Facts
@@ -24,6 +22,7 @@ class FirstBatches(Probe):
     """Reads only tensors that are on the CPU, and keeps only shares and checksums."""
 
     name = "the look at the first batches"
+    wants_more = False
 
     def on_setup(self) -> None:
         self._facts: Facts = {}
@@ -34,31 +33,24 @@ class FirstBatches(Probe):
         self._beyond_longest = 0
 
     def on_start(self) -> None:
-        trainer = self.run.trainer
-        loaders = loaders_of(loop_of(trainer, self.run.stage))
+        loaders = self.loop.loaders()
         loader = loaders[0] if len(loaders) == 1 and isinstance(loaders[0], DataLoader) else None
         self._is_stream = loader is not None and isinstance(loader.dataset, IterableDataset)
         self._workers = max(1, loader.num_workers if loader is not None else 0)
         self._wanted = max(_BATCHES, _ROUNDS * self._workers if self._is_stream else 0)
-        self._transfers = self.patches.enter_context(Patches())
-        self._transfers.wrap(trainer.strategy, "batch_to_device", self._looking)
+        self.wants_more = True
 
     def facts(self) -> Facts:
         return self._facts
 
-    def _looking(self, transfer: Function) -> Function:
-        def looking(batch: Any, *args: Any, **kwargs: Any) -> Any:
-            if not self.timeline.in_step and (self.run.stage != "fit" or self.run.trainer.training):
-                with self.timeline.our_work():
-                    self.guarded(self._look_at, batch)
-            return transfer(batch, *args, **kwargs)
-
-        return looking
-
-    def _look_at(self, batch: Any) -> None:
+    def inspect(self, batch: Any) -> None:
+        """Look at a training batch before its transfer. An adapter calls it for as long as ``wants_more`` is true."""
         self._count += 1
-        if self._count >= self._wanted:
-            self._transfers.close()
+        self.wants_more = self._count < self._wanted
+        with self.timeline.our_work():
+            self.guarded(self._inspect, batch)
+
+    def _inspect(self, batch: Any) -> None:
         named = [(name, tensor) for name, tensor in islice(named_tensors(batch), _MAX_TENSORS) if _is_plain(tensor)]
         tensors = [tensor for _, tensor in named]
         if self._count == 1 and self.run.device.is_cuda and tensors:  # a loader leaves an unknown type unpinned
@@ -88,7 +80,7 @@ class FirstBatches(Probe):
             return
         if self._workers > 1 and all(len(set(checksums)) == 1 for checksums in rounds):
             self._facts["repeats_among_workers"] = self._workers
-        if replicas(self.run.trainer) == self.run.world_size > 1:  # with tensor parallelism, ranks do share batches
+        if self.loop.replicas() == self.loop.world_size > 1:  # with tensor parallelism, ranks do share batches
             self._facts["batch_checksums"] = firsts
 
 

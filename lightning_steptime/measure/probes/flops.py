@@ -33,14 +33,15 @@ class Flops(Probe):
     """Reads the module's ``flops_per_batch``, as Lightning's ThroughputMonitor does."""
 
     name = "the measuring of MFU"
-    stages = ("fit",)
 
     def on_setup(self) -> None:
         self._peak: int | None = None
         self._is_first_step = True
         self._autocast_formats: set[str | None] = set()
-        self._peaks = PEAK_TFLOPS.get(self.run.device.name, {}) if self.run.device.is_cuda else {}
-        if self._peaks and str(self.run.trainer.precision).endswith("-true"):  # any autocast is then the user's own
+        self._peaks = (
+            PEAK_TFLOPS.get(self.run.device.name, {}) if self.run.device.is_cuda and self.loop.stage == "fit" else {}
+        )
+        if self._peaks and self.loop.precision().endswith("-true"):  # any autocast is then the user's own
             self.patches.observe(torch.autocast, "__enter__", self._before_autocast)
 
     def needs_every_step(self) -> bool:
@@ -50,14 +51,12 @@ class Flops(Probe):
         if self._is_first_step:  # a count that began later would be held against the time of all steps
             self._is_first_step = False
             self._note_autocast()  # one around the whole fit
-            if _flops_per_batch(self.run.module):
-                self._peak = self._peak_of(
-                    _number_format(self._peaks, str(self.run.trainer.precision), self.run.module)
-                )
+            if _flops_per_batch(self.loop.model()):
+                self._peak = self._peak_of(_number_format(self._peaks, self.loop.precision(), self.loop.model()))
         if self._peak and any(self._peak_of(each) != self._peak for each in tuple(self._autocast_formats)):
             self._peak = None  # nothing tells how much of the step ran in which format
             row["at_peak"] = _VOIDS_THE_MFU
-        if self._peak and (flops := _flops_per_batch(self.run.module)):
+        if self._peak and (flops := _flops_per_batch(self.loop.model())):
             row["at_peak"] = round(row["batches"] * flops / self._peak * 1e6)
 
     def facts(self) -> Facts:
@@ -71,8 +70,8 @@ class Flops(Probe):
         return lambda: self.guarded(self._note_autocast)
 
     def _note_autocast(self) -> None:
-        device_type = self.run.module.device.type
-        if self.run.trainer.training and torch.is_autocast_enabled(device_type):
+        device_type = self.loop.device.type
+        if not self.loop.is_validating() and torch.is_autocast_enabled(device_type):
             self._autocast_formats.add(_FORMATS.get(torch.get_autocast_dtype(device_type)))
 
 

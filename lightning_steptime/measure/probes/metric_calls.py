@@ -1,18 +1,21 @@
-"""This module times a LightningModule's torchmetrics metrics. Their time also stays in the enclosing bucket."""
+"""This module times a model's torchmetrics metrics. Their time also stays in the enclosing bucket."""
 
+import sys
 from collections.abc import Iterator
 from functools import partial
 from threading import get_native_id
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torchmetrics import Metric
 
 from lightning_steptime.base import internals
 from lightning_steptime.base.patches import AfterCall, Patches
 from lightning_steptime.measure.clock.marks import METRIC_END, METRIC_START, Mark
 from lightning_steptime.measure.probe import Probe
 from lightning_steptime.record.schema import Facts
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
 
 MAX_METRICS = 256
 _MAX_ITEMS = 256  # of a plain list or dict that may hold metrics
@@ -34,7 +37,9 @@ class Metrics(Probe):
 
     def on_epoch(self) -> None:
         """Look for metrics again, since modules also make them in their hooks."""
-        found = {id(metric): (name, metric) for name, metric in reversed([*_metrics_in(self.run.module, "", set())])}
+        if "torchmetrics" not in sys.modules:  # it is slow to import, and without it the model has no metrics
+            return
+        found = {id(metric): (name, metric) for name, metric in reversed([*_metrics_in(self.loop.model(), "", set())])}
         found = dict([*reversed(found.items())][:MAX_METRICS])
         if found.keys() == self._known.keys():
             return
@@ -56,10 +61,10 @@ class Metrics(Probe):
     def _wrap_class(self) -> None:
         """Wrap forward and sync on the ``Metric`` class, since a wrapper on an instance would go into its copies."""
         parts = {private.name: "forward" for private in internals.METRIC_FORWARDS}
-        for method, part in (parts | {"sync": "sync"} if self.run.world_size > 1 else parts).items():
-            self.patches.observe(Metric, method, partial(self._before_method, part))
+        for method, part in (parts | {"sync": "sync"} if self.loop.world_size > 1 else parts).items():
+            self.patches.observe(_metric_class(), method, partial(self._before_method, part))
 
-    def _before_method(self, part: str, metric: Metric, /, *args: Any, **kwargs: Any) -> AfterCall:
+    def _before_method(self, part: str, metric: "Metric", /, *args: Any, **kwargs: Any) -> AfterCall:
         known = self._known.get(id(metric))
         return self._before_call(known[0], part) if known else None
 
@@ -70,9 +75,14 @@ class Metrics(Probe):
         return partial(self.timeline.mark, Mark(METRIC_END, None))
 
 
-def _traits(metric: Metric) -> list[str]:
+def _metric_class() -> type["Metric"]:
+    return sys.modules["torchmetrics"].Metric  # type: ignore[no-any-return]
+
+
+def _traits(metric: "Metric") -> list[str]:
     """Return the metric's class names and the speed-ups that it already uses, so that advice can leave those out."""
-    classes = [kind.__name__ for kind in type(metric).__mro__ if issubclass(kind, Metric) and kind is not Metric]
+    base = _metric_class()
+    classes = [kind.__name__ for kind in type(metric).__mro__ if issubclass(kind, base) and kind is not base]
     is_binned = getattr(metric, "thresholds", None) is not None
     if is_binned:
         classes.append("binned")
@@ -81,9 +91,9 @@ def _traits(metric: Metric) -> list[str]:
     return classes
 
 
-def _metrics_in(thing: object, name: str, seen: set[int]) -> Iterator[tuple[str, Metric]]:
+def _metrics_in(thing: object, name: str, seen: set[int]) -> Iterator[tuple[str, "Metric"]]:
     """Yield the outermost metrics, by their path of attributes and keys."""
-    if isinstance(thing, Metric):
+    if isinstance(thing, _metric_class()):
         yield name, thing
         return
     parts: list[tuple[object, object]] = []

@@ -12,7 +12,7 @@ from lightning_steptime.measure.clock.timeline import Timeline
 from lightning_steptime.measure.probe import Probe
 
 
-class CollectorPauses(Probe):
+class GarbageCollections(Probe):
     """Notes each garbage collection."""
 
     name = "the watch on the garbage collector"

@@ -60,7 +60,7 @@ class RunQueue(Probe):
         if (waited := waited_ns()) is None:
             return
         sample: CoreWait = {
-            "steps": self.run.steps_done(),
+            "steps": self.run.counter.steps_done(),
             "seconds": round((self._now() - self._started_ns) / 1e9, 3),
             "waited": round((waited - self._waited_before_ns) / 1e9, 3),
         }

@@ -1,1 +1,1 @@
-"""What is looked at now and then: traced steps, loader workers, the causes of drift, and hangs."""
+"""Traces a few steps, to find the lines and submodules that cost the most."""

@@ -1,13 +1,8 @@
 """Chooses the steps and validations that are traced."""
 
-import math
 from functools import partial
 from typing import Any
 
-from lightning_steptime.base import internals
-from lightning_steptime.base.patches import preceded_by
-from lightning_steptime.lightning import loops
-from lightning_steptime.lightning.namespaces import is_a
 from lightning_steptime.measure.clock.event_clock import EventClock
 from lightning_steptime.measure.clock.samples import Sample
 from lightning_steptime.measure.probe import Probe
@@ -31,11 +26,9 @@ class TracedSteps(Probe):
     name = "the tracing of lines"
 
     def on_setup(self) -> None:
-        trainer = self.run.trainer
         clock = self.timeline.clock
-        has_profiler = is_a(trainer.profiler, "AdvancedProfiler", "PyTorchProfiler")
-        self._is_on = self.run.traces_lines and not has_profiler
-        self._user_code = UserCode([self.run.module, trainer.datamodule])
+        has_profiler = self.loop.has_profiler
+        self._is_on = self.run.options.lines and not has_profiler
         self._device_clock = clock if isinstance(clock, EventClock) else None
         self._budget = Budget(clock.now(), _SCALE_ON_A_GPU if self._device_clock else 1)
         self._allowed_ns = 0.0
@@ -56,9 +49,9 @@ class TracedSteps(Probe):
         self._has_whole_step = False
         self.patches.callback(self._stop)
         self.run.guard.on_failure[self.name] = self._stop
-        if self._is_on and self.run.stage == "fit":
-            before_batch = preceded_by(self.guarded, self._before_validation_batch)
-            self.patches.wrap_private(internals.EVALUATE_BATCH, loops.evaluation_loop(trainer, "fit"), before_batch)
+
+    def on_start(self) -> None:
+        self._user_code = UserCode(self.loop.user_objects())
 
     def after_due_step(self, steps: int, row: Row) -> None:
         if self._tracer and self._is_on_a_step:
@@ -87,7 +80,7 @@ class TracedSteps(Probe):
         self.due_steps = steps + 1 if self._tracer else self._next_step
 
     def on_epoch(self) -> None:
-        if self._is_on and self.run.stage == "fit" and self.run.trainer.validating and self.run.steps_done() > 1:
+        if self._is_on and self.loop.is_validating() and self.run.counter.steps_done() > 1:
             self._validations += 1
             self._batches_to_middle = -1
             is_due = self._validations >= self._next_validation and not self._tracer
@@ -95,12 +88,16 @@ class TracedSteps(Probe):
                 self._next_validation = 2 * self._validations
                 self._is_on_a_step = False
                 self.due_steps = 0
-                batches = sum(self.run.trainer.num_val_batches)
-                self._batches_to_middle = int(batches // 2) if math.isfinite(batches) else 0
+                self._batches_to_middle = (self.loop.validation_batches() or 0) // 2
         elif not self._is_on_a_step:
             self._stop()
 
-    def _before_validation_batch(self) -> None:
+    def before_validation_batch(self) -> None:
+        """An adapter calls it before each batch of a fit's validation."""
+        if self._is_on:
+            self.guarded(self._trace_middle_of_validation)
+
+    def _trace_middle_of_validation(self) -> None:
         """Trace whole batches from the middle on. The first have one-time costs, and miss what grows with each."""
         if self._is_on_a_step:
             return
@@ -113,7 +110,7 @@ class TracedSteps(Probe):
                 self._stop()
         self._batches_to_middle -= 1
 
-    def on_finding(self) -> None:
+    def on_trace_request(self) -> None:
         if self._is_on:
             self._next_step = 0
             self.due_steps = 0
@@ -127,7 +124,7 @@ class TracedSteps(Probe):
         self._stop()
 
     def facts(self) -> Facts:
-        return self._facts | {"unseen": sorted(self._unseen)} if self.run.traces_lines else {}
+        return self._facts | {"unseen": sorted(self._unseen)} if self.run.options.lines else {}
 
     def _start(self, is_needed: bool, least_ns: float = 0) -> bool:
         now = self.timeline.clock.now
@@ -144,22 +141,22 @@ class TracedSteps(Probe):
         if self._event_ns is None:
             self._event_ns = cost_of_an_event(now)
         if self._module_paths is None:
-            self._module_paths = module_paths(self.run.module)
+            self._module_paths = module_paths(self.loop.model())
         on_fault = partial(self.run.guard.fail, self.name)
         most_ns = max(least_ns, self._allowed_ns)
         most_ns -= min(now() - began, most_ns / 2)  # the first trace pays for the preparations above
         self._tracer = Tracer(
             now, self._user_code, self._event_ns, most_ns, on_fault, self._device_clock, self._module_paths
         )
-        self.timeline.take_samples_from(partial(self.guarded, self._take, self._tracer, self.run.trainer.global_step))
-        if self.run.stage == "fit":
-            self.timeline.loss_readers.append(self._on_loss)
+        self.timeline.take_samples_from(partial(self.guarded, self._take, self._tracer, self.loop.updates()))
+        if self.loop.stage == "fit":
+            self.timeline.loss_listeners.append(self._on_loss)
         self._tracer.start()
         return True
 
     def _take(self, tracer: Tracer, updates_before: int) -> list[Sample]:
         # A trace that ends after the update, as in rich's progress bar, has seen all of the model.
-        if not (tracer.is_stopped or self.run.is_manual) and self.run.trainer.global_step > updates_before:
+        if not (tracer.is_stopped or self.loop.is_manual) and self.loop.updates() > updates_before:
             self._has_whole_step = True
         return tracer.take()
 
@@ -172,7 +169,7 @@ class TracedSteps(Probe):
             tracer.start()
 
     def _follow_backward(self, loss: Any, tracer: Tracer) -> None:
-        self.timeline.loss_readers.append(self._on_loss)  # a step may have several passes
+        self.timeline.loss_listeners.append(self._on_loss)  # a step may have several passes
         backward = BackwardPass(loss, tracer, self._user_code, self._allowed_ns - tracer.spent_ns)
         backward.hook()
         if backward.is_visible:
@@ -186,7 +183,7 @@ class TracedSteps(Probe):
             was_cut_short = tracer.is_stopped
             tracer.stop()
             self.timeline.take_samples_from(None)
-            if self._on_loss in self.timeline.loss_readers:
-                self.timeline.loss_readers.remove(self._on_loss)
+            if self._on_loss in self.timeline.loss_listeners:
+                self.timeline.loss_listeners.remove(self._on_loss)
             self._tracer = None
             self._budget.spend(tracer.spent_ns, was_cut_short)

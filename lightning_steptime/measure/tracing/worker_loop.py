@@ -14,7 +14,7 @@ from torch.utils.data import get_worker_info
 
 from lightning_steptime.base import internals
 from lightning_steptime.base.guard import ignoring_errors
-from lightning_steptime.base.patches import Function, wrap_for_good
+from lightning_steptime.base.patches import Function, patch_permanently
 from lightning_steptime.measure.probes.schedstat import BusyShare
 from lightning_steptime.measure.tracing.budget import Budget
 from lightning_steptime.measure.tracing.frames import UserCode
@@ -78,7 +78,7 @@ class WorkerLoop:
         with ignoring_errors():  # a worker's warning would repeat without end
             setattr(internals.WORKER_LOOP.module(), internals.WORKER_LOOP.name, loop)
             for fetch in internals.FETCHES:
-                wrap_for_good(fetch.owner(fetch.module()), fetch.name, self._watched)
+                patch_permanently(fetch.owner(fetch.module()), fetch.name, self._watched)
             if self._stuck_after:
                 arguments = threading.get_ident(), self._stuck_after, BusyShare()
                 threading.Thread(target=self._watch, args=arguments, name="lightning-steptime", daemon=True).start()

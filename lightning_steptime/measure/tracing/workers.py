@@ -33,7 +33,7 @@ class WorkerLines(Probe):
         def with_our_loop(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
             torchs = getattr(module, name)
             is_ours = get_native_id() == self.timeline.thread and torchs.__module__ == module.__name__
-            is_traced = is_ours and self.run.traces_lines
+            is_traced = is_ours and self.run.options.lines
             setattr(module, name, (is_traced and self.guarded(self._loop_for, loader, torchs)) or torchs)
             try:
                 start(iterator, loader, *args, **kwargs)
@@ -49,16 +49,14 @@ class WorkerLines(Probe):
         self.run.memory.worker_pids.update([process.pid for process in internals.WORKER_PROCESSES.of(iterator)])
 
     def _loop_for(self, loader: Any, torchs: Function) -> WorkerLoop:
-        trainer = self.run.trainer
-        in_validation = self.run.stage == "fit" and (trainer.validating or trainer.sanity_checking)
-        part = VALIDATION + "data" if in_validation else "data"
+        part = VALIDATION + "data" if self.loop.is_validating() else "data"
         self._starts[part] += 1
         kept = self._messages.setdefault(part, [])
         kept.append(Messages(loader.num_workers))
         if len(kept) > _LOADERS_KEPT:
             self._earlier += _lines(part, kept.pop(0))
         traces = self._starts[part] <= 4 or self._starts[part].bit_count() == 1  # ever more rarely, over the epochs
-        return WorkerLoop(kept[-1], traces, self.run.hang_after and self.run.hang_after / 3, torchs)
+        return WorkerLoop(kept[-1], traces, self.run.options.hang_after and self.run.options.hang_after / 3, torchs)
 
     def facts(self) -> Facts:
         lines = sum((_lines(part, each) for part, kept in self._messages.items() for each in kept), self._earlier)

@@ -6,8 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from lightning_steptime.lightning.logs import step_axis
-from lightning_steptime.lightning.logs.loggers import Point
+from lightning_steptime.measure.logs.writer import Point
 from lightning_steptime.record.buckets import (
     BUCKETS,
     HOST,
@@ -19,6 +18,7 @@ from lightning_steptime.record.buckets import (
     QUEUED,
     SECTION,
     STEP_BUCKETS,
+    USERS_STEP,
     VALIDATION,
     Row,
     idle_by_bucket,
@@ -42,7 +42,7 @@ class _Columns:
         self.lrs = places((), LR, LR_EXPECTED)
         self.queued = [name for _, name in places((), QUEUED)]
         self.samples = names.index("samples") if "samples" in names else None
-        self.users_step = names.index(step_axis.COLUMN) if step_axis.COLUMN in names else None
+        self.users_step = names.index(USERS_STEP) if USERS_STEP in names else None
 
 
 _columns = lru_cache(maxsize=32)(_Columns)
@@ -51,11 +51,11 @@ _columns = lru_cache(maxsize=32)(_Columns)
 class Points:
     """Averages the steps of each window, and adds up each epoch."""
 
-    def __init__(self, every_n_steps: int, replicas: int, has_time: Callable[[], bool]) -> None:
+    def __init__(self, every_n_steps: int, replicas: int, has_time: Callable[[], bool] | None) -> None:
         """With an interval of 0 the window is the whole epoch. It also stays open until ``has_time``."""
         self._every = every_n_steps
         self._replicas = replicas
-        self._has_time = has_time
+        self._has_time = has_time or (lambda: True)
         self._sums: Row = defaultdict(int)
         self._epoch: Row = defaultdict(int)
         self._lrs: Row = {}
@@ -161,6 +161,6 @@ class Points:
         yield self.x, point
 
 
-def of_stage(stage: str, metrics: dict[str, float]) -> dict[str, float]:
+def with_stage_in_keys(stage: str, metrics: dict[str, float]) -> dict[str, float]:
     """Return the metrics under keys of their own, apart from the training curves."""
     return {f"steptime/{stage}/{key.removeprefix('steptime/')}": value for key, value in metrics.items()}

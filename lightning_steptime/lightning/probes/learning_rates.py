@@ -8,13 +8,14 @@ from lightning_steptime.base.patches import Function, never_compiled, passed_thr
 from lightning_steptime.lightning import shape
 from lightning_steptime.lightning.base_callback import Callback
 from lightning_steptime.lightning.logs import step_axis
+from lightning_steptime.lightning.probes.trainer_probe import TrainerProbe
 from lightning_steptime.lightning.updates import optimizer_name, read_lr, watch_updates
 from lightning_steptime.measure.clock.marks import ENTER, LEAVE, UPDATED, Mark, Span
 from lightning_steptime.measure.clock.timeline import Timeline
+from lightning_steptime.measure.logs.logged_points import X_AXIS
 from lightning_steptime.measure.lr_summary import MAX_GROUPS, summarized
-from lightning_steptime.measure.probe import Probe
 from lightning_steptime.measure.used_lrs import UsedLRs
-from lightning_steptime.record.buckets import LR, Row
+from lightning_steptime.record.buckets import LR, USERS_STEP, Row
 from lightning_steptime.record.lr_curve import described
 from lightning_steptime.record.schema import Facts
 
@@ -54,11 +55,10 @@ class _ManualStepTimer:
             self._timeline.mark(Mark(what, span))
 
 
-class Updates(Probe):
+class Updates(TrainerProbe):
     """Adds the LRs and the user's own x to each step's row, and notes whether ``global_step`` follows the updates."""
 
     name = "the watch on the optimizers"
-    stages = ("fit",)
 
     def on_setup(self) -> None:
         self._lrs: dict[str, Any] = {}
@@ -69,29 +69,29 @@ class Updates(Probe):
         self._has_updated = False
 
     def on_start(self) -> None:
-        self._first_global_step = self.run.trainer.global_step
-        self._has_lr_finder = shape.has_lr_finder(self.run.trainer)
-        timer = _ManualStepTimer(self.timeline) if self.run.is_manual else None
+        self._first_global_step = self.trainer.global_step
+        self._has_lr_finder = shape.has_lr_finder(self.trainer)
+        timer = _ManualStepTimer(self.timeline) if self.loop.is_manual else None
         guarded = partial(self.run.guard.run, self.name)
-        watch_updates(self.run.trainer, self.patches, guarded, self._after_update, timer)
+        watch_updates(self.trainer, self.patches, guarded, self._after_update, timer)
 
     def on_step(self, row: Row) -> None:
         if self._lrs:
             row.update(self._lrs)
             self._lrs = {}
             self._has_updated = True
-        self.run.guard.run(step_axis.PART, self._add_users_step, row)
+        self.run.guard.run(X_AXIS, self._add_users_step, row)
 
     def _add_users_step(self, row: Row) -> None:
-        result = step_axis.batch_result(self.run.trainer)
+        result = step_axis.batch_result(self.trainer)
         # Like an LR, it is a scalar that may be on a GPU.
         if result is not None and not result.has_reset and (step := read_lr(result.value)) is not None:
-            row[step_axis.COLUMN] = step
+            row[USERS_STEP] = step
 
     def facts(self) -> Facts:
         all_used = [*self._earlier.values(), *self._used.values()]
         curves = {name: curve for used in all_used for name, curve in used.curves(self._has_ended).items()}
-        is_frozen = self._has_updated and self.run.trainer.global_step == self._first_global_step
+        is_frozen = self._has_updated and self.trainer.global_step == self._first_global_step
         return {"frozen_global_step": is_frozen, "lr_curves": described(curves)}
 
     def on_end(self) -> None:
@@ -100,10 +100,10 @@ class Updates(Probe):
     def _after_update(self, optimizer: Any) -> None:
         if self._has_lr_finder and self.timeline.position().bucket == "setup":  # one of its trial steps
             return
-        optimizers = self.run.trainer.optimizers
+        optimizers = self.trainer.optimizers
         name = optimizer_name(optimizer, optimizers)
         # Only under manual optimization does Lightning allow several.
-        if self.run.is_manual and len(optimizers) > 1:
+        if self.loop.is_manual and len(optimizers) > 1:
             self.timeline.mark(UPDATED, name)
         used = self._curves_of(optimizer, name)
         lrs = used.after_update()
@@ -117,7 +117,7 @@ class Updates(Probe):
         old = self._used.get(name)
         if old and old.optimizer is optimizer and old.is_summary == is_summary:
             return old
-        new = UsedLRs(self.run.trainer, optimizer, is_summary)
+        new = UsedLRs(self.trainer, optimizer, is_summary)
         if old:
             self._earlier[tuple(old.names)] = old
         used = self._used[name] = self._earlier.pop(tuple(new.names), new)
@@ -125,14 +125,13 @@ class Updates(Probe):
         return used
 
 
-class ExpectedLearningRates(Probe):
+class ExpectedLearningRates(TrainerProbe):
     """Adds the expected LRs to the step's row, so that one write to a logger holds both, and records the findings."""
 
     name = "the record of the LR check"
-    stages = ("fit",)
 
     def on_setup(self) -> None:
-        callbacks = {id(each): each for each in self.run.trainer.callbacks if isinstance(each, Callback)}
+        callbacks = {id(each): each for each in self.trainer.callbacks if isinstance(each, Callback)}
         self._checks = [callback for callback in callbacks.values() if callback.is_lr_check]
 
     def on_start(self) -> None:

@@ -1,0 +1,1 @@
+"""The measurements that depend on Lightning's hooks and loops."""

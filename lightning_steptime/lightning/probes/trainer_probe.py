@@ -1,0 +1,12 @@
+"""The base of the probes that read or wrap a Trainer."""
+
+from lightning_steptime.lightning.namespaces import Trainer
+from lightning_steptime.measure.probe import Probe, RunContext
+
+
+class TrainerProbe(Probe):
+    """A probe that knows the Trainer."""
+
+    def __init__(self, run: RunContext, trainer: Trainer) -> None:
+        super().__init__(run)
+        self.trainer = trainer

@@ -1,0 +1,142 @@
+"""Describes one stage of a Trainer to the core."""
+
+import math
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_steptime.lightning import internals, loops, shape, tracebacks
+from lightning_steptime.lightning.namespaces import Trainer, is_a, is_users
+from lightning_steptime.measure.loop import Shape
+from lightning_steptime.measure.memory.inspection import attributes, named_by_class
+from lightning_steptime.record.memory import KEPT_PREDICTIONS
+from lightning_steptime.record.schema import Settings
+
+
+class TrainerLoop:
+    """One call of a Trainer's ``fit``, ``validate``, ``test`` or ``predict``, as the core's ``Loop``."""
+
+    def __init__(self, trainer: Trainer, stage: str) -> None:
+        self.stage = stage
+        self.device = trainer.strategy.root_device
+        self.rank = trainer.global_rank
+        self.world_size = trainer.world_size
+        self.is_manual = not trainer.lightning_module.automatic_optimization
+        self.has_profiler = is_a(trainer.profiler, "AdvancedProfiler", "PyTorchProfiler")
+        self._trainer = trainer
+        self._first_global_step = 0
+
+    def note_start(self) -> None:
+        """Remember where the steps begin, which is known only once a checkpoint has been restored."""
+        self._first_global_step = self._trainer.global_step
+
+    def model(self) -> torch.nn.Module:
+        return self._trainer.lightning_module
+
+    def ddp(self) -> DistributedDataParallel | None:
+        model = self._trainer.strategy.model
+        return model if self.world_size > 1 and isinstance(model, DistributedDataParallel) else None
+
+    def is_data_parallel(self) -> bool:
+        if self.stage == "fit":
+            return self.ddp() is not None
+        strategy = self._trainer.strategy  # it wraps the model only to train it
+        return self.world_size > 1 and is_a(strategy, "DDPStrategy") and not is_a(strategy, "DeepSpeedStrategy")
+
+    def optimizers(self) -> Sequence[Any]:
+        return self._trainer.optimizers
+
+    def loaders(self) -> Sequence[Any]:
+        return loops.loaders_of(loops.loop_of(self._trainer, self.stage))
+
+    def replicas(self) -> int:
+        return loops.replicas(self._trainer)
+
+    def precision(self) -> str:
+        return str(self._trainer.precision)
+
+    def settings(self) -> Settings:
+        trainer = self._trainer
+        package = next(kind.__module__ for kind in type(trainer).__mro__ if not is_users(kind)).partition(".")[0]
+        return {
+            "lightning": sys.modules[package].__version__,
+            "local_ranks": trainer.num_devices,
+            "strategy": type(trainer.strategy).__name__,
+            "clips_gradients": self._may_clip_gradients(),
+            "automatic_optimization": not self.is_manual,
+            "accumulate_grad_batches": int(trainer.accumulate_grad_batches),
+            "max_steps": int(trainer.max_steps),
+            "log_every_n_steps": int(trainer.log_every_n_steps),
+            "loggers": [type(logger).__name__ for logger in trainer.loggers],
+            "checkpointing": bool(trainer.checkpoint_callbacks),
+            "async_checkpoints": is_a(internals.CHECKPOINT_IO.of(trainer), "AsyncCheckpointIO"),
+            "reloads_loaders": bool(trainer.reload_dataloaders_every_n_epochs),
+        }
+
+    def _may_clip_gradients(self) -> bool:
+        """Tell whether the Trainer clips gradients, or the module has code of its own in which it could."""
+        has_own_code = self.is_manual or is_users(self._trainer.lightning_module.configure_gradient_clipping)
+        return bool(self._trainer.gradient_clip_val) or has_own_code
+
+    def user_objects(self) -> Sequence[object]:
+        return [self._trainer.lightning_module, self._trainer.datamodule]
+
+    def memory_roots(self) -> Sequence[tuple[str, object]]:
+        trainer = self._trainer
+        loaders = [*self.loaders(), *loops.loaders_of(loops.evaluation_loop(trainer, self.stage))]
+        datasets = [dict(attributes(loader)).get("dataset", loader) for loader in loaders]
+        objects = [trainer.lightning_module, *trainer.callbacks, trainer.datamodule, *datasets]
+        roots = named_by_class([*objects, *trainer.optimizers, *trainer.loggers])
+        if self.stage == "predict":
+            roots.append((KEPT_PREDICTIONS, internals.PREDICTIONS.of(trainer)))
+        return roots
+
+    def epoch(self) -> int:
+        return self._trainer.current_epoch
+
+    def logging_step(self) -> int:
+        return loops.logging_step(self._trainer)
+
+    def updates(self) -> int:
+        return self._trainer.global_step
+
+    def is_last_batch_of_step(self) -> bool:
+        return shape.closes_step(self._trainer)
+
+    def is_validating(self) -> bool:
+        return self.stage == "fit" and (self._trainer.validating or self._trainer.sanity_checking)
+
+    def validation_batches(self) -> int | None:
+        batches = sum(self._trainer.num_val_batches)
+        return int(batches) if math.isfinite(batches) else None
+
+    def planned_steps(self, steps: int) -> dict[str, int]:
+        if self.stage == "fit":
+            left_in_epoch, left_in_run = self._training_steps_left(steps)
+        else:
+            left_in_epoch = left_in_run = sum(loops.loop_of(self._trainer, self.stage).max_batches) - steps
+        left = {"epoch": left_in_epoch, "run": left_in_run}
+        return {name: steps + math.ceil(count) for name, count in left.items() if math.isfinite(count)}
+
+    def _training_steps_left(self, steps: int) -> tuple[float, float]:
+        """Return the steps until the epoch ends and until the fit ends. Either is infinite if it is not known."""
+        trainer = self._trainer
+        batches_per_step = trainer.accumulate_grad_batches
+        in_epoch = (trainer.num_training_batches - loops.batch_counts(trainer).processed) / batches_per_step
+        in_run = math.inf
+        if trainer.max_epochs is not None and trainer.max_epochs >= 0:
+            in_run = in_epoch
+            later_epochs = trainer.max_epochs - trainer.current_epoch - 1
+            if later_epochs > 0 and math.isfinite(in_epoch):
+                in_run += later_epochs * math.ceil(trainer.num_training_batches / batches_per_step)
+        if trainer.max_steps >= 0:  # with several optimizers, `global_step` counts each one's update
+            updates_per_step = max(1, (trainer.global_step - self._first_global_step) / steps) if steps else 1
+            in_run = min((trainer.max_steps - trainer.global_step) / updates_per_step, in_run)
+        return min(in_epoch, in_run), in_run
+
+    def locate_error(self, frames: Sequence[FrameType]) -> tuple[str, Shape | None]:
+        return tracebacks.bucket_of(frames, self.stage), tracebacks.batch_shape_in(frames)

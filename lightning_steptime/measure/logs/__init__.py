@@ -1,0 +1,1 @@
+"""Turns measured steps into the points and charts that loggers get."""

@@ -1,1 +1,0 @@
-"""The first release's pickles name a class in this package."""
