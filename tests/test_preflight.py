@@ -71,6 +71,8 @@ def test_a_lightning_cli_script_and_its_yaml(tmp_path):
         ("print('hello')", "never calls Trainer.fit"),
         ("from harness import pl\npl.Trainer(strategy='xla')", "xla cannot be simulated"),
         ("open('/mnt/absent')", "pass --dataset-length N"),
+        ("import torch\ntorch.multiprocessing.spawn(print)", "starts its own processes"),
+        ("import io\nopen('new', 'w').close()\nio.FileIO('new')", "goes to a temporary copy"),
         ("import argparse\np = argparse.ArgumentParser()\np.add_argument('x')\np.parse_args()", "go after --"),
     ],
 )
@@ -135,8 +137,8 @@ def test_a_forgotten_double_dash(refused):
     [
         ("'fsdp'", 60),
         ("pl.strategies.FSDPStrategy(cpu_offload=True)", 60),
-        ("'deepspeed_stage_3'", 40),
-        ("pl.strategies.DeepSpeedStrategy(stage=2)", 40),
+        ("'deepspeed_stage_3'", 50),
+        ("pl.strategies.DeepSpeedStrategy(stage=2)", 50),
     ],
 )
 def test_sharded_strategies_are_counted_without_a_gpu(strategy, updates):
@@ -182,7 +184,8 @@ BOTH = "[scheduler.step() for scheduler in self.lr_schedulers()]"
         (8, "pass", BOTH, 0, []),
         (256, f"self.trainer.is_last_batch and {BOTH}", "pass", 0, ["lr-never-finishes"] * 2),
         (256, "self.lr_schedulers()[0].step()", "pass", 1e9, ["lr-not-stepped"]),
-        (256, "pass", "pass", 0, ["lr-not-stepped"] * 2),
+        (256, "pass", "pass", 1e9, ["lr-not-stepped"] * 2),
+        (256, "pass", "pass", 0, ["lr-not-checked"] * 2),  # the batches that were cut might have stepped it
         (16, f"batch_idx % 16 == 15 and {BOTH}", "pass", 0, ["lr-not-checked"] * 2),
         (256, f"batch.to('nowhere'), {BOTH}", "pass", 0, ["lr-not-checked"] * 2),
     ],

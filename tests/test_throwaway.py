@@ -96,15 +96,19 @@ OPERATIONS = [
     "os.link('notes.txt', 'hard'); Path('hard').write_text('both')",
     "os.mkdir('out'); os.chdir('out'); Path('log').write_text(open('../notes.txt').read()); seen = Path.cwd()",
     "with tempfile.NamedTemporaryFile(dir='.', delete=False) as file: pass\nos.rename(file.name, 'best.pt')",
+    "with tempfile.NamedTemporaryFile(dir='.'), tempfile.TemporaryDirectory(dir='runs'): seen = len(os.listdir())",
     "folder = tempfile.mkdtemp(); Path(folder, 'a').write_text('x'); shutil.move(folder, 'data')",
     "logging.FileHandler('notes.txt').emit(logging.makeLogRecord({'msg': 'a line'}))",
     "with bz2.open('best.pt', 'wb') as file: file.write(b'x')",
     "shutil.unpack_archive(shutil.make_archive('all', 'gztar', 'runs'), 'data'); os.remove('all.tar.gz')",
     "np.save('a', np.arange(3)); np.load('a.npy', 'r+')[0] = 7; seen = np.load('a.npy')[0]",
     "np.arange(2).tofile('best.pt'); np.savetxt('notes.txt', [1]); seen = np.loadtxt('notes.txt')",
+    "np.savetxt(Path('b'), [2]); seen = np.genfromtxt('b')",
     "torch.save(torch.ones(2), 'best.pt'); seen = torch.load('best.pt', mmap=True).tolist(); os.remove('best.pt')",
     "torch.serialization.save(obj=3, f=Path('new.pt')); seen = torch.load(f='new.pt'); os.remove('new.pt')",
     "from safetensors.torch import *; save_file({'w': torch.ones(1)}, 'best.pt'); seen = load_file('best.pt')",
+    "from tokenizers import Tokenizer, models; Path('new.json').write_text(Tokenizer(models.BPE()).to_str())\n"
+    "seen = Tokenizer.from_file('new.json').to_str()",
     "with sqlite3.connect('study.db') as database: database.execute('insert into trials values (1)')\n"
     "seen = sqlite3.connect('file:study.db?mode=ro', uri=True).execute('select * from trials').fetchall()",
     "print('x', file=open(os.devnull, 'w')); seen = os.path.exists(''), sqlite3.connect(':memory:').total_changes",
@@ -113,8 +117,9 @@ OPERATIONS = [
 
 @pytest.mark.parametrize("source", OPERATIONS)
 def test_it_sees_what_a_real_run_sees_and_changes_nothing(source, project, tmp_path, monkeypatch):
-    if "safetensors" in source:
-        pytest.importorskip("safetensors")
+    for package in ("safetensors", "tokenizers"):
+        if package in source:
+            pytest.importorskip(package)
     monkeypatch.setattr(throwaway, "refuse_writes_outside", lambda folder: None)  # as on a system without Landlock
     before = state(project)
     thrown_away = Throwaway.run(lambda process: outcome(source, project))
@@ -148,6 +153,12 @@ read = lambda batch: torch.tensor(len(Path("cached.txt").read_text()))
 seen = [int(batch) for batch in torch.utils.data.DataLoader([0], num_workers=1, collate_fn=read)]
 """
     assert Throwaway.run(lambda process: outcome(source, project))[0] == [len("the real notes.txt")]
+
+
+def test_the_hub_downloads_without_its_native_client(monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("huggingface_hub.constants"), "HF_HUB_DISABLE_XET", False)
+    runtime = pytest.importorskip("huggingface_hub.utils._runtime")
+    assert not Throwaway.run(lambda process: runtime.is_xet_available())
 
 
 def test_data_in_the_temporary_folder_is_found(tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Collection, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 Function = Callable[..., Any]
@@ -34,7 +34,7 @@ def replace_everywhere(replacements: Collection[Replacement], spared: Collection
         for name, value in list(names.items()):
             if id(value) in by_id:
                 names[name] = by_id[id(value)]
-            elif module_name.startswith(("pathlib", "glob")) and type(value) is type:
+            elif module_name.startswith(("pathlib", "glob", "tempfile")) and type(value) is type:
                 _replace_in_class(value, by_id)  # in some versions of Python, their classes hold functions of `os`
 
 
@@ -43,6 +43,8 @@ def _replace_in_class(owner: type, by_id: dict[int, Replacement]) -> None:
         function = value.__func__ if isinstance(value, staticmethod) else value
         if id(function) in by_id:
             setattr(owner, name, by_id[id(function)])
+        elif isinstance(function, FunctionType) and function.__defaults__:
+            function.__defaults__ = tuple(by_id.get(id(default), default) for default in function.__defaults__)
 
 
 def when_imported(name: str, patch: Callable[[Any], None]) -> None:

@@ -8,8 +8,7 @@ import errno
 import os
 import stat
 from collections.abc import Callable, Iterator
-from functools import partial
-from operator import attrgetter
+from functools import partial, reduce
 from typing import Any
 
 from lightning_steptime.scripts.overlay import Overlay
@@ -27,7 +26,14 @@ _NATIVE_FUNCTIONS = {
         ("jit.load", "read", 0, "f"),
     ],
     "safetensors": [("serialize_file", "overwrite", 1, "filename"), ("safe_open", "read", 0, "filename")],
+    # These keep their own reference to the real `open`.
+    "numpy": [
+        ("savetxt", "overwrite", 0, "fname"),
+        ("loadtxt", "read", 0, "fname"),
+        ("genfromtxt", "read", 0, "fname"),
+    ],
     "sqlite3": [("connect", "update", 0, "database")],
+    "tokenizers": [("Tokenizer.from_file", "read", 0, "path")],
 }
 # Python's own import system, and the overlay, work on the real files.
 _SPARED_MODULES = ("posix", "nt", Overlay.__module__)
@@ -62,6 +68,8 @@ def redirect_files(overlay: Overlay) -> None:
     replace_everywhere([*replacements, Replacement(open, _open)], _SPARED_MODULES)
     for module in _NATIVE_FUNCTIONS:
         when_imported(module, files.redirect_native_functions)
+    # Hugging Face's hub then downloads in Python, and not with its native client.
+    when_imported("huggingface_hub.constants", lambda constants: setattr(constants, "HF_HUB_DISABLE_XET", True))
 
 
 def _open(original: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -153,15 +161,19 @@ class _FileFunctions:
         original(src, self._overlay.for_creating(self._path(dst, dir_fd, False)), target_is_directory)
 
     def redirect_native_functions(self, module: Any) -> None:
-        replace_everywhere(
-            [
-                Replacement(attrgetter(name)(module), partial(self._call_native, *how))
-                for name, *how in _NATIVE_FUNCTIONS[module.__name__]
-            ]
-        )
+        replacements = []
+        for name, use, position, keyword in _NATIVE_FUNCTIONS[module.__name__]:
+            *owners, attribute = name.split(".")
+            owner = reduce(lambda outer, inner: getattr(outer, inner, None), owners, module)
+            if hasattr(owner, attribute):  # the module may be a namesake, such as a folder of saved tokenizers
+                redirected = partial(self._call_native, use, position, keyword)
+                replacement = Replacement(getattr(owner, attribute), redirected)
+                setattr(owner, attribute, replacement)
+                replacements.append(replacement)
+        replace_everywhere(replacements)
 
     def _call_native(
-        self, use: Any, position: Any, keyword: Any, original: Function, /, *args: Any, **kwargs: Any
+        self, use: str, position: int, keyword: str, original: Function, /, *args: Any, **kwargs: Any
     ) -> Any:
         arguments = list(args)
         if position < len(arguments):
@@ -177,6 +189,8 @@ class _FileFunctions:
         if name.startswith("file:"):  # SQLite's URI
             name, mark, query = name.removeprefix("file:").partition("?")
             return f"file:{self._native_location(name, 'read' if 'mode=ro' in query else use)}{mark}{query}"
+        if "://" in name:
+            return file
         if use == "read":
             return self._overlay.locate(self._path(name))
         return self._overlay.for_writing(self._path(name), keep_content=use == "update")

@@ -14,7 +14,7 @@ Arguments = dict[str, Any]
 
 def simulate_collectives() -> None:
     """Replace, permanently, the functions that would fail or give a wrong result in a fake group."""
-    stand_ins = [
+    stand_ins: list[tuple[Function, Callable[[Function, Arguments], Any]]] = [
         (dist.new_group, _new_group),
         (dist.all_reduce, _sum),
         (dist.reduce, _sum),
@@ -24,8 +24,8 @@ def simulate_collectives() -> None:
         (dist.monitored_barrier, lambda original, arguments: None),
     ]
     replace_everywhere([Replacement(original, _by_name(stand_in)) for original, stand_in in stand_ins])
-    barrier = Replacement(dist.ProcessGroup.monitored_barrier, lambda *args, **kwargs: None)
-    dist.ProcessGroup.monitored_barrier = barrier  # type: ignore[method-assign]  # Lightning's, around prepare_data
+    # Lightning calls this one around prepare_data.
+    dist.ProcessGroup.monitored_barrier = lambda *args, **kwargs: None  # type: ignore[attr-defined]
 
 
 def _by_name(stand_in: Callable[[Function, Arguments], Any]) -> Function:

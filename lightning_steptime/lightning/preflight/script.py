@@ -1,11 +1,13 @@
 """Runs the user's script up to its first step, in a simulated world, and judges the schedule there."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from subprocess import CalledProcessError
 from typing import Any, NoReturn
 
+from torch.multiprocessing.spawn import start_processes
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_steptime.errors import InputError
@@ -20,6 +22,7 @@ from lightning_steptime.lightning.preflight.result import Preflight
 from lightning_steptime.lightning.preflight.simulation import Simulation, has_deepspeed_scheduler
 from lightning_steptime.lightning.preflight.trial import TrialRun
 from lightning_steptime.schedule.predict.notices import not_checked
+from lightning_steptime.scripts.patching import Replacement, replace_everywhere
 from lightning_steptime.scripts.running import Script, failing_line
 from lightning_steptime.scripts.throwaway import Throwaway
 
@@ -34,6 +37,10 @@ _NATIVE_FILES = (
 _NO_TRAINER = (
     "{script} updates weights outside Trainer.fit, so it was stopped before its first update."
     " check-lr needs a Lightning Trainer to know the run's length; audit-lr judges the log of any run."
+)
+_OWN_PROCESSES = (
+    "{script} starts its own processes with torch.multiprocessing.spawn, where check-lr could not stop their training."
+    " Let a Lightning Trainer start the ranks; audit-lr judges the log of any run."
 )
 
 
@@ -121,8 +128,12 @@ def _check(
         if not any(trainer.state.status == "running" for trainer in trainers):
             process.finish(InputError(_NO_TRAINER.format(script=script.name)))
 
+    def instead_of_spawning(*args: Any, **kwargs: Any) -> None:
+        process.finish(InputError(_OWN_PROCESSES.format(script=script.name)))
+
     Simulation(devices, num_nodes, str(process.scratch), on_fit).install()
     register_optimizer_step_pre_hook(before_update)
+    replace_everywhere([Replacement(start_processes, instead_of_spawning)])
     if dataset_length:
         assume_length(dataset_length)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would turn the script's error into an exit
@@ -156,11 +167,18 @@ def _why_it_failed(script: Script, error: Exception, has_length: bool) -> str:
     line = failing_line(error)
     where = f" at line {line}" if line else ""
     message = f"{script.name} fails{where}: {_described(error)}"
-    if isinstance(error, CalledProcessError) or "Permission denied" in str(error):
+    if _may_be_from_native_files(error):
         return f"{message.rstrip('.')}.{_NATIVE_FILES}"
     if isinstance(error, OSError) or "num_samples" in str(error):
         return f"{message}.{_ONLY_DATASETS if has_length else _NO_DATA}"
     return message
+
+
+def _may_be_from_native_files(error: Exception) -> bool:
+    """Tell whether an error looks like a refused write, or like a miss of a file that only the script sees."""
+    said = str(error)
+    is_only_a_copy = "No such file" in said and any(map(os.path.exists, re.findall(r"'([^']+)'", said)))
+    return is_only_a_copy or isinstance(error, CalledProcessError) or "Permission denied" in said
 
 
 def _described(error: BaseException) -> str:
