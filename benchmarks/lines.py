@@ -148,10 +148,11 @@ def cost(name, layers, seconds):
     """How much longer the traced steps were than the steps before them, as a share of the run."""
     ends, rows, close_step = [], [], TimedRun._close_step
 
-    def watched(run, row):
-        close_step(run, row)
-        ends.append(time.perf_counter())
-        rows.append(row)
+    def watched(run):
+        if row := close_step(run):
+            ends.append(time.perf_counter())
+            rows.append(row)
+        return row
 
     TimedRun._close_step = watched
     timer = steptime.StepTimeCallback(summary=False)

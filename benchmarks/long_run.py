@@ -20,14 +20,14 @@ def reading():
     return host.held(host.status()) / 1e6, time.process_time(), report.seconds["logging"]
 
 
-def after_batch(run, original=TimedRun._after_batch):
+def end_step(run, original=TimedRun.end_step):
     """All periodic work is done in here. The process's own clock leaves out the machine's other work."""
     began = time.process_time()
     original(run)
     periodic_ms[model.steps] = (time.process_time() - began) * 1e3
 
 
-TimedRun._after_batch = after_batch
+TimedRun.end_step = end_step
 with tempfile.TemporaryDirectory() as folder:
     timer, model = steptime.StepTimeCallback(summary=False), Tiny(AT, reading)
     make_trainer([timer, steptime.LRScheduleCheck()], logger=Discarding(folder), max_epochs=301).fit(

@@ -228,7 +228,6 @@ class FakeCuda:
 @contextmanager
 def host_spends_hand_time():
     """For the self-test, whose host work would wait for ever for a clock that stands still."""
-    from lightning_steptime.cli.selftest import workload
 
     with mock.patch.object(workload, "hold_host", spend):
         yield

@@ -66,7 +66,7 @@ def test_only_adapters_and_plain_helpers_run_outside_the_guard():
     """The draws break only what is under a guard, so this is what notices a guard that has gone."""
     names = sorted(map(breaking.name_of, census().unguarded))
     assert len(names) < len(census().guarded) / 7, names
-    assert [name for name in names if re.search(r"\.(diagnosis|record|schedule(?!\.callback))\.", name)] == []
+    assert [name for name in names if re.search(r"\.(diagnosis|record|schedule)\.", name)] == []
 
 
 def test_a_clock_that_fails_keeps_the_report_so_far(monkeypatch, our_warnings, faults):

@@ -15,6 +15,7 @@ from torchmetrics import SumMetric
 
 from lightning_steptime.base import internals
 from lightning_steptime.base.internals import Private
+from lightning_steptime.lightning import internals as lightnings
 from lightning_steptime.measure.memory import host
 
 from fake_cuda import FakeCuda
@@ -29,10 +30,13 @@ def entries(value):
     return value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
 
 
-TABLE = [entry for value in vars(internals).values() for entry in entries(value) if isinstance(entry, Private)]
+VALUES = [*vars(internals).values(), *vars(lightnings).values()]
+TABLE = [entry for value in VALUES for entry in entries(value) if isinstance(entry, Private)]
 LOOPS = {"fit_loop", "epoch_loop", "val_loop", "validate_loop", "test_loop", "predict_loop"}
 SINCE_TORCH_2_5 = [internals.NODE_INPUTS, internals.IS_SPARSE_LOOKUP]
-SOURCES = [path for path in (ROOT / "lightning_steptime").rglob("*.py") if path.name != "internals.py"]
+SOURCES = [
+    path for path in (ROOT / "lightning_steptime").rglob("*.py") if path.name not in ("internals.py", "migration.py")
+]
 
 
 class Everything(Validated):
@@ -60,7 +64,7 @@ def roots():
         def on_validation_batch_start(self, trainer, module, *args):
             loop = found.setdefault("EvaluationLoop", copy.copy(trainer.fit_loop.epoch_loop.val_loop))
             with suppress(AttributeError):  # that is for the test of the name to say
-                found.setdefault("SequentialIterator", internals.LOADER_ITERATOR.of(loop))
+                found.setdefault("SequentialIterator", lightnings.LOADER_ITERATOR.of(loop))
 
     found, profiler = {}, pl.profilers.SimpleProfiler()
     trainer = make_trainer(Looking(), profiler=profiler)
@@ -85,20 +89,17 @@ def roots():
 
 
 @pytest.mark.parametrize("private", TABLE, ids=repr)
-def test_it_still_exists(private, roots, monkeypatch, tmp_path):
-    if private is internals.MLFLOW_STORE:
-        monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-        roots = {private.root: pytest.importorskip("mlflow").MlflowClient(tmp_path.as_uri())}
+def test_it_still_exists(private, roots):
     if private in SINCE_TORCH_2_5 and torch.__version__ < "2.5":
         pytest.skip("it is not read under this torch")
-    if private.root.startswith("mlflow"):
-        pytest.importorskip("mlflow")
     is_object = private.root[0].isupper()
     root = roots[private.root] if is_object else import_module(private.root.replace("pytorch_lightning", PACKAGE))
     assert hasattr(private.owner(root), private.name), f"{private} has gone"
 
 
-@pytest.mark.parametrize("action", [internals.EPOCH_ACTION, internals.BATCH_ACTION, *internals.FETCH_ACTIONS.values()])
+@pytest.mark.parametrize(
+    "action", [lightnings.EPOCH_ACTION, lightnings.BATCH_ACTION, *lightnings.FETCH_ACTIONS.values()]
+)
 def test_lightning_still_names_the_action(action, roots):
     assert any(name.endswith(action) for name in roots["actions"]), f"{action} has gone"
 
@@ -163,10 +164,10 @@ RUNS = [
     predicting_with_a_leak,
 ]
 ELSEWHERE = re.compile(
-    r"DDP|[Dd]istributed|[Mm]lflow|DatasetFetcher|prepare_data|_get_iterator|cuda._sleep|_current_graph_task_id"
+    r"DDP|[Dd]istributed|DatasetFetcher|prepare_data|_get_iterator|cuda._sleep|_current_graph_task_id"
     r"|_should_accumulate|epoch_loop$"
 )
-"""Only ranks, MLflow, a loader's worker, a replay's child, check-lr and the self-test read these."""
+"""Only ranks, a loader's worker, a replay's child, check-lr and the self-test read these."""
 
 
 class Watched(Private):
@@ -214,15 +215,7 @@ def test_no_private_name_stands_anywhere_else():
         node.attr for _, node in nodes if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self"
     }
     ours |= {"_exit", "_getframe", "_current_frames", "_Base", "_replace"}  # Python's
-    ours |= {
-        "_step",
-        "_fit_is_ending",
-        "_report",
-        "_batch_start",
-        "_batch_end",
-        "_backward",
-        "_dataloader",
-    }  # a CSV column, old pickles, endings of hooks
+    ours |= {"_step", "_batch_start", "_batch_end", "_backward", "_dataloader"}  # a CSV column, endings of hooks
     ours |= {"_s", "_ms", "_mb", "_memory_mb", "_ceiling"}  # endings of keys
     used = {
         (path.name, name)

@@ -231,7 +231,7 @@ def test_a_workers_line_with_the_same_batches_as_without_us(context, persistent)
 
 def test_a_long_step_and_a_long_set_up_are_looked_at_from_another_thread(monkeypatch):
     def wait_until_seen(timer, bucket):
-        waits = timer._run._watchdog._long_waits
+        waits = timer._stage.run._watchdog._long_waits
         while sum(us for key, us in waits.copy().items() if key.startswith(bucket)) < 1e6:
             CLOCK.ns += 20 * MS; time.sleep(0.02)  # planted  # noqa: E702  # fmt: skip
 

@@ -6,7 +6,7 @@ from real_loggers import csv_file, mlflow, tensorboard
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
 from lightning_steptime import StepTimeCallback
-from lightning_steptime.lightning.loops import batch_shape
+from lightning_steptime.measure.batches import batch_shape
 
 from harness import Manual, Model, Recording, Validated, loader, make_trainer, pl, timed
 

@@ -63,7 +63,7 @@ def test_unset_it_prints_nothing_and_imports_nothing():
     assert (status, "steptime" in err) == (0, False)
     assert {name for name in out.split() if "steptime" in name and "editable" not in name} == {
         "lightning_steptime",
-        "lightning_steptime.factory",
+        "lightning_steptime.lightning.factory",
     }
 
 

@@ -142,7 +142,7 @@ def test_a_handler_that_has_removed_itself_is_still_recognised(faults):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(TimeoutError):
         patch.setattr(
-            "lightning_steptime.lightning.loops.batch_shape", lambda batch: signal.raise_signal(signal.SIGUSR1)
+            "lightning_steptime.lightning.timed_stage.batch_shape", lambda batch: signal.raise_signal(signal.SIGUSR1)
         )
         signal.signal(signal.SIGUSR1, once)
         timed(Model())

@@ -11,8 +11,8 @@ from dataclasses import replace
 from lightning_steptime.cli.files import write_whole
 from lightning_steptime.cli.follow import follow
 from lightning_steptime.errors import InputError
-from lightning_steptime.factory import VARIABLE
 from lightning_steptime.formatting import printable, wrap
+from lightning_steptime.lightning.factory import VARIABLE
 from lightning_steptime.record.reader import Record
 from lightning_steptime.record.search import find_record
 from lightning_steptime.report.job import read_job
@@ -28,7 +28,7 @@ EXIT_STATUS = {"pass": 0, "fail": 1, "undecided": 3}
 
 
 def demo(arguments: Namespace) -> int:
-    from lightning_steptime.cli.demo import run
+    from lightning_steptime.lightning.examples.demo import run
 
     run(arguments.logdir)
     return 0

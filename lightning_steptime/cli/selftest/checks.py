@@ -13,10 +13,10 @@ import torch
 
 from lightning_steptime import __version__
 from lightning_steptime.base.device import Device
-from lightning_steptime.cli.selftest.workload import PHASES, Costs, Outcome, Workload
 from lightning_steptime.errors import InputError
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import printable, wrap
+from lightning_steptime.lightning.examples.selftest_workload import PHASES, Costs, Outcome, Workload
 from lightning_steptime.measure.clock import clocks
 from lightning_steptime.measure.probes import run_queue
 

@@ -17,6 +17,7 @@ from lightning_steptime.lightning import loops, shape
 from lightning_steptime.lightning.logs import loggers
 from lightning_steptime.lightning.lr_check import no_updates
 from lightning_steptime.lightning.lr_check.expect import Expect, ExpectCheck
+from lightning_steptime.lightning.lr_check.hooks import HookEffects, try_hooks
 from lightning_steptime.lightning.lr_check.log import FindingLog
 from lightning_steptime.lightning.lr_check.optimizer import OptimizerCheck
 from lightning_steptime.lightning.lr_check.plateau import PlateauCheck, watch_plateau_steps
@@ -30,7 +31,6 @@ from lightning_steptime.measure.lr_summary import summarized
 from lightning_steptime.schedule.plan.counts import Plan
 from lightning_steptime.schedule.predict import resume
 from lightning_steptime.schedule.predict.notices import detached
-from lightning_steptime.schedule.replay.hooks import HookEffects, try_hooks
 from lightning_steptime.schedule.replay.replayer import Replayer
 from lightning_steptime.schedule.replay.schedulers import drives, lrs_of, optimizer_of
 

@@ -11,6 +11,7 @@ from lightning_steptime.findings import Finding
 from lightning_steptime.lightning import shape
 from lightning_steptime.lightning.lr_check import comparison
 from lightning_steptime.lightning.lr_check.expect import ExpectCheck
+from lightning_steptime.lightning.lr_check.hooks import HookEffects
 from lightning_steptime.lightning.lr_check.plateau import PlateauCheck
 from lightning_steptime.lightning.lr_check.step_count import StepCount, configs_of
 from lightning_steptime.lightning.namespaces import Trainer
@@ -23,7 +24,6 @@ from lightning_steptime.schedule.predict.lr_tables import LRTable, next_steps
 from lightning_steptime.schedule.predict.notices import JUDGED_IN_THE_RUN, USE_EXPECT, not_checked
 from lightning_steptime.schedule.predict.prediction import PlannedRun, Prediction, predict
 from lightning_steptime.schedule.replay.errors import NotReplayable, reads_progress
-from lightning_steptime.schedule.replay.hooks import HookEffects
 from lightning_steptime.schedule.replay.replayer import Replayer
 from lightning_steptime.schedule.replay.schedulers import (
     LRs,

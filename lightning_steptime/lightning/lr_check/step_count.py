@@ -10,10 +10,10 @@ from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import counted
 from lightning_steptime.lightning import shape
 from lightning_steptime.lightning.lr_check.manual import ManualSteps
+from lightning_steptime.lightning.lr_check.scheduler_hook import index_passed_by_hook
 from lightning_steptime.lightning.namespaces import Trainer, is_users
 from lightning_steptime.schedule.plan.counts import Cadence, Plan
 from lightning_steptime.schedule.predict.notices import not_checked
-from lightning_steptime.schedule.replay.scheduler_hook import index_passed_by_hook
 from lightning_steptime.schedule.replay.schedulers import drives, is_timm, position_of, state_of
 
 _IDLE_UPDATES = 1000  # so that a run of one long epoch need not end before it is told

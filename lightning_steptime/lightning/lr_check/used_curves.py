@@ -8,12 +8,12 @@ from typing import Any
 
 from lightning_steptime.findings import Finding
 from lightning_steptime.lightning import shape
+from lightning_steptime.lightning.lr_check.hooks import HookEffects
 from lightning_steptime.lightning.lr_check.optimizer import OptimizerCheck
 from lightning_steptime.lightning.namespaces import Trainer
 from lightning_steptime.measure.used_lrs import UsedLRs
 from lightning_steptime.record.lr_curve import LRCurve, distinct
 from lightning_steptime.schedule.plan.counts import Plan
-from lightning_steptime.schedule.replay.hooks import HookEffects
 from lightning_steptime.schedule.replay.schedulers import state_of
 from lightning_steptime.schedule.shape import JUDGED_CURVES, Circumstances, base_lr_of, judge_shape, never_moves
 

@@ -7,11 +7,11 @@ from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import counted, lr_lines
 from lightning_steptime.lightning.lr_check.expect import Points
 from lightning_steptime.lightning.lr_check.fit import CheckedFit
+from lightning_steptime.lightning.lr_check.hooks import HookEffects
 from lightning_steptime.lightning.lr_check.optimizer import OptimizerCheck
 from lightning_steptime.record.lr_curve import by_name, described
 from lightning_steptime.schedule.plan.counts import Plan
 from lightning_steptime.schedule.predict.notices import JUDGED_IN_THE_RUN, not_checked
-from lightning_steptime.schedule.replay.hooks import HookEffects
 from lightning_steptime.schedule.replay.schedulers import lrs_of
 
 

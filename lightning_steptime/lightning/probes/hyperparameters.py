@@ -58,9 +58,8 @@ class Hyperparameters(TrainerProbe):
 
 def _may_be_logged(owner: object) -> bool:
     """Tell whether it has ``hparams``, and has not said ``save_hyperparameters(logger=False)``."""
-    return hasattr(owner, "hparams") and (
-        not hasattr(owner, internals.SAVED_HPARAMS) or internals.LOGS_HPARAMS.of(owner)
-    )
+    has_opted_out = hasattr(owner, internals.SAVED_HPARAMS) and not internals.LOGS_HPARAMS.of(owner)
+    return hasattr(owner, "hparams") and not has_opted_out
 
 
 def _flattened(name: str, value: object, depth: int = 0) -> Iterator[tuple[str, Value]]:

@@ -38,9 +38,8 @@ class Flops(Probe):
         self._peak: int | None = None
         self._is_first_step = True
         self._autocast_formats: set[str | None] = set()
-        self._peaks = (
-            PEAK_TFLOPS.get(self.run.device.name, {}) if self.run.device.is_cuda and self.loop.stage == "fit" else {}
-        )
+        is_gpu_training = self.run.device.is_cuda and self.loop.stage == "fit"
+        self._peaks = PEAK_TFLOPS.get(self.run.device.name, {}) if is_gpu_training else {}
         if self._peaks and self.loop.precision().endswith("-true"):  # any autocast is then the user's own
             self.patches.observe(torch.autocast, "__enter__", self._before_autocast)
 

@@ -18,6 +18,7 @@ _LOOPS = (
     "lightning.pytorch.trainer.trainer",
     "torch.utils.data._utils.worker",
 )
+_OUR_EXAMPLES = "lightning_steptime.lightning.examples."  # the demo's model stands in for a user's
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib").lower() + os.sep  # on Windows it may say "Lib" where files say "lib"
 _INSTALLED = "-packages" + os.sep
 _FRAMEWORKS = {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "lightning_steptime"}
@@ -53,7 +54,7 @@ class UserCode:
     def __init__(self, things: Iterable[object]) -> None:
         modules = {type(thing).__module__ for thing in things}
         self._packages = {module.partition(".")[0] for module in modules} - {*_NEVER_THE_USERS, "builtins"}
-        self._examples = {module for module in modules if module.startswith("lightning_steptime.cli.")}
+        self._examples = {module for module in modules if module.startswith(_OUR_EXAMPLES)}
         self._functions: dict[int, tuple[CodeType, Function]] = {}  # by id, since hashing code is slow
         self.kinds: dict[int, int] = {}
         """The kind of each function that has been classified, by the id of its code."""

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from lightning_steptime.lightning.lr_check.progress import report_reads_of_progress, report_reads_of_unset_values
 from lightning_steptime.lightning.namespaces import Trainer
-from lightning_steptime.lightning.progress import report_reads_of_progress, report_reads_of_unset_values
 from lightning_steptime.schedule.replay.child import run_in_child
 from lightning_steptime.schedule.replay.errors import IS_RANDOM, NoIsolation, NotReplayable, reads_progress
 from lightning_steptime.schedule.replay.pure import copy_of, is_pure, private_tensors

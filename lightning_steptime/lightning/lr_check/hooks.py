@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_steptime.lightning import progress
+from lightning_steptime.lightning.lr_check import progress
 from lightning_steptime.lightning.namespaces import Trainer
 from lightning_steptime.schedule.plan.counts import Plan
 from lightning_steptime.schedule.replay.child import run_in_child
@@ -63,8 +63,9 @@ def try_hooks(trainer: Trainer, plan: Plan, seconds: float) -> HookEffects:
 
 def pretend_position(trainer: Trainer, epoch: int, global_step: int) -> None:
     """Make the Trainer report this position. It changes the Trainer's class, so it is only for a child."""
-    type(trainer).current_epoch = epoch
-    type(trainer).global_step = global_step
+    kind: Any = type(trainer)
+    kind.current_epoch = epoch
+    kind.global_step = global_step
 
 
 def _users_hooks(trainer: Trainer, hooks: tuple[str, ...]) -> list[tuple[Any, str]]:

@@ -5,11 +5,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from lightning_steptime.lightning import progress
+from lightning_steptime.lightning.lr_check import progress
+from lightning_steptime.lightning.lr_check.hooks import pretend_position
 from lightning_steptime.lightning.namespaces import Trainer
 from lightning_steptime.schedule.replay.child import run_in_child
 from lightning_steptime.schedule.replay.errors import NoIsolation, NotReplayable
-from lightning_steptime.schedule.replay.hooks import pretend_position
 from lightning_steptime.schedule.replay.schedulers import is_timm, state_of
 
 _DRIVEN_OTHERWISE = "lr_scheduler_step drives it in a way of its own"

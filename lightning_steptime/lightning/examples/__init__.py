@@ -1,0 +1,1 @@
+"""The small Lightning runs behind the `demo` and `selftest` commands."""
