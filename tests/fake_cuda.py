@@ -22,6 +22,7 @@ import numpy as np
 import torch
 
 from lightning_steptime.base import device
+from lightning_steptime.lightning.examples import selftest_workload
 from lightning_steptime.measure.clock import clocks, event_clock
 from lightning_steptime.measure.tracing import frames
 
@@ -229,5 +230,5 @@ class FakeCuda:
 def host_spends_hand_time():
     """For the self-test, whose host work would wait for ever for a clock that stands still."""
 
-    with mock.patch.object(workload, "hold_host", spend):
+    with mock.patch.object(selftest_workload, "hold_host", spend):
         yield
