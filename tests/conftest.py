@@ -45,7 +45,9 @@ def pytest_collection_finish():
 def quick_and_quiet_libraries():
     import torch
 
-    import harness  # noqa: F401  # Lightning sets its levels as it is imported
+    from lightning_steptime.lightning.namespaces import import_installed_packages
+
+    import_installed_packages()  # each sets its log level as it is imported, and binds the stream of that moment
 
     for name in ("lightning_fabric.utilities.registry", "lightning.fabric.utilities.registry"):
         if hasattr(module := sys.modules.get(name), "entry_points"):  # each Trainer reads every package's metadata

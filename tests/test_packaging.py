@@ -41,7 +41,7 @@ import pytorch_lightning as old
 old.Trainer(callbacks=StepTimeCallback(), logger=False, accelerator="cpu")
 """
     status, _, err = python("-c", code, fresh=True)
-    assert (status, "GPU available" in err, "reduce_op" in err) == (0, False, False), err
+    assert (status, err.count("GPU available"), "reduce_op" in err) == (0, 1, False), err
 
 
 def test_lightning_can_be_quietened_after_we_were_imported_first():

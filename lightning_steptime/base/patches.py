@@ -5,7 +5,7 @@ import inspect
 import operator
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -28,24 +28,37 @@ def passed_through(function: Function) -> Function:
     return torch.compiler.disable(function, recursive=False)  # type: ignore[no-any-return]
 
 
+class _Observation:
+    """Holds the observer of a wrapper. A copy is empty, so that a class which is pickled by value leaves it behind."""
+
+    def __init__(self, observer: Observer) -> None:
+        self.before = never_compiled(observer)
+        self.finish = never_compiled(lambda after: after())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SimpleNamespace, ()
+
+
 def observed(original: Function, observer: Observer) -> Function:
     """Return a wrapper that tells the observer of each call, and that leaves ``torch.compile`` the same graphs.
 
     Code that is being compiled goes straight to the original, so the observer does not see its calls. After a graph
     break the wrapper runs as plain Python, and the compiler can still take up what the original calls.
     """
-    before = never_compiled(observer)
-    finish = never_compiled(lambda after: after())
+    return _with_observation(original, _Observation(observer))
 
+
+def _with_observation(original: Function, observation: _Observation) -> Function:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        after = None if torch.compiler.is_dynamo_compiling() else before(*args, **kwargs)
+        before = None if torch.compiler.is_dynamo_compiling() else getattr(observation, "before", None)
+        after = before(*args, **kwargs) if before else None
         if after is None:
             return original(*args, **kwargs)
         try:
             return original(*args, **kwargs)
         finally:
-            finish(after)
+            observation.finish(after)
 
     DYNAMO_SKIP_CODE.get()(wrapper.__code__)  # type: ignore[attr-defined]
     return wrapper
@@ -151,13 +164,13 @@ class Patches(ExitStack):
         Use it for whatever is process-wide. Never use it on a function that ``torch.compile`` knows by its identity.
         """
         original = vars(owner)[name]
-        observers = [observer]  # emptied at the end, since others may keep the wrapper or wrap it in turn
-        wrapper: Any = observed(original, lambda *args, **kwargs: observers[0](*args, **kwargs) if observers else None)
+        observation = _Observation(observer)
+        wrapper: Any = _with_observation(original, observation)
         if isinstance(owner, type) and not inspect.isfunction(original):
             wrapper = _ExceptInSubclasses(owner, wrapper)
 
         def undo() -> None:
-            observers.clear()
+            vars(observation).pop("before", None)  # others may keep the wrapper, or have wrapped it in turn
             wrapper.undone = (wrapper, original)
             # Runs may end in any order. `functools.wraps` copies the attribute, so it has to name its own wrapper.
             while (undone := getattr(top := vars(owner).get(name), "undone", None)) and undone[0] is top:

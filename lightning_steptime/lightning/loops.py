@@ -75,11 +75,11 @@ def open_mailbox(trainer: Trainer, topic: str, guard: Guard) -> mailbox.Mailbox 
 
 def has_finished_batch(trainer: Trainer) -> bool:
     """Tell whether the fit is in the hooks that end a batch, with the batch's own work done."""
-    progress = internals.BATCH_PROGRESS.of(trainer).current
-    return bool(progress.processed > progress.completed)
+    counts = internals.BATCH_PROGRESS.of(trainer).current
+    return bool(counts.processed > counts.completed)
 
 
 def is_within_batch(trainer: Trainer) -> bool:
     """Tell whether the fit has fetched a batch whose work is not done."""
-    progress = internals.BATCH_PROGRESS.of(trainer).current
-    return bool(progress.ready > progress.processed)
+    counts = internals.BATCH_PROGRESS.of(trainer).current
+    return bool(counts.ready > counts.processed)

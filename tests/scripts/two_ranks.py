@@ -39,7 +39,7 @@ class Waiting(pl.Callback):
     """Wherever ranks wait for each other, the early one's hand-advanced clock is put forward to the other's."""
 
     def setup(self, trainer, module, stage):
-        CLOCK.ns, group = 0, torch.distributed.new_group()
+        group = torch.distributed.new_group()
 
         def wait():
             cuda = getattr(module, "cuda_device", None)
@@ -299,9 +299,11 @@ def run(name, strategy, world):
     error, warned = None, []
     PATCHES.enter_context(mock.patch.object(alerts, "warn", lambda text: warned.append((model.batches, text))))
     try:
+        CLOCK.ns = 0
         trainer.fit(model, batches and loader(batches))
         if name == "tested":
             PATCHES.close()
+            CLOCK.ns = 0
             trainer.test(model, loader(batches), verbose=False)
     except Exception as caught:  # noqa: BLE001
         error = type(caught).__name__
