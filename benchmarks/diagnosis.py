@@ -1,9 +1,11 @@
 """Real runs with planted faults, and healthy ones: is the right cause named, with the right cost, and nothing else?
 
 `python benchmarks/diagnosis.py` runs the one-process cases; with `ranks` it runs the two-process ones.
+With `held-out` it runs the cases that were written without a look at the rules. Never tune a rule on those.
 """
 
 import gc
+import io
 import os
 import random
 import statistics
@@ -11,13 +13,19 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
+import torchmetrics
+from PIL import Image
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from workloads import ROOT, Discarding, make_trainer, steptime
 
@@ -27,6 +35,7 @@ from common import random_data
 
 EPOCHS, BATCHES = 4, 40
 PAIRS = 3
+HELD_OUT_SECONDS = 10
 
 
 def sleep(ms):
@@ -254,12 +263,228 @@ def subnormal_adam():
     return judge("subnormal Adam", partial(fit, False), partial(fit, True), wanted)
 
 
+class Classifier(pl.LightningModule):
+    """A healthy classifier. Each held-out case changes it as a user might, with real work in place of sleeps."""
+
+    def __init__(self):
+        super().__init__()
+        self.network = self.make_network()
+
+    def make_network(self):
+        return nn.Sequential(
+            nn.Flatten(), nn.Linear(768, 1024), nn.ReLU(), nn.Linear(1024, 512), nn.ReLU(), nn.Linear(512, 10)
+        )
+
+    def samples(self, count):
+        return TensorDataset(torch.randn(count, 768), torch.randint(10, (count,)))
+
+    def train_dataloader(self):
+        return DataLoader(self.samples(12_800), 128, shuffle=True)
+
+    def loss(self, logits, labels):
+        return cross_entropy(logits, labels)
+
+    def training_step(self, batch, batch_idx):
+        inputs, labels = batch
+        loss = self.loss(self.network(inputs), labels)
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1e-3)
+
+
+class Photos(Dataset):
+    def __init__(self):
+        self.file = io.BytesIO()
+        Image.effect_noise((256, 256), 40).convert("RGB").save(self.file, "JPEG")
+
+    def __len__(self):
+        return 3200
+
+    def __getitem__(self, index):
+        image = Image.open(io.BytesIO(self.file.getvalue())).rotate(random.uniform(-20, 20)).resize((16, 16))
+        return torch.from_numpy(np.array(image)) / 255, index % 10
+
+
+class DecodesWithoutWorkers(Classifier):
+    def train_dataloader(self):
+        return DataLoader(Photos(), 32, shuffle=True)
+
+
+class KeepsBatchesForAPlot(Classifier):
+    def on_fit_start(self):
+        self.examples = []
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.examples.append({"inputs": batch[0], "labels": batch[1], "loss": outputs["loss"]})
+
+
+class ComputesAurocEachStep(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.auroc = torchmetrics.AUROC("multiclass", num_classes=10)
+
+    def loss(self, logits, labels):
+        self.auroc.update(logits.detach(), labels)
+        self.log("auroc", self.auroc.compute())
+        return cross_entropy(logits, labels)
+
+
+class LoopsOverTheLoss(Classifier):
+    def loss(self, logits, labels):
+        total = 0
+        for row, label in zip(logits, labels, strict=True):
+            for other in range(10):
+                total = total + torch.relu(1 + row[other] - row[label])
+        return total / logits.numel()
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
+
+
+class StreamsWithoutSharding(Classifier):
+    def train_dataloader(self):
+        return DataLoader(Stream(self.samples(12_800)), 128, num_workers=2, persistent_workers=True)
+
+
+class SavesEachStep(Classifier):
+    def configure_callbacks(self):
+        return pl.callbacks.ModelCheckpoint(every_n_train_steps=1, save_last=True)
+
+
+class Validates(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=10)
+
+    def val_dataloader(self):
+        return DataLoader(self.samples(2560), 128)
+
+    def validation_step(self, batch, batch_idx):
+        self.accuracy.update(self.network(batch[0]), batch[1])
+        self.log("accuracy", self.accuracy)
+
+
+class Histograms(pl.Callback):
+    def on_after_backward(self, trainer, model):
+        self.latest = [np.histogram(weight.grad.numpy(), 64) for weight in model.parameters()]
+
+
+class TakesHistogramsEachStep(Classifier):
+    def configure_callbacks(self):
+        return Histograms()
+
+
+class CollectsGarbageEachStep(Classifier):
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        gc.collect()
+
+
+class KeepsABoundedHistory(Classifier):
+    def on_fit_start(self):
+        self.recent, self.losses = deque(maxlen=100), []
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.recent.append(batch)
+        self.losses.append(outputs["loss"].item())
+
+
+class UnfreezesAfterTwoEpochs(Classifier):
+    def on_train_epoch_start(self):
+        self.network[:-1].requires_grad_(self.current_epoch >= 2)
+
+
+class PadsToTheLongest(Classifier):
+    def make_network(self):
+        encoder = nn.TransformerEncoderLayer(64, 4, 256, dropout=0, batch_first=True)
+        return nn.ModuleList([nn.Embedding(1000, 64, padding_idx=0), encoder, nn.Linear(64, 10)])
+
+    def pad(self, texts):
+        return pad_sequence(texts, batch_first=True)
+
+    def collate(self, texts):
+        tokens = self.pad(texts)
+        return {"input_ids": tokens, "attention_mask": (tokens != 0).long(), "labels": tokens[:, 0] % 10}
+
+    def train_dataloader(self):
+        texts = [torch.randint(1, 1000, (random.randint(24, 32),)) for _ in range(3200)]
+        return DataLoader(texts, 32, shuffle=True, collate_fn=self.collate)
+
+    def training_step(self, batch, batch_idx):
+        embedding, encoder, head = self.network
+        states = encoder(embedding(batch["input_ids"]), src_key_padding_mask=batch["attention_mask"] == 0)
+        return cross_entropy(head(states[:, 0]), batch["labels"])
+
+
+class PadsToTheMaximum(PadsToTheLongest):
+    def pad(self, texts):
+        tokens = super().pad(texts)
+        return nn.functional.pad(tokens, (0, 192 - tokens.shape[1]))
+
+
+# The model, the Trainer's options, the warnings that a user wants, and those that are true too and so do no harm.
+HELD_OUT = [
+    (DecodesWithoutWorkers, {}, {"input-bound"}, set()),
+    (KeepsBatchesForAPlot, {}, {"memory-leak"}, set()),
+    (ComputesAurocEachStep, {}, {"slow-metric"}, {"drift"}),
+    (LoopsOverTheLoss, {}, {"slow-line"}, set()),
+    (StreamsWithoutSharding, {}, {"repeated-data"}, {"oversubscribed", "cpu-contention"}),
+    (SavesEachStep, {"enable_checkpointing": True}, {"slow-checkpoint"}, set()),
+    (Validates, {"val_check_interval": 2}, {"slow-validation"}, set()),
+    (TakesHistogramsEachStep, {}, {"slow-callback"}, set()),
+    (CollectsGarbageEachStep, {}, {"gc-pauses"}, {"slow-callback"}),
+    (PadsToTheMaximum, {}, {"padding"}, set()),
+    (Validates, {"enable_checkpointing": True, "num_sanity_val_steps": 2}, set(), set()),
+    (KeepsABoundedHistory, {}, set(), set()),
+    (UnfreezesAfterTwoEpochs, {}, set(), set()),
+    (PadsToTheLongest, {}, set(), set()),
+]
+
+
+def run_held_out(model_class, **options):
+    pl.seed_everything(0, verbose=False)
+    timer = steptime.StepTimeCallback(summary=False)
+    gc.collect()
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"max_epochs": 1000, "max_time": {"seconds": HELD_OUT_SECONDS}, **options}
+        make_trainer([timer], logger=pl.loggers.CSVLogger(folder), **settings).fit(model_class())
+        return timer.report()
+
+
+def score_held_out():
+    """A case is right if it has each wanted warning, and none that is untrue."""
+    run_held_out(Validates, max_steps=2)  # imports and caches, which only the first run would pay for
+    right = missed = false = 0
+    for model_class, options, wanted, also_true in HELD_OUT:
+        findings = run_held_out(model_class, **options).findings
+        warned = {finding.code for finding in findings if finding.serious}
+        notes = {finding.code for finding in findings if not finding.serious}
+        is_right = wanted <= warned <= wanted | also_true
+        right += is_right
+        missed += len(wanted - warned)
+        false += len(warned - wanted - also_true)
+        say(
+            f"{'ok   ' if is_right else 'WRONG'} {model_class.__name__} {options}: "
+            f"wanted {sorted(wanted)}, warnings {sorted(warned)}, notes {sorted(notes)}"
+        )
+    say(f"held-out cases right: {right} of {len(HELD_OUT)}; missed warnings: {missed}; false warnings: {false}")
+
+
 def say(text):
     if os.environ.get("LOCAL_RANK", "0") == "0":
         print(text, flush=True)
 
 
 if __name__ == "__main__":
+    if sys.argv[1:] == ["held-out"]:
+        score_held_out()
+        sys.exit()
     two_ranks = sys.argv[1:] == ["ranks"]
     WORLD = {"devices": 2, "strategy": "ddp", "use_distributed_sampler": False} if two_ranks else {}
     torch._dynamo.config.recompile_limit = 1000
