@@ -122,15 +122,13 @@ def test_many_lrs_on_a_gpu_are_read_only_once_they_have_arrived(sync, cuda):
 
 
 def test_groups_share_a_curve_until_they_part_and_the_different_curves_are_few():
-    trainer = make_trainer()
     optimizer = Grouped([1.0] * 100).make_optimizer()
-    trainer.optimizers = [optimizer]
-    used = UsedLRs(trainer, optimizer)
+    used = UsedLRs(optimizer, [optimizer], 0, torch.device("cpu"))
 
     def curves_after_an_update(lrs):
         for group, lr in zip(optimizer.param_groups, lrs, strict=True):
             group["lr"] = float(lr)
-        used.after_update()
+        used.after_update([optimizer])
         return [curve.lrs for curve in used.curves().values()]
 
     assert curves_after_an_update([1] * 100) == [(1,)] * 100

@@ -1,18 +1,15 @@
-"""This module tells listeners of each optimizer update, and has helpers to name and read learning rates."""
+"""Tells listeners of each update that one of a Trainer's optimizers makes."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from threading import get_native_id
 from types import FunctionType, MethodType
 from typing import Any, Protocol
 
-import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from lightning_steptime.base.device import Device
 from lightning_steptime.base.patches import Function, Patches, never_compiled, passed_through
-from lightning_steptime.lightning import shape
+from lightning_steptime.lightning import loops, shape
 from lightning_steptime.lightning.namespaces import Trainer, is_users
 
 _Listener = tuple[Function, Callable[[Any], None]]
@@ -159,34 +156,9 @@ class _StepWatcher:
 _WATCHERS: dict[int, _StepWatcher] = {}
 
 
-def optimizer_name(optimizer: Any, optimizers: Sequence[Any]) -> str:
-    """Return the optimizer's name as LearningRateMonitor gives it: ``Adam``, and ``Adam-1`` for a second one."""
-    alike = [other for other in optimizers if type(other).__name__ == type(optimizer).__name__]
-    position = next((index for index, other in enumerate(alike) if other is optimizer), 0)
-    return type(optimizer).__name__ + (f"-{position}" if position else "")
-
-
-def group_names(optimizer: Any, optimizers: Sequence[Any]) -> list[str]:
-    """Return ``<Optimizer>[/<group>]`` for each parameter group."""
-    prefix = optimizer_name(optimizer, optimizers)
-    groups = optimizer.param_groups
-    if len(groups) == 1 and "name" not in groups[0]:
-        return [prefix]
-    seen: Counter[str] = Counter()
-    names = []
-    for position, group in enumerate(groups, start=1):
-        name = str(group.get("name", f"pg{position}"))
-        names.append(f"{prefix}/{name}" + (f"-{seen[name]}" if seen[name] else ""))
-        seen[name] += 1
-    return names
-
-
-def read_lr(lr: Any) -> Any:
-    """Return the LR as a float, or None if there is none or it cannot be read during CUDA graph capture.
-
-    For an LR on a GPU, ``float`` would synchronize, so the result is a CPU tensor from a non-blocking copy. It is valid
-    only once the GPU has finished that copy.
-    """
-    if isinstance(lr, torch.Tensor) and lr.is_cuda:
-        return None if Device.is_capturing() else lr.detach().to("cpu", non_blocking=True)
-    return None if lr is None else float(lr)
+def update_index(trainer: Trainer) -> int:
+    """Return the index, from 0, of the update that an optimizer is making or will make next."""
+    # `global_step` adds up the updates of all optimizers, and stays at 0 if they are stepped behind Lightning's back.
+    if len(trainer.optimizers) == 1 and (global_step := trainer.global_step):
+        return global_step
+    return loops.logging_step(trainer)

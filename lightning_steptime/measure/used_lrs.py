@@ -1,16 +1,15 @@
 """Records the LRs that each update really used."""
 
 import weakref
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Sequence
 from itertools import islice, zip_longest
 from typing import Any
 
 import numpy as np
+import torch
 
 from lightning_steptime.base.device import Device
-from lightning_steptime.lightning import loops
-from lightning_steptime.lightning.namespaces import Trainer
-from lightning_steptime.lightning.updates import group_names, optimizer_name, read_lr
 from lightning_steptime.measure.lr_summary import MAX_GROUPS, SUMMARY_NAMES, lowest_and_highest
 from lightning_steptime.record.lr_curve import CurveRecorder, LRCurve
 
@@ -20,6 +19,75 @@ _Change = tuple[int, list[Any]]
 """An update's index, and the LRs that it was the first to use."""
 
 
+def optimizer_name(optimizer: Any, optimizers: Sequence[Any]) -> str:
+    """Return the optimizer's name as LearningRateMonitor gives it: ``Adam``, and ``Adam-1`` for a second one."""
+    alike = [other for other in optimizers if type(other).__name__ == type(optimizer).__name__]
+    position = next((index for index, other in enumerate(alike) if other is optimizer), 0)
+    return type(optimizer).__name__ + (f"-{position}" if position else "")
+
+
+def group_names(optimizer: Any, optimizers: Sequence[Any]) -> list[str]:
+    """Return ``<Optimizer>[/<group>]`` for each parameter group."""
+    prefix = optimizer_name(optimizer, optimizers)
+    groups = optimizer.param_groups
+    if len(groups) == 1 and "name" not in groups[0]:
+        return [prefix]
+    seen: Counter[str] = Counter()
+    names = []
+    for position, group in enumerate(groups, start=1):
+        name = str(group.get("name", f"pg{position}"))
+        names.append(f"{prefix}/{name}" + (f"-{seen[name]}" if seen[name] else ""))
+        seen[name] += 1
+    return names
+
+
+def read_lr(lr: Any) -> Any:
+    """Return the LR as a float, or None if there is none or it cannot be read during CUDA graph capture.
+
+    For an LR on a GPU, ``float`` would synchronize, so the result is a CPU tensor from a non-blocking copy. It is valid
+    only once the GPU has finished that copy.
+    """
+    if isinstance(lr, torch.Tensor) and lr.is_cuda:
+        return None if Device.is_capturing() else lr.detach().to("cpu", non_blocking=True)
+    return None if lr is None else float(lr)
+
+
+class LRReader:
+    """Reads the LRs of each update of a run, and keeps a curve for each optimizer and parameter group.
+
+    An optimizer that replaces another of the same name continues its curves.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._current: dict[str, UsedLRs] = {}  # by the optimizer's name
+        self._ended: dict[tuple[str, ...], UsedLRs] = {}  # by the names of their curves
+
+    def read(self, optimizer: Any, optimizers: Sequence[Any], update: int) -> "UsedLRs":
+        """Read the LRs of the update that ``optimizer`` has just made, before any scheduler is stepped.
+
+        ``update`` is its index from 0. Only an optimizer's first one is used; the later ones are counted.
+        """
+        name = optimizer_name(optimizer, optimizers)
+        is_summary = len(optimizer.param_groups) > MAX_GROUPS
+        used = self._current.get(name)
+        if used is None or used.optimizer is not optimizer or used.is_summary != is_summary:
+            if used:
+                self._ended[tuple(used.names)] = used
+            new = UsedLRs(optimizer, optimizers, update, self._device, is_summary)
+            used = self._current[name] = self._ended.pop(tuple(new.names), new)
+            used.follow(optimizer, update)
+        used.after_update(optimizers)
+        return used
+
+    def curves(self, wait: bool = False) -> dict[str, LRCurve]:
+        """Return all curves by name. ``wait`` is for the run's end, and waits for LRs that are on a GPU."""
+        curves: dict[str, LRCurve] = {}
+        for used in (*self._ended.values(), *self._current.values()):
+            curves |= used.curves(wait)
+        return curves
+
+
 class UsedLRs:
     """Holds one optimizer's LR curves, and does not keep that optimizer alive.
 
@@ -27,61 +95,58 @@ class UsedLRs:
     The curves are those of the first groups, up to ``MAX_GROUPS`` different ones.
     """
 
-    def __init__(self, trainer: Trainer, optimizer: Any, is_summary: bool = False) -> None:
+    def __init__(
+        self, optimizer: Any, optimizers: Sequence[Any], update: int, device: torch.device, is_summary: bool = False
+    ) -> None:
         """With ``is_summary`` there are two curves, the lowest and the highest LR, instead of one for each group."""
         self.is_summary = is_summary
         self.names: list[str] = []
-        """The names of the LRs that ``after_update`` returns."""
-        self._trainer = trainer
-        self._last: list[Any] = []
+        self.latest: list[Any] = []
+        """The last update's LRs, in the order of ``names``. One on a GPU is a copy that may not have finished."""
+        self._torch_device = device
         self._changes: list[_Change] = []
         self._copying: deque[tuple[Any, list[_Change]]] = deque()  # each with the event that follows its copies
         self._device: Device | None = None
         self._recorders: list[CurveRecorder] = []
         self._max_recorded_groups: int | None = None
-        self.follow(optimizer)
+        self.follow(optimizer, update)
+        self._name_curves(optimizer, optimizers)
         self._end = self.updates
 
-    def follow(self, optimizer: Any) -> None:
-        """Continue the curves with this optimizer, from the update that is being made."""
-        trainer = self._trainer
+    def follow(self, optimizer: Any, update: int) -> None:
+        """Continue the curves with this optimizer, whose next update has this index."""
         self._optimizer = weakref.ref(optimizer)
-        is_alone = len(trainer.optimizers) == 1 and trainer.global_step
-        # Under automatic optimization, `global_step` has not yet counted the update that is being made.
-        self.updates: int = trainer.global_step if is_alone else loops.logging_step(trainer)
-        self._name_curves(optimizer)
+        self.updates = update
 
     @property
     def optimizer(self) -> Any:
         """The optimizer, or None once it has been freed."""
         return self._optimizer()
 
-    def _name_curves(self, optimizer: Any) -> None:
-        optimizers = self._trainer.optimizers
+    def _name_curves(self, optimizer: Any, optimizers: Sequence[Any]) -> None:
         if self.is_summary:
             self.names = [f"{optimizer_name(optimizer, optimizers)}/{name}" for name in SUMMARY_NAMES]
         else:
             self.names = group_names(optimizer, optimizers)
 
-    def after_update(self) -> list[Any]:
-        """Count an update, and return its LRs. One on a GPU is a copy that may not have finished."""
+    def after_update(self, optimizers: Sequence[Any]) -> None:
+        """Count an update, and read its LRs."""
         optimizer = self.optimizer
         lrs = [lr if type(lr := group.get("lr")) is float else self._read(lr) for group in optimizer.param_groups]
         if self.is_summary:
             lrs = lowest_and_highest(lrs)
         elif len(lrs) != len(self.names):
-            self._name_curves(optimizer)
-        if self._device or lrs != self._last:
-            self._last = lrs
+            self._name_curves(optimizer, optimizers)
+        if self._device or lrs != self.latest:
+            self.latest = lrs
             self._changes.append((self.updates, lrs))
         self.updates += 1
         if len(self._changes) >= _CHANGES_AT_ONCE:
             self._take_in()
-        return lrs
 
     def _read(self, lr: Any) -> Any:
         if getattr(lr, "is_cuda", False) and not self._device:
-            self._device = Device(self._trainer.strategy.root_device)
+            self._device = Device(self._torch_device)
         return read_lr(lr)
 
     def _take_in(self, wait: bool = False) -> None:

@@ -25,9 +25,10 @@ from lightning_steptime.lightning.lr_check.scaler import ScalerCheck
 from lightning_steptime.lightning.lr_check.step_count import configs_of
 from lightning_steptime.lightning.lr_check.used_curves import UsedCurves
 from lightning_steptime.lightning.namespaces import Trainer
-from lightning_steptime.lightning.updates import optimizer_name, watch_updates
+from lightning_steptime.lightning.updates import watch_updates
 from lightning_steptime.measure.logs.writer import PointWriter
 from lightning_steptime.measure.lr_summary import summarized
+from lightning_steptime.measure.used_lrs import optimizer_name
 from lightning_steptime.schedule.plan.counts import Plan
 from lightning_steptime.schedule.predict import resume
 from lightning_steptime.schedule.predict.notices import detached

@@ -15,7 +15,7 @@ from lightning_steptime.lightning.lr_check.hooks import HookEffects
 from lightning_steptime.lightning.lr_check.plateau import PlateauCheck
 from lightning_steptime.lightning.lr_check.step_count import StepCount, configs_of
 from lightning_steptime.lightning.namespaces import Trainer
-from lightning_steptime.lightning.updates import group_names, read_lr
+from lightning_steptime.measure.used_lrs import group_names, read_lr
 from lightning_steptime.record.buckets import LR_EXPECTED
 from lightning_steptime.schedule.plan.counts import Cadence, Plan
 from lightning_steptime.schedule.predict import length, level

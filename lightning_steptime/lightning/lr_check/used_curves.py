@@ -11,6 +11,7 @@ from lightning_steptime.lightning import shape
 from lightning_steptime.lightning.lr_check.hooks import HookEffects
 from lightning_steptime.lightning.lr_check.optimizer import OptimizerCheck
 from lightning_steptime.lightning.namespaces import Trainer
+from lightning_steptime.lightning.updates import update_index
 from lightning_steptime.measure.used_lrs import UsedLRs
 from lightning_steptime.record.lr_curve import LRCurve, distinct
 from lightning_steptime.schedule.plan.counts import Plan
@@ -72,9 +73,14 @@ class UsedCurves:
     def after_update(self, check: OptimizerCheck, plan: Plan | None) -> None:
         key = id(check.optimizer)
         if (used := self._used.get(key)) is None:
-            used = self._used[key] = UsedLRs(self._trainer, check.optimizer)
+            used = self._used[key] = UsedLRs(
+                check.optimizer,
+                self._trainer.optimizers,
+                update_index(self._trainer),
+                self._trainer.strategy.root_device,
+            )
             self._looks[key] = (used.updates, used.updates + _FIRST_LOOK)
-        used.after_update()
+        used.after_update(self._trainer.optimizers)
         first, due = self._looks[key]
         if used.updates >= due:
             self._looks[key] = (first, due + min(_MOST_BETWEEN_LOOKS, due - first))
