@@ -17,13 +17,12 @@ from workloads import ROOT, Tiny, make_trainer, random_batches, steptime
 
 sys.path.append(str(ROOT / "tests"))
 from lightning_steptime.base.mailbox import Mailbox
-from lightning_steptime.diagnosis import Diagnosis
+from lightning_steptime.diagnosis import diagnose
 from lightning_steptime.measure.peers import Peers
 from lightning_steptime.record.digest import to_columns
-from lightning_steptime.record.writer import RecordWriter
 from lightning_steptime.report.building import build_report
 
-from records import digest_of, made_up_facts, made_up_rows, write_record
+from records import RecordWriter, digest_of, made_up_facts, made_up_rows, write_record
 
 # The child reports its own peak: the kernel's figure for a child includes its parent's at the fork.
 MEASURED = (
@@ -82,7 +81,7 @@ def ranks(world=1024):
         for rank in reversed(range(world)):
             digest = slow if rank == 700 else waiting
             digest.facts["rank"] = rank
-            peers[rank].diagnosed = Diagnosis(digest).totals()
+            peers[rank].diagnosed = diagnose(digest, "complete").totals
             peers[rank].post(digest)
         start = time.perf_counter()
         peers[0].read_all()

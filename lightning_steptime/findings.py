@@ -1,7 +1,7 @@
 """What a finding is, and the table of all the codes that one can have."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from lightning_steptime.formatting import duration, wrap
@@ -108,10 +108,65 @@ class Finding:
     def traits(self) -> Traits:
         return _TABLE.get(self.code, _UNKNOWN)
 
+    # `evidence` is plain data for the user and the record. Our own code reads it only through what follows.
+
     @property
     def subject(self) -> str:
-        """This stays the same while a run goes on and the finding's numbers change."""
+        """What the finding is about. It stays the same while a run goes on and the numbers change."""
         return " ".join([self.code, *(str(self.evidence.get(key, "")) for key in ("name", "stage", "where", "among"))])
+
+    @property
+    def bucket(self) -> str | None:
+        """The bucket that its cost lies in, if its code does not already say so."""
+        return self.evidence.get("bucket")
+
+    @property
+    def rank(self) -> int | None:
+        return self.evidence.get("rank")
+
+    @property
+    def holder(self) -> str | None:
+        """The name of the object that holds leaked memory."""
+        return self.evidence.get("holder")
+
+    @property
+    def causes(self) -> list[str]:
+        return list(self.evidence.get("causes", ()))
+
+    @property
+    def lines(self) -> list[dict[str, Any]]:
+        """The user's lines that it names, the costliest first."""
+        return list(self.evidence.get("lines", ()))
+
+    @property
+    def steps(self) -> list[int]:
+        """The steps at which it happened or began."""
+        single = [self.evidence[key] for key in ("since_step", "step") if key in self.evidence]
+        return list(self.evidence.get("steps") or single)
+
+    @property
+    def is_per_epoch(self) -> bool:
+        """Whether its cost is paid once in each epoch or validation, and not in each step."""
+        return self.evidence.get("stage") == "validation" or self.evidence.get("part") in ("compute", "sync")
+
+    @property
+    def compares_ranks(self) -> bool:
+        """Whether it belongs to the whole job, and to no single rank."""
+        is_single_wait = self.code == "stall" and self.bucket == "comm"
+        return self.traits.of_the_job or is_single_wait or self.evidence.get("among") == "ranks"
+
+    @property
+    def schedule_steps(self) -> int | None:
+        """The length of an LR schedule that does not fit its run."""
+        return self.evidence.get("schedule_steps")
+
+    @property
+    def is_conditional(self) -> bool:
+        """Whether it holds only if the run is not stopped early."""
+        return "if_reached" in self.evidence
+
+    def with_evidence(self, **evidence: Any) -> "Finding":
+        return replace(self, evidence=self.evidence | evidence)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Finding":

@@ -3,7 +3,7 @@
 import random
 
 from lightning_steptime.record.digest import Digest, to_columns
-from lightning_steptime.record.writer import RecordWriter, name_next_run
+from lightning_steptime.record.writer import RecordEncoder, name_next_run, open_storage
 from lightning_steptime.report.building import build_report
 
 HEALTHY_MS = {"data": 0.5, "forward": 6, "backward": 10, "optimizer": 2, "callbacks": 0.1, "other": 0.4}
@@ -53,6 +53,17 @@ def findings_of_ranks(*extras):
     ]
     peers = [digest.rank_totals(final=True) for digest in digests[1:]]
     return build_report(digests[0], peers).findings
+
+
+class RecordWriter:
+    """Writes a record at once, without a run's writer thread."""
+
+    def __init__(self, folder, run, rank):
+        self.storage, self.encoder = open_storage(str(folder), run, rank), RecordEncoder()
+
+    def write(self, facts, columns, last=False, unsaved=None):
+        self.encoder.add(facts, columns, unsaved)
+        self.encoder.store(self.storage, last)
 
 
 def write_record(folder, rows, chunk=100, fit=None, ending="complete", **facts):

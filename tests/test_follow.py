@@ -15,9 +15,8 @@ from lightning_steptime.cli import follow
 from lightning_steptime.record.decoder import Decoder
 from lightning_steptime.record.digest import to_columns
 from lightning_steptime.record.process import name_process
-from lightning_steptime.record.writer import RecordWriter
 
-from records import made_up_facts, made_up_rows, write_record
+from records import RecordWriter, made_up_facts, made_up_rows, write_record
 
 ROWS = made_up_rows(400, extra=lambda step: {"data": 80} if step >= 300 else {})
 MEMORY = {"steps": 1, "epoch": 0, "seconds": 1, "shapes": 1, "host": 2e9, "workers": 1e9}

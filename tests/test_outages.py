@@ -33,7 +33,7 @@ from harness import (
     pl,
     timed,
 )
-from records import made_up_facts, made_up_rows
+from records import RecordWriter, made_up_facts, made_up_rows
 from schedules import linear
 
 
@@ -98,7 +98,7 @@ def test_a_folder_that_can_never_be_written(our_warnings, faults):
 def test_what_waits_for_the_disk_is_bounded(monkeypatch):
     monkeypatch.setattr(writer, "MAX_BACKLOG_BYTES", 5000)
     Path("record").touch()
-    record, rows = writer.RecordWriter("record", "fit0-ab", 0), made_up_rows(200)
+    record, rows = RecordWriter("record", "fit0-ab", 0), made_up_rows(200)
     for start in range(0, 200, 10):
         with pytest.raises(OSError, match="record"):
             record.write({} if start else made_up_facts(), to_columns(rows[start : start + 10]))

@@ -7,7 +7,7 @@ import torch
 
 from lightning_steptime import load_report
 from lightning_steptime.base.mailbox import Mailbox
-from lightning_steptime.diagnosis import Diagnosis
+from lightning_steptime.diagnosis import diagnose
 from lightning_steptime.measure.peers import Peers
 from lightning_steptime.record.lines import Line
 from lightning_steptime.report.building import build_report
@@ -84,7 +84,7 @@ def test_a_leak_is_told_from_the_wait_for_it_in_the_same_bucket(call, waits_in):
 def test_a_thousand_ranks_through_a_store_with_one_missing():
     store, world = torch.distributed.HashStore(), 1024
     healthy, slow = (digest_of(rows_of(rank, *FAULTS["leak"][1:], [1], "forward"), world_size=world) for rank in (0, 1))
-    totals = [Diagnosis(digest).totals() for digest in (healthy, slow)]
+    totals = [diagnose(digest, "complete").totals for digest in (healthy, slow)]
     first = Peers(Mailbox(store, "timing", 0, world))
     for rank in set(range(1, world)) - {13}:
         posted = replace(totals[rank == 700], rank=rank, host="far")

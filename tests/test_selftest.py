@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_steptime.cli.selftest import checks
+from lightning_steptime.cli import selftest as checks
 from lightning_steptime.measure.clock import event_clock
 from lightning_steptime.measure.probes import run_queue
 

@@ -89,7 +89,7 @@ def audit_lr(arguments: Namespace) -> int:
         else "Nothing is wrong with its shape. --schedule checks its length too."
     )
     gaps = [finding for finding in findings if finding.code == "lr-not-checked"]
-    outcome = _Outcome(findings, not any(TOO_FEW_POINTS in gap.evidence["causes"] for gap in gaps), not gaps)
+    outcome = _Outcome(findings, not any(TOO_FEW_POINTS in gap.causes for gap in gaps), not gaps)
     return _conclude(arguments, {"learning_rates": {series.name: curve.summary()}}, head, outcome, if_fine)
 
 

@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise InputError(f"unrecognized arguments: {' '.join(unknown)} ({hint})")
         from lightning_steptime.cli import commands, lr_commands  # after parsing, so that --help is instant
 
-        module = lr_commands if arguments.function.endswith("_lr") else commands
+        module = lr_commands if arguments.command in ("check-lr", "audit-lr") else commands
         return int(getattr(module, arguments.function)(arguments))
     except InputError as error:
         print(f"lightning-steptime: {printable(str(error))}", file=sys.stderr)

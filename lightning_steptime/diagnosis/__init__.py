@@ -1,7 +1,7 @@
 """Applies the rules to a run's digest, and gives their findings."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from lightning_steptime.diagnosis import (
     batches,
@@ -20,8 +20,9 @@ from lightning_steptime.diagnosis import (
     rank_waits,
     settings,
     slow_operations,
+    stalls,
 )
-from lightning_steptime.diagnosis.accounting import MIN_SHARE_OF_RUN, Run
+from lightning_steptime.diagnosis.accounting import MIN_SHARE_OF_RUN, Result, Run
 from lightning_steptime.diagnosis.earlier_warnings import with_earlier_warnings
 from lightning_steptime.diagnosis.merge import merge
 from lightning_steptime.findings import Finding
@@ -29,10 +30,10 @@ from lightning_steptime.record.buckets import BUCKETS
 from lightning_steptime.record.digest import Digest
 from lightning_steptime.record.schema import RankTotals
 
-_Rule = Callable[[Run], Iterator[Finding | None]]
-"""A rule yields its findings. One that takes long also yields None, where the review may pause."""
+_Rule = Callable[[Run], list[Result]]
 
-_MIN_STEPS = 3
+_MIN_STEPS = 3  # the first step warms up, and a cost needs two more to be called recurring
+# What a rank sends to rank 0 must stay small in a job of thousands.
 _FINDINGS_OF_A_RANK = 4
 _LINES_OF_A_BUCKET = 2
 _SEVERITIES = ("error", "warning", "note")
@@ -40,7 +41,7 @@ _SEVERITIES = ("error", "warning", "note")
 # From the specific to the general: a later rule sees only the time that earlier ones left unexplained.
 _COST_RULES = (
     contention.cpu_contention,
-    pauses.collector,
+    pauses.garbage_collection,
     pauses.recompiles,
     pauses.graph_recordings,
     metrics.slow_metrics,
@@ -48,7 +49,7 @@ _COST_RULES = (
     drift.drift,
     gpu_idle.host_sync,
     rank_waits.straggler,
-    pauses.stall,
+    stalls.stall,
     evaluation.loaders,
     loaders.start_up,
     loaders.input_bound,
@@ -74,61 +75,30 @@ _MEMORY_RULES = (memory_leaks.leaks, out_of_memory.out_of_memory)
 _SETTING_RULES = (hangs.hangs, settings.anomaly_mode, settings.frozen_global_step, settings.clock_jump)
 
 
+@dataclass(frozen=True)
 class Diagnosis:
-    """One review of a rank's digest, which can be done in short pieces between training steps.
+    """What the rules make of a run."""
 
-    The digest may grow between two pieces, since the first few copy what the rules read. After a piece has raised,
-    the review has no result.
-    """
+    findings: list[Finding]
+    """The findings of all ranks and of the LR check, the worst first."""
+    totals: RankTotals
+    """What this rank tells rank 0: its totals, its worst findings and its costliest lines."""
 
-    _findings: list[Finding]
-    _totals: RankTotals
 
-    def __init__(self, digest: Digest, peers: Sequence[RankTotals] = ()) -> None:
-        self._pieces = self._review(digest, peers)
-
-    def advance(self) -> bool:
-        """Do the next piece of the review, and tell whether all of it is done."""
-        for _ in self._pieces:
-            return False
-        return True
-
-    def findings(self) -> list[Finding]:
-        """Finish the review, and return the findings of all ranks and of the LR check, the worst first."""
-        self._finish()
-        return self._findings
-
-    def totals(self) -> RankTotals:
-        """Finish the review, and return what this rank tells rank 0: its totals, findings and costliest lines."""
-        self._finish()
-        return self._totals
-
-    def _finish(self) -> None:
-        while not self.advance():
-            pass
-
-    def _review(self, digest: Digest, peers: Sequence[RankTotals]) -> Iterator[None]:
-        """Do all the work, with a ``yield`` at the end of each piece."""
-        run = Run(digest, peers)
-        yield
-        yield from run.prepare()
-
-        findings: list[Finding] = []
-        for rule in _rules_for(run):
-            for finding in rule(run):
-                if finding is None:
-                    yield
-                else:
-                    findings.append(finding)
-            yield
-
-        self._totals = _rank_totals(run, findings)
-        if others := run.ranks[1:]:
-            yield
-            findings = merge(findings, self._totals, others)
-        findings = with_earlier_warnings(run, findings)
-        findings.extend(Finding.from_dict(finding) for finding in run.facts.get("lr_findings", []))
-        self._findings = _worst_first(run, findings)
+def diagnose(digest: Digest, ending: str, peers: Sequence[RankTotals] = ()) -> Diagnosis:
+    """Apply the rules to one rank's digest. ``ending`` is one of those in ``record/endings.py``."""
+    run = Run(digest, peers, ending)
+    findings: list[Finding] = []
+    for rule in _rules_for(run):
+        results = rule(run)
+        findings += [result.finding for result in results]
+        run = run.without(results)
+    totals = _rank_totals(run, findings)
+    if peers:
+        findings = merge(findings, totals, peers)
+    findings = with_earlier_warnings(run, findings)
+    findings += map(Finding.from_dict, run.facts.get("lr_findings", []))
+    return Diagnosis(_worst_first(run, findings), totals)
 
 
 def _rules_for(run: Run) -> Sequence[_Rule]:

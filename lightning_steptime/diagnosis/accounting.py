@@ -1,84 +1,91 @@
-"""A run as the rules see it: what each bucket cost, and how much of that no rule has explained yet."""
+"""What a rule is given, what it returns, and the scale on which all rules judge a cost.
 
-from collections.abc import Iterator, Sequence
+A rule is a function from a ``Run`` to a list of ``Result``. Each result says which seconds it explains, and later rules
+get a run without those. That is how one cause gives one finding.
+"""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from lightning_steptime.diagnosis.line_times import LineTimes
-from lightning_steptime.diagnosis.snapshot import ComparableSteps, KeptSteps, Snapshot
+from lightning_steptime.diagnosis.steps import comparable_steps, usual_batches
 from lightning_steptime.findings import Finding, Severity
 from lightning_steptime.formatting import duration
-from lightning_steptime.record.buckets import (
-    BETWEEN_BUCKETS,
-    BUCKETS,
-    HOOK,
-    MICROSECONDS,
-    PAUSED,
-    VALIDATION,
-    under,
-)
+from lightning_steptime.record.buckets import BETWEEN_BUCKETS, BUCKETS, HOOK, MICROSECONDS, PAUSED, VALIDATION
 from lightning_steptime.record.digest import Digest
 from lightning_steptime.record.schema import RankTotals, Settings
 
-MIN_SHARE_OF_RUN = 1 / 20
-WARNING_SHARE_OF_TRAINING = 1 / 5
-_NOTED_SHARE_OF_VALIDATION = 0.4
-_MIN_SECONDS = 0.8
+# A note needs this share of the run. Less is not worth a user's attention.
+MIN_SHARE_OF_RUN = 0.05
 _MIN_NOTED_SECONDS = 0.2
-_MIN_SECONDS_PER_STEP = 0.001
+# A warning needs a fifth of the run without its set-up, less a tenth of that, since estimates err on the low side.
+_WARNING_SHARE_OF_TRAINING = 0.18
+# These two keep a very short run, or one with very short steps, from getting warnings about fixed costs.
+_MIN_WARNED_SECONDS = 0.8
+_MIN_WARNED_SECONDS_PER_STEP = 0.001
+# Whoever is told that validation is slow needs to know its largest part, even if that is small for the whole run.
+_NOTED_SHARE_OF_VALIDATION = 0.4
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finding, with the seconds that it explains in each bucket or hook."""
+
+    finding: Finding
+    explains: Mapping[str, float] = field(default_factory=dict)
 
 
 class Run:
-    """What every rule is given: one rank's measurements and the other ranks' totals, in seconds."""
+    """One rank's measurements and the other ranks' totals, in seconds. No rule changes it."""
 
-    # These are set by ``prepare``.
-    all_sampled: KeptSteps
-    all_slowest: KeptSteps
-    sample: ComparableSteps
-    slowest: ComparableSteps
-
-    def __init__(self, digest: Digest, peers: Sequence[RankTotals]) -> None:
-        self._live_digest = digest
-        self.digest = Snapshot(digest)
-        self.facts = self.digest.facts
+    def __init__(self, digest: Digest, peers: Sequence[RankTotals], ending: str) -> None:
+        self.digest = digest
+        self.ending = ending
+        self.facts = digest.facts
         self.steps = digest.steps
         self.settings: Settings = digest.facts.get("settings", {})
         self.stage = digest.facts.get("stage", "fit")
         self.has_several_loaders = self.stage != "fit" and len(digest.facts.get("evaluation_loaders", ())) > 1
-        """Then the steps are not alike, and one cannot be held against another."""
+        """Whether an evaluation reads several loaders. Its steps are then too unlike to be compared."""
         self.ranks = [digest.rank_totals(), *peers]
         self.wall = sum(self.seconds(bucket) for bucket in BUCKETS)
         self.training = self.wall - self.seconds("setup")
-        self.unexplained = {bucket: self.recurring(bucket) for bucket in BUCKETS}
-        """Rules take out what they explain, so that one cause gives one warning."""
-        self.hooks = {name: self.recurring(HOOK + name) for name in sorted(under(HOOK, digest.totals))}
-        self.validation_hooks = {
-            name: self.after_warm_up(VALIDATION + HOOK + name) - self.after_warm_up(PAUSED + VALIDATION + HOOK + name)
-            for name in under(VALIDATION + HOOK, digest.totals)
-        }
-        self.unexplained["callbacks"] = max(self.unexplained["callbacks"], sum(self.hooks.values()))
-        self.lines = LineTimes(self.digest)
-        self.looped_places: set[str] = set()
-        """These lines have been reported as a loop of small tensor operations."""
-        self.leaks: dict[str, Finding] = {}
-        """The rule for leaks comes first, and leaves them here by place."""
+        self.lines = LineTimes(digest)
+        batches = usual_batches(digest.step_sample)
+        self.sample = comparable_steps(digest.step_sample, batches)
+        self.slowest = comparable_steps(digest.slowest, batches)
+        self.unexplained = self._recurring_costs()
+        """The recurring seconds of each bucket and hook that no earlier rule has explained."""
 
-    def prepare(self) -> Iterator[None]:
-        """Work out the kept steps and the lines' times, with a ``yield`` after each short piece of that work."""
-        digest = self._live_digest
-        digest.step_sample["index"]  # the first reading puts the rows in order, which is a piece of its own
-        yield
-        self.all_sampled = KeptSteps(digest.step_sample, digest.totals)
-        yield
-        batches = self.all_sampled.usual_batches()
-        self.all_slowest = KeptSteps(digest.slowest, digest.totals)
-        self.slowest = self.all_slowest.comparable(batches)
-        yield
-        self.sample = self.all_sampled.comparable(batches)
-        yield
-        yield from self.lines.prepare()
+    def _recurring_costs(self) -> Mapping[str, float]:
+        columns = sorted(self.digest.totals)
+        hooks = {column: self.recurring(column) for column in columns if column.startswith(HOOK)}
+        costs = {bucket: self.recurring(bucket) for bucket in BUCKETS} | hooks
+        costs["callbacks"] = max(costs["callbacks"], sum(hooks.values()))
+        for column in columns:
+            if column.startswith(VALIDATION + HOOK):
+                costs[column] = self.after_warm_up(column) - self.after_warm_up(PAUSED + column)
+        return costs
 
-    def longest_between_steps(self, bucket: str) -> float:
-        """Return the most seconds that a bucket took in one sampled stretch between steps, apart from the first."""
-        return float(self._live_digest.gap_sample.seconds(bucket)[1:].max(initial=0))
+    def without(self, results: Sequence[Result]) -> "Run":
+        """Return this run without the seconds that the results explain."""
+        unexplained = dict(self.unexplained)
+        for result in results:
+            for column, seconds in result.explains.items():
+                unexplained[column] = max(0.0, unexplained.get(column, 0) - seconds)
+        run = copy.copy(self)
+        run.unexplained = unexplained
+        return run
+
+    def unexplained_under(self, prefix: str) -> dict[str, float]:
+        """Return the unexplained seconds of one family of columns, such as the hooks, without their prefix."""
+        return {name.removeprefix(prefix): each for name, each in self.unexplained.items() if name.startswith(prefix)}
+
+    def shared_out(self, seconds: float, buckets: Sequence[str]) -> dict[str, float]:
+        """Divide seconds among buckets, in proportion to what is unexplained in each."""
+        total = sum(self.unexplained[name] for name in buckets)
+        return {name: seconds * self.unexplained[name] / total for name in buckets} if total else {}
 
     def seconds(self, column: str) -> float:
         """Return a column's total seconds."""
@@ -98,15 +105,11 @@ class Run:
         average = later / max(1, self.digest.rows_with[column])
         return later + min(first, average)
 
-    def explain(self, bucket: str, seconds: float) -> None:
-        """Take seconds out of what later rules can report in a bucket."""
-        self.unexplained[bucket] = max(0.0, self.unexplained[bucket] - seconds)
-
-    def explain_hook(self, column: str, seconds: float) -> None:
-        """Take seconds out of what later rules can report in a hook."""
-        hooks = self.validation_hooks if column.startswith(VALIDATION) else self.hooks
-        name = column.removeprefix(VALIDATION).removeprefix(HOOK)
-        hooks[name] = max(0.0, hooks.get(name, 0) - seconds)
+    def severity(self, seconds: float) -> Severity | None:
+        """Return the severity of a recurring cost, or None if it is too small to mention."""
+        if self.is_costly(seconds):
+            return "warning"
+        return "note" if self.is_notable(seconds) else None
 
     def severity_in_validation(self, seconds: float) -> Severity | None:
         """Return the severity of a cost in validation. A large part of a costly validation is at least a note."""
@@ -117,20 +120,12 @@ class Run:
 
     def is_costly(self, seconds: float) -> bool:
         """Tell whether a loss of that many seconds is worth a warning."""
-        return (
-            seconds >= max(_MIN_SECONDS, _MIN_SECONDS_PER_STEP * self.steps, MIN_SHARE_OF_RUN * self.wall)
-            # A little under the stated share, since a rule's estimate leaves out what it cannot be sure of.
-            and seconds >= 0.9 * WARNING_SHARE_OF_TRAINING * self.training
-        )
+        least = max(_MIN_WARNED_SECONDS, _MIN_WARNED_SECONDS_PER_STEP * self.steps)
+        return seconds >= max(least, MIN_SHARE_OF_RUN * self.wall, _WARNING_SHARE_OF_TRAINING * self.training)
 
     def is_notable(self, seconds: float) -> bool:
         """Tell whether a loss of that many seconds is worth a note."""
         return seconds >= max(_MIN_NOTED_SECONDS, MIN_SHARE_OF_RUN * self.wall)
-
-    def severity(self, seconds: float) -> Severity | None:
-        if self.is_costly(seconds):
-            return "warning"
-        return "note" if self.is_notable(seconds) else None
 
     def share(self, seconds: float) -> str:
         return f"{min(1, seconds / self.wall):.0%} of the run"

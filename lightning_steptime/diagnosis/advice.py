@@ -1,18 +1,46 @@
-"""Fixes that some settings refuse, and so are given only where they run.
+"""Fixes that depend on the run's framework or settings, so that the user gets only advice that runs.
 
-A record of an earlier release does not say whether gradients are clipped, so it gets neither fix where that matters.
+A record that does not say whether gradients are clipped gets no fix that clipping would break.
 """
 
 from lightning_steptime.record.schema import Settings
 
-_STRATEGIES_WITH_SPARSE_GRADIENTS = ("SingleDeviceStrategy", "DDPStrategy")
+_STRATEGIES_WITH_SPARSE_GRADIENTS = ("SingleDeviceStrategy", "DDPStrategy", "single device", "DistributedDataParallel")
+
+
+def in_users_terms(settings: Settings, *, lightning: str, plain: str, transformers: str = "") -> str:
+    """Return the text for the run's framework. Fabric and Accelerate leave the loop to the user, and count as plain."""
+    framework = settings.get("framework", "lightning")
+    return {"lightning": lightning, "transformers": transformers or plain}.get(framework, plain)
+
+
+def loader_option(settings: Settings, name: str) -> str:
+    """Return a DataLoader's option by the name under which the user sets it."""
+    return in_users_terms(settings, lightning=name, plain=name, transformers=f"dataloader_{name}")
 
 
 def optimizers_to_fuse(settings: Settings) -> list[str]:
     """Return the optimizers that can take ``fused=True``. Under mixed precision Lightning refuses to clip for them."""
-    if settings.get("precision", "").endswith("-mixed") and settings.get("clips_gradients", True):
+    is_lightning = settings.get("framework", "lightning") == "lightning"
+    if is_lightning and settings.get("precision", "").endswith("-mixed") and settings.get("clips_gradients", True):
         return []
     return settings.get("unfused_optimizers", [])
+
+
+def fusing_fix(settings: Settings) -> str:
+    """Return the advice to fuse the optimizers, without a full stop."""
+    fix = f"Pass fused=True to {' and '.join(optimizers_to_fuse(settings))}"
+    return in_users_terms(settings, lightning=fix, plain=fix, transformers='Set optim="adamw_torch_fused"')
+
+
+def accumulation(settings: Settings) -> str:
+    """Return what the run's framework calls gradient accumulation."""
+    return in_users_terms(
+        settings,
+        lightning="accumulate_grad_batches",
+        transformers="gradient_accumulation_steps",
+        plain="gradient accumulation",
+    )
 
 
 def dense_gradient_fix(settings: Settings) -> str:

@@ -4,12 +4,11 @@ from collections.abc import Mapping
 
 from lightning_steptime.findings import Finding
 
-MIN_STEPS = 10
-_YOUNG_RUN_S = 30
+MIN_STEPS = 10  # fewer are mostly warm-up
+_YOUNG_RUN_S = 30  # by then a cost that is paid once no longer looks like most of the run
 
 
 def is_premature(finding: Finding, seconds: Mapping[str, float]) -> bool:
     """Tell whether a cost is paid now and then in a young run, where it looks large and may come to nothing."""
     is_young = sum(seconds.values()) - seconds.get("setup", 0) < _YOUNG_RUN_S
-    is_per_epoch = finding.evidence.get("stage") == "validation" or finding.evidence.get("part") in ("compute", "sync")
-    return is_young and (finding.traits.overstated_early or is_per_epoch)
+    return is_young and (finding.traits.overstated_early or finding.is_per_epoch)

@@ -1,30 +1,32 @@
-"""Time lost in evaluating: in a fit's validation, or in the loaders of `validate`, `test` and `predict`."""
+"""Finds time lost in evaluating: in a fit's validation, or in the loaders of `validate`, `test` and `predict`."""
 
-from collections.abc import Iterator
-
-from lightning_steptime.diagnosis.accounting import Run
+from lightning_steptime.diagnosis.accounting import Result, Run
+from lightning_steptime.diagnosis.advice import in_users_terms, loader_option
 from lightning_steptime.diagnosis.line_times import with_lines
 from lightning_steptime.diagnosis.loaders import workers_fix
 from lightning_steptime.findings import Finding, Severity
 from lightning_steptime.formatting import duration, times
-from lightning_steptime.record.buckets import LOADER, MICROSECONDS, PAUSED, VALIDATION
+from lightning_steptime.record.buckets import HOOK, LOADER, MICROSECONDS, PAUSED, VALIDATION
 from lightning_steptime.record.schema import LoaderSettings
 
 _NAMES = {"fit": "validation", "validate": "validation", "test": "test", "predict": "prediction"}
+_USUAL_SHARE = 0.32  # a healthy run may validate for this much of its time, so only the rest counts as a cost
+_WHOLLY = 0.95  # with less of validation left, other findings have explained a part
 
 
-def loaders(run: Run) -> Iterator[Finding]:
+def loaders(run: Run) -> list[Result]:
     """Find the evaluation loaders that are slow to give batches, or slow to start."""
     settings = run.facts.get("evaluation_loaders", [])
     passes = run.digest.rows_with["validation"] if run.stage == "fit" else 1
     if not (settings and passes):
-        return
+        return []
     costs = [_start_and_wait(run, index, loader, passes) for index, loader in enumerate(settings)]
-    yield from _slow_batches(run, [wait for _, wait in costs], passes)
-    yield from _slow_start(run, [start for start, _ in costs], passes)
+    starts = [start for start, _ in costs]
+    waits = [wait for _, wait in costs]
+    return _slow_batches(run, waits, passes) + _slow_start(run, starts, passes)
 
 
-def _slow_batches(run: Run, waits: list[float], passes: int) -> Iterator[Finding]:
+def _slow_batches(run: Run, waits: list[float], passes: int) -> list[Result]:
     """Find the waiting for batches, given each loader's seconds of it."""
     if run.stage == "fit":
         bucket = "validation"
@@ -36,8 +38,7 @@ def _slow_batches(run: Run, waits: list[float], passes: int) -> Iterator[Finding
         unexplained = run.unexplained["data"] + run.unexplained["loader_start"]
     seconds = min(sum(waits), unexplained)
     if not (severity := _severity(run, seconds)):
-        return
-    run.explain(bucket, seconds)
+        return []
     index, which = _slowest_loader(waits)
     loader = run.facts["evaluation_loaders"][index]
     name = f"{_NAMES[run.stage]} loader"
@@ -51,16 +52,14 @@ def _slow_batches(run: Run, waits: list[float], passes: int) -> Iterator[Finding
         {"stage": _stage(run), "loader": index, "num_workers": workers},
         seconds,
     )
-    yield with_lines(finding, run.lines.costliest_in_part(within + "data"), "the loading")
+    return [Result(with_lines(finding, run.lines.costliest_in_part(within + "data"), "the loading"), {bucket: seconds})]
 
 
-def _slow_start(run: Run, starts: list[float], passes: int) -> Iterator[Finding]:
+def _slow_start(run: Run, starts: list[float], passes: int) -> list[Result]:
     """Find the waiting for loaders to start, given each loader's seconds of it."""
     seconds = sum(starts)
     if not (severity := _severity(run, seconds)):
-        return
-    in_fit = run.stage == "fit"
-    run.explain("validation" if in_fit else "loader_start", seconds)
+        return []
     index, which = _slowest_loader(starts)
     name = f"{_NAMES[run.stage]} loader"
     fix = _start_fix(run, run.facts["evaluation_loaders"][index], name, passes)
@@ -75,7 +74,9 @@ def _slow_start(run: Run, starts: list[float], passes: int) -> Iterator[Finding]
         )
         evidence |= {"seconds_per_epoch": seconds / passes, "epochs": passes}
         finding = Finding("loader-startup", severity, message, fix, evidence, seconds)
-    yield finding if in_fit else with_lines(finding, run.lines.costliest("loader_start"))
+    if run.stage == "fit":
+        return [Result(finding, {"validation": seconds})]
+    return [Result(with_lines(finding, run.lines.costliest("loader_start")), {"loader_start": seconds})]
 
 
 def _stage(run: Run) -> str:
@@ -124,47 +125,51 @@ def _start_fix(run: Run, loader: LoaderSettings | None, name: str, passes: int) 
     if loader and loader["num_workers"] and not loader["persistent_workers"]:
         if passes == 1:
             return "For so few batches, fewer workers may be quicker."
-        return f"Pass persistent_workers=True to the {name}, so that its workers start once."
+        option = loader_option(run.settings, "persistent_workers")
+        return f"Pass {option}=True to the {name}, so that its workers start once."
     return (
         "Do less when the loader starts: look at the __iter__ of the data set and the sampler, and at worker_init_fn."
     )
 
 
-def validation_hooks(run: Run) -> Iterator[Finding]:
+def validation_hooks(run: Run) -> list[Result]:
     """Find the module's slow validation hooks, whose time counts as `validation`."""
-    for name, total in sorted(run.validation_hooks.items(), key=lambda item: -item[1]):
-        seconds = min(total, run.unexplained["validation"])
+    results = []
+    left = run.unexplained["validation"]
+    for name, total in sorted(run.unexplained_under(VALIDATION + HOOK).items(), key=lambda item: -item[1]):
+        seconds = min(total, left)
         if severity := run.severity_in_validation(seconds):
-            run.explain("validation", seconds)
+            left -= seconds
             each = duration(seconds / max(1, run.digest.rows_with["validation"]))
             message = f"{name} takes {each} in each validation: {run.share(seconds)}."
             fix = "Make that work cheaper, do it in fewer validations, or move it out of the training process."
             evidence = {"name": name, "hook": name.rpartition(".")[2], "stage": "validation"}
             finding = Finding("slow-callback", severity, message, fix, evidence, seconds)
-            yield with_lines(finding, run.lines.costliest_in_hook(name, in_validation=True))
+            finding = with_lines(finding, run.lines.costliest_in_hook(name, in_validation=True))
+            results.append(Result(finding, {"validation": seconds}))
+    return results
 
 
-def validation(run: Run) -> Iterator[Finding]:
+def validation(run: Run) -> list[Result]:
     """Find a validation that takes much of the run, even without what other findings have explained."""
     seconds = run.unexplained["validation"]
     count = run.digest.rows_with["validation"]
     if not run.is_costly(seconds):
-        return
-    is_partly_explained = seconds < 0.95 * run.recurring("validation")
+        return []
+    is_partly_explained = seconds < _WHOLLY * run.recurring("validation")
     apart = ", apart from what other findings name" if is_partly_explained else ""
     message = f"Validation ran {times(count)}, for {duration(seconds / count)} on average{apart}: {run.share(seconds)}."
     if not is_partly_explained and run.after_warm_up(VALIDATION + "forward") > run.after_warm_up("validation") / 2:
-        message += " Most of that is validation_step."
-    finding = Finding(
-        "slow-validation",
-        "warning" if seconds > run.wall / 2 else "note",
-        message,
-        "If that is more than you meant, validate less often (val_check_interval, check_val_every_n_epoch) "
-        "or on less data (limit_val_batches).",
-        {"count": count},
-        seconds,
+        message += f" Most of that is {in_users_terms(run.settings, lightning='validation_step', plain='the model')}."
+    how = in_users_terms(
+        run.settings,
+        lightning="less often (val_check_interval, check_val_every_n_epoch) or on less data (limit_val_batches)",
+        transformers="less often (eval_steps) or on a smaller eval_dataset",
+        plain="less often or on less data",
     )
-    if is_partly_explained:
-        yield finding  # the costliest line would be the other finding's
-    else:
-        yield with_lines(finding, run.lines.costliest("validation"))
+    severity = run.severity(seconds - _USUAL_SHARE * run.wall) or "note"
+    fix = f"If that is more than you meant, validate {how}."
+    finding = Finding("slow-validation", severity, message, fix, {"count": count}, seconds)
+    if not is_partly_explained:  # or else the costliest line would be the other finding's
+        finding = with_lines(finding, run.lines.costliest("validation"))
+    return [Result(finding)]

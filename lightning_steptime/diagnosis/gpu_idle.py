@@ -1,11 +1,11 @@
-"""Why the GPU is idle: the host keeps waiting for it, or cannot queue work fast enough."""
+"""Finds why the GPU is idle: the host keeps waiting for it, or cannot queue work fast enough."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 
 import numpy as np
 
-from lightning_steptime.diagnosis.accounting import Run
+from lightning_steptime.diagnosis.accounting import Result, Run
+from lightning_steptime.diagnosis.advice import fusing_fix, in_users_terms, loader_option, optimizers_to_fuse
 from lightning_steptime.diagnosis.line_times import Entries, with_lines
 from lightning_steptime.findings import Finding, Severity
 from lightning_steptime.formatting import counted, duration, line_entry, times
@@ -24,30 +24,28 @@ from lightning_steptime.record.buckets import (
 from lightning_steptime.record.memory import samples_of
 
 _LAUNCHING = ("transfer", "forward", "backward", "optimizer", "other")
-_HOST_BOUND_SHARE = 0.5
-_PAGEABLE_SHARE = 0.25
-_CHURNING_SHARE = 0.25  # of the steps
+_HOST_BOUND_SHARE = 0.5  # of the time in those buckets; with less, the GPU is what sets the pace
+_PAGEABLE_SHARE = 0.25  # of the run; a shorter wait for a copy is just the queue that was ahead of it
+_CHURNING_SHARE = 0.25  # of the steps; emptying the cache now and then is harmless
+_WORTH_FUSING = 0.15  # of the time that the host paces
 
 
-def host_sync(run: Run) -> Iterator[Finding]:
+def host_sync(run: Run) -> list[Result]:
     """Find the user's own waits for the GPU. Without them the host would get ahead, and hide that much idling."""
     if pageable := _pageable_batches(run):
-        yield pageable
-        return
+        return [pageable]
     waits, idle = _syncs(run)
     waits.pop("", None)
     by_bucket = _summed([idle[line] for line in waits])
     seconds = min(sum(waits.values()), sum(by_bucket.values()))
     if not (severity := run.severity(seconds)):
-        return
-    _explain(run, by_bucket, seconds)
+        return []
     weights = {line: waits[line] + sum(idle[line].values()) for line in waits}
     total = sum(weights.values())
     lines = [line_entry(line, weights[line] / total) for line in sorted(waits, key=lambda line: -weights[line])]
-    if churn := _allocator_churn(run, lines, severity, seconds):
-        yield churn
+    churn = _allocator_churn(run, lines, severity, seconds)
     others = f", and {counted(len(lines) - 1, 'more line')}," if len(lines) > 1 else ""
-    yield Finding(
+    finding = Finding(
         "host-sync",
         "note" if churn else severity,
         f"At {lines[0]['location']}{others} the host waits {run.per_step(sum(waits.values()))} a step for the GPU. The "
@@ -57,6 +55,8 @@ def host_sync(run: Run) -> Iterator[Finding]:
         {"lines": lines[:5], "wait_seconds": sum(waits.values())},
         None if churn else seconds,
     )
+    result = Result(finding, _scaled(by_bucket, seconds))
+    return [Result(churn), result] if churn else [result]
 
 
 def _allocator_churn(run: Run, lines: Entries, severity: Severity, seconds: float) -> Finding | None:
@@ -81,23 +81,31 @@ def _allocator_churn(run: Run, lines: Entries, severity: Severity, seconds: floa
     return Finding("allocator-churn", severity, message, fix, {"causes": [cause], "lines": lines[:5]}, seconds)
 
 
-def frameworks_sync(run: Run) -> Iterator[Finding]:
-    """Find the waits of Lightning and the gradient scaler, for the idling that no other finding has explained."""
+def frameworks_sync(run: Run) -> list[Result]:
+    """Find the waits of the framework and the gradient scaler, for the idling that no other finding has explained."""
     waits, idle = _syncs(run)
     by_bucket = {bucket: min(seconds, run.unexplained[bucket]) for bucket, seconds in idle[""].items()}
     seconds = min(waits.get("", 0), sum(by_bucket.values()))
-    if run.is_notable(seconds) and not _waits_for_copies(run):
-        _explain(run, by_bucket, seconds)
-        yield Finding(
-            "host-sync",
-            "note",
-            f"Lightning itself waits for the GPU in each step, which then idles for {run.per_step(seconds)}, "
-            f"{run.share(seconds)}. No line of yours is the cause.",
-            "It does so for values in the progress bar, for the gradient scaler (not with bf16 or a fused optimizer), "
-            "and from 2.5.2 on for each batch under DDP. Larger batches make it matter less.",
-            {"lines": [], "wait_seconds": waits[""]},
-            seconds,
-        )
+    if not run.is_notable(seconds) or _waits_for_copies(run):
+        return []
+    who = in_users_terms(run.settings, lightning="Lightning", transformers="The Trainer", plain="A library")
+    reasons = in_users_terms(
+        run.settings,
+        lightning="for values in the progress bar, for the gradient scaler (not with bf16 or a fused optimizer), and "
+        "from 2.5.2 on for each batch under DDP",
+        transformers="for logging_nan_inf_filter, and for the gradient scaler (not with bf16 or a fused optimizer)",
+        plain="for the gradient scaler, though not with bf16 or a fused optimizer",
+    )
+    finding = Finding(
+        "host-sync",
+        "note",  # the user can do little about it
+        f"{who} itself waits for the GPU in each step, which then idles for {run.per_step(seconds)}, "
+        f"{run.share(seconds)}. No line of yours is the cause.",
+        f"It does so {reasons}. Larger batches make it matter less.",
+        {"lines": [], "wait_seconds": waits[""]},
+        seconds,
+    )
+    return [Result(finding, _scaled(by_bucket, seconds))]
 
 
 def _waits_for_copies(run: Run) -> float:
@@ -107,37 +115,35 @@ def _waits_for_copies(run: Run) -> float:
     return 0.0 if is_pinned or wait < _PAGEABLE_SHARE * run.training else wait
 
 
-def _pageable_batches(run: Run) -> Finding | None:
+def _pageable_batches(run: Run) -> Result | None:
     wait = _waits_for_copies(run)
     idle = {bucket: _paced_by_host(run, bucket) for bucket in _LAUNCHING}
     seconds = min(wait, sum(idle.values()))
     if not (severity := run.severity(seconds)):
         return None
-    _explain(run, idle, seconds)
     message = (
         f"The host waits {run.per_step(wait)} a step to copy the batch from pageable memory. The GPU then has "
         f"nothing queued, and idles for {run.per_step(seconds)} a step, {run.share(seconds)}."
     )
-    fix = "Pass pin_memory=True to the DataLoader."
+    fix = f"Pass {loader_option(run.settings, 'pin_memory')}=True to the DataLoader."
     if run.settings.get("pins_memory") and run.settings.get("num_workers"):
         fix = "pin_memory=True does not reach this type of batch. Give it a pin_memory() method, or use a dict."
-    return Finding("host-sync", severity, message, fix, {"lines": []}, seconds)
+    return Result(Finding("host-sync", severity, message, fix, {"lines": []}, seconds), _scaled(idle, seconds))
 
 
-def host_bound(run: Run) -> Iterator[Finding]:
+def host_bound(run: Run) -> list[Result]:
     """Find a GPU that keeps up with the host. Events do not show how long its kernels ran, so no cost is given."""
     paced = {bucket: _paced_by_host(run, bucket) for bucket in _LAUNCHING}
     seconds = sum(paced.values())
     if not run.is_costly(seconds) or seconds < _HOST_BOUND_SHARE * sum(run.unexplained[name] for name in _LAUNCHING):
-        return
-    _explain(run, paced, seconds)
+        return []
     fixes = ["Use larger batches, if memory allows: the host's time for a step stays the same."]
     if run.settings.get("launch_blocking"):
         fixes.insert(0, "Unset CUDA_LAUNCH_BLOCKING, which makes the host wait for every kernel.")
     if not run.seconds("compile"):
         fixes.append('torch.compile(model, mode="reduce-overhead") queues far fewer kernels.')
-    if paced["optimizer"] > 0.15 * seconds and not run.settings.get("fused_optimizer"):
-        fixes.append(f"Pass fused=True to the optimizer, whose step takes the host {run.per_step(paced['optimizer'])}.")
+    if paced["optimizer"] > _WORTH_FUSING * seconds and optimizers_to_fuse(run.settings):
+        fixes.append(f"{fusing_fix(run.settings)}, whose step takes the host {run.per_step(paced['optimizer'])}.")
     bucket = max(paced, key=paced.__getitem__)
     finding = Finding(
         "host-bound",
@@ -147,7 +153,7 @@ def host_bound(run: Run) -> Iterator[Finding]:
         " ".join(fixes),
         {"bucket": bucket, "host_paced_seconds": seconds},
     )
-    yield with_lines(finding, run.lines.costliest(bucket), "the host's time there")
+    return [Result(with_lines(finding, run.lines.costliest(bucket), "the host's time there"), paced)]
 
 
 def _paced_by_host(run: Run, bucket: str) -> float:
@@ -179,7 +185,7 @@ def _syncs(run: Run) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
 
 def _cost_of_tracing(run: Run) -> float:
     """Return the microseconds by which the traced steps together were longer than usual steps."""
-    lengths = np.sum([run.all_sampled.seconds(name) for name in STEP_BUCKETS], axis=0)
+    lengths = np.sum([run.digest.step_sample.seconds(name) for name in STEP_BUCKETS], axis=0)
     usual = float(np.median(lengths))
     totals = run.digest.totals
     return max(0.0, totals.get("traced_length", 0) - totals.get("traced", 0) * usual * MICROSECONDS)
@@ -195,6 +201,5 @@ def _summed(parts: list[dict[str, float]]) -> dict[str, float]:
     return {bucket: sum(part.get(bucket, 0) for part in parts) for bucket in STEP_BUCKETS}
 
 
-def _explain(run: Run, by_bucket: dict[str, float], seconds: float) -> None:
-    for bucket, part in by_bucket.items():
-        run.explain(bucket, seconds * part / sum(by_bucket.values()))
+def _scaled(by_bucket: dict[str, float], seconds: float) -> dict[str, float]:
+    return {bucket: seconds * part / sum(by_bucket.values()) for bucket, part in by_bucket.items()}

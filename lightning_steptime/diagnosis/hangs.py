@@ -1,14 +1,12 @@
-"""Times at which nothing moved for ``hang_after`` seconds."""
+"""Describes the times at which a run made no progress for ``hang_after`` seconds."""
 
-from collections.abc import Iterator
-
-from lightning_steptime.diagnosis.accounting import Run
+from lightning_steptime.diagnosis.accounting import Result, Run
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import duration, line_entry, name_ranks
 from lightning_steptime.record.schema import DescribedHang as Hang
 
 _FIXES = {
-    "comm": "Every rank must make the same collective calls in the same order. Look for self.log(sync_dist=True), a "
+    "comm": "Every rank must make the same collective calls in the same order. Look for a synced log call, a "
     "metric's compute or a barrier on only some ranks, and for unequal numbers of batches.",
     "data": "Look for a lock, a connection or a thread pool that was made before the workers were forked, and for a "
     "read without a timeout. num_workers=0 rules the workers out.",
@@ -18,10 +16,10 @@ _FIXES = {
 }
 
 
-def hangs(run: Run) -> Iterator[Finding]:
+def hangs(run: Run) -> list[Result]:
     """Report the last hang if the run never got past it, and else the longest."""
     if not (found := run.facts.get("hangs")):
-        return
+        return []
     failed_there = run.facts.get("ending") not in (None, "complete") and found[-1]["step"] >= run.digest.last_step
     lasts = failed_there or not found[-1]["has_ended"]
     hang = found[-1] if lasts else max(found, key=lambda each: each["seconds"])
@@ -31,9 +29,8 @@ def hangs(run: Run) -> Iterator[Finding]:
     evidence |= {"lines": lines, "ranks": hang["ranks"], "differing_ranks": _differing(hang)}
     evidence["is_spinning"] = _is_spinning(hang)
     if lasts:
-        yield Finding("hang", "warning", describe(hang, run.stage), _fix(hang), evidence)
-    else:
-        yield Finding("hang", "note", f"{describe(hang, run.stage)} The run then went on.", "", evidence)
+        return [Result(Finding("hang", "warning", describe(hang, run.stage), _fix(hang), evidence))]
+    return [Result(Finding("hang", "note", f"{describe(hang, run.stage)} The run then went on.", "", evidence))]
 
 
 def _is_spinning(hang: Hang) -> bool:

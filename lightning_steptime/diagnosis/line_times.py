@@ -1,17 +1,14 @@
 """Estimates each line's seconds in the whole run, from the few traced steps, the workers and the long waits."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import lru_cache
-from itertools import repeat
 from statistics import median
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_steptime.diagnosis.snapshot import Snapshot
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import line_entry, name_line
 from lightning_steptime.record.buckets import (
@@ -27,24 +24,20 @@ from lightning_steptime.record.buckets import (
     VALIDATION,
     under,
 )
-from lightning_steptime.record.digest import Floats
-from lightning_steptime.record.lines import Line
-from lightning_steptime.record.untraced import AND_AFTER, NOT_TRACED
+from lightning_steptime.record.digest import Digest
+from lightning_steptime.record.lines import AND_AFTER, NOT_TRACED, Line
 
 Times = dict[Line, float]
 Entries = list[dict[str, Any]]
 """Lines in the form that a report has, the costliest first."""
 
 _SHOWN = 5
-_MIN_SHARE = 0.02
-_STALL_FACTOR = 5
-_TRACING_ERROR = 0.4
-_MANY_COLLECTIONS = 5  # in each traced step
-_NAMED_SHARE = 0.2
+_MIN_SHARE = 0.02  # of a bucket; less is within the error of a few traced steps
+_STALL_FACTOR = 5  # a traced step that is so many times longer than its neighbours does not stand for them
+_TRACING_ERROR = 0.4  # the tracer's estimate of its own cost may be too low by this share
+_MANY_COLLECTIONS = 5  # in each traced step; fewer do not show which lines set them off
+_NAMED_SHARE = 0.2  # a line with less does not explain a finding
 _AND_AFTER_SHARE = 0.1  # of a line's time; less than that is within the error of any share
-_CELLS_IN_A_PIECE = 1000
-
-_parse = lru_cache(maxsize=4096)(Line.parse)  # every review meets the same lines again
 
 
 def bucket_of(part: str) -> str:
@@ -55,71 +48,39 @@ def bucket_of(part: str) -> str:
 class LineTimes:
     """The seconds of the user's lines in each part of a run: a bucket, a hook, or a bucket of validation."""
 
-    def __init__(self, digest: Snapshot) -> None:
+    def __init__(self, digest: Digest) -> None:
         self._digest = digest
         # A trace may have used up its budget between two steps, before its own step began.
         self._steps = [(step, microseconds) for step, microseconds in digest.traced_steps if microseconds]
         self._traced_count = len(self._steps)
+        keys = sorted({key for _, microseconds in self._steps for key in microseconds})
+        cells = [[microseconds.get(key, 0.0) for key in keys] for _, microseconds in self._steps]
+        self._table = np.array(cells).reshape(len(cells), len(keys)) / MICROSECONDS
+        """The seconds of each traced step (a row) at each line (a column)."""
         self._traced: dict[str, dict[Line, int]] = defaultdict(dict)
-        """For each part, this gives its lines' columns in ``_table``."""
-        self._table: Floats = np.empty((0, 0))
-        """It has the seconds of each traced step (a row) at each line (a column)."""
-        self._collection_counts: dict[str, Times] = {}
-        self._tracing: dict[str, Times] = {}
-        self._by_bucket: dict[str, Times] = {}
-        self.parts: dict[str, Times] = {}
-        self.long_waits: dict[str, Times] = {}
-        self.collections: Times = {}
-        """These are the seconds of the long collections, by the lines that make the objects."""
-
-    @classmethod
-    def prepared(cls, digest: Snapshot) -> "LineTimes":
-        """Return the lines' times, worked out all at once."""
-        times = cls(digest)
-        for _ in times.prepare():
-            pass
-        return times
-
-    def prepare(self) -> Iterator[None]:
-        """Work out the lines' times, with a ``yield`` after each short piece of that work."""
-        facts = self._digest.facts
-        totals = self._digest.totals
-        self.long_waits = _by_part(facts.get("long_waits", {}))
-        self._collection_counts = _by_part(under(COLLECTIONS, totals))
-        self._tracing = _by_part(under(TRACING, totals))
-        yield
-        yield from self._read_traced_steps()
-        for part in sorted(self._traced):
-            if bucket_of(part) in STEP_BUCKETS:
-                self.parts[part] = self._over_all_steps(part)
-                yield
-        if facts.get("clock") != "events":
-            for part, times in _by_part(under(LINE, totals)).items():
-                if part.startswith(VALIDATION):
-                    self.parts[part] = _scaled(times, self.seconds(part))
-        for part, in_workers in _by_part(facts.get("worker_lines", {})).items():
-            own = {line: seconds for line, seconds in self.parts.get(part, {}).items() if line.place}
-            waiting = max(0, self.seconds(part) - sum(own.values()))
-            self.parts[part] = _summed([own, _scaled(in_workers, waiting)])
-        yield
-
-    def _read_traced_steps(self) -> Iterator[None]:
-        """Fill ``_table`` and ``_traced``."""
-        steps = [microseconds for _, microseconds in self._steps]
-        keys = sorted(set().union(*steps))
-        for column, key in enumerate(keys):
-            part, line = _parse(key)
+        """The columns of each part's lines in ``_table``."""
+        for column, (part, line) in enumerate(map(Line.parse, keys)):
             self._traced[part][line] = column
-        self._table = np.empty((len(steps), len(keys)))
-        cells = _CELLS_IN_A_PIECE
-        for row, microseconds in enumerate(steps):
-            if cells >= _CELLS_IN_A_PIECE:
-                yield
-                cells = 0
-            self._table[row] = list(map(microseconds.get, keys, repeat(0.0)))
-            cells += len(keys)
-        self._table /= MICROSECONDS
-        yield
+        self._collection_counts = _by_part(under(COLLECTIONS, digest.totals))
+        self._tracing = _by_part(under(TRACING, digest.totals))
+        self.long_waits = _by_part(digest.facts.get("long_waits", {}))
+        self.collections: Times = {}
+        """The seconds of long garbage collections, by the lines that make the objects."""
+        self.parts = self._estimate_parts()
+
+    def _estimate_parts(self) -> dict[str, Times]:
+        facts = self._digest.facts
+        parts = {part: self._over_all_steps(part) for part in sorted(self._traced) if bucket_of(part) in STEP_BUCKETS}
+        if facts.get("clock") != "events":
+            for part, times in _by_part(under(LINE, self._digest.totals)).items():
+                if part.startswith(VALIDATION):
+                    parts[part] = _scaled(times, self.seconds(part))
+        # The time that the training thread spends waiting for workers goes to the workers' lines.
+        for part, in_workers in _by_part(facts.get("worker_lines", {})).items():
+            own = {line: seconds for line, seconds in parts.get(part, {}).items() if line.place}
+            waiting = max(0, self.seconds(part) - sum(own.values()))
+            parts[part] = _summed([own, _scaled(in_workers, waiting)])
+        return parts
 
     def seconds(self, part: str) -> float:
         """Return a part's seconds by the clock of its lines, which on a GPU is the host's outside the model."""
@@ -175,10 +136,8 @@ class LineTimes:
 
     def of(self, bucket: str) -> Times:
         """Return a bucket's lines. One that was both traced and seen in long waits counts with the larger time."""
-        if bucket not in self._by_bucket:
-            traced = _summed(times for part, times in self.parts.items() if bucket_of(part) == bucket)
-            self._by_bucket[bucket] = _with_long_waits(traced, self.long_waits.get(bucket, {}))
-        return self._by_bucket[bucket]
+        traced = _summed(times for part, times in self.parts.items() if bucket_of(part) == bucket)
+        return _with_long_waits(traced, self.long_waits.get(bucket, {}))
 
     def costliest(self, bucket: str) -> Entries:
         """Return a bucket's costliest lines, with their shares of it."""
@@ -220,7 +179,7 @@ def with_lines(finding: Finding, lines: Entries, what: str = "it") -> Finding:
     if not lines or lines[0]["share"] < _NAMED_SHARE:
         return finding
     message = f"{finding.message} {lines[0]['share']:.0%} of {what} is at {name_line(lines[0])}."
-    return replace(finding, message=message, evidence={**finding.evidence, "lines": lines})
+    return replace(finding, message=message).with_evidence(lines=lines)
 
 
 def entries(times: Times, whole: float) -> Entries:
@@ -274,7 +233,7 @@ def _by_place(times: Times) -> dict[str, float]:
 def _by_part(columns: Mapping[str, float]) -> dict[str, Times]:
     parts: dict[str, Times] = defaultdict(dict)
     for key, microseconds in sorted(columns.items()):
-        part, line = _parse(key)
+        part, line = Line.parse(key)
         parts[part][line] = microseconds / MICROSECONDS
     return parts
 

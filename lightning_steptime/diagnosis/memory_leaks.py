@@ -1,16 +1,16 @@
-"""Memory that grows without bound, told from buffers and caches by how it grows.
+"""Finds memory that grows without bound, and tells it from buffers and caches by how it grows.
 
 A buffer that is still filling looks just like a leak. So growth is a warning only if it was still going on when the run
 ended, or if it is about to use up the memory. Until then it is a note.
 """
 
 import math
-from collections.abc import Iterator
+from typing import NamedTuple
 
-from lightning_steptime.diagnosis.accounting import Run
+from lightning_steptime.diagnosis.accounting import Result, Run
 from lightning_steptime.findings import Finding, Severity
 from lightning_steptime.formatting import byte_size, counted, duration
-from lightning_steptime.record.endings import COMPLETE, RUNNING, UNKNOWN, ending_of
+from lightning_steptime.record.endings import COMPLETE, RUNNING, UNKNOWN
 from lightning_steptime.record.memory import (
     KEPT_PREDICTIONS,
     MIN_GROWTH_BYTES,
@@ -32,26 +32,38 @@ _UNEXPLAINED_BYTES = 128e6  # less can be the allocators' and the libraries' own
 _NAMES = {"host": "The process's memory", "workers": "The loader workers' memory", "device": "The GPU's memory"}
 
 
-def leaks(run: Run) -> Iterator[Finding | None]:
+class Leak(NamedTuple):
+    """A leak in one place (the host, the workers or the device), with its finding."""
+
+    place: str
+    bytes_per_step: float
+    finding: Finding
+
+
+def leaks(run: Run) -> list[Result]:
+    return [Result(leak.finding) for leak in find_leaks(run)]
+
+
+def find_leaks(run: Run) -> list[Leak]:
     """Find the places whose memory keeps growing."""
+    found = []
     for place in PLACES:
         holder = run.facts.get("memory_holders", {}).get(place)
-        if finding := _in_workers(run, holder) if place == "workers" else _in_this_process(run, place, holder):
-            run.leaks[place] = finding
-            yield finding
+        found.append(_in_workers(run, holder) if place == "workers" else _in_this_process(run, place, holder))
+    return list(filter(None, found))
 
 
-def _in_this_process(run: Run, place: str, holder: Holder | None) -> Finding | None:
-    if holder is None and ending_of(run.facts) == RUNNING:  # the search for a holder is still going on
+def _in_this_process(run: Run, place: str, holder: Holder | None) -> Leak | None:
+    if holder is None and run.ending == RUNNING:  # the search for a holder is still going on
         return None
     growth = find_growth(samples_of(run.facts), place)
     return _leak(run, growth, holder or {}) if growth else None
 
 
-def _in_workers(run: Run, copied: Holder | None) -> Finding | None:
+def _in_workers(run: Run, copied: Holder | None) -> Leak | None:
     growth = find_growth(_worker_samples(run), "workers")
     leak = _leak(run, growth, {}) if growth else None
-    if copied and not (leak and leak.serious):
+    if copied and not (leak and leak.finding.serious):
         return _copies_in_workers(run, copied) or leak
     return leak
 
@@ -133,9 +145,9 @@ def _goes_on_in_later_epochs(growth: Growth) -> bool:
 
 def _is_past_doubt(run: Run, growth: Growth, holder: Holder) -> bool:
     """Tell whether the growth has had every chance to stop."""
-    if ending_of(run.facts) == COMPLETE or (growth.place == "workers" and _have_workers_exited(run)):
+    if run.ending == COMPLETE or (growth.place == "workers" and _have_workers_exited(run)):
         return True
-    has_ended = ending_of(run.facts) not in (RUNNING, UNKNOWN)
+    has_ended = run.ending not in (RUNNING, UNKNOWN)
     # No buffer is meant to keep autograd graphs from one epoch to the next.
     return _goes_on_in_later_epochs(growth) and (has_ended or holder.get("keeps_graph", False))
 
@@ -146,7 +158,7 @@ def _have_workers_exited(run: Run) -> bool:
     return is_later_epoch and not any(run.settings.get("persistent_workers", ()))
 
 
-def _leak(run: Run, growth: Growth, holder: Holder) -> Finding | None:
+def _leak(run: Run, growth: Growth, holder: Holder) -> Leak | None:
     if not (severity := _severity(run, growth, holder)):
         return None
     rate = growth.bytes_per_step
@@ -178,7 +190,7 @@ def _leak(run: Run, growth: Growth, holder: Holder) -> Finding | None:
         "before_the_end": steps_left < to_go if max(steps_left, to_go) < math.inf else None,
         "keeps_graph": holder.get("keeps_graph", False),
     }
-    return Finding("memory-leak", severity, " ".join(sentences), _fix(holder, place), evidence)
+    return Leak(place, rate, Finding("memory-leak", severity, " ".join(sentences), _fix(holder, place), evidence))
 
 
 def _who_holds(holder: Holder, place: str) -> str:
@@ -190,7 +202,7 @@ def _who_holds(holder: Holder, place: str) -> str:
         return f"`{name}` holds it: its tensors still have their autograd graph."
     if place == "workers":
         return "No holder was found, since the workers' objects cannot be seen from the training process."
-    text = "No holder was found among the module, callbacks, data sets and globals."
+    text = "No holder was found among the model, callbacks, data sets and variables."
     return f"{text} `{holder['lengthening']}` keeps getting longer." if "lengthening" in holder else text
 
 
@@ -221,7 +233,7 @@ def _fix(holder: Holder, place: str) -> str:
     )
 
 
-def _copies_in_workers(run: Run, holder: Holder) -> Finding | None:
+def _copies_in_workers(run: Run, holder: Holder) -> Leak | None:
     """Reading a Python object changes its reference count, and so copies its page into a forked worker."""
     samples = [sample for sample in samples_of(run.facts) if "workers" in sample]
     use = run.facts.get("memory", {}).get("host", {})
@@ -244,4 +256,4 @@ def _copies_in_workers(run: Run, holder: Holder) -> Finding | None:
     evidence = {"where": "workers", "holder": holder["name"], "bytes_per_step": rate}
     evidence["steps_left"] = round(max(0, room) / rate) if runs_out else None
     is_serious = runs_out or size * workers >= _SERIOUS_COPIES_SHARE * use.get("limit_bytes", 0)
-    return Finding("memory-leak", "warning" if is_serious else "note", message, fix, evidence)
+    return Leak("workers", rate, Finding("memory-leak", "warning" if is_serious else "note", message, fix, evidence))

@@ -10,7 +10,8 @@ from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import name_line, name_rank, name_ranks
 from lightning_steptime.record.schema import RankTotals
 
-_SUBJECT = ("stage", "name", "bucket", "where", "holder")
+_ALIKE_COST = 0.5  # of the worst rank's cost; a rank with less gets a finding of its own
+_TYPICAL_COST = 0.8  # of the worst rank's cost; a rank with this much can speak for its group
 _SHARDED_WAITS_IN = ("forward", "backward", "optimizer", "other")
 # A module, an optimizer or a collective may wait for other ranks. A plain operator, such as torch.cat, does not.
 _MAY_WAIT = re.compile(
@@ -35,19 +36,14 @@ def merge(findings: list[Finding], own: RankTotals, peers: Sequence[RankTotals])
     ranks = [own, *(peer for peer in peers if peer.findings is not None)]
     if len(ranks) == 1:
         return findings
-    of_the_job = [finding for finding in findings if _is_of_the_job(finding)]
-    seen = [_Seen(own, finding) for finding in findings if not _is_of_the_job(finding)]
+    of_the_job = [finding for finding in findings if finding.compares_ranks]
+    seen = [_Seen(own, finding) for finding in findings if not finding.compares_ranks]
     seen += [_Seen(peer, Finding.from_dict(data)) for peer in peers for data in peer.findings or ()]
     groups = _group(_without_waits(seen))
     for index, finding in enumerate(of_the_job):
         if finding.code == "straggler":
             of_the_job[index] = _explain_straggler(finding, groups, ranks)
     return of_the_job + [_say_once(group, len(ranks), len(peers) + 1) for group in groups]
-
-
-def _is_of_the_job(finding: Finding) -> bool:
-    is_single_wait = finding.code == "stall" and finding.evidence["bucket"] == "comm"
-    return is_single_wait or finding.evidence.get("among") == "ranks" or finding.traits.of_the_job
 
 
 def _without_waits(seen: list[_Seen]) -> list[_Seen]:
@@ -73,29 +69,28 @@ def _without_waits(seen: list[_Seen]) -> list[_Seen]:
 
 def _may_be_a_wait(each: _Seen) -> bool:
     """Tell whether a finding's time may have been spent waiting for another rank."""
-    evidence = each.finding.evidence
-    if "comm" in each.rank.seconds or not each.finding.traits.can_be_a_wait:
+    finding = each.finding
+    if "comm" in each.rank.seconds or not finding.traits.can_be_a_wait:
         return False
-    may_wait = not evidence.get("lines") or _MAY_WAIT.match(evidence["lines"][0].get("call", ""))
-    causes = set(evidence.get("causes", ())) - {"memory_growth"}
-    return evidence["bucket"] in _SHARDED_WAITS_IN and not causes and bool(may_wait)
+    may_wait = not finding.lines or _MAY_WAIT.match(finding.lines[0].get("call", ""))
+    has_own_cause = set(finding.causes) - {"memory_growth"}
+    return finding.bucket in _SHARDED_WAITS_IN and not has_own_cause and bool(may_wait)
 
 
 def _group(seen: list[_Seen]) -> list[list[_Seen]]:
     """Group the ranks that have one finding about as badly. The lowest rank comes first, or a far worse one."""
     by_subject: dict[tuple[Any, ...], list[_Seen]] = defaultdict(list)
     for each in seen:
-        code = each.finding.code
-        evidence = each.finding.evidence
-        line = evidence["lines"][0]["location"] if code in ("slow-line", "slow-op") and evidence["lines"] else ""
-        subject = () if code == "hang" else tuple(map(evidence.get, _SUBJECT))
-        by_subject[code, line, subject].append(each)
+        finding = each.finding
+        line = finding.lines[0]["location"] if finding.code in ("slow-line", "slow-op") and finding.lines else ""
+        place = () if finding.code == "hang" else (finding.bucket, finding.holder, line)
+        by_subject[(finding.subject, *place)].append(each)
     groups = []
     for group in by_subject.values():
         worst = max(group, key=lambda each: (each.finding.serious, each.cost))
-        alike = [each for each in group if each.cost >= worst.cost / 2]
+        alike = [each for each in group if each.cost >= _ALIKE_COST * worst.cost]
         as_serious = [each for each in alike if each.finding.serious == worst.finding.serious]
-        first = next(each for each in as_serious if each.cost >= worst.cost / 1.25)
+        first = next(each for each in as_serious if each.cost >= _TYPICAL_COST * worst.cost)
         groups.append([first, *(each for each in alike if each is not first)])
     return groups
 
@@ -106,23 +101,23 @@ def _say_once(group: list[_Seen], diagnosed: int, heard: int) -> Finding:
     finding = group[0].finding
     numbers = sorted({each.rank.rank for each in group})
     if finding.code == "hang":  # it names its ranks itself
-        return replace(finding, evidence={**finding.evidence, **where(rank)})
+        return finding.with_evidence(**where(rank))
     if len(numbers) == diagnosed:
         how_many = f"all {diagnosed:,}" if diagnosed == heard else f"{diagnosed:,}"
         message = f"{finding.message} It is so on {how_many} ranks."
         if _may_be_a_wait(group[0]) and finding.code != "slow-line":
             message += " This strategy's waits are inside that bucket, so one rank may be the cause."
-        return replace(finding, message=message, evidence={**finding.evidence, "ranks": numbers})
+        return replace(finding, message=message).with_evidence(ranks=numbers)
     others = [number for number in numbers if number != rank.rank]
     message = f"On {name_rank(rank.rank, rank.host)}: {finding.message}{_also_on(others)}"
-    return replace(finding, message=message, evidence={**finding.evidence, **where(rank), "ranks": numbers})
+    return replace(finding, message=message).with_evidence(**where(rank), ranks=numbers)
 
 
 def _explain_straggler(straggler: Finding, groups: list[list[_Seen]], ranks: list[RankTotals]) -> Finding:
     """Return the straggler finding with its cause, and remove that cause from ``groups``, so that it warns once."""
-    bucket = straggler.evidence["bucket"]
+    bucket = straggler.bucket or ""
     seconds = straggler.seconds_lost or 0
-    if not (slow := next((rank for rank in ranks if rank.rank == straggler.evidence["rank"]), None)):
+    if not (slow := next((rank for rank in ranks if rank.rank == straggler.rank), None)):
         return straggler
     own = []
     for group in groups:
@@ -137,14 +132,14 @@ def _explain_straggler(straggler: Finding, groups: list[list[_Seen]], ranks: lis
             groups.remove(group)
             others = sorted(other.rank.rank for other in group if other is not each)
             message = f"{straggler.message} There: {cause.message}{_also_on(others)}"
-            evidence = {key: cause.evidence[key] for key in ("lines", "name") if key in cause.evidence}
+            evidence = {key: value for key, value in cause.evidence.items() if key in ("lines", "name")}
             fix = f"{straggler.fix} {cause.fix}"
-            return replace(straggler, message=message, fix=fix, evidence=straggler.evidence | evidence)
+            return replace(straggler, message=message, fix=fix).with_evidence(**evidence)
     if not (line := _extra_line(slow, ranks, bucket, seconds)):
         return straggler
     message = f"{straggler.message} Most of the difference is at {name_line(line)}."
     fix = f"See why that line has more to do on this rank. {straggler.fix}"
-    return replace(straggler, message=message, fix=fix, evidence={**straggler.evidence, "lines": [line]})
+    return replace(straggler, message=message, fix=fix).with_evidence(lines=[line])
 
 
 def _extra_line(slow: RankTotals, ranks: list[RankTotals], bucket: str, seconds: float) -> dict[str, Any] | None:

@@ -1,13 +1,14 @@
-"""Time spent in torchmetrics' metrics, in whichever bucket they were called."""
+"""Finds time spent in torchmetrics' metrics, in whichever bucket they were called."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 
-from lightning_steptime.diagnosis.accounting import MIN_SHARE_OF_RUN, Run
+from lightning_steptime.diagnosis.accounting import MIN_SHARE_OF_RUN, Result, Run
+from lightning_steptime.diagnosis.advice import in_users_terms
 from lightning_steptime.findings import Finding, Severity
 from lightning_steptime.formatting import duration
-from lightning_steptime.record.buckets import HOOK, IN_METRICS, METRIC, VALIDATION, under
+from lightning_steptime.record.buckets import IN_METRICS, METRIC, under
 
+_CLEARLY_MORE = 1.2  # with less, the other metrics are not worth a sentence
 _COUNTS = ("MulticlassStatScores", "MulticlassConfusionMatrix")
 _PARTS = {
     "update": ("update", "its updates"),
@@ -18,14 +19,14 @@ _PARTS = {
 }
 
 
-def slow_metrics(run: Run) -> Iterator[Finding]:
+def slow_metrics(run: Run) -> list[Result]:
     """Find the metrics that are costly alone, or the costliest of several that are costly together."""
     by_name = _seconds_by_metric(run)
     totals = {name: sum(parts.values()) for name, parts in by_name.items()}
     together = sum(totals.values())
-    named = 0.0
     if not together:
-        return
+        return []
+    results = []
     in_validation = run.after_warm_up(IN_METRICS + "validation")
     overall: Severity | None = "warning"
     if not run.is_costly(together):
@@ -35,25 +36,28 @@ def slow_metrics(run: Run) -> Iterator[Finding]:
         is_costly = run.is_costly(seconds)
         if is_costly:
             severity: Severity = "warning"
-            named += seconds
+            explained = seconds
         elif place == 0 and overall:  # the costliest speaks for all of them
             severity = overall
-            named = together
+            explained = together
         else:
             break
         part = max(_PARTS, key=lambda part: by_name[name].get(part, 0))
         message = f"The metric {name} takes {duration(seconds)}, {run.share(seconds)}, mostly in {_PARTS[part][1]}."
-        if not is_costly and together > 1.2 * seconds:
+        if not is_costly and together > _CLEARLY_MORE * seconds:
             message += f" All {len(totals)} metrics together take {run.share(together)}."
         cost = seconds if is_costly or seconds >= MIN_SHARE_OF_RUN * run.wall else together
         evidence = {"name": name, "part": _PARTS[part][0]}
-        yield Finding("slow-metric", severity, message, _fix(run, name, part), evidence, cost)
-    explained = named / sum(run.after_warm_up(METRIC + column) for column in under(METRIC, run.digest.totals))
-    for column in under(IN_METRICS, run.digest.totals):
-        if column in run.unexplained:
-            run.explain(column, run.after_warm_up(IN_METRICS + column) * explained)
-        elif column.startswith((HOOK, VALIDATION + HOOK)):
-            run.explain_hook(column, run.after_warm_up(IN_METRICS + column) * explained)
+        finding = Finding("slow-metric", severity, message, _fix(run, name, part), evidence, cost)
+        results.append(Result(finding, _in_buckets(run, explained)))
+    return results
+
+
+def _in_buckets(run: Run, seconds: float) -> dict[str, float]:
+    """Divide seconds of the metrics' time among the buckets and hooks in which metrics were called."""
+    share = seconds / sum(run.after_warm_up(METRIC + column) for column in under(METRIC, run.digest.totals))
+    columns = under(IN_METRICS, run.digest.totals).keys() & run.unexplained.keys()
+    return {column: share * run.after_warm_up(IN_METRICS + column) for column in columns}
 
 
 def _seconds_by_metric(run: Run) -> dict[str, dict[str, float]]:
@@ -73,11 +77,13 @@ def _fix(run: Run, name: str, part: str) -> str:
     traits = set(run.facts.get("metric_traits", {}).get(name, ()))
     metric = f"self.{name}" if name.isidentifier() else "metric"
     if part == "compute_per_batch":
-        return (
-            "Each call goes over all that the metric has seen so far. Call only its update() in the step, and log the "
-            f'metric object, as in self.log("{name}", {metric}, on_step=False, on_epoch=True): Lightning then computes '
-            "it once an epoch. If it gives several values, call compute() at the epoch's end."
+        how = in_users_terms(
+            run.settings,
+            lightning=f'log the metric object, as in self.log("{name}", {metric}, on_step=False, on_epoch=True): '
+            "Lightning then computes it once an epoch. If it gives several values, call compute() at the epoch's end.",
+            plain="call compute() and reset() at the epoch's end.",
         )
+        return f"Each call goes over all that the metric has seen so far. Call only its update() in the step, and {how}"
     if part == "sync":
         return "Leave dist_sync_on_step off, and compute it less often."
     if part == "update" and run.settings.get("deterministic") and traits & set(_COUNTS):
@@ -87,10 +93,13 @@ def _fix(run: Run, name: str, part: str) -> str:
             f"number of classes. Update it only in validation, or switch deterministic off.{micro}"
         )
     if part == "forward":
-        return f"Call {metric}.update(...) in place of {metric}(...), and log the metric object with on_step=False."
+        how = in_users_terms(
+            run.settings, lightning="log the metric object with on_step=False", plain="compute() at the epoch's end"
+        )
+        return f"Call {metric}.update(...) in place of {metric}(...), and {how}."
     if part == "update" and "binned" in traits and run.settings.get("device") == "cpu":
         return (
-            "Pass fewer thresholds, since each prediction is held against all of them. thresholds=None is quicker on "
+            "Pass fewer thresholds, since each prediction is compared with all of them. thresholds=None is quicker on "
             "a CPU, but keeps every prediction in memory."
         )
     if part == "update":

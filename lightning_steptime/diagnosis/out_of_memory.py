@@ -1,17 +1,22 @@
-"""Why a run ran out of memory, from its error, or from its last samples if it was killed."""
+"""Explains why a run ran out of memory, from its error, or from its last samples if it was killed."""
 
 import math
-from collections.abc import Iterator
 
-from lightning_steptime.diagnosis.accounting import Run
+from lightning_steptime.diagnosis.accounting import Result, Run
+from lightning_steptime.diagnosis.advice import accumulation
+from lightning_steptime.diagnosis.memory_leaks import find_leaks
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import byte_size, counted, line_entry, name_line
-from lightning_steptime.record.endings import KILLED, UNKNOWN, ending_of
+from lightning_steptime.record.endings import KILLED, UNKNOWN
 from lightning_steptime.record.memory import samples_of
 from lightning_steptime.record.schema import OutOfMemory
 
 _OWN_CONTEXT_BYTES = 1.2e9  # what CUDA and its libraries take outside torch's allocator, at most
-_NEAR_THE_LIMIT = 0.05
+_NEAR_THE_LIMIT = 0.05  # of the limit; with more still free, something else has killed the run
+_LARGER_BATCH = 1.2  # times the usual batch; a smaller difference is not what filled the memory
+# A cause must account for this share of the memory to be named.
+_SHARE_OF_OTHER_PROCESSES = 0.05
+_SHARE_OF_A_CAUSE = 0.1
 _UNRECORDED_S = 3.5  # from the last write to a kill, at most
 _FIXES = {
     "leak": "Remove the leak. Smaller batches would only put the error off.",
@@ -19,16 +24,15 @@ _FIXES = {
     "other_process": "Find the other process with nvidia-smi and stop it, or choose another GPU.",
     "fragmentation": "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
     "validation": "Use smaller batches in validation, and keep none of its outputs on the device.",
-    "never_fitted": "Use smaller batches with accumulate_grad_batches, or activation checkpointing.",
+    "never_fitted": "Use smaller batches with {accumulation}, or activation checkpointing.",
 }
 
 
-def out_of_memory(run: Run) -> Iterator[Finding]:
+def out_of_memory(run: Run) -> list[Result]:
     """Explain an out-of-memory error, or a kill that came near the limit."""
-    if error := run.facts.get("out_of_memory"):
-        yield _explain(run, error)
-    elif finding := _killed_near_the_limit(run):
-        yield finding
+    error = run.facts.get("out_of_memory")
+    finding = _explain(run, error) if error else _killed_near_the_limit(run)
+    return [Result(finding)] if finding else []
 
 
 def _explain(run: Run, error: OutOfMemory) -> Finding:
@@ -40,7 +44,7 @@ def _explain(run: Run, error: OutOfMemory) -> Finding:
     if requested := error["sizes"].get("requested"):
         message += f" It was asked for {byte_size(requested)}."
     causes = dict(_causes(run, error))
-    fix = " ".join(_FIXES[cause] for cause in causes)
+    fix = " ".join(_FIXES[cause] for cause in causes).format(accumulation=accumulation(run.settings))
     if not causes:
         message += f" {counted(run.steps, 'step')} had fitted, and neither a leak nor a larger batch was seen."
         fix = "Look for what this step does that the earlier ones did not, or leave more room with smaller batches."
@@ -57,14 +61,17 @@ def _causes(run: Run, error: OutOfMemory) -> list[tuple[str, str]]:
         causes.append(("leak", leak))
     shape = error.get("shape", [])
     usual = error.get("usual_shape")
-    if usual and math.prod(shape) > max(1.2 * math.prod(usual), math.prod(error.get("largest_shape", [])) - 1):
+    if usual and math.prod(shape) > max(
+        _LARGER_BATCH * math.prod(usual), math.prod(error.get("largest_shape", [])) - 1
+    ):
         causes.append(("large_batch", f"This batch has the shape {shape}, and the usual one {usual}."))
     sizes = error["sizes"]
     if {"capacity", "free", "allocated", "unallocated", "requested"} <= sizes.keys():
         outside = sizes["capacity"] - sizes["free"] - sizes["allocated"] - sizes["unallocated"]
-        if outside > max(_OWN_CONTEXT_BYTES, 0.05 * sizes["capacity"], sizes["requested"] - sizes["free"]):
+        missing = sizes["requested"] - sizes["free"]
+        if outside > max(_OWN_CONTEXT_BYTES, _SHARE_OF_OTHER_PROCESSES * sizes["capacity"], missing):
             causes.append(("other_process", f"{byte_size(outside)} of the GPU is held by another process or library."))
-        if sizes["unallocated"] >= max(sizes["requested"] - sizes["free"], 0.1 * sizes["capacity"]):
+        if sizes["unallocated"] >= max(missing, _SHARE_OF_A_CAUSE * sizes["capacity"]):
             causes.append(("fragmentation", f"torch has {byte_size(sizes['unallocated'])} free, in pieces too small."))
     if error["bucket"] == "validation" and not causes:
         causes.append(
@@ -78,12 +85,12 @@ def _causes(run: Run, error: OutOfMemory) -> list[tuple[str, str]]:
 def _leak_in(run: Run, where: str) -> str | None:
     """Return a sentence on the leak that has taken a fair part of the host's or the device's memory."""
     samples = samples_of(run.facts)
-    for place in ("device",) if where == "device" else ("host", "workers"):
-        sizes = [sample[place] for sample in samples if place in sample]
-        if (leak := run.leaks.get(place)) and sizes:
+    for leak in find_leaks(run):
+        sizes = [sample[leak.place] for sample in samples if leak.place in sample]
+        if sizes and (leak.place == "device") == (where == "device"):
             grown = max(sizes) - min(sizes)
-            if grown >= 0.1 * (samples[-1].get(f"{where}_ceiling", 0) - min(sizes)):
-                holder = f" in `{leak.evidence['holder']}`" if leak.evidence["holder"] else ""
+            if grown >= _SHARE_OF_A_CAUSE * (samples[-1].get(f"{where}_ceiling", 0) - min(sizes)):
+                holder = f" in `{leak.finding.holder}`" if leak.finding.holder else ""
                 return f"A leak{holder} had taken {byte_size(grown)}: see memory-leak."
     return None
 
@@ -91,16 +98,16 @@ def _leak_in(run: Run, where: str) -> str | None:
 def _killed_near_the_limit(run: Run) -> Finding | None:
     samples = samples_of(run.facts)
     limit = run.facts.get("memory", {}).get("host", {}).get("limit_bytes")
-    if not samples or not limit or (ending := ending_of(run.facts)) not in (KILLED, UNKNOWN):
+    if not samples or not limit or run.ending not in (KILLED, UNKNOWN):
         return None
     latest = samples[-1]
     used = latest.get("host", 0) + latest.get("workers", 0)
     free = max(0, latest.get("host_ceiling", limit) - used)
-    rate = sum(leak.evidence["bytes_per_step"] for place, leak in run.leaks.items() if place != "device")
+    rate = sum(leak.bytes_per_step for leak in find_leaks(run) if leak.place != "device")
     unrecorded = rate * _UNRECORDED_S * latest["steps"] / max(latest["seconds"], 0.01)
     if free > _NEAR_THE_LIMIT * limit + min(unrecorded, used):
         return None
-    opening = "The run was killed, and" if ending == KILLED else "If the run was killed, then"
+    opening = "The run was killed, and" if run.ending == KILLED else "If the run was killed, then"
     message = (
         f"{opening} a lack of memory is the likely reason. At its last sample it used {byte_size(used)}, and "
         f"{byte_size(free)} was free under the limit of {byte_size(limit)}."
@@ -116,5 +123,6 @@ def _killed_near_the_limit(run: Run) -> Finding | None:
         "bucket": run.facts.get("last_seen_in"),
         "lines": [],
         "causes": causes,
+        "where": "host",
     }
-    return Finding("out-of-memory", "error" if ending == KILLED else "note", message, fix, evidence | {"where": "host"})
+    return Finding("out-of-memory", "error" if run.ending == KILLED else "note", message, fix, evidence)

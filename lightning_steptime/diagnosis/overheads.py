@@ -1,33 +1,39 @@
-"""Time spent around the training itself: callbacks, logging and checkpoints."""
+"""Finds time spent around the training itself: callbacks, logging and checkpoints."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 
 import numpy as np
 
-from lightning_steptime.diagnosis.accounting import MIN_SHARE_OF_RUN, Run
+from lightning_steptime.diagnosis.accounting import MIN_SHARE_OF_RUN, Result, Run
+from lightning_steptime.diagnosis.advice import in_users_terms
 from lightning_steptime.diagnosis.line_times import with_lines
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import duration, times
 from lightning_steptime.record.buckets import HOOK, OWN_LOGGING, OWN_TRACING
 
 _WRITE_FILES = {"CSVLogger", "TensorBoardLogger"}
+_MENTIONED_SHARE = 0.01  # of the run; from here on we own up to our part of the logging
+# Writes count as growing if each third of the run is clearly slower than the one before.
+_GROWTH_IN_A_THIRD = 1.3
+_STEPS_TO_SEE_GROWTH = 30
 
 
-def callbacks(run: Run) -> Iterator[Finding]:
+def callbacks(run: Run) -> list[Result]:
     """Find the slow callbacks, and the module's slow hooks."""
     by_owner: dict[str, dict[str, float]] = defaultdict(dict)
-    for column, seconds in run.hooks.items():
+    for column, seconds in run.unexplained_under(HOOK).items():
         owner = column.rpartition(".")[0]
         by_owner[column if owner == run.settings.get("module") else owner][column] = seconds
     together = run.unexplained["callbacks"]
+    left = together
+    results = []
     for place, (name, hooks) in enumerate(sorted(by_owner.items(), key=lambda item: -sum(item[1].values()))):
-        seconds = min(sum(hooks.values()), run.unexplained["callbacks"])
+        seconds = min(sum(hooks.values()), left)
         is_largest_of_many = place == 0 and run.is_costly(together) and seconds >= MIN_SHARE_OF_RUN * run.wall
         severity = "warning" if is_largest_of_many else run.severity(seconds)
         if not severity:
-            return
-        run.explain("callbacks", seconds)
+            break
+        left -= seconds
         column = max(hooks, key=hooks.__getitem__)
         hook = column.rpartition(".")[2]
         calls = run.digest.rows_with[HOOK + column]
@@ -43,26 +49,28 @@ def callbacks(run: Run) -> Iterator[Finding]:
         if is_largest_of_many and not run.is_costly(seconds):
             message += f" All callbacks and hooks together take {run.share(together)}."
         finding = Finding("slow-callback", severity, message, fix, {"name": name, "hook": hook}, seconds)
-        yield with_lines(finding, run.lines.costliest_in_hook(column))
+        results.append(Result(with_lines(finding, run.lines.costliest_in_hook(column)), {"callbacks": seconds}))
+    return results
 
 
-def logging(run: Run) -> Iterator[Finding]:
+def logging(run: Run) -> list[Result]:
     """Find slow loggers."""
     # Of our own work, only the loggers' time for our points is something that the user can change.
     all_ours = run.recurring(OWN_LOGGING)
     writes = min(all_ours, run.facts.get("own_writes_s", all_ours - run.after_warm_up(OWN_TRACING)))
     seconds = run.unexplained["logging"] - (all_ours - writes)
     if not (severity := run.severity(seconds)):
-        return
+        return []
     names = " and ".join(run.settings.get("loggers", [])) or "the run record"
     ours = min(seconds, writes)
     trainer_interval = run.settings.get("log_every_n_steps", 0)
     own_interval = run.facts.get("points_every", 0)
     message = f"Writing to {names} takes {run.per_step(seconds)} a step on average, {run.share(seconds)}."
-    if ours >= 0.01 * run.wall:
+    if ours >= _MENTIONED_SHARE * run.wall:
         message += f" Of that, {run.per_step(ours)} a step is lightning-steptime's own logging."
     if own_interval and own_interval != trainer_interval and ours > seconds / 2:
-        fix = f"Raise StepTimeCallback's log_every_n_steps from {own_interval}"
+        owner = in_users_terms(run.settings, lightning="StepTimeCallback", plain="StepTimer")
+        fix = f"Raise {owner}'s log_every_n_steps from {own_interval}"
     elif interval := trainer_interval or own_interval:
         fix = f"Raise log_every_n_steps from {interval}"
     else:
@@ -74,32 +82,36 @@ def logging(run: Run) -> Iterator[Finding]:
         message += f" A step's writes grew from {duration(grown[0])} to {duration(grown[1])}."
         if "CSVLogger" in loggers:
             fix = "Log the same keys in every step: CSVLogger writes its whole file again after each new key."
-    yield Finding("slow-logging", severity, message, fix, evidence, seconds)
+    return [Result(Finding("slow-logging", severity, message, fix, evidence, seconds))]
 
 
 def _growth_of_writes(run: Run) -> tuple[float, float] | None:
     """Return the mean `logging` time in the run's first and last third, if it clearly grew with each third."""
     seconds = run.sample.seconds["logging"]
-    if len(seconds) < 30:
+    if len(seconds) < _STEPS_TO_SEE_GROWTH:
         return None
     early, middle, late = (float(third.mean()) for third in np.array_split(seconds, 3))
-    return (early, late) if late > 1.3 * middle > 1.69 * early > 0 else None
+    has_grown = early > 0 and middle > _GROWTH_IN_A_THIRD * early and late > _GROWTH_IN_A_THIRD * middle
+    return (early, late) if has_grown else None
 
 
-def checkpoints(run: Run) -> Iterator[Finding]:
+def checkpoints(run: Run) -> list[Result]:
     """Find training that often stops to save checkpoints."""
     seconds = run.unexplained["checkpoint"]
     count = run.digest.rows_with["checkpoint"]
-    if severity := run.severity(seconds):
-        background = "" if run.settings.get("async_checkpoints") else ", with AsyncCheckpointIO if a core is free"
-        finding = Finding(
-            "slow-checkpoint",
-            severity,
-            f"Training stopped {times(count)} to save checkpoints, for {duration(seconds / count)} on average: "
-            f"{run.share(seconds)}.",
-            f"Save less often (ModelCheckpoint's every_n_train_steps or train_time_interval){background}, "
-            "or to faster storage.",
-            {"count": count},
-            seconds,
-        )
-        yield with_lines(finding, run.lines.costliest("checkpoint"))
+    if not (severity := run.severity(seconds)):
+        return []
+    background = "" if run.settings.get("async_checkpoints") else ", with AsyncCheckpointIO if a core is free"
+    how = in_users_terms(
+        run.settings,
+        lightning=f" (ModelCheckpoint's every_n_train_steps or train_time_interval){background}",
+        transformers=" (save_steps)",
+        plain="",
+    )
+    message = (
+        f"Training stopped {times(count)} to save checkpoints, for {duration(seconds / count)} on average: "
+        f"{run.share(seconds)}."
+    )
+    fix = f"Save less often{how}, or to faster storage."
+    finding = Finding("slow-checkpoint", severity, message, fix, {"count": count}, seconds)
+    return [Result(with_lines(finding, run.lines.costliest("checkpoint")))]

@@ -1,10 +1,9 @@
-"""Time spent waiting for other ranks. The rank that waits least is the one that the others wait for."""
-
-from collections.abc import Iterator
+"""Finds time spent waiting for other ranks. The rank that waits least is the one that the others wait for."""
 
 import numpy as np
 
-from lightning_steptime.diagnosis.accounting import Run
+from lightning_steptime.diagnosis.accounting import Result, Run
+from lightning_steptime.diagnosis.advice import accumulation
 from lightning_steptime.diagnosis.line_times import with_lines
 from lightning_steptime.diagnosis.merge import where
 from lightning_steptime.findings import Finding
@@ -20,18 +19,23 @@ _FIXES = {
     "callbacks": "Look for a callback or hook that does more on that rank than on the others.",
 }
 _FIX = "Check that its batches are no larger than the others', and that its device is not throttled or shared."
+_ONE_WAIT_SHARE = 0.75  # of all waiting; one wait with that much is an incident, and not the cost of the exchange
+# The ranks' work counts as unequal if the batches vary, and this rank clearly waits longer after a small one.
+_STEPS_TO_CORRELATE = 20
+_VARYING_SIZE = 0.1
+_CLEAR_CORRELATION = -0.45
 
 
-def straggler(run: Run) -> Iterator[Finding]:
+def straggler(run: Run) -> list[Result]:
     """Find the rank that the others wait for, and the bucket in which it is slow."""
     numbers, per_step = _per_step(run)
     if len(numbers) < 2:
-        return
+        return []
     slow = int(np.argmin(per_step["comm"]))
     wait = float(np.percentile(np.delete(per_step["comm"], slow), 75) - per_step["comm"][slow])
     seconds = wait * run.steps
     if not run.is_costly(seconds):
-        return
+        return []
     work = np.array([per_step[bucket] for bucket in _OWN_WORK])
     of_the_others = np.percentile(np.delete(work, slow, axis=1), 25, axis=1)
     excess = dict(zip(_OWN_WORK, (work[:, slow] - of_the_others).tolist(), strict=True))
@@ -40,12 +44,11 @@ def straggler(run: Run) -> Iterator[Finding]:
     if rank == 0:
         explained = run.recurring(bucket) - run.unexplained[bucket]
         if explained > seconds / 2 or (bucket in _NAMED_ON_RANK_ZERO and run.is_costly(run.unexplained[bucket])):
-            return  # another rule names the cause
-        run.explain(bucket, excess[bucket] * run.steps)
+            return []  # another rule names the cause
     own = float(per_step[bucket][slow])
     totals = next(each for each in run.ranks if each.rank == rank)
     name = name_rank(rank, totals.host)
-    yield Finding(
+    finding = Finding(
         "straggler",
         "warning",
         f"{name[0].upper()}{name[1:]} spends {duration(own)} a step in `{bucket}`, against "
@@ -55,22 +58,22 @@ def straggler(run: Run) -> Iterator[Finding]:
         {"rank": rank, "bucket": bucket, **where(totals)},
         seconds,
     )
+    return [Result(finding, {bucket: excess[bucket] * run.steps} if rank == 0 else {})]
 
 
-def comm_bound(run: Run) -> Iterator[Finding]:
+def comm_bound(run: Run) -> list[Result]:
     """Find the waiting for communication that every rank has."""
     numbers, per_step = _per_step(run)
     if len(numbers) < 2 or len(numbers) < run.facts["world_size"]:
-        return  # a rank that we have not heard from may be the one that all wait for
+        return []  # a rank that we have not heard from may be the one that all wait for
     seconds = min(float(per_step["comm"].min()) * run.steps, run.unexplained["comm"])
     if not run.is_costly(seconds):
-        return
+        return []
     if single := _single_wait(run, seconds):
-        yield with_lines(single, run.lines.longest_waits("comm"), "the long waits")
-        return
+        return [Result(with_lines(single, run.lines.longest_waits("comm"), "the long waits"))]
     message = f"Every rank waits on communication for at least {run.per_step(seconds)} a step, {run.share(seconds)}."
     fix = (
-        "Do more work for each exchange, with larger batches or accumulate_grad_batches above "
+        f"Do more work for each exchange, with larger batches or {accumulation(run.settings)} above "
         f"{run.settings.get('accumulate_grad_batches', 1)}."
     )
     if run.settings.get("device") != "cpu":  # on a CPU, compressing costs what it saves
@@ -88,18 +91,19 @@ def comm_bound(run: Run) -> Iterator[Finding]:
             "Give the ranks batches of like size in each step: group samples by length, or fill each to a token budget."
         )
     evidence = {"seconds_per_step": seconds / run.steps, "causes": causes}
-    yield with_lines(Finding("comm-bound", "warning", message, fix, evidence, seconds), run.lines.costliest("comm"))
+    finding = Finding("comm-bound", "warning", message, fix, evidence, seconds)
+    return [Result(with_lines(finding, run.lines.costliest("comm")))]
 
 
 def _single_wait(run: Run, seconds: float) -> Finding | None:
     """Return a stall, if one wait accounts for most of these seconds."""
-    slowest = run.all_slowest
-    waits = np.where(slowest.columns["index"] > 0, slowest.seconds("comm"), 0)
+    slowest = run.digest.slowest
+    waits = np.where(slowest["index"] > 0, slowest.seconds("comm"), 0)
     # A step that failed in its wait never ended, and so is among the rows between steps.
-    longest = max(float(waits.max()), run.longest_between_steps("comm"))
-    if longest < 0.75 * seconds:
+    longest = max(float(waits.max()), float(run.digest.gap_sample.seconds("comm")[1:].max(initial=0)))
+    if longest < _ONE_WAIT_SHARE * seconds:
         return None
-    step = int(slowest.columns["step"][waits.argmax()]) if longest == waits.max() else run.digest.last_step + 1
+    step = int(slowest["step"][waits.argmax()]) if longest == waits.max() else run.digest.last_step + 1
     return Finding(
         "stall",
         "warning",
@@ -113,8 +117,8 @@ def _single_wait(run: Run, seconds: float) -> Finding | None:
 def _waits_after_small_batches(run: Run) -> bool:
     sizes = run.sample.elements
     waits = run.sample.seconds["comm"]
-    varies = len(sizes) >= 20 and sizes.std() > 0.1 * sizes.mean() and waits.std() > 0
-    return bool(varies and np.corrcoef(sizes, waits)[0, 1] < -0.45)
+    varies = len(sizes) >= _STEPS_TO_CORRELATE and sizes.std() > _VARYING_SIZE * sizes.mean() and waits.std() > 0
+    return bool(varies and np.corrcoef(sizes, waits)[0, 1] < _CLEAR_CORRELATION)
 
 
 def _per_step(run: Run) -> tuple[list[int], dict[str, Floats]]:

@@ -1,61 +1,74 @@
-"""Tensor work that has a known cheaper form."""
+"""Finds tensor work that has a known cheaper form."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from typing import NamedTuple
 
-from lightning_steptime.diagnosis.accounting import Run
-from lightning_steptime.diagnosis.line_times import Times, entries
+from lightning_steptime.diagnosis.accounting import Result, Run
+from lightning_steptime.diagnosis.advice import dense_gradient_fix
+from lightning_steptime.diagnosis.line_times import Entries, Times, entries
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import duration, name_line
 from lightning_steptime.record.buckets import COMPUTE_BUCKETS
-from lightning_steptime.record.untraced import AND_AFTER
+from lightning_steptime.record.lines import AND_AFTER
 
-_LOOP_SHARE = 0.1
-_MANY_OPERATIONS = 48
-_SMALL_OPERATION_S = 100e-6
-_FEW_ROWS = 0.05
+_LOOP_SHARE = 0.1  # of the run; rewriting a loop is real work, and not worth it for less
+_MANY_OPERATIONS = 48  # in a step; fewer may be a loop over a few heads or scales
+_SMALL_OPERATION_S = 100e-6  # a longer operation is mostly arithmetic, which batching would not shorten
+_FEW_ROWS = 0.05  # of an embedding; with more in use, a sparse gradient is no cheaper
 _COMPUTE_BOUND = 0.5
 
 
-def many_small_operations(run: Run) -> Iterator[Finding]:
-    """Find a Python loop over the samples or elements whose tensor operations are tiny."""
+class Loop(NamedTuple):
+    """A Python loop of tiny tensor operations in one function."""
+
+    places: list[str]
+    lines: Entries
+    operations: int
+    seconds: dict[str, float]
+
+
+def many_small_operations(run: Run) -> list[Result]:
+    """Report each Python loop over samples or elements whose tensor operations are tiny."""
+    results = []
+    at_least = "at least " if "cut_short" in run.facts.get("unseen", ()) else ""
+    for loop in find_loops(run):
+        seconds = sum(loop.seconds.values())
+        message = (
+            f"A Python loop at {name_line(loop.lines[0])} makes {at_least}{loop.operations:,} small tensor operations "
+            f"a step. They take {run.per_step(loop.seconds['forward'])} a step, and their backward "
+            f"{run.per_step(loop.seconds['backward'])}: {run.share(seconds)}."
+        )
+        fix = "Do the operations on the whole batch at once, with broadcasting, a mask or torch.vmap."
+        evidence = {"lines": loop.lines, "causes": ["many_small_operations"], "operations": loop.operations}
+        results.append(Result(Finding("slow-op", "note", message, fix, evidence, seconds), loop.seconds))
+    return results
+
+
+def find_loops(run: Run) -> list[Loop]:
+    """Return the costly loops. The lines of one function count together."""
     by_function = defaultdict(list)
     for place in run.facts.get("looped_lines", {}):
         location, _, function = place.rpartition(" ")
         by_function[location.rpartition(":")[0], function.partition(".<")[0]].append(place)
+    loops = []
     for places in by_function.values():
-        forward, backward = (
-            {line: each for line, each in run.lines.of(name).items() if line.place in places and line.call != AND_AFTER}
-            for name in COMPUTE_BUCKETS
-        )
+        forward, backward = (_times_at(run, bucket, places) for bucket in COMPUTE_BUCKETS)
         operations = sum(_operations(run, place, forward) for place in places)
-        in_forward = sum(forward.values())
-        in_backward = sum(backward.values())
-        seconds = in_forward + in_backward
-        is_small = in_forward <= _SMALL_OPERATION_S * operations * run.steps
-        if (
-            operations < _MANY_OPERATIONS
-            or not is_small
-            or seconds < _LOOP_SHARE * run.training
-            or not run.is_notable(seconds)
-        ):
-            continue
-        if not (
-            lines := entries(forward, run.lines.seconds("forward")) or entries(backward, run.lines.seconds("backward"))
-        ):
-            continue
-        run.explain("forward", in_forward)
-        run.explain("backward", in_backward)
-        run.looped_places.update(places)
-        at_least = "at least " if "cut_short" in run.facts.get("unseen", ()) else ""
-        message = (
-            f"A Python loop at {name_line(lines[0])} makes {at_least}{operations:,} small tensor operations a step. "
-            f"They take {run.per_step(in_forward)} a step, and their backward {run.per_step(in_backward)}: "
-            f"{run.share(seconds)}."
-        )
-        fix = "Do the operations on the whole batch at once, with broadcasting, a mask or torch.vmap."
-        evidence = {"lines": lines, "causes": ["many_small_operations"], "operations": operations}
-        yield Finding("slow-op", "note", message, fix, evidence, seconds)
+        seconds = {"forward": sum(forward.values()), "backward": sum(backward.values())}
+        total = sum(seconds.values())
+        are_many = operations >= _MANY_OPERATIONS
+        are_small = seconds["forward"] <= _SMALL_OPERATION_S * operations * run.steps
+        is_costly = total >= _LOOP_SHARE * run.training and run.is_notable(total)
+        lines = entries(forward, run.lines.seconds("forward")) or entries(backward, run.lines.seconds("backward"))
+        if are_many and are_small and is_costly and lines:
+            loops.append(Loop(places, lines, operations, seconds))
+    return loops
+
+
+def _times_at(run: Run, bucket: str, places: list[str]) -> Times:
+    return {
+        line: each for line, each in run.lines.of(bucket).items() if line.place in places and line.call != AND_AFTER
+    }
 
 
 def _operations(run: Run, place: str, forward: Times) -> int:
@@ -68,38 +81,35 @@ def _operations(run: Run, place: str, forward: Times) -> int:
     return max(counts["nodes"], counts["runs"] if any(call.startswith("torch") for call in calls) else 0)
 
 
-def dense_gradient(run: Run) -> Iterator[Finding]:
+def dense_gradient(run: Run) -> list[Result]:
     """Find a large embedding table of which a step uses few rows."""
+    results = []
     for place, (rows, used) in run.facts.get("dense_gradients", {}).items():
-        times = {
-            line: each
-            for line, each in run.lines.of("backward").items()
-            if line.place == place and line.call == "EmbeddingBackward0"
-        }
+        at_place = _times_at(run, "backward", [place])
+        times = {line: each for line, each in at_place.items() if line.call == "EmbeddingBackward0"}
         seconds = sum(times.values())
-        if (
-            used <= _FEW_ROWS * rows
-            and run.is_notable(seconds)
-            and (lines := entries(times, run.lines.seconds("backward")))
-        ):
+        lines = entries(times, run.lines.seconds("backward"))
+        if used <= _FEW_ROWS * rows and run.is_notable(seconds) and lines:
             message = (
                 f"{name_line(lines[0])} looks up {used:,} of an embedding's {rows:,} rows, and its backward fills a "
                 f"gradient for all of them: {duration(seconds / run.steps)} a step, {run.share(seconds)}. The "
                 "optimizer then updates them all."
             )
-            fix = "Pass sparse=True to the Embedding, and update its weight with SparseAdam, Adagrad or plain SGD."
             evidence = {"lines": lines, "causes": ["dense_gradient"], "rows": rows, "rows_used": used}
-            yield Finding("slow-op", "note", message, fix, evidence, seconds)
+            finding = Finding("slow-op", "note", message, dense_gradient_fix(run.settings), evidence, seconds)
+            results.append(Result(finding, {"backward": seconds}))
+    return results
 
 
-def emulated_precision(run: Run) -> Iterator[Finding]:
+def emulated_precision(run: Run) -> list[Result]:
     """Find 16-bit numbers on a processor that has no instructions for them."""
     seconds = sum(map(run.seconds, COMPUTE_BUCKETS))
     is_emulated = run.settings.get("emulates_half_precision") and run.settings.get("device") == "cpu"
-    if is_emulated and run.is_notable(seconds) and seconds >= _COMPUTE_BOUND * run.training:
-        message = (
-            f"The precision is {run.settings['precision']}, and this processor has no instructions for it. The "
-            f"model's compute takes {run.share(seconds)}."
-        )
-        evidence = {"lines": run.lines.costliest("forward")[:1], "causes": ["emulated_precision"]}
-        yield Finding("slow-op", "note", message, 'Use precision="32-true" on this processor.', evidence)
+    if not (is_emulated and run.is_notable(seconds) and seconds >= _COMPUTE_BOUND * run.training):
+        return []
+    message = (
+        f"The precision is {run.settings['precision']}, and this processor has no instructions for it. The "
+        f"model's compute takes {run.share(seconds)}."
+    )
+    evidence = {"lines": run.lines.costliest("forward")[:1], "causes": ["emulated_precision"]}
+    return [Result(Finding("slow-op", "note", message, 'Use precision="32-true" on this processor.', evidence))]

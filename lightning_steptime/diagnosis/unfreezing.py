@@ -39,7 +39,7 @@ def as_if_unfrozen_from_the_start(run: Run) -> dict[str, Floats]:
 
 def _position_after(run: Run, steps: float) -> int:
     """Return the position in the sample of the first step after so many. A resumed run does not number from 0."""
-    columns = run.all_sampled.columns
+    columns = run.digest.step_sample
     numbers = columns["step"][columns["index"] >= steps]
     return int(np.searchsorted(run.sample.numbers, numbers[0] if len(numbers) else math.inf))
 

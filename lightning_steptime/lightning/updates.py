@@ -1,4 +1,4 @@
-"""Tells listeners of each update that one of a Trainer's optimizers makes."""
+"""Reads the LRs of each update that one of a Trainer's optimizers makes, once for both callbacks."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,13 +10,15 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from lightning_steptime.base.patches import Function, Patches, never_compiled, passed_through
 from lightning_steptime.lightning import loops, shape
+from lightning_steptime.lightning.base_callback import Callback
 from lightning_steptime.lightning.namespaces import Trainer, is_users
+from lightning_steptime.measure.used_lrs import LRReader, UsedLRs
 
-_Listener = tuple[Function, Callable[[Any], None]]
+_Listener = tuple[Function, Callable[[UsedLRs], None]]
 
 
-class StepTimer(Protocol):
-    """A step timer times the optimizer steps that the user's own code makes, and their closures."""
+class ManualStepTimer(Protocol):
+    """Times the optimizer steps that the user's own code makes, and their closures."""
 
     def enter(self) -> None: ...
 
@@ -29,10 +31,10 @@ def watch_updates(
     trainer: Trainer,
     patches: Patches,
     guarded: Function,
-    on_update: Callable[[Any], None],
-    timer: StepTimer | None = None,
-) -> None:
-    """Call ``on_update(optimizer)`` after each update of one of the Trainer's optimizers, before any scheduler.
+    on_update: Callable[[UsedLRs], None],
+    timer: ManualStepTimer | None = None,
+) -> LRReader:
+    """Call ``on_update`` after each update, before any scheduler is stepped, and return the reader of the LRs.
 
     The call is made as ``guarded(function, *args)``, which catches its errors. Closing ``patches`` ends the calls.
     """
@@ -40,10 +42,11 @@ def watch_updates(
     listener = (guarded, on_update)
     patches.callback(watcher.remove, listener, timer)
     watcher.add(listener, timer)
+    return watcher.reader
 
 
 class _StepWatcher:
-    """A step watcher is the set of hooks on one Trainer's optimizer steps, which both callbacks share.
+    """The hooks on one Trainer's optimizer steps, which both callbacks share.
 
     A step either goes through ``strategy.optimizer_step`` or is raw: the user's code calls the torch optimizer
     directly. Raw steps are seen by torch's global step hooks, which fire for every optimizer in the process.
@@ -51,18 +54,20 @@ class _StepWatcher:
 
     def __init__(self, trainer: Trainer) -> None:
         module = trainer.lightning_module
+        self.reader = LRReader(trainer.strategy.root_device)
         self._trainer = trainer
+        self._has_lr_finder = shape.has_lr_finder(trainer)
         self._thread = get_native_id()
         self._patches = Patches()
         self._listeners: tuple[_Listener, ...] = ()
-        self._timer: StepTimer | None = None
+        self._timer: ManualStepTimer | None = None
         self._is_in_strategy = False
         self._is_in_raw_step = False
         self._may_step_raw = not module.automatic_optimization or is_users(module.optimizer_step)
         # DeepSpeed is called for each batch, and updates only at the end of an accumulation window.
         self._accumulates = module.automatic_optimization and trainer.strategy.handles_gradient_accumulation
 
-    def add(self, listener: _Listener, timer: StepTimer | None) -> None:
+    def add(self, listener: _Listener, timer: ManualStepTimer | None) -> None:
         is_first = not self._listeners
         self._listeners += (listener,)
         self._timer = timer or self._timer
@@ -74,7 +79,7 @@ class _StepWatcher:
             self._patches.callback(register_optimizer_step_pre_hook(never_compiled(self._before_raw_step)).remove)
             self._patches.callback(register_optimizer_step_post_hook(never_compiled(self._after_raw_step)).remove)
 
-    def remove(self, listener: _Listener, timer: StepTimer | None) -> None:
+    def remove(self, listener: _Listener, timer: ManualStepTimer | None) -> None:
         self._listeners = tuple(other for other in self._listeners if other is not listener)
         if timer is self._timer:
             self._timer = None
@@ -85,8 +90,7 @@ class _StepWatcher:
     def _watching(self, optimizer_step: Function) -> Function:
         def plain(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             result = optimizer_step(optimizer, *args, **kwargs)
-            for guarded, on_update in self._listeners:
-                guarded(on_update, optimizer)
+            self._report(optimizer)
             return result
 
         if not (self._may_step_raw or self._accumulates):
@@ -141,16 +145,25 @@ class _StepWatcher:
             self._report(optimizer)
 
     def _report(self, optimizer: Any) -> None:
+        used = None
         for guarded, on_update in self._listeners:
-            guarded(self._notify_if_update, on_update, optimizer)
+            used = used or guarded(self._read_if_update, optimizer)
+            if used:
+                guarded(on_update, used)
 
-    def _notify_if_update(self, on_update: Callable[[Any], None], optimizer: Any) -> None:
-        """Call the listener if this step was an update of one of the Trainer's optimizers."""
-        if self._accumulates and not shape.closes_step(self._trainer):
-            return
-        for known in self._trainer.optimizers:
+    def _read_if_update(self, optimizer: Any) -> UsedLRs | None:
+        """Read the LRs if this step was one of the fit's own updates."""
+        trainer = self._trainer
+        if self._accumulates and not shape.closes_step(trainer):
+            return None
+        # The LR finder takes all callbacks out of the Trainer for its trial steps.
+        if self._has_lr_finder and not any(isinstance(callback, Callback) for callback in trainer.callbacks):
+            return None
+        optimizers = trainer.optimizers
+        for known in optimizers:
             if known.param_groups is optimizer.param_groups:  # also true of a wrapper around the one that stepped
-                on_update(known)
+                return self.reader.read(known, optimizers, update_index(trainer))
+        return None
 
 
 _WATCHERS: dict[int, _StepWatcher] = {}

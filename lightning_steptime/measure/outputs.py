@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from lightning_steptime.base import mailbox
 from lightning_steptime.base.guard import write_out
 from lightning_steptime.base.mailbox import Mailbox
-from lightning_steptime.diagnosis import Diagnosis
+from lightning_steptime.diagnosis import diagnose
 from lightning_steptime.measure import peers
 from lightning_steptime.measure.alerts import Alerts
 from lightning_steptime.measure.clock.timeline import TIMING
@@ -19,7 +19,7 @@ from lightning_steptime.measure.loop import Logs
 from lightning_steptime.measure.probe import RunContext
 from lightning_steptime.measure.recorder import Recorder
 from lightning_steptime.record.endings import COMPLETE, RUNNING
-from lightning_steptime.record.schema import Facts
+from lightning_steptime.record.schema import SomeFacts
 from lightning_steptime.record.writer import name_next_run
 from lightning_steptime.record.writer_thread import RECORD
 from lightning_steptime.report.building import build_report
@@ -38,7 +38,7 @@ class Outputs:
     """Does a run's periodic work between its steps: logging, saving, posting to other ranks, and diagnosing."""
 
     def __init__(
-        self, run: RunContext, logs: Logs, recorder: Recorder, box: Mailbox | None, facts: Callable[[], Facts]
+        self, run: RunContext, logs: Logs, recorder: Recorder, box: Mailbox | None, facts: Callable[[], SomeFacts]
     ) -> None:
         self.points = LoggedPoints(run, logs)
         self.due_steps = 0
@@ -170,7 +170,7 @@ class Outputs:
             self._due_ns = min(self._due_ns, self._now() + _PROGRESS_BAR_INTERVAL_NS)
 
     def _gather_facts(self) -> None:
-        self._recorder.update_facts(self._current_facts() | self.points.facts())
+        self._recorder.update_facts({**self._current_facts(), **self.points.facts()})
 
     def _save(self) -> None:
         self._next_save = self._now() + _SAVE_INTERVAL_NS
@@ -180,11 +180,11 @@ class Outputs:
     def _review(self) -> bool:
         """Diagnose this rank's rows, on rank 0 with what the others posted, and tell whether a finding is new."""
         digest = self._recorder.digest
-        diagnosis = Diagnosis(digest, self._peers.others if self._peers else [])
-        findings = diagnosis.findings()
+        diagnosis = diagnose(digest, RUNNING, self._peers.others if self._peers else [])
+        findings = diagnosis.findings
         has_new_finding = self._alerts.review(findings, digest.rank_totals())
         if self._peers and self._rank != 0:
-            self._peers.diagnosed = diagnosis.totals()
+            self._peers.diagnosed = diagnosis.totals
             self._guard.run(mailbox.PART, self._peers.post, digest)
             return has_new_finding
         announced = self._alerts.announced(findings)
@@ -225,16 +225,17 @@ class Outputs:
         recorder.update_facts({"ending": ending, "timing_failed": TIMING in self._guard.failed})
         self._is_closed = True
         if self._peers:
-            self._guard.run(mailbox.PART, self._finish_with_peers, self._peers, failure is not None)
+            self._guard.run(mailbox.PART, self._finish_with_peers, self._peers, ending)
         recorder.close()
 
-    def _finish_with_peers(self, ranks: peers.Peers, has_failed: bool) -> None:
+    def _finish_with_peers(self, ranks: peers.Peers, ending: str) -> None:
         """Send this rank's totals. Rank 0's record ends with the others', and its rows are saved before it waits."""
         recorder = self._recorder
         is_gathering = self._rank == 0
+        has_failed = ending != COMPLETE
         self._guard.run("the last chunk of the record", recorder.save, not is_gathering)
         file_bytes = 0 if is_gathering else recorder.wait_for_storage(_SHORT_WAIT_S)
-        totals = self._guard.run("the report", lambda: Diagnosis(recorder.digest).totals())
+        totals = self._guard.run("the report", lambda: diagnose(recorder.digest, ending).totals)
         ranks.finish(replace(totals or recorder.digest.rank_totals(), final=True, file_bytes=file_bytes), has_failed)
         recorder.update_facts({"peers": [dict(vars(totals)) for totals in ranks.others]})
 

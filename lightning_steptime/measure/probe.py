@@ -15,7 +15,7 @@ from lightning_steptime.measure.memory.meter import MemoryMeter
 from lightning_steptime.measure.options import Options
 from lightning_steptime.measure.steps import StepCounter
 from lightning_steptime.record.buckets import Row
-from lightning_steptime.record.schema import Facts
+from lightning_steptime.record.schema import SomeFacts
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class RunContext:
     memory: MemoryMeter
     counter: StepCounter
     collectives: Collectives
-    record_now: Callable[[Facts], None]
+    record_now: Callable[[SomeFacts], None]
     """Writes facts at once, for those that must be on disk even if the process is killed in this step."""
     request_review: Callable[[], None]
     """Has the run diagnosed after this step, for a problem that cannot wait for the next review."""
@@ -89,7 +89,7 @@ class Probe:
     def on_stop(self) -> None:
         """Act however the run has ended, before ``patches`` are undone."""
 
-    def facts(self) -> Facts:
+    def facts(self) -> SomeFacts:
         """Return what this probe has found out about the whole run so far."""
         return {}
 

@@ -6,12 +6,13 @@ A row holds the timings of a step, or of the time outside steps. Facts are value
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 from lightning_steptime.base.guard import Guard
 from lightning_steptime.base.signals import atomically
 from lightning_steptime.measure.clock.timeline import Timeline
 from lightning_steptime.record.digest import Digest
-from lightning_steptime.record.schema import Facts
+from lightning_steptime.record.schema import Facts, SomeFacts
 from lightning_steptime.record.table import EMPTY, Table
 from lightning_steptime.record.writer_thread import END_WAIT_S, RECORD, Chunk, WriterThread
 
@@ -36,8 +37,8 @@ class Recorder:
     def open(self, folder: str, name_run: Callable[[], str], rank: int) -> None:
         self._writer = WriterThread(folder, name_run, rank, self._guard, self._timeline.clock.now)
 
-    def update_facts(self, facts: Facts) -> None:
-        self._facts.update(facts)
+    def update_facts(self, facts: SomeFacts) -> None:
+        self._facts.update(cast(Facts, facts))
 
     def collect(self, wait: bool) -> Table:
         """Keep the newly completed rows for the next save, and return them. With ``wait``, wait for the GPU first."""
@@ -59,7 +60,7 @@ class Recorder:
             changes += self._writer.calls_to_put(Chunk(facts, rows, EMPTY, is_last=is_last))
         atomically(*changes)  # so that a signal handler's exception neither loses rows nor has them saved twice
 
-    def record_now(self, facts: Facts) -> None:
+    def record_now(self, facts: SomeFacts) -> None:
         """Have facts written at once, in the middle of a step, since the process may not live to see its end."""
         self.update_facts(facts)
         self.save_preview(is_stalled=False, is_urgent=True)

@@ -37,7 +37,7 @@ from lightning_steptime.measure.tracing.workers import WorkerLines
 from lightning_steptime.measure.watchdog import Watchdog
 from lightning_steptime.record.buckets import Row
 from lightning_steptime.record.process import name_process
-from lightning_steptime.record.schema import Facts
+from lightning_steptime.record.schema import RunFacts, SomeFacts
 from lightning_steptime.report.model import Report
 
 _REMOVAL = "the removal of its probes"
@@ -256,16 +256,16 @@ class TimedRun:
                 probe.due_steps = Probe.due_steps
                 probe.patches.close()
 
-    def _facts_of_probes(self) -> Facts:
-        facts: Facts = {}
+    def _facts_of_probes(self) -> SomeFacts:
+        facts: dict[str, object] = {}
         for probe in self._probes:
             facts.update(self._guard.run(probe.name, probe.facts) or {})
         return facts
 
 
-def _first_facts(run: RunContext, began_ns: int | None) -> Facts:
+def _first_facts(run: RunContext, began_ns: int | None) -> RunFacts:
     elapsed_ns = 0 if began_ns is None else run.timeline.clock.now() - began_ns
-    facts: Facts = {
+    facts: RunFacts = {
         "stage": run.loop.stage,
         "rank": run.loop.rank,
         "world_size": run.loop.world_size,

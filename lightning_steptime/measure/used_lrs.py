@@ -101,6 +101,8 @@ class UsedLRs:
         """With ``is_summary`` there are two curves, the lowest and the highest LR, instead of one for each group."""
         self.is_summary = is_summary
         self.names: list[str] = []
+        self.by_group: list[Any] = []
+        """The last update's LR in each parameter group, as ``read_lr`` gives it."""
         self.latest: list[Any] = []
         """The last update's LRs, in the order of ``names``. One on a GPU is a copy that may not have finished."""
         self._torch_device = device
@@ -133,6 +135,7 @@ class UsedLRs:
         """Count an update, and read its LRs."""
         optimizer = self.optimizer
         lrs = [lr if type(lr := group.get("lr")) is float else self._read(lr) for group in optimizer.param_groups]
+        self.by_group = lrs
         if self.is_summary:
             lrs = lowest_and_highest(lrs)
         elif len(lrs) != len(self.names):

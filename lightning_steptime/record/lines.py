@@ -22,3 +22,9 @@ class Line(NamedTuple):
 
 NO_LINE = Line("", "", False)
 """For time outside the user's code."""
+
+NOT_TRACED = Line("", "(not traced)", False)
+"""For the time after a trace has ended. It is kept so that the traced part is not taken for the whole."""
+
+AND_AFTER = "(and after)"
+"""The ``call`` of a line whose time includes all the later lines of its function."""

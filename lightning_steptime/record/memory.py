@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from lightning_steptime.record.schema import Facts
+from lightning_steptime.record.schema import MemoryFacts
 
 MemorySample = dict[str, float]
 """The bytes in use after some steps. docs/record.md lists its keys."""
@@ -64,7 +64,7 @@ class Growth:
         return index
 
 
-def samples_of(facts: Facts) -> list[MemorySample]:
+def samples_of(facts: MemoryFacts) -> list[MemorySample]:
     """Return the kept samples, and then the latest."""
     kept = facts.get("memory_samples", [])
     latest = facts.get("memory_now")

@@ -1,37 +1,47 @@
 """Names a process, so that a reader on the same machine can tell whether a record's run is still going."""
 
 import os
+import socket
 from pathlib import Path
+
+import psutil
 
 from lightning_steptime.base.guard import ignoring_errors
 
+_TICKS_A_SECOND = 100  # Linux's unit for a process's start, which is the unit in the record
+_START_TOLERANCE_TICKS = 200  # psutil gives the boot time in whole seconds
+
 
 def name_process(pid: int) -> str | None:
-    """Return "machine pid start" for a live process, on Linux. The start tells it from a later one with its number."""
-    with ignoring_errors(OSError):
-        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        return None if state in "ZX" else f"{_machine()} {pid} {fields[18]}"
+    """Return "machine pid start" for a live process. The start tells it from a later one with the same number."""
+    with ignoring_errors(psutil.Error, OSError):
+        return f"{_machine()} {pid} {_start_of(psutil.Process(pid))}"
     return None
 
 
-def is_alive(process: str) -> bool | None:
-    """Tell whether the process that ``name_process`` named is running. None if it cannot be seen from here."""
-    machine, pid, _ = process.split()
-    with ignoring_errors(OSError):
+def is_alive(name: str) -> bool | None:
+    """Tell whether the process that ``name_process`` named is running, or return None if that cannot be seen here."""
+    machine, pid, start = name.split()
+    with ignoring_errors(psutil.Error, OSError):
         if machine != _machine():
             return None
-        try:
-            os.kill(int(pid), 0)
-        except ProcessLookupError:
+        if not psutil.pid_exists(int(pid)):
             return False
-        except PermissionError:  # it is another user's, and /proc may hide it
-            return True if name_process(int(pid)) == process else None
-        return name_process(int(pid)) == process
+        process = psutil.Process(int(pid))  # it raises for a process that is hidden from this user
+        is_the_same = abs(_start_of(process) - int(start)) <= _START_TOLERANCE_TICKS
+        return is_the_same and process.status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
     return None
+
+
+def _start_of(process: psutil.Process) -> int:
+    """Return the ticks from the boot to the process's start. Unlike a date, they ignore a change of the clock."""
+    return round((process.create_time() - psutil.boot_time()) * _TICKS_A_SECOND)
 
 
 def _machine() -> str:
-    """Return a name for this boot of this container, the only place where a process's number means something."""
+    """Return a name for the only place where a process's number means something: on Linux, one boot of a container."""
+    if not psutil.LINUX:
+        return socket.gethostname().replace(" ", "_")
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     namespace = os.stat("/proc/self/ns/pid").st_ino
     return f"{boot}/{namespace}"

@@ -54,6 +54,7 @@ class Settings(TypedDict, total=False):
     python: str
     torch: str
     lightning: str
+    framework: str
     device: str
     processor: str
     emulates_half_precision: bool
@@ -178,8 +179,8 @@ class OutOfMemory(TypedDict, total=False):
     largest_shape: list[int]
 
 
-class Facts(TypedDict, total=False):
-    """What is true of a run as a whole. A later chunk's fact replaces an earlier one's."""
+class RunFacts(TypedDict, total=False):
+    """What the run itself records as it starts, saves and ends."""
 
     stage: str
     rank: int
@@ -188,42 +189,97 @@ class Facts(TypedDict, total=False):
     host: str
     process: str
     started: float
-    written: float
-    resumed_from: Checkpoint
-    saved: Checkpoint
     ignore: list[str]
-    settings: Settings
-    hparams: dict[str, bool | int | float | str]
-    evaluation_loaders: list[LoaderSettings | None]
-    metric_traits: dict[str, list[str]]
-    vitals: list[dict[str, float]]
-    loader_starts: dict[str, int]
-    detect_anomaly: bool
-    batch_is_pinned: bool
-    frozen_global_step: bool
-    clock_jump: float
+    written: float
+    last_seen_in: str | None
+    has_gap: bool
+    device_fallback: str
+    warned: list[dict[str, Any]]
+    peers: list[dict[str, Any]]
+    ending: str
+    timing_failed: bool
+
+
+class LogFacts(TypedDict, total=False):
+    """What writing to the loggers has cost."""
+
     points_every: int
     slow_write_s: float
     own_writes_s: float
-    lr_curves: list[dict[str, Any]]
-    warned: list[dict[str, Any]]
-    lr_findings: list[dict[str, Any]]
-    peers: list[dict[str, Any]]
-    last_seen_in: str | None
-    worker_lines: dict[str, int]
-    worker_seconds: dict[str, float]
-    long_waits: dict[str, int]
-    hangs: list[DescribedHang]
+
+
+class SettingFacts(TypedDict, total=False):
+    """The run's settings, from the probes for settings, hyperparameters, metrics and FLOPs."""
+
+    settings: Settings
+    detect_anomaly: bool
     other_threads_share: float
-    core_waits: list[CoreWait]
-    core_use: CoreUse
+    hparams: dict[str, bool | int | float | str]
+    metric_traits: dict[str, list[str]]
+    peak_flops: int
+
+
+class CheckpointFacts(TypedDict, total=False):
+    """The checkpoint that a fit resumed from, and the latest one that it saved."""
+
+    resumed_from: Checkpoint
+    saved: Checkpoint
+
+
+class LoaderFacts(TypedDict, total=False):
+    """What the probes for loaders and for the first batches have seen."""
+
+    evaluation_loaders: list[LoaderSettings | None]
+    loader_starts: dict[str, int]
+    batch_is_pinned: bool
+    padding: dict[str, float]
+    repeats_among_workers: int
+    batch_checksums: list[int]
+
+
+class UpdateFacts(TypedDict, total=False):
+    """What the probes for updates and learning rates have seen."""
+
+    lr_curves: list[dict[str, Any]]
+    lr_findings: list[dict[str, Any]]
+    frozen_global_step: bool
+
+
+class DriftFacts(TypedDict, total=False):
+    """Samples of what may explain a drift, such as the number of hooks."""
+
+    vitals: list[dict[str, float]]
+
+
+class TracingFacts(TypedDict, total=False):
+    """What the tracer has seen in the training process and in loader workers."""
+
     lines_by_device: bool
     looped_lines: dict[str, Operations]
     dense_gradients: dict[str, list[int]]
     unseen: list[str]
-    padding: dict[str, float]
-    repeats_among_workers: int
-    batch_checksums: list[int]
+    worker_lines: dict[str, int]
+    worker_seconds: dict[str, float]
+
+
+class WatchdogFacts(TypedDict, total=False):
+    """Where the run has stood still."""
+
+    long_waits: dict[str, int]
+    hangs: list[DescribedHang]
+
+
+class MachineFacts(TypedDict, total=False):
+    """What the machine has done to the run."""
+
+    core_waits: list[CoreWait]
+    core_use: CoreUse
+    clock_jump: float
+
+
+class MemoryFacts(TypedDict, total=False):
+    """What the memory probe has sampled and found."""
+
     memory: dict[str, MemoryUse]
     memory_samples: list[dict[str, float]]
     worker_samples: list[dict[str, float]]
@@ -231,11 +287,26 @@ class Facts(TypedDict, total=False):
     memory_holders: dict[str, Holder]
     out_of_memory: OutOfMemory
     steps_planned: dict[str, int]
-    has_gap: bool
-    peak_flops: int
-    device_fallback: str
-    ending: str
-    timing_failed: bool
+
+
+class Facts(
+    RunFacts,
+    LogFacts,
+    SettingFacts,
+    CheckpointFacts,
+    LoaderFacts,
+    UpdateFacts,
+    DriftFacts,
+    TracingFacts,
+    WatchdogFacts,
+    MachineFacts,
+    MemoryFacts,
+):
+    """All that is true of a run as a whole. A later chunk's fact replaces an earlier one's."""
+
+
+SomeFacts = Mapping[str, object]
+"""One of the groups above, on its way from its writer to the record."""
 
 
 @dataclass(frozen=True)

@@ -82,18 +82,6 @@ class RecordEncoder:
         self._backlog_bytes = 0
 
 
-class RecordWriter:
-    """Writes one rank's record in the calling thread. A live run uses a ``WriterThread`` instead."""
-
-    def __init__(self, folder: str, run: str, rank: int) -> None:
-        self._storage = open_storage(folder, run, rank)
-        self._encoder = RecordEncoder()
-
-    def write(self, facts: Facts, columns: Columns, last: bool = False, unsaved: Columns | None = None) -> None:
-        self._encoder.add(facts, columns, unsaved)
-        self._encoder.store(self._storage, last)
-
-
 def _line(data: object) -> bytes:
     return json.dumps(data, separators=(",", ":")).encode() + b"\n"
 

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from lightning_steptime.diagnosis import Diagnosis
+from lightning_steptime.diagnosis import diagnose
 from lightning_steptime.diagnosis.line_times import LineTimes
-from lightning_steptime.diagnosis.snapshot import Snapshot
 from lightning_steptime.formatting import duration, moment, name_ranks
 from lightning_steptime.record.buckets import (
     BETWEEN_BUCKETS,
@@ -41,11 +40,16 @@ _UNSEEN = {
     "backward": "The backward pass has no lines or submodules: its graph is compiled, or too large to trace.",
     "cut_short": "No step could be traced to its end, so its later lines and submodules are missing.",
 }
+_NOT_TRACED = {
+    "profiler": "No lines were traced, since the Trainer's profiler needs Python's tracing hooks.",
+    "other_tracer": "No lines were traced, since a debugger, a profiler or a coverage tool has Python's tracing hooks.",
+}
 
 
 def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequence[str] = ()) -> Report:
     """Return the report of a rank's digest. ``flaws`` are notes on what is wrong with the record's files."""
     facts = digest.facts
+    ending = ending_of(facts)
     own = digest.rank_totals()
     peers = sorted((peer for peer in peers if peer.rank != own.rank), key=lambda peer: peer.rank)
     spread = {name: _median_and_p95(seconds) * 1e3 for name, seconds in _durations(digest)}
@@ -60,7 +64,7 @@ def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequen
         learning_rates=by_name(facts.get("lr_curves", [])),
         lr_curves=list(facts.get("lr_curves", [])),
         modules=module_seconds(digest.totals),
-        findings=Diagnosis(digest, peers).findings(),
+        findings=diagnose(digest, ending, peers).findings,
         clock=facts["clock"],
         host_seconds=_seconds(HOST, digest),
         hooks=_seconds(HOOK, digest),
@@ -76,7 +80,7 @@ def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequen
         hparams=dict(facts.get("hparams", {})),
         started=facts.get("started"),
         last_written=facts.get("written"),
-        ending=ending_of(facts),
+        ending=ending,
         own_seconds=(digest.totals.get(OWN_LOGGING, 0) - digest.totals.get(PAUSED + OWN_LOGGING, 0)) / MICROSECONDS,
         paused_seconds={name: seconds for name, seconds in _seconds(PAUSED, digest).items() if name in BUCKETS},
         stage=str(facts.get("stage", "fit")),
@@ -126,7 +130,7 @@ def _samples_per_s(digest: Digest) -> dict[str, float]:
 
 
 def _lines(digest: Digest) -> dict[str, list[dict[str, Any]]]:
-    times = LineTimes.prepared(Snapshot(digest))
+    times = LineTimes(digest)
     return {bucket: lines for bucket in BUCKETS if (lines := times.costliest(bucket))}
 
 
@@ -173,6 +177,7 @@ def _run_notes(digest: Digest, has_flaws: bool) -> Iterator[str]:
     compute = sum(digest.totals.get(name, 0) for name in COMPUTE_BUCKETS)
     if 2 * compute > sum(digest.in_steps.get(name, 0) for name in STEP_BUCKETS):
         yield from (_UNSEEN[what] for what in facts.get("unseen", ()) if what in _UNSEEN)
+    yield from (_NOT_TRACED[what] for what in facts.get("unseen", ()) if what in _NOT_TRACED)
     if facts.get("timing_failed"):
         yield "The timing stopped early, after a fault in lightning-steptime."
     if reason := facts.get("device_fallback"):

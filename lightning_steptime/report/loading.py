@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_steptime.diagnosis import Diagnosis
+from lightning_steptime.diagnosis import diagnose
 from lightning_steptime.errors import InputError
 from lightning_steptime.formatting import name_ranks
 from lightning_steptime.record.decoder import NO_END
@@ -96,4 +96,4 @@ def reading(record: Record) -> Iterator[None]:
 def _read_totals(record: Record, rank: int) -> RankTotals:
     digest = record.ranks[rank].digest()
     digest.facts["rank"] = rank
-    return replace(Diagnosis(digest).totals(), final="ending" in digest.facts)
+    return replace(diagnose(digest, ending_of(digest.facts)).totals, final="ending" in digest.facts)

@@ -17,6 +17,7 @@ from lightning_steptime.measure.clock import clocks
 from lightning_steptime.measure.sections import section
 from lightning_steptime.report.model import Report
 
+LIGHTNING_VERSION = vars(pl)["__version__"]
 PHASES = ("forward", "backward", "optimizer")
 _CALIBRATION_CYCLES = 100_000_000
 

@@ -221,7 +221,7 @@ class LRScheduleCheck(Callback):
     def _show_curves(self, fit: CheckedFit) -> None:
         """A StepTimeCallback has them in its summary."""
         if fit.trainer.is_global_zero and not fit.timer_logs and not self._is_preflight:
-            lines = self._guard.run(PART, lambda: lr_lines(described(fit.used.curves()))) or []
+            lines = self._guard.run(PART, lambda: lr_lines(described(fit.used.reader.curves()))) or []
             write_out(sys.stdout, "".join(f"lightning-steptime: {printable(line)}\n" for line in lines))
 
     def _plain_state(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -33,6 +33,15 @@ Points = Sequence[tuple[int, float]]
 
 _TOLERANCE = 1e-4  # float32, and recursive formulas against closed ones
 _POINTS_FOR_A_SPEED = 24
+
+
+class _Comparison(NamedTuple):
+    """The expected LRs at some updates, and how the real ones differ."""
+
+    curve: Points
+    finding: Finding | None = None
+    shift: int = 0
+    """The updates by which the real curve is ahead, if that is the only difference."""
 
 
 class ExpectCheck:
@@ -68,7 +77,7 @@ class ExpectCheck:
         if not points or self.at(points[0][0]) is None or not self._is_isolated:
             return None
         try:
-            self.curve, finding = self._run(partial(_mismatches, self._expect, points, plan, "will use"))
+            self.curve, finding, _ = self._run(partial(_mismatches, self._expect, points, plan, "will use"))
         except NotReplayable:  # each update is still compared as it is made
             return None
         return finding
@@ -89,14 +98,14 @@ class ExpectCheck:
         if not points:
             return
         try:
-            finding = self._run(partial(_mismatches, self._expect, points, plan, "used"))[1]
+            _, finding, shift = self._run(partial(_mismatches, self._expect, points, plan, "used"))
         except NotReplayable as reason:
             finding = not_checked("The LR against `expect`", str(reason))
+            shift = 0
         if finding:
             self._report(finding)
-        self._has_diverged = bool(finding and "shift" not in finding.evidence)
-        if finding:
-            self._shift = finding.evidence.get("shift", 0)
+            self._has_diverged = not shift
+            self._shift = shift
 
     def _run(self, work: Callable[[Replay | None], Iterator[T]]) -> T:
         if self._is_isolated:
@@ -125,9 +134,7 @@ def _next_values(expect: Expect, start: int, replay: Replay | None) -> Iterator[
     yield lrs
 
 
-def _mismatches(
-    expect: Expect, given: Points, plan: Plan, verb: str, replay: Replay | None
-) -> Iterator[tuple[Points, Finding | None]]:
+def _mismatches(expect: Expect, given: Points, plan: Plan, verb: str, replay: Replay | None) -> Iterator[_Comparison]:
     """Yield the expected curve and how the points differ; then, after a longer search, by what speed."""
 
     def intended(indices: Floats) -> Floats:
@@ -138,7 +145,7 @@ def _mismatches(
     curve = list(zip(updates.astype(int).tolist(), intended(updates).tolist(), strict=True))
     shift = points.shift_to(intended)
     if shift == 0:
-        yield curve, None
+        yield _Comparison(curve)
         return
     update, lr, expected = points.first_difference(intended)
     message = f"Update {update:,} {verb} LR {lr:.4g}, where {expected:.4g} is expected."
@@ -146,14 +153,14 @@ def _mismatches(
     if shift:
         message += f" It is the expected curve, one update {'ahead' if shift > 0 else 'behind'}."
         fix = "Count updates from 0 in both."
-        yield curve, Finding("lr-mismatch", "note", message, fix, {**evidence, "shift": shift})
+        yield _Comparison(curve, Finding("lr-mismatch", "note", message, fix, {**evidence, "shift": shift}), shift)
         return
     fix = "Compare the scheduler's arguments with the intended schedule, and look for code that sets the LR."
     finding = Finding("lr-mismatch", "warning", message, fix, evidence)
-    yield curve, finding
+    yield _Comparison(curve, finding)
     speed = points.speed_of(intended, [plan.replicas, plan.num_nodes, plan.accumulation[0][1]])
     if speed is not None and speed != 1:
-        yield curve, _at_speed(finding, speed, plan.from_the_start())
+        yield _Comparison(curve, _at_speed(finding, speed, plan.from_the_start()))
 
 
 def _at_speed(finding: Finding, speed: float, plan: Plan) -> Finding:
@@ -164,8 +171,7 @@ def _at_speed(finding: Finding, speed: float, plan: Plan) -> Finding:
         else:
             explanation = causes.explain(plan.updates / speed, plan.updates, plan, Cadence())
     message = f"{finding.message} It is the expected curve, run {describe_speed(speed)}.{explanation.sentence}"
-    evidence = {**finding.evidence, "speed": speed, "causes": explanation.causes}
-    return replace(finding, message=message, fix=explanation.fix, evidence=evidence)
+    return replace(finding, message=message, fix=explanation.fix).with_evidence(speed=speed, causes=explanation.causes)
 
 
 def _or_nan(expect: Expect, update: int) -> float:

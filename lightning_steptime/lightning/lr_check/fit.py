@@ -21,6 +21,7 @@ from lightning_steptime.lightning.lr_check.hooks import HookEffects, try_hooks
 from lightning_steptime.lightning.lr_check.log import FindingLog
 from lightning_steptime.lightning.lr_check.optimizer import OptimizerCheck
 from lightning_steptime.lightning.lr_check.plateau import PlateauCheck, watch_plateau_steps
+from lightning_steptime.lightning.lr_check.progress import watch_replay
 from lightning_steptime.lightning.lr_check.scaler import ScalerCheck
 from lightning_steptime.lightning.lr_check.step_count import configs_of
 from lightning_steptime.lightning.lr_check.used_curves import UsedCurves
@@ -28,7 +29,7 @@ from lightning_steptime.lightning.namespaces import Trainer
 from lightning_steptime.lightning.updates import watch_updates
 from lightning_steptime.measure.logs.writer import PointWriter
 from lightning_steptime.measure.lr_summary import summarized
-from lightning_steptime.measure.used_lrs import optimizer_name
+from lightning_steptime.measure.used_lrs import UsedLRs, optimizer_name
 from lightning_steptime.schedule.plan.counts import Plan
 from lightning_steptime.schedule.predict import resume
 from lightning_steptime.schedule.predict.notices import detached
@@ -151,7 +152,7 @@ class CheckedFit:
         self._renew_checks(is_resumed=bool(self._configured))
         self.used.start(is_resumed=bool(self._configured))
         guarded = partial(self._guard.run, PART)
-        watch_updates(trainer, self.patches, guarded, self._after_update)
+        self.used.reader = watch_updates(trainer, self.patches, guarded, self._after_update)
         self.patches.wrap(trainer.strategy, "setup_optimizers", followed_by(guarded, self._forget_dropped_optimizers))
         if scaler := getattr(trainer.precision_plugin, "scaler", None):
             self._scaler_check = ScalerCheck(scaler, self.patches, self.add, guarded)
@@ -184,7 +185,8 @@ class CheckedFit:
         if self._expect:
             shares += 1
         seconds = _PREFLIGHT_REPLAY_SECONDS if self._is_preflight else REPLAY_SECONDS
-        return Replayer(self.trainer, seconds / shares, self._is_preflight)
+        watch = partial(watch_replay, self.trainer)
+        return Replayer(seconds / shares, self._is_preflight, watch, [self.trainer, self.trainer.lightning_module])
 
     def plan_now(self) -> Plan:
         """Return the plan of what is left of the run."""
@@ -318,18 +320,19 @@ class CheckedFit:
                 self.add(detached(type(scheduler).__name__, lrs_of(check.optimizer)[0], False), check.optimizer)
                 self._detached = []
 
-    def _after_update(self, optimizer: Any) -> None:
+    def _after_update(self, used: UsedLRs) -> None:
+        optimizer = used.optimizer
         self.no_updates = None
         self._updated_in_epoch.add(id(optimizer))
-        if not self._in_batch:  # the LR finder's trial steps
+        if not self._in_batch:  # an update that a hook makes between batches belongs to no step
             return
         for check in self.checks:
             if check.optimizer is optimizer:
-                if not check.after_update():
+                if not check.after_update(used.by_group):
                     self._renew_checks()
-                    self._after_update(optimizer)
+                    self._after_update(used)
                     return
-                self.used.after_update(check, self.plan)
+                self.used.after_update(used, check, self.plan)
                 self.updated_at = self._logging_step()
                 self._logged = False
                 return

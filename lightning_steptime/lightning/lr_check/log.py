@@ -30,22 +30,21 @@ class FindingLog:
 
         A finding replaces only a note with its code, and a schedule of the wrong length gets one finding.
         """
-        if finding.code == "lr-not-checked" or "if_reached" in finding.evidence:
+        if finding.code == "lr-not-checked" or finding.is_conditional:
             self.has_gaps = True
         if finding.code in self._ignore:
             return False
         if optimizer:
             message = f"{optimizer}: {finding.message}" if is_one_of_several else finding.message
-            finding = replace(finding, message=message, evidence={**finding.evidence, "optimizer": optimizer})
-        cause = finding.evidence["causes"][0] if finding.code == "lr-plateau" else ""
+            finding = replace(finding, message=message).with_evidence(optimizer=optimizer)
+        cause = finding.causes[0] if finding.code == "lr-plateau" else ""
         rivals: tuple[str, ...] = (finding.code,)
         if finding.code in _WRONG_LENGTH:
             rivals = _EXPLAIN_A_WRONG_LENGTH
             if self._has_expect:
                 rivals += ("lr-mismatch",)
         if finding.code == "lr-shape" and any(
-            key[1] == optimizer and (old.serious or old.evidence.get("reason") == IS_RANDOM)
-            for key, old in self._findings.items()
+            key[1] == optimizer and (old.serious or IS_RANDOM in old.message) for key, old in self._findings.items()
         ):
             return True  # a finding that knows the cause has been given
         earlier = [old for code in rivals if (old := self._findings.get((code, optimizer, cause)))]
@@ -61,6 +60,6 @@ class FindingLog:
     def withdraw_guesses(self, optimizer: str) -> None:
         """Drop the notes that stood in for a verdict while the run's length was unknown."""
         for key, finding in list(self._findings.items()):
-            is_guess = "unknown_length" in finding.evidence["causes"] or "if_reached" in finding.evidence
+            is_guess = "unknown_length" in finding.causes or finding.is_conditional
             if key[1] == optimizer and is_guess and not finding.serious:
                 del self._findings[key]

@@ -15,7 +15,7 @@ from lightning_steptime.lightning.lr_check.hooks import HookEffects
 from lightning_steptime.lightning.lr_check.plateau import PlateauCheck
 from lightning_steptime.lightning.lr_check.step_count import StepCount, configs_of
 from lightning_steptime.lightning.namespaces import Trainer
-from lightning_steptime.measure.used_lrs import group_names, read_lr
+from lightning_steptime.measure.used_lrs import group_names
 from lightning_steptime.record.buckets import LR_EXPECTED
 from lightning_steptime.schedule.plan.counts import Cadence, Plan
 from lightning_steptime.schedule.predict import length, level
@@ -28,14 +28,13 @@ from lightning_steptime.schedule.replay.replayer import Replayer
 from lightning_steptime.schedule.replay.schedulers import (
     LRs,
     is_timm,
-    lrs_of,
     plateau_in,
     position_of,
     state_of,
     uses_torch_step,
 )
 
-_DEVICE_LR_EVERY = 20  # an LR on a GPU is copied so often, and read the next time
+_DEVICE_LR_EVERY = 20  # updates between two comparisons of an LR that is on a GPU, since each needs an event
 _SHOWN_BY_THE_CURVE = ("lr-mismatch", "lr-extra-steps", "lr-plateau")
 
 
@@ -224,8 +223,8 @@ class OptimizerCheck:
         if cadence.interval == "epoch":
             return self._hook_effects().reads_epoch
         steps_an_epoch = replace(plan.from_the_start(), max_epochs=1).scheduler_steps(cadence)
-        fills_whole_epochs = steps_an_epoch and ends_early.evidence.get("schedule_steps", 1) % steps_an_epoch == 0
-        return bool(fills_whole_epochs and not ends_early.evidence["causes"])
+        fills_whole_epochs = steps_an_epoch and (ends_early.schedule_steps or 1) % steps_an_epoch == 0
+        return bool(fills_whole_epochs and not ends_early.causes)
 
     def _give_up(self, reason: NotReplayable) -> None:
         """Stop replaying, fall back on the LRs that the schedulers report, and tell the user why."""
@@ -275,18 +274,18 @@ class OptimizerCheck:
             self.expected = ()
         return position
 
-    def after_update(self) -> bool:
-        """Count an update and compare its LRs. Return False, with nothing counted, if this check is out of date."""
+    def after_update(self, used: list[Any]) -> bool:
+        """Count an update and compare the LRs that it used. Return False, uncounted, if this check is out of date."""
         count = self.count
         table = self._quick_table
         position = self._scheduler_state.get("last_epoch")
         if table is None or type(position) is not int:
-            return self._check_update_in_full()
+            return self._check_update_in_full(used)
         if position < self._position or self._is_wrong or count.is_wrong:
-            return self._check_update_in_full()
-        live = lrs_of(self.optimizer)
+            return self._check_update_in_full(used)
+        live = tuple(used)
         if live != table.at(position) or not live[0]:
-            return self._check_update_in_full()
+            return self._check_update_in_full(used)
         if live != self.live:
             count.constant_lr = None
         self.live = live
@@ -296,14 +295,13 @@ class OptimizerCheck:
         count.updates += 1
         return True
 
-    def _check_update_in_full(self) -> bool:
+    def _check_update_in_full(self, used: list[Any]) -> bool:
         """Do the work of ``after_update`` for an update that may show a problem, or that has no replayed LRs."""
         count = self.count
-        groups = self.optimizer.param_groups
-        if len(groups) != len(self.names):
+        if len(used) != len(self.names):
             return False
-        is_read = count.updates % self._read_every == 0 and groups[0].get("lr") is not None
-        live = lrs_of(self.optimizer) if is_read and self._read_every == 1 else ()
+        is_read = count.updates % self._read_every == 0 and used[0] is not None
+        live = tuple(float(lr or 0) for lr in used) if is_read and self._read_every == 1 else ()
         if self.expect:
             lr = self.expect.at(count.updates)
             self.expected = () if lr is None else (lr,)
@@ -312,7 +310,7 @@ class OptimizerCheck:
         elif self._source and not self._compare(live):
             return False
         if is_read and self._read_every > 1:
-            live = self._compare_earlier_copy()
+            live = self._compare_earlier_copy(used)
         if live:
             if live != self.live:
                 count.constant_lr = None if self.live else live[0]
@@ -324,8 +322,8 @@ class OptimizerCheck:
         self._quick_table = self._table_for_quick_checks()
         return True
 
-    def _compare_earlier_copy(self) -> LRs:
-        """Start to copy the LRs from the GPU, and compare and return the copy before. Neither waits for the GPU."""
+    def _compare_earlier_copy(self, copies: list[Any]) -> LRs:
+        """Keep these LRs, which are still on their way from the GPU. Compare and return the ones kept before."""
         earlier = self._copy
         device = Device(self._trainer.strategy.root_device)
         if device.is_capturing():
@@ -333,7 +331,6 @@ class OptimizerCheck:
         if earlier and not earlier[-1].query():
             self.live = ()
             return ()
-        copies = [read_lr(group["lr"]) for group in self.optimizer.param_groups]
         self._copy = (self.count.updates, self.expected, copies, device.recorded_event())
         live = self._compare_copy(*earlier[:3]) if earlier else ()
         # The ranks compare their LRs, so one from an older update than usual must not be given out.

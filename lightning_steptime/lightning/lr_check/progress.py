@@ -10,6 +10,7 @@ import torch
 
 from lightning_steptime.lightning import internals
 from lightning_steptime.lightning.namespaces import Trainer, is_users
+from lightning_steptime.schedule.replay.replayer import Replay
 
 _TRAINER_PROGRESS = ("global_step", "current_epoch", "callback_metrics", "logged_metrics", "is_last_batch")
 _LOOP_PROGRESS = ("global_step", "batch_idx", "total_batch_idx")
@@ -22,10 +23,11 @@ def report_reads_of_progress(trainer: Trainer, on_read: Callable[[str], None]) -
     _watch(type(epoch_loop), _LOOP_PROGRESS, on_read)
 
 
-def report_reads_of_unset_values(trainer: Trainer, on_read: Callable[[str], None]) -> None:
-    """Call ``on_read`` with the name of each of the user's attributes that is read while it is None, empty or 0."""
+def watch_replay(trainer: Trainer, replay: Replay) -> None:
+    """Have the replay note reads of Lightning's counters, and of the user's attributes that are None, empty or 0."""
+    report_reads_of_progress(trainer, replay.progress_read.append)
     for owner in users_objects(trainer):
-        _watch(type(owner), unset_attributes(owner), on_read)
+        _watch(type(owner), unset_attributes(owner), replay.unset_read.append)
 
 
 def users_objects(trainer: Trainer) -> list[Any]:

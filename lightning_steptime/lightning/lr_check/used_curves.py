@@ -11,33 +11,32 @@ from lightning_steptime.lightning import shape
 from lightning_steptime.lightning.lr_check.hooks import HookEffects
 from lightning_steptime.lightning.lr_check.optimizer import OptimizerCheck
 from lightning_steptime.lightning.namespaces import Trainer
-from lightning_steptime.lightning.updates import update_index
-from lightning_steptime.measure.used_lrs import UsedLRs
-from lightning_steptime.record.lr_curve import LRCurve, distinct
+from lightning_steptime.measure.used_lrs import LRReader, UsedLRs
+from lightning_steptime.record.lr_curve import distinct
 from lightning_steptime.schedule.plan.counts import Plan
 from lightning_steptime.schedule.replay.schedulers import state_of
 from lightning_steptime.schedule.shape import JUDGED_CURVES, Circumstances, base_lr_of, judge_shape, never_moves
 
-_FIRST_LOOK = 6
+_FIRST_LOOK = 6  # updates; a warm-up that starts at its peak shows by then
 _MOST_BETWEEN_LOOKS = 1000
-_LEAST_UPDATES = 20
+_LEAST_UPDATES = 20  # a shorter run is a trial, whose LR need not move
 _RETURN_IT = 'Return it from configure_optimizers under the key "lr_scheduler".'
 
 
 class UsedCurves:
-    """Records each optimizer's curves, and judges them at growing intervals."""
+    """Judges each optimizer's curves at growing intervals."""
 
     def __init__(
         self, trainer: Trainer, report: Callable[[Finding, Any], object], hook_effects: Callable[[], HookEffects]
     ) -> None:
         self._trainer = trainer
+        self.reader = LRReader(trainer.strategy.root_device)
         self._report = report
         self._hook_effects = hook_effects
         # These three are keyed by the optimizer's id.
         self._used: dict[int, UsedLRs] = {}
         self._looks: dict[int, tuple[int, int]] = {}  # each optimizer's first update, and the one of its next look
         self._restored: dict[int, list[Any]] = {}
-        self._curves_of_replaced: dict[str, LRCurve] = {}
         self._with_lost_scheduler: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def note_configuration(self) -> None:
@@ -60,9 +59,8 @@ class UsedCurves:
                 self._report_lost_scheduler(optimizer)
 
     def forget(self, optimizer: Any) -> None:
-        """Keep only the curves of an optimizer that the Trainer has dropped."""
-        if used := self._used.pop(id(optimizer), None):
-            self._curves_of_replaced |= used.curves()
+        """Stop judging an optimizer that the Trainer has dropped."""
+        self._used.pop(id(optimizer), None)
         self._looks.pop(id(optimizer), None)
         self._restored.pop(id(optimizer), None)
 
@@ -70,17 +68,11 @@ class UsedCurves:
         reason = "a scheduler was built for this optimizer, but Lightning was not given it, and nothing steps it"
         self._report(never_moves(float(optimizer.param_groups[0]["lr"]), reason, _RETURN_IT, "warning"), optimizer)
 
-    def after_update(self, check: OptimizerCheck, plan: Plan | None) -> None:
+    def after_update(self, used: UsedLRs, check: OptimizerCheck, plan: Plan | None) -> None:
         key = id(check.optimizer)
-        if (used := self._used.get(key)) is None:
-            used = self._used[key] = UsedLRs(
-                check.optimizer,
-                self._trainer.optimizers,
-                update_index(self._trainer),
-                self._trainer.strategy.root_device,
-            )
-            self._looks[key] = (used.updates, used.updates + _FIRST_LOOK)
-        used.after_update(self._trainer.optimizers)
+        self._used[key] = used
+        if key not in self._looks:
+            self._looks[key] = (used.updates - 1, used.updates - 1 + _FIRST_LOOK)
         first, due = self._looks[key]
         if used.updates >= due:
             self._looks[key] = (first, due + min(_MOST_BETWEEN_LOOKS, due - first))
@@ -100,16 +92,14 @@ class UsedCurves:
             return False
         return not any(state.get("last_epoch") for state in _live_schedulers(optimizer))
 
-    def curves(self) -> dict[str, LRCurve]:
-        in_use = {name: curve for used in self._used.values() for name, curve in used.curves().items()}
-        return self._curves_of_replaced | in_use
-
     def _judge(self, check: OptimizerCheck, plan: Plan | None, has_ended: bool) -> None:
         trainer = self._trainer
         if trainer.fast_dev_run or shape.has_lr_finder(trainer):  # the finder sets the LR anew, by design
             return
         key = id(check.optimizer)
         curves = self._used[key].curves()
+        if self._used[key].is_summary:  # the extremes of many groups need not be any group's curve
+            curves = dict(list(curves.items())[-1:])
         restored = self._restored.get(key, [])
         for curve, names in list(distinct(curves).items())[:JUDGED_CURVES]:
             group = list(curves).index(names[0])
@@ -121,11 +111,8 @@ class UsedCurves:
                 restored_lr=restored[group] if is_unchecked else None,
                 judges_length=has_ended and not (check.follows_prediction or check.plateaus or check.expect or group),
             )
-            if (
-                not check.expect
-                and judge_shape(curve, known)
-                and (finding := judge_shape(curve, self._with_author(known, check)))
-            ):
+            has_flaw = not check.expect and judge_shape(curve, known)
+            if has_flaw and (finding := judge_shape(curve, self._with_author(known, check))):
                 message = f"{names[0]}: {finding.message}" if len(distinct(curves)) > 1 else finding.message
                 self._report(replace(finding, message=message), check.optimizer)
 

@@ -12,7 +12,7 @@ from lightning_steptime.base.patches import Function
 from lightning_steptime.base.urls import public_url
 from lightning_steptime.lightning import shape
 from lightning_steptime.lightning.probes.trainer_probe import TrainerProbe
-from lightning_steptime.record.schema import Checkpoint, Facts
+from lightning_steptime.record.schema import Checkpoint, CheckpointFacts
 
 _TENSORS = 8
 _VALUES = 8
@@ -33,7 +33,7 @@ class Checkpoints(TrainerProbe):
     def on_start(self) -> None:
         self._has_started = True
 
-    def facts(self) -> Facts:
+    def facts(self) -> CheckpointFacts:
         return {"resumed_from": self._resumed_from} if self._resumed_from else {}
 
     def _saving(self, save: Function) -> Function:

@@ -11,7 +11,7 @@ from lightning_steptime.lightning import internals, loops
 from lightning_steptime.lightning.probes.trainer_probe import TrainerProbe
 from lightning_steptime.measure.clock.marks import ANYWHERE, COUNT, ENTER, IN_LOOP, LEAVE, ON_HOST, Mark, Span
 from lightning_steptime.record.buckets import LOADER, Row
-from lightning_steptime.record.schema import Facts, LoaderSettings
+from lightning_steptime.record.schema import LoaderFacts, LoaderSettings
 
 _MAX_LOADERS = 64
 
@@ -90,7 +90,7 @@ class Fetches(TrainerProbe):
             row.pop("samples", None)
         self._fetches = 0
 
-    def facts(self) -> Facts:
+    def facts(self) -> LoaderFacts:
         return {"evaluation_loaders": self._settings} if self._settings else {}
 
     def _training_started(self) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from lightning_steptime.lightning import internals
 from lightning_steptime.lightning.probes.trainer_probe import TrainerProbe
-from lightning_steptime.record.schema import Facts
+from lightning_steptime.record.schema import SettingFacts
 
 Value = bool | int | float | str
 
@@ -43,7 +43,7 @@ class Hyperparameters(TrainerProbe):
     name = "the record of hyperparameters"
 
     def on_setup(self) -> None:
-        self._facts: Facts = {}
+        self._facts: SettingFacts = {}
         self.on_start()  # a run can fail before its first epoch, and `setup` or a tuner can still change them
 
     def on_start(self) -> None:
@@ -52,7 +52,7 @@ class Hyperparameters(TrainerProbe):
             found = dict(pair for owner in owners if _may_be_logged(owner) for pair in _flattened("", owner.hparams))
             self._facts = {"hparams": dict(islice(found.items(), _MAX_COUNT))}
 
-    def facts(self) -> Facts:
+    def facts(self) -> SettingFacts:
         return self._facts
 
 

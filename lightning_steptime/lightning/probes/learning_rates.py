@@ -5,21 +5,20 @@ from threading import get_native_id
 from typing import Any
 
 from lightning_steptime.base.patches import Function, never_compiled, passed_through
-from lightning_steptime.lightning import shape
 from lightning_steptime.lightning.base_callback import Callback
 from lightning_steptime.lightning.logs import step_axis
 from lightning_steptime.lightning.namespaces import Trainer
 from lightning_steptime.lightning.probes.trainer_probe import TrainerProbe
-from lightning_steptime.lightning.updates import update_index, watch_updates
+from lightning_steptime.lightning.updates import watch_updates
 from lightning_steptime.measure.clock.marks import ENTER, LEAVE, Mark, Span
 from lightning_steptime.measure.clock.timeline import Timeline
 from lightning_steptime.measure.logs.logged_points import X_AXIS
 from lightning_steptime.measure.lr_summary import summarized
 from lightning_steptime.measure.probe import RunContext
 from lightning_steptime.measure.probes.learning_rates import LearningRates
-from lightning_steptime.measure.used_lrs import read_lr
+from lightning_steptime.measure.used_lrs import UsedLRs, read_lr
 from lightning_steptime.record.buckets import USERS_STEP, Row
-from lightning_steptime.record.schema import Facts
+from lightning_steptime.record.schema import UpdateFacts
 
 _OPTIMIZER = Span("optimizer")
 _CLOSURE = Span("forward")
@@ -67,14 +66,11 @@ class Updates(LearningRates):
 
     def on_start(self) -> None:
         self._first_global_step = self._trainer.global_step
-        self._has_lr_finder = shape.has_lr_finder(self._trainer)
         timer = _ManualStepTimer(self.timeline) if self.loop.is_manual else None
-        watch_updates(self._trainer, self.patches, self.guarded, self._on_update, timer)
+        self.reader = watch_updates(self._trainer, self.patches, self.guarded, self._on_update, timer)
 
-    def _on_update(self, optimizer: Any) -> None:
-        if self._has_lr_finder and self.timeline.position().bucket == "setup":  # one of its trial steps
-            return
-        self.after_update(optimizer, self._trainer.optimizers, update_index(self._trainer))
+    def _on_update(self, used: UsedLRs) -> None:
+        self.after_update(used, self._trainer.optimizers)
 
     def on_step(self, row: Row) -> None:
         super().on_step(row)
@@ -88,7 +84,7 @@ class Updates(LearningRates):
         if step is not None:
             row[USERS_STEP] = step
 
-    def facts(self) -> Facts:
+    def facts(self) -> UpdateFacts:
         is_frozen = self.has_updated and self._trainer.global_step == self._first_global_step
         return {**super().facts(), "frozen_global_step": is_frozen}
 
@@ -112,5 +108,5 @@ class ExpectedLearningRates(TrainerProbe):
         for expected_at in self._expected_at:
             row.update(summarized(expected_at(row["step"])))
 
-    def facts(self) -> Facts:
+    def facts(self) -> UpdateFacts:
         return {"lr_findings": [vars(finding) for check in self._checks for finding in check.findings]}

@@ -11,7 +11,7 @@ from lightning_steptime.measure.loop import Logs
 from lightning_steptime.measure.memory import meter
 from lightning_steptime.measure.probe import RunContext
 from lightning_steptime.record.buckets import STEP_BUCKETS
-from lightning_steptime.record.schema import Facts
+from lightning_steptime.record.schema import LogFacts
 from lightning_steptime.record.table import Table
 
 X_AXIS = "the x axis of your logs"
@@ -48,8 +48,8 @@ class LoggedPoints:
         if self._is_fit and run.options.charts:
             run.guard.run(tensorboard.PART, self._add_charts)
 
-    def facts(self) -> Facts:
-        facts: Facts = {"own_writes_s": self._writer.steady_seconds}
+    def facts(self) -> LogFacts:
+        facts: LogFacts = {"own_writes_s": self._writer.steady_seconds}
         if self.interval:
             facts["points_every"] = self.interval
         if self._writer.slow_write_s:

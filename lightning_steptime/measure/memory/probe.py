@@ -19,7 +19,7 @@ from lightning_steptime.record.memory import (
     samples_of,
     with_sample,
 )
-from lightning_steptime.record.schema import Facts, Holder
+from lightning_steptime.record.schema import Holder, MemoryFacts
 
 _PAUSE_S = 1.0
 _PAUSE_IN_GROWTH_S = 0.25
@@ -38,7 +38,7 @@ class Memory(Probe):
         self._meter = self.run.memory
         self._meter.start()
         self._began = self.timeline.clock.now()
-        self._facts: Facts = {"memory_samples": []}
+        self._facts: MemoryFacts = {"memory_samples": []}
         self._worker_growth = WorkerGrowth()
         self._cleared: set[str] = set()
         self._seen_in_two_epochs: set[str] = set()
@@ -91,7 +91,7 @@ class Memory(Probe):
         if (latest := self._facts.get("memory_now")) and self._census and not self._holders:
             self._look_for_holders(latest, is_last=True)
 
-    def facts(self) -> Facts:
+    def facts(self) -> MemoryFacts:
         return {**self._facts, "memory": self._meter.peaks(), "memory_holders": dict(self._holders)}
 
     def _watch_phases(self, is_on: bool) -> None:

@@ -12,7 +12,7 @@ from lightning_steptime.measure.clock.marks import OUR_WORK
 from lightning_steptime.measure.probe import Probe
 from lightning_steptime.measure.tracing.autograd_graph import nodes_of
 from lightning_steptime.record.buckets import Row
-from lightning_steptime.record.schema import Facts
+from lightning_steptime.record.schema import DriftFacts
 
 # A sample is taken between two steps, so its work is limited.
 _MAX_GRAPH_NODES = 50_000
@@ -48,7 +48,7 @@ class DriftCauses(Probe):
         if self._samples:
             self._sample(self.run.counter.steps_done())
 
-    def facts(self) -> Facts:
+    def facts(self) -> DriftFacts:
         return {"vitals": [dict(sample) for sample in self._samples]}
 
     def _sample(self, steps: int) -> None:

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_steptime.measure.batches import named_tensors
 from lightning_steptime.measure.probe import Probe
-from lightning_steptime.record.schema import Facts
+from lightning_steptime.record.schema import LoaderFacts
 
 _BATCHES = 12
 _ROUNDS = 3  # of a batch from each worker
@@ -25,7 +25,7 @@ class FirstBatches(Probe):
     wants_more = False
 
     def on_setup(self) -> None:
-        self._facts: Facts = {}
+        self._facts: LoaderFacts = {}
         self._count = 0
         self._checksums: list[int] = []
         self._positions = 0
@@ -40,7 +40,7 @@ class FirstBatches(Probe):
         self._wanted = max(_BATCHES, _ROUNDS * self._workers if self._is_stream else 0)
         self.wants_more = True
 
-    def facts(self) -> Facts:
+    def facts(self) -> LoaderFacts:
         return self._facts
 
     def inspect(self, batch: Any) -> None:

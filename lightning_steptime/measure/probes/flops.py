@@ -12,7 +12,7 @@ from lightning_steptime.base.patches import AfterCall
 from lightning_steptime.measure.probe import Probe
 from lightning_steptime.measure.probes.peak_flops import PEAK_TFLOPS
 from lightning_steptime.record.buckets import Row
-from lightning_steptime.record.schema import Facts
+from lightning_steptime.record.schema import SettingFacts
 
 _MIXED = {"bf16-mixed": "bf16", "16-mixed": "fp16"}
 _FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.float64: "fp64"}
@@ -58,7 +58,7 @@ class Flops(Probe):
         if self._peak and (flops := _flops_per_batch(self.loop.model())):
             row["at_peak"] = round(row["batches"] * flops / self._peak * 1e6)
 
-    def facts(self) -> Facts:
+    def facts(self) -> SettingFacts:
         return {"peak_flops": self._peak} if self._peak else {}
 
     def _peak_of(self, number_format: str | None) -> int | None:

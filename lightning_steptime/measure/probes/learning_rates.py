@@ -8,13 +8,13 @@ from lightning_steptime.measure.probe import Probe, RunContext
 from lightning_steptime.measure.used_lrs import LRReader, UsedLRs, optimizer_name
 from lightning_steptime.record.buckets import LR, Row
 from lightning_steptime.record.lr_curve import described
-from lightning_steptime.record.schema import Facts
+from lightning_steptime.record.schema import UpdateFacts
 
 
 class LearningRates(Probe):
     """Adds the ``lr/...`` columns to each step's row, and the whole curves to the record.
 
-    An adapter calls ``after_update`` for each update, under ``guarded``.
+    For each update, an adapter has ``reader`` read it and calls ``after_update``, under ``guarded``.
     """
 
     name = "the watch on the optimizers"
@@ -26,14 +26,8 @@ class LearningRates(Probe):
         self._columns: dict[str, Any] = {}
         self._has_ended = False
 
-    def after_update(self, optimizer: Any, optimizers: Sequence[Any], update: int) -> UsedLRs:
-        """Read the LRs of the update that one of ``optimizers`` has just made. ``update`` is its index from 0."""
-        used = self.reader.read(optimizer, optimizers, update)
-        self.note_update(used, optimizers)
-        return used
-
-    def note_update(self, used: UsedLRs, optimizers: Sequence[Any]) -> None:
-        """Do the rest of ``after_update``, for an update that ``reader`` has read already."""
+    def after_update(self, used: UsedLRs, optimizers: Sequence[Any]) -> None:
+        """Note the update that ``reader`` has just read."""
         self.has_updated = True
         if len(optimizers) > 1:
             self.timeline.mark(UPDATED, optimizer_name(used.optimizer, optimizers))
@@ -48,5 +42,5 @@ class LearningRates(Probe):
     def on_end(self) -> None:
         self._has_ended = True
 
-    def facts(self) -> Facts:
+    def facts(self) -> UpdateFacts:
         return {"lr_curves": described(self.reader.curves(wait=self._has_ended))}

@@ -5,7 +5,7 @@ from collections import Counter
 from lightning_steptime.measure.clock.marks import Span
 from lightning_steptime.measure.probe import Probe
 from lightning_steptime.record.buckets import Row
-from lightning_steptime.record.schema import Facts
+from lightning_steptime.record.schema import LoaderFacts
 
 INNER_LOADER = Span("data", "inner_loader")
 """The time in a loader that the step itself has started."""
@@ -27,7 +27,7 @@ class LoaderStarts(Probe):
             row["loader_restart"] = 1
             self._has_started_one = False
 
-    def facts(self) -> Facts:
+    def facts(self) -> LoaderFacts:
         return {"loader_starts": dict(self._starts.most_common(_RECORDED_LINES))}
 
     def count(self, path: str, line: int) -> None:

@@ -12,7 +12,7 @@ from lightning_steptime.base import internals
 from lightning_steptime.base.patches import AfterCall, Patches
 from lightning_steptime.measure.clock.marks import METRIC_END, METRIC_START, Mark
 from lightning_steptime.measure.probe import Probe
-from lightning_steptime.record.schema import Facts
+from lightning_steptime.record.schema import SettingFacts
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
@@ -54,7 +54,7 @@ class Metrics(Probe):
                 if callable(vars(metric).get(part)):
                     self._on_instances.observe(metric, part, partial(self._before_call, name, part))
 
-    def facts(self) -> Facts:
+    def facts(self) -> SettingFacts:
         traits = {name: _traits(metric) for name, metric in self._known.values()}
         return {"metric_traits": traits} if traits else {}
 

@@ -8,7 +8,7 @@ from lightning_steptime.measure.clock import clocks
 from lightning_steptime.measure.probe import Probe
 from lightning_steptime.measure.probes.schedstat import ran_and_waited_ns
 from lightning_steptime.record.buckets import Row
-from lightning_steptime.record.schema import CoreWait, Facts
+from lightning_steptime.record.schema import CoreWait, MachineFacts
 
 SCHEDSTAT = Path("/proc/thread-self/schedstat")
 MAX_SAMPLES = 32
@@ -46,7 +46,7 @@ class RunQueue(Probe):
         seconds = self._samples[-1]["seconds"]
         self.due_steps = steps + max(1, _PAUSE_S * steps / seconds if seconds else steps)
 
-    def facts(self) -> Facts:
+    def facts(self) -> MachineFacts:
         if not self._samples or get_ident() != self._thread:
             return {}
         self._sample()

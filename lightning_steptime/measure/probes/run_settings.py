@@ -14,7 +14,7 @@ from lightning_steptime.base.device import Device
 from lightning_steptime.measure.loop import Loop
 from lightning_steptime.measure.probe import Probe
 from lightning_steptime.measure.probes.cores import cores_per_rank, emulates_half_precision, processor_name
-from lightning_steptime.record.schema import Facts, Settings
+from lightning_steptime.record.schema import SettingFacts, Settings
 
 
 class RunSettings(Probe):
@@ -23,13 +23,13 @@ class RunSettings(Probe):
     name = "the record of settings"
 
     def on_setup(self) -> None:
-        self._facts: Facts = {"detect_anomaly": False}
+        self._facts: SettingFacts = {"detect_anomaly": False}
 
     def on_start(self) -> None:
         self._facts["settings"] = _describe(self.loop, self.run.device)
         self._cpu_times = time.process_time(), time.thread_time()
 
-    def facts(self) -> Facts:
+    def facts(self) -> SettingFacts:
         self._facts["detect_anomaly"] |= self.loop.stage == "fit" and torch.is_anomaly_enabled()
         settings = self._facts.get("settings", {})
         if settings.get("threads", 0) > settings.get("cores_per_rank", 1) and get_native_id() == self.timeline.thread:

@@ -4,7 +4,7 @@ import time
 
 from lightning_steptime.measure.probe import Probe
 from lightning_steptime.record.buckets import Row
-from lightning_steptime.record.schema import Facts
+from lightning_steptime.record.schema import MachineFacts
 
 _JUMP_S = 0.5
 
@@ -26,6 +26,6 @@ class ClockJumps(Probe):
                 self._offset += jump
                 self._largest = max(self._largest, round(jump, 3), key=abs)
 
-    def facts(self) -> Facts:
+    def facts(self) -> MachineFacts:
         self.on_step({})
         return {"clock_jump": self._largest} if self._largest else {}

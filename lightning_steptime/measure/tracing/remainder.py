@@ -18,8 +18,7 @@ import torch
 from lightning_steptime.base import internals
 from lightning_steptime.measure.clock.samples import Sample
 from lightning_steptime.measure.tracing.frames import CodeLine, UserCode
-from lightning_steptime.record.lines import Line
-from lightning_steptime.record.untraced import AND_AFTER, NOT_TRACED
+from lightning_steptime.record.lines import AND_AFTER, NOT_TRACED, Line
 
 _LONG_CALL_NS = 1_000_000  # a shorter one, such as that of a key function, leaves the loop to be found in its caller
 _EXPRESSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>", "<lambda>")

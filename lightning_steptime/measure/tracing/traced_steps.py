@@ -12,7 +12,7 @@ from lightning_steptime.measure.tracing.frames import UserCode
 from lightning_steptime.measure.tracing.module_paths import module_paths
 from lightning_steptime.measure.tracing.tracer import Tracer, cost_of_an_event, is_thread_free
 from lightning_steptime.record.buckets import Row
-from lightning_steptime.record.schema import Facts
+from lightning_steptime.record.schema import TracingFacts
 
 _FIRST_STEP = 3
 _GROWTH = 1.5
@@ -43,7 +43,7 @@ class TracedSteps(Probe):
         self._is_on_a_step = False
         self._is_needed = False
         self._module_paths: dict[int, str] | None = None
-        self._facts: Facts = {"lines_by_device": True} if self._device_clock else {}
+        self._facts: TracingFacts = {"lines_by_device": True} if self._device_clock else {}
         self._unseen: set[str] = {"profiler"} if has_profiler else set()
         self._has_traced = False
         self._has_whole_step = False
@@ -123,7 +123,7 @@ class TracedSteps(Probe):
     def on_stop(self) -> None:
         self._stop()
 
-    def facts(self) -> Facts:
+    def facts(self) -> TracingFacts:
         return self._facts | {"unseen": sorted(self._unseen)} if self.run.options.lines else {}
 
     def _start(self, is_needed: bool, least_ns: float = 0) -> bool:

@@ -10,7 +10,7 @@ from lightning_steptime.base.patches import Function, never_compiled
 from lightning_steptime.measure.probe import Probe
 from lightning_steptime.measure.tracing.worker_loop import BATCH_SECONDS, LINES, STUCK, Messages, WorkerLoop
 from lightning_steptime.record.buckets import VALIDATION
-from lightning_steptime.record.schema import Facts
+from lightning_steptime.record.schema import TracingFacts
 
 _LOADERS_KEPT = 8
 
@@ -58,9 +58,9 @@ class WorkerLines(Probe):
         traces = self._starts[part] <= 4 or self._starts[part].bit_count() == 1  # ever more rarely, over the epochs
         return WorkerLoop(kept[-1], traces, self.run.options.hang_after and self.run.options.hang_after / 3, torchs)
 
-    def facts(self) -> Facts:
+    def facts(self) -> TracingFacts:
         lines = sum((_lines(part, each) for part, kept in self._messages.items() for each in kept), self._earlier)
-        facts: Facts = {"worker_lines": dict(lines.most_common(24))} if lines else {}
+        facts: TracingFacts = {"worker_lines": dict(lines.most_common(24))} if lines else {}
         for part, kept in self._messages.items():
             if seconds := [each for messages in kept for each in messages.read(BATCH_SECONDS).values()]:
                 facts.setdefault("worker_seconds", {})[part] = float(f"{statistics.mean(seconds):.2g}")

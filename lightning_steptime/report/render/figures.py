@@ -77,8 +77,7 @@ def over_the_steps(series: Series, report: Report) -> Any:
 
 def _mark_findings(axes: Any, report: Report) -> None:
     for row, finding in enumerate(report.findings):
-        evidence = finding.evidence
-        at = evidence.get("steps") or [evidence[key] for key in ("since_step", "step") if key in evidence]
+        at = finding.steps
         for step in at[:5]:
             axes.axvline(step, color="#CC3311", linewidth=1, linestyle="--")
         if at:

@@ -13,6 +13,15 @@ from lightning_steptime.schedule.replay.schedulers import declared_length, is_pe
 
 _Value = Callable[[int], float]
 
+_NEGLIGIBLE = 0.02  # of the peak; an update at such an LR teaches next to nothing
+# A decay that really ends still has this much of its fall left at halfway. An exponential has next to none.
+_LEFT_AT_HALFWAY = 0.25
+_LEFT_AT_HALFWAY_TO_ZERO = 0.001
+_HIGHEST_FLOOR = 0.25  # of the peak; a higher floor is a plateau, and no end
+_RISE_OF_A_CYCLE = 0.4  # of the curve up to its minimum; a longer rise is half a cycle, and no warm-up
+_MIRROR_TOLERANCE = 0.1  # of the fall
+_GRADUAL_LEVELS = 8  # a step decay has fewer
+
 
 @dataclass(frozen=True)
 class ScheduleEnd:
@@ -24,6 +33,10 @@ class ScheduleEnd:
     peak: float
     declared: bool = False
     """Whether the scheduler's own attributes give the end, rather than the shape of its curve."""
+
+    @property
+    def is_near_zero(self) -> bool:
+        return self.floor <= _NEGLIGIBLE * self.peak
 
 
 def find_end(curve: Curve, group: int, run_end: int) -> ScheduleEnd | None:
@@ -56,12 +69,12 @@ def find_end(curve: Curve, group: int, run_end: int) -> ScheduleEnd | None:
     if value(curve.first) < floor == peak < value(min(end + 1, positions[-1])):
         return ScheduleEnd(end, "is still warming up", value(min(run_end, positions[-1])), peak, declared=True)
     well_past_the_end = min(end + end // 2 + 1, positions[-1])
-    climbs = end < positions[-1] and value(well_past_the_end) > floor + 0.02 * (peak - floor)
+    climbs = end < positions[-1] and value(well_past_the_end) > floor + _NEGLIGIBLE * (peak - floor)
     return ScheduleEnd(end, "climbs" if climbs else "stays", max(floor, 0.0), peak, declared=True)
 
 
 def _grid(first: int, run_end: int, last: int) -> list[int]:
-    """Return the positions to sample: each of the first, a thousand over the run, and then ever wider apart."""
+    """Return the positions to sample: each of the first, a thousand over the run, and then at growing intervals."""
     far = min(last, max(run_end, 1) * 10**6)
     parts = [
         np.arange(first, first + 256),
@@ -98,8 +111,8 @@ def _decay(
     floor = max(value(end), 0.0)
     decay_start = locate_minimum(value, positions, top, sign=-1, last=True)
     left_at_halfway = (value((decay_start + end) // 2) - floor) / (peak - floor)
-    # An exponential has all but reached its floor long before it touches it; and a high floor is a plateau, not an end.
-    is_an_end = left_at_halfway >= (0.25 if floor else 0.001) and floor <= peak / 4
+    least_left = _LEFT_AT_HALFWAY if floor else _LEFT_AT_HALFWAY_TO_ZERO
+    is_an_end = left_at_halfway >= least_left and floor <= _HIGHEST_FLOOR * peak
     if (end >= positions[-2] and not gives_out) or not is_an_end or not _is_gradual(value, decay_start, end):
         return None
     if value(end + 1) < 0 or value(end) < 0:
@@ -107,10 +120,10 @@ def _decay(
     if not len(rises):
         return ScheduleEnd(end, "stays", floor, peak)
     restarts = value(end + 1) - floor > 2 * (value(end - 2) - floor) or value(end + 1) == floor
-    rose_as_long_as_it_fell = not has_an_end and decay_start - positions[0] > 0.4 * (end - positions[0])
+    rose_as_long_as_it_fell = not has_an_end and decay_start - positions[0] > _RISE_OF_A_CYCLE * (end - positions[0])
     half = max(1, (end - decay_start) // 2)  # a cosine climbs as it fell; noise does not
     is_mirrored = value(end - half + 1) <= value(end + half) <= value(max(positions[0], end - half - 1))
-    is_nearly_mirrored = abs(value(end + half) - value(end - half)) <= 0.1 * (peak - floor)
+    is_nearly_mirrored = abs(value(end + half) - value(end - half)) <= _MIRROR_TOLERANCE * (peak - floor)
     if (is_mirrored or is_nearly_mirrored) and not (restarts or rose_as_long_as_it_fell):
         return ScheduleEnd(end, "climbs", floor, peak)
     return None
@@ -132,6 +145,6 @@ def locate_minimum(value: _Value, positions: list[int], index: int, sign: int, l
 def _is_gradual(value: _Value, start: int, end: int) -> bool:
     """Tell whether the LR moves by a slope or a fine staircase, rather than the few drops of a step decay."""
     levels = {value(start + (end - start) * part // 32) for part in range(33)}
-    if end - start < 8:  # too short for that
+    if end - start < _GRADUAL_LEVELS:  # too short for that
         return end - start >= 2 and len(levels) == end - start + 1
-    return len(levels) >= 8
+    return len(levels) >= _GRADUAL_LEVELS

@@ -13,8 +13,13 @@ from lightning_steptime.schedule.replay.schedulers import declared_length, first
 
 WASTED_SHARE = 0.1
 """A warning needs this share of the run past the schedule's end, or at LR 0."""
-_UNFINISHED_SHARE = 0.15
-_NOTED_SHARE = 0.02
+_UNFINISHED_SHARE = 0.15  # of the schedule; people leave out less than this on purpose
+_NOTED_SHARE = 0.02  # a smaller difference is rounding
+_OUTLASTING_CYCLE = 4  # times the run; a shorter cycle may be meant to run only in part
+# A hand-written curve that swings up again may be meant so: if the run has several swings, or most of one.
+_SHARE_AFTER_ONE_OF_MANY_SWINGS = 2 / 3
+_SHARE_LEFT_OF_A_SWING = 0.3
+_SHARE_LEFT_OF_A_GENTLE_DECAY = 0.75  # a decay to a high floor may be cut short by this much on purpose
 
 
 def wrong_length(run: ScheduledRun) -> Finding | None:
@@ -39,7 +44,7 @@ def _never_stepped(run: ScheduledRun) -> Finding | None:
     batches = plan.batches_per_epoch
     severity: Severity = "warning"
     if cadence.interval == "step" and batches and cadence.frequency > batches:
-        why = f"its frequency, {cadence.frequency:,}, is held against the batch's number in an epoch of {batches:,}"
+        why = f"its frequency, {cadence.frequency:,}, is compared with the batch's number in an epoch of {batches:,}"
     elif cadence.interval == "step":
         why = f"no update falls on a batch whose number in its epoch is a multiple of {cadence.frequency:,}"
     elif cadence.frequency > 1:
@@ -74,7 +79,7 @@ def _crash(run: ScheduledRun) -> Finding | None:
     if declared_length(curve.scheduler) is None and curve.failure.startswith("IndexError"):
         fix = f"The scheduler is also stepped after the last update, so a table needs {run.max_position + 1:,} entries."
         if length + 1 == run.max_position:
-            finding = replace(finding, fix=fix, evidence={**finding.evidence, "causes": []})
+            finding = replace(finding, fix=fix).with_evidence(causes=[])
         else:
             finding = replace(finding, fix=f"{finding.fix} {fix}")
     return _unless_stopped_first(run, finding)
@@ -83,7 +88,12 @@ def _crash(run: ScheduledRun) -> Finding | None:
 def _cycle_of_updates(run: ScheduledRun) -> Finding | None:
     """Return a finding for a cycle that seems to count updates, is stepped by epoch, and far outlasts the run."""
     cycle = first_cycle(run.curve.scheduler)
-    if not cycle or run.cadence.interval != "epoch" or cycle < 4 * run.max_position or run.max_position < 2:
+    if (
+        not cycle
+        or run.cadence.interval != "epoch"
+        or cycle < _OUTLASTING_CYCLE * run.max_position
+        or run.max_position < 2
+    ):
         return None
     steps = run.max_position
     message = f"The run steps the scheduler {steps:,} times, once an epoch, and its first cycle has {cycle:,} steps."
@@ -104,7 +114,6 @@ def _ends_early(run: ScheduledRun, end: ScheduleEnd) -> Finding | None:
     if run.last_position - end.position <= 1 or share < _NOTED_SHARE or end.then == "has only warmed up":
         return None
     part = "half the run" if 0.495 < share < 0.505 else f"{share:.0%} of the run"
-    is_spent = end.floor <= 0.02 * end.peak
     consequence = {
         "stays": f"so {part} is at LR {0 if end.floor < 1e-9 * end.peak else end.floor:.3g}",
         "climbs": f"and in the remaining {part.removesuffix(' the run').removesuffix(' of')} the LR climbs again",
@@ -116,7 +125,8 @@ def _ends_early(run: ScheduledRun, end: ScheduleEnd) -> Finding | None:
     if end.then == "is still warming up":  # so the warm-up is in the right unit, and the length is not
         finding = replace(finding, fix=f"Size the schedule to {counted(run.max_position, 'step')}.")
     # A hand-written curve that settles well above 0, or swings many times, may be meant so.
-    may_be_meant = not end.declared and (not is_spent or (end.then == "climbs" and share > 2 / 3))
+    swings_often = end.then == "climbs" and share > _SHARE_AFTER_ONE_OF_MANY_SWINGS
+    may_be_meant = not end.declared and (not end.is_near_zero or swings_often)
     is_minor = share < WASTED_SHARE and end.then != "goes negative"
     if is_minor or (may_be_meant and not _is_explained(finding)):
         return replace(finding, severity="note")
@@ -138,10 +148,10 @@ def _never_finishes(run: ScheduledRun, end: ScheduleEnd) -> Finding | None:
         if end.position <= run.curve.last and f"{end.floor:.3g}" != f"{last_lr:.3g}":
             message += f", not {end.floor:.3g}"
     finding = _sized_wrong(run, "lr-never-finishes", "warning", f"{message}.", end.position)
-    if is_warmup and "interval" not in finding.evidence["causes"]:
+    if is_warmup and "interval" not in finding.causes:
         finding = replace(finding, fix=shorten_the_warmup(run, end.position))
-    settles_high = not is_warmup and end.floor > 0.02 * end.peak and share < 0.75
-    is_most_of_a_swing = end.then == "climbs" and share < 0.3
+    settles_high = not is_warmup and not end.is_near_zero and share < _SHARE_LEFT_OF_A_GENTLE_DECAY
+    is_most_of_a_swing = end.then == "climbs" and share < _SHARE_LEFT_OF_A_SWING
     may_be_meant = not end.declared and (settles_high or is_most_of_a_swing)
     is_minor = share < _UNFINISHED_SHARE or (may_be_meant and not _is_explained(finding))
     return replace(finding, severity="note") if is_minor else finding
@@ -181,13 +191,13 @@ def _of_the_run(run: ScheduledRun, update: int) -> str:
 
 
 def _is_explained(finding: Finding) -> bool:
-    return bool(set(finding.evidence["causes"]) - {"rounding"})
+    return bool(set(finding.causes) - {"rounding"})
 
 
 def _unless_stopped_first(run: ScheduledRun, finding: Finding) -> Finding:
     """Turn the finding into a note if the run may end sooner: under early stopping, max_epochs is often just large."""
-    is_close = finding.evidence["scheduler_steps"] < 1.1 * finding.evidence["schedule_steps"]
-    may_stop = run.plan.may_stop_early and len(finding.evidence["causes"]) != 1
+    is_close = run.max_position < (1 + WASTED_SHARE) * (finding.schedule_steps or 0)
+    may_stop = run.plan.may_stop_early and len(finding.causes) != 1
     if is_close or not (may_stop or run.plan.length_is_a_limit):
         return finding
     if may_stop:
@@ -198,7 +208,7 @@ def _unless_stopped_first(run: ScheduledRun, finding: Finding) -> Finding:
 def holds_only_if(finding: Finding, condition: str) -> Finding:
     """Return the finding as a note, which becomes a warning again if the run really outlives its schedule."""
     message = f"{finding.message} That holds only if {condition}."
-    return replace(finding, severity="note", message=message, evidence={**finding.evidence, "if_reached": True})
+    return replace(finding, severity="note", message=message).with_evidence(if_reached=True)
 
 
 def outlived(end: ScheduleEnd, position: int, lr: float) -> Finding:

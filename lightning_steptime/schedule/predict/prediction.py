@@ -165,14 +165,14 @@ def _judge(curve: Curve, planned: PlannedRun, replay: Replay) -> Prediction:
         prediction,
         findings=list(filter(None, [finding, *notes])),
         is_complete=True,
-        end_to_watch=run.ends[0] if finding and finding.evidence.get("if_reached") else None,
+        end_to_watch=run.ends[0] if finding and finding.is_conditional else None,
         end=run.ends[0],
         curves=run.group_curves,
         points=run.points,
         points_before_swa=points_before_swa,
         warmup_updates=run.warmup_updates,
         peak_lr=run.peak_lr,
-        resized=ResizedSchedule.of(run, finding.evidence.get("schedule_steps")) if finding and is_serious else None,
+        resized=ResizedSchedule.of(run, finding.schedule_steps) if finding and is_serious else None,
     )
 
 
@@ -205,7 +205,7 @@ def _judge_open_ended(curve: Curve, plan: Plan, prediction: Prediction) -> Predi
         reason = "the loader has no length, and the run's is known only from its second epoch on"
     fix = "Set Trainer(max_steps=..., max_epochs=-1) to have it checked at the start."
     note = not_checked("The schedule's length", reason, fix, ("unknown_length",))
-    is_sure_end = end.declared or end.floor <= 0.02 * end.peak
+    is_sure_end = end.declared or end.is_near_zero
     return replace(prediction, findings=[note], end_to_watch=end if is_sure_end else None)
 
 

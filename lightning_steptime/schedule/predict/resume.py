@@ -10,6 +10,7 @@ from lightning_steptime.schedule.predict.scheduled_run import ScheduledRun
 from lightning_steptime.schedule.replay.schedulers import declared_length, is_periodic, lrs_of, state_of
 
 _ARGUMENTS = ("step_size", "gamma", "T_0", "T_mult", "patience", "factor", "power")
+_JUMP = 0.05  # of the peak; one step of a schedule moves the LR by less
 _FIX = (
     "To continue with new settings, load only the weights and start a new fit, or change the saved state in "
     "on_load_checkpoint: the scheduler's settings, and each parameter group's lr to what the new schedule has there."
@@ -78,9 +79,9 @@ def after_resume(run: ScheduledRun, finding: Finding | None, restored_lr: float 
     due = fresh_plan.after(done).scheduler_steps(run.cadence)
     if run.position == 0 and due > 0 and run.curve.counts_its_steps and len({lr for _, lr in run.points}) > 1:
         return _starts_again(run, finding, due)
-    if finding and finding.serious and "schedule_steps" in finding.evidence:
-        evidence = {**finding.evidence, "causes": [*finding.evidence["causes"], "resume"]}
-        if run.position >= finding.evidence["schedule_steps"] and not finding.evidence["causes"]:
+    if finding and finding.serious and finding.schedule_steps is not None:
+        evidence = {**finding.evidence, "causes": [*finding.causes, "resume"]}
+        if run.position >= finding.schedule_steps and not finding.causes:
             message = f"The checkpoint was saved at scheduler step {run.position:,}, when the schedule was over."
             return Finding("lr-resume-changed", finding.severity, f"{message} {finding.message}", _FIX, evidence)
         fresh = finding if run.curve.first else wrong_length(replace(run, plan=fresh_plan, position=0))
@@ -93,7 +94,7 @@ def after_resume(run: ScheduledRun, finding: Finding | None, restored_lr: float 
         fix = f"Size the schedule to {run.max_position:,} steps, or load only the weights and start a new fit."
         return Finding("lr-resume-changed", finding.severity, message, fix, {**evidence, "causes": ["resume"]})
     lrs = run.curve.recomputed(run.position)
-    if restored_lr is not None and lrs and abs(lrs[0] - restored_lr) > 0.05 * max(run.peak_lr, restored_lr):
+    if restored_lr is not None and lrs and abs(lrs[0] - restored_lr) > _JUMP * max(run.peak_lr, restored_lr):
         message = (
             f"The schedule has changed since the checkpoint: at its step {run.position:,} the LR jumps from "
             f"{restored_lr:.3g} to {lrs[0]:.3g}."

@@ -10,8 +10,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from lightning_steptime.lightning.lr_check.progress import report_reads_of_progress, report_reads_of_unset_values
-from lightning_steptime.lightning.namespaces import Trainer
 from lightning_steptime.schedule.replay.child import run_in_child
 from lightning_steptime.schedule.replay.errors import IS_RANDOM, NoIsolation, NotReplayable, reads_progress
 from lightning_steptime.schedule.replay.pure import copy_of, is_pure, private_tensors
@@ -21,8 +19,8 @@ T = TypeVar("T")
 Work = Callable[["Replay"], Iterator[T]]
 """A generator function that may do anything to the schedulers it is given. Each result replaces the one before."""
 
-_SHARE_OF_RUN = 0.01
-_MIN_SECONDS = 0.1
+_SHARE_OF_RUN = 0.01  # the most that replays may take of a long run
+_MIN_SECONDS = 0.1  # a child needs that long just to start
 
 
 @dataclass
@@ -56,8 +54,16 @@ class Replayer:
     child, only ``check-lr``, which has no training to protect, replays the user's code.
     """
 
-    def __init__(self, trainer: Trainer, seconds: float, is_preflight: bool = False) -> None:
-        self._trainer = trainer
+    def __init__(
+        self,
+        seconds: float,
+        is_preflight: bool = False,
+        watch: Callable[[Replay], None] = lambda replay: None,
+        shared: Sequence[object] = (),
+    ) -> None:
+        """``watch`` makes a replay notice reads of the loop's progress. A copy of a scheduler keeps ``shared``."""
+        self._watch = watch
+        self._shared = shared
         self.is_preflight = is_preflight
         self._budget_left_s = seconds
         self._full_budget_s = self._budget_left_s
@@ -76,7 +82,7 @@ class Replayer:
         except NoIsolation:
             if not self.is_preflight:
                 raise
-            copies = copy_of(schedulers, [self._trainer, self._trainer.lightning_module]) if schedulers else []
+            copies = copy_of(schedulers, self._shared) if schedulers else []
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 return _run_here(work, self._watched(copies, began + seconds, has_shared_state=True))
@@ -98,8 +104,7 @@ class Replayer:
 
     def _watched(self, schedulers: Sequence[Any], deadline: float, has_shared_state: bool = False) -> Replay:
         replay = Replay(schedulers, deadline, has_shared_state=has_shared_state)
-        report_reads_of_progress(self._trainer, replay.progress_read.append)
-        report_reads_of_unset_values(self._trainer, replay.unset_read.append)
+        self._watch(replay)
         return replay
 
 

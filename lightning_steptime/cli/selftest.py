@@ -1,4 +1,4 @@
-"""Each check holds one number or finding of ours against an independent one."""
+"""Shows on the user's own device whether we measure truly. Each check compares our result with an independent one."""
 
 import logging
 import platform
@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import pytorch_lightning as pl
 import torch
 
 from lightning_steptime import __version__
@@ -16,7 +15,7 @@ from lightning_steptime.base.device import Device
 from lightning_steptime.errors import InputError
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import printable, wrap
-from lightning_steptime.lightning.examples.selftest_workload import PHASES, Costs, Outcome, Workload
+from lightning_steptime.lightning.examples.selftest_workload import LIGHTNING_VERSION, PHASES, Costs, Outcome, Workload
 from lightning_steptime.measure.clock import clocks
 from lightning_steptime.measure.probes import run_queue
 
@@ -112,7 +111,7 @@ def run(name: str | None) -> Result:
         "device": device.name,
         "lightning-steptime": __version__,
         "torch": f"{torch.__version__} (CUDA {torch.version.cuda})" if torch.version.cuda else str(torch.__version__),
-        "lightning": vars(pl)["__version__"],
+        "lightning": LIGHTNING_VERSION,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
     }
     return Result(versions, checks)
@@ -197,7 +196,7 @@ def _hidden_sync(workload: Workload) -> Iterator[Check]:
     faulty = workload.fit(costs, _STEPS)
     fixed = workload.fit(replace(costs, syncs=False), _STEPS)
     yield _finding("hidden sync", faulty, "host-sync")
-    lines = [line for finding in _warnings(faulty) for line in finding.evidence.get("lines", ())]
+    lines = [line for finding in _warnings(faulty) for line in finding.lines]
     function = lines[0]["function"].rpartition(".")[2] if lines else "none"
     yield Check("hidden sync: its place", function, "training_step", function == "training_step")
     yield _cost(workload, "hidden sync", faulty, fixed)

@@ -1,0 +1,46 @@
+"""Picks, from the steps that a digest has kept, those that can be compared with each other."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_steptime.record.buckets import IN_METRICS, PAUSED, STEP_BUCKETS
+from lightning_steptime.record.digest import KeptRows
+from lightning_steptime.record.table import Floats
+
+
+@dataclass(frozen=True)
+class ComparableSteps:
+    """Steps that have equally many batches. Each array has one value for each step."""
+
+    numbers: Floats
+    seconds: dict[str, Floats]
+    """Each bucket's seconds, without garbage collection, compiling and metrics, which have rules of their own."""
+    elements: Floats
+    new_shape: Floats
+
+
+def usual_batches(rows: KeptRows) -> float:
+    """Return the most common number of batches in a step."""
+    sizes, counts = np.unique(_batches(rows), return_counts=True)
+    return float(sizes[np.argmax(counts)]) if len(rows) else 1.0
+
+
+def comparable_steps(rows: KeptRows, batches: float) -> ComparableSteps:
+    """Return the steps that have this many batches. The run's first step is left out, since it warms up."""
+    chosen = (rows["index"] > 0) & (_batches(rows) == batches)
+    return ComparableSteps(
+        numbers=rows["step"][chosen],
+        seconds={bucket: _own_seconds(rows, bucket)[chosen] for bucket in STEP_BUCKETS},
+        elements=rows["elements"][chosen],
+        new_shape=rows["new_shape"][chosen],
+    )
+
+
+def _batches(rows: KeptRows) -> Floats:
+    return np.nan_to_num(rows["batches"], nan=1.0)
+
+
+def _own_seconds(rows: KeptRows, bucket: str) -> Floats:
+    apart = rows.seconds(PAUSED + bucket) + rows.seconds(IN_METRICS + bucket)
+    return np.maximum(rows.seconds(bucket) - apart, 0)

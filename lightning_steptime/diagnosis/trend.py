@@ -1,0 +1,72 @@
+"""Describes how a quantity changes over a run, in a way that noise and single stalls do not disturb."""
+
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_steptime.record.table import Floats
+
+_WINDOWS = 20
+_LEAST_STEPS_IN_A_WINDOW = 4
+_CAP_QUANTILE = 0.85  # keeps a wait in every fourth step, and cuts off one that is rarer than every seventh
+
+
+class Trend:
+    """The course of one bucket's seconds over the sampled steps, which it divides into windows.
+
+    A window's level is its mean, since a median hides every fourth step's wait. The values are capped first, so that
+    a stall is not a trend.
+    """
+
+    def __init__(self, values: Floats) -> None:
+        self.values = values
+        count = min(_WINDOWS, len(values) // _LEAST_STEPS_IN_A_WINDOW)
+        self._size = len(values) // count
+        self._starts = np.linspace(0, len(values) - self._size, count).astype(int)
+        ends = _capped_means(self._sorted_windows(self._starts[[0, 1, -2, -1]]), 1).tolist()
+        self.early: float = (ends[0] + ends[1]) / 2
+        self.late: float = min(ends[2:])
+
+    def _sorted_windows(self, starts: NDArray[np.int_]) -> Floats:
+        return np.sort([self.values[start : start + self._size] for start in starts.tolist()])
+
+    @cached_property
+    def _windows(self) -> Floats:
+        return self._sorted_windows(self._starts)
+
+    @cached_property
+    def levels(self) -> Floats:
+        return _capped_means(self._windows, 1)
+
+    @property
+    def growth(self) -> float:
+        if self.early:
+            return self.late / self.early
+        return np.inf if self.late else 1.0
+
+    def mean_excess(self) -> float:
+        """Return a step's mean extra seconds over the very first steps. A steady rise has already lifted ``early``."""
+        first = self.values[: max(_LEAST_STEPS_IN_A_WINDOW, len(self.values) // 40)]
+        rise_per_step = max(0.0, self.levels[1] - self.levels[0]) * len(self.levels) / len(self.values)
+        start = min(self.early, first.mean() - rise_per_step * (len(first) + 1) / 2)
+        means = _capped_means(self._windows, 2)  # a level is steadier, but lower
+        return float(np.maximum(means - max(0.0, start), 0).mean())
+
+    def onset(self) -> int:
+        """Return the last position at which the bucket was still as fast as in the beginning."""
+        rise = self.late - self.early
+        halfway = int(np.argmax(self.levels > self.early + rise / 2)) + 1
+        before = self.values[: len(self.values) * halfway // len(self.levels)]
+        width = max(3, len(self.values) // 100) | 1
+        # A stretch of that odd width is fast if its median is, which is so if most of its steps are.
+        fast_so_far = np.concatenate([[0], np.cumsum(before <= self.early + rise / 10)])
+        fast = np.flatnonzero(fast_so_far[width:] - fast_so_far[:-width] > width // 2)
+        return int(fast[-1]) + width // 2 + 1 if len(fast) else 0
+
+
+def _capped_means(windows: Floats, factor: float) -> Floats:
+    """Return the mean of each sorted window, with its values capped at ``factor`` times a high quantile."""
+    position = int(_CAP_QUANTILE * (windows.shape[1] - 1))
+    caps = factor * windows[:, position, None]
+    return np.minimum(windows, caps).mean(axis=1)  # type: ignore[no-any-return]
