@@ -43,12 +43,7 @@ def meanwhile(monkeypatch):
 
 
 def job(folder="record", ends=True, rank=0, **facts):
-    writer = RecordWriter(folder, "fit0-ab", rank)
-
-    def write(*arguments, **options):
-        writer.write(*arguments, **options)
-        writer._storage.is_ready(last=True)
-
+    write = RecordWriter(folder, "fit0-ab", rank).write
     write(made_up_facts(rank=rank, steps_planned={"run": 1000}, memory_now=MEMORY, **facts), {})
     yield
     for start, stop in ((0, 201), (201, 301), (301, 351), (351, 401)):

@@ -149,7 +149,7 @@ def test_a_rank_is_placed_where_its_device_stands(cuda):
             reader.start()
             reader.join()
             cuda.current_stream().synchronize()
-        return 0
+        return 5
 
     seen = []
     timed(Model(forward=forward, backward=backward), loader(6), timer=StepTimeCallback(dirpath="record", hang_after=1))

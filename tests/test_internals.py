@@ -19,7 +19,7 @@ from lightning_steptime.lightning import internals as lightnings
 from lightning_steptime.measure.memory import host
 
 from fake_cuda import FakeCuda
-from harness import PACKAGE, Model, Validated, loader, make_trainer, pl
+from harness import PACKAGE, Manual, Model, Validated, loader, make_trainer, pl
 from launch import ROOT
 from safety import both, cosine
 from scenarios import Fetching, OnGpu, on_plateau, scaled
@@ -149,11 +149,19 @@ def predicting_with_a_leak():
     assert model.batches == 20
 
 
+def with_hyperparameters():
+    model = Model()
+    model.save_hyperparameters({"width": 4})
+    fit(model)
+
+
 RUNS = [
     lambda: fit(Model(warm_cosine(12), forward=1, backward=1)),
     lambda: fit(on_plateau(Validated), val=loader(1)),
     lambda: fit(Model(cosine), **scaled()),
     lambda: fit(Fetching()),
+    lambda: fit(Manual(raw_backward=True)),
+    with_hyperparameters,
     lambda: fit(Model(cosine), pl.callbacks.LambdaCallback(on_train_batch_start=set_the_lr)),
     cut_short,
     lambda: fit(Model(), data=loader(2, num_workers=1)),

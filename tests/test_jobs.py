@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lightning_steptime import StepTimeCallback, load_report
 
-from harness import CLOCK, Model, loader, make_trainer, pl, spend, timed
+from harness import CLOCK, Model, let_the_record_catch_up, loader, make_trainer, pl, spend, timed
 from launch import ROOT, forked, free_port, python
 from records import made_up_rows, write_record
 
@@ -31,6 +31,7 @@ class Failing(Model):
 
     def on_train_batch_start(self, batch, batch_idx):
         if self.global_step == self.at:
+            let_the_record_catch_up()
             os.kill(os.getpid(), self.how)
 
     def on_save_checkpoint(self, checkpoint):

@@ -113,7 +113,16 @@ def test_a_maximum_length_counts_only_if_it_fits(maxlen, severities):
 
 def with_workers(data, batch_size=10, persistent=False, **options):
     batches = DataLoader(data, batch_size, num_workers=2, persistent_workers=persistent)
-    return leaks_in(in_a_process(lambda: timed(Trimmed(1), batches, **options)))
+    patient = pl.callbacks.LambdaCallback(on_train_batch_end=let_the_workers_catch_up)
+    return leaks_in(in_a_process(lambda: timed(Trimmed(1), batches, callbacks=[patient], **options)))
+
+
+def let_the_workers_catch_up(*args):
+    """Each sample then shows workers that have read all the way ahead, however busy the machine is."""
+    for _ in range(3):
+        time.sleep(0.002)
+        while any(worker.status() == psutil.STATUS_RUNNING for worker in psutil.Process().children()):
+            time.sleep(0.002)
 
 
 @pytest.mark.parametrize(

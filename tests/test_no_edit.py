@@ -58,12 +58,12 @@ def test_other_values_add_nothing(value, warnings, monkeypatch, our_warnings):
 
 
 def test_unset_it_prints_nothing_and_imports_nothing():
-    code = f"import sys, {PACKAGE} as pl; pl.Trainer(accelerator='cpu', logger=False); print(*sys.modules)"
+    code = f"""import sys, {PACKAGE} as pl; pl.Trainer(accelerator='cpu', logger=False)
+print(*(name for name, module in list(sys.modules.items()) if "steptime" in name and "__file__" in vars(module)))"""
     status, out, err = python("-c", code)
     assert (status, "steptime" in err) == (0, False)
-    assert {name for name in out.split() if "steptime" in name and "editable" not in name} == {
-        "lightning_steptime",
-        "lightning_steptime.lightning.factory",
+    assert {name.removeprefix("lightning_steptime") for name in out.split() if "editable" not in name} == {
+        *("", ".lightning", ".lightning.factory", ".record", ".record.migration")
     }
 
 

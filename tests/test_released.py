@@ -6,6 +6,7 @@ import pickle
 from pathlib import Path
 
 import pytest
+import torch
 
 import lightning_steptime as steptime
 
@@ -42,6 +43,20 @@ def test_callbacks_that_458e602_pickled_before_a_fit_keep_their_options(capsys):
     assert logger.steps("steptime/step_ms") == [4, 9]
     assert [finding.code for finding in check.findings] == ["lr-ends-early"]
     assert (steptime.load_report("record").steps, capsys.readouterr().out) == (10, "")
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_callbacks_in_a_checkpoint_of_856a0d3(weights_only):
+    with torch.serialization.safe_globals([steptime.StepTimeCallback, steptime.LRScheduleCheck]):
+        checkpoint = torch.load(SAMPLES / "pickles/856a0d3.ckpt", weights_only=weights_only)
+    timer, check = checkpoint["hyper_parameters"]["callbacks"]
+    assert (timer.report().steps, timer.report().seconds["data"]) == (40, pytest.approx(3.9))
+    assert (codes(timer.report().findings), codes(check.findings)) == (
+        ["input-bound", "lr-ends-early"],
+        ["lr-ends-early"],
+    )
+    make_trainer(timer, check, logger=(logger := Recording())).fit(Model(), loader(10))
+    assert logger.steps("steptime/step_ms") == [4, 9]
 
 
 def test_what_458e602_pickled_after_a_fit_keeps_its_results():

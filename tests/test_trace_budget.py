@@ -127,7 +127,7 @@ def test_any_loop_ends_the_trace_in_time_and_is_still_named(loop, tracing):
     assert BUDGET_MS / 2 < tracing.ns / MS <= BUDGET_MS
     assert report.seconds["forward"] == pytest.approx(0.6, abs=0.005)
     assert report.own_seconds == pytest.approx(tracing.ns / 1e9, rel=0.05)
-    assert shares(report.lines["forward"], loop) == pytest.approx(1, abs=0.03)
+    assert shares(report.lines["forward"], loop) + shares(report.lines["forward"], small) == pytest.approx(1, abs=0.03)
     assert [finding.code for finding in report.findings] == ["slow-line"]
 
 
@@ -225,7 +225,7 @@ def test_what_tracing_may_have_left_in_its_step_is_no_stall(extra_ms, traced_ste
 
 def unseen(lines=True, **options):
     timed(Model(forward=5), loader(6), timer=StepTimeCallback(dirpath="record", lines=lines, summary=False), **options)
-    return find_record("record").lead.facts.get("unseen", [])
+    return find_record("record").lead.digest().facts.get("unseen", [])
 
 
 @pytest.mark.parametrize("install", [sys.settrace, sys.setprofile])
@@ -234,6 +234,7 @@ def test_another_tool_is_recorded_as_the_reason_for_having_no_lines(install):
     install(lambda *args: None)
     try:
         assert (unseen(), unseen(lines=False)) == (["other_tracer"], [])
+        assert "No lines were traced, since a debugger" in str(timed(Model(forward=5), loader(6)))
     finally:
         install(None)
 

@@ -110,6 +110,9 @@ class TrainerLoop:
     def is_validating(self) -> bool:
         return self.stage == "fit" and (self._trainer.validating or self._trainer.sanity_checking)
 
+    def expects_progress(self) -> bool:
+        return True
+
     def validation_batches(self) -> int | None:
         batches = sum(self._trainer.num_val_batches)
         return int(batches) if math.isfinite(batches) else None

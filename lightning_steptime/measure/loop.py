@@ -71,6 +71,9 @@ class Loop(Protocol):
     def is_validating(self) -> bool:
         """Tell whether a fit is evaluating its model right now."""
 
+    def expects_progress(self) -> bool:
+        """Tell whether a long time without a mark would be a hang. A script may do anything around its training."""
+
     def validation_batches(self) -> int | None:
         """Return the length of the validation that is starting, if it is known."""
 

@@ -80,6 +80,9 @@ class Probe:
     def on_trace_request(self) -> None:
         """Take a closer look soon, since a review has found a new problem and will want to name its cause."""
 
+    def in_background(self) -> None:
+        """Do a slow reading. The watchdog's thread calls it several times a second."""
+
     def on_end(self) -> None:
         """Act after the last step, if the run gets that far."""
 

@@ -81,7 +81,7 @@ class TimedRun:
         self.first_batches = FirstBatches(self.context)
         self.traced_steps = TracedSteps(self.context)
         self._workers = WorkerLines(self.context)
-        self._watchdog = Watchdog(self.context, recorder, self._workers)
+        self._watchdog = Watchdog(self.context, recorder, self._workers, self._read_in_background)
         self._mailbox = mailbox
         self.patches = Patches()
         """Everything that is undone when the run ends. An adapter adds its own wraps."""
@@ -126,7 +126,8 @@ class TimedRun:
             self._tell(self._probes, "on_start")
             self._step_probes = [each for each in self._probes if self._guard.run(each.name, each.needs_every_step)]
             self._outputs.open()
-            self._watchdog.connect(self._mailbox, self._outputs.points.show_text)
+            self._watchdog.hangs.mailbox = self._mailbox
+            self._watchdog.hangs.on_hang = self._outputs.points.show_text
 
     def end_step(self) -> None:
         """Close the open step, which must have a batch, and do the work that is due between steps."""
@@ -255,6 +256,10 @@ class TimedRun:
             if probe.name in self._guard.failed:  # a bucket that is measured only in part would be a wrong number
                 probe.due_steps = Probe.due_steps
                 probe.patches.close()
+
+    def _read_in_background(self) -> None:
+        for probe in self._probes.copy():
+            self._guard.run(probe.name, probe.in_background)
 
     def _facts_of_probes(self) -> SomeFacts:
         facts: dict[str, object] = {}

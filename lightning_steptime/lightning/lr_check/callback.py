@@ -10,6 +10,7 @@ from typing import Any
 
 from lightning_steptime.base import mailbox
 from lightning_steptime.base.guard import ignoring_errors, in_one_line, say, warn, write_out
+from lightning_steptime.base.patches import followed_by
 from lightning_steptime.errors import LRScheduleError
 from lightning_steptime.findings import Finding, check_codes
 from lightning_steptime.formatting import lr_lines, printable
@@ -40,7 +41,7 @@ class LRScheduleCheck(Callback):
 
     is_lr_check = True
     _is_preflight = False
-    _not_pickled = ("_fit", "_ranks", "_started", "_stop")
+    _not_pickled = ("_fit", "_ranks", "_started", "_stop", "on_before_optimizer_step")
 
     def __init__(
         self, *, expect: Callable[[int], float] | None = None, on_error: str = "warn", ignore: Sequence[str] = ()
@@ -166,6 +167,15 @@ class LRScheduleCheck(Callback):
         self._started = True
         self._guard.run(PART, fit.start)
         self._settle(fit, "start")
+        if any(check.pending_mismatch for check in fit.checks):
+            # Not a method of the class, since under manual optimization that hook may be compiled.
+            fit.patches.wrap(self, "on_before_optimizer_step", followed_by(self._before_first_update, fit))
+
+    def _before_first_update(self, fit: CheckedFit) -> None:
+        for check in fit.checks:
+            if check.pending_mismatch:
+                self._guard.run(PART, check.before_first_update)
+                self._settle(fit, "first update")
 
     def _compare_ranks(self, fit: CheckedFit, ranks: Ranks, final: bool = False) -> None:
         def compare() -> None:

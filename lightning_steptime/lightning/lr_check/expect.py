@@ -31,7 +31,7 @@ T = TypeVar("T")
 Expect = Callable[[int], float]
 Points = Sequence[tuple[int, float]]
 
-_TOLERANCE = 1e-4  # float32, and recursive formulas against closed ones
+EXPECT_TOLERANCE = 1e-4  # float32, and recursive formulas against closed ones
 _POINTS_FOR_A_SPEED = 24
 
 
@@ -86,7 +86,7 @@ class ExpectCheck:
         expected = self.at(max(0, update + self._shift))
         if expected is None or self._has_diverged:
             return
-        if self._differing or not math.isclose(lr, expected, rel_tol=_TOLERANCE, abs_tol=1e-12):
+        if self._differing or not math.isclose(lr, expected, rel_tol=EXPECT_TOLERANCE, abs_tol=1e-12):
             self._differing.append((update, lr))
             if len(self._differing) >= _POINTS_FOR_A_SPEED:
                 self.conclude(plan)
@@ -141,7 +141,7 @@ def _mismatches(expect: Expect, given: Points, plan: Plan, verb: str, replay: Re
         return np.array([_or_nan(expect, int(index)) for index in indices])
 
     updates, lrs = np.array(given, dtype=float).T
-    points = LRPoints(updates, lrs, _TOLERANCE, _TOLERANCE / 100 * float(np.abs(lrs).max()))
+    points = LRPoints(updates, lrs, EXPECT_TOLERANCE, EXPECT_TOLERANCE / 100 * float(np.abs(lrs).max()))
     curve = list(zip(updates.astype(int).tolist(), intended(updates).tolist(), strict=True))
     shift = points.shift_to(intended)
     if shift == 0:

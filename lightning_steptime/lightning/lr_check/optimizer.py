@@ -10,7 +10,7 @@ from lightning_steptime.base.device import Device
 from lightning_steptime.findings import Finding
 from lightning_steptime.lightning import shape
 from lightning_steptime.lightning.lr_check import comparison
-from lightning_steptime.lightning.lr_check.expect import ExpectCheck
+from lightning_steptime.lightning.lr_check.expect import EXPECT_TOLERANCE, ExpectCheck
 from lightning_steptime.lightning.lr_check.hooks import HookEffects
 from lightning_steptime.lightning.lr_check.plateau import PlateauCheck
 from lightning_steptime.lightning.lr_check.step_count import StepCount, configs_of
@@ -28,6 +28,7 @@ from lightning_steptime.schedule.replay.replayer import Replayer
 from lightning_steptime.schedule.replay.schedulers import (
     LRs,
     is_timm,
+    lrs_of,
     plateau_in,
     position_of,
     state_of,
@@ -72,6 +73,7 @@ class OptimizerCheck:
         self.live: LRs = ()
         self.expected: LRs = ()
         self.prediction: Prediction | None = None
+        self.pending_mismatch: Finding | None = None
         self.replacement_notice = ""
         """A sentence saying that the scheduler was replaced, which the next serious finding begins with."""
         self._scheduler_state = state_of(self.schedulers[0]) if self.schedulers else {}
@@ -178,6 +180,9 @@ class OptimizerCheck:
             mismatch = self.expect.compare_predicted(prediction.points[: prediction.points_before_swa], plan)
             if mismatch and self.may_be_set_by_hand():  # only the live LRs can be compared
                 self.expect.curve = ()
+            elif mismatch and mismatch.serious and self._differs_from_the_start(plan):
+                self.pending_mismatch = mismatch
+                findings = []
             elif mismatch and (mismatch.serious or not findings):
                 findings = [mismatch]
         if any(finding.code == "lr-shape" for finding in findings) and self._is_set_by_hand():
@@ -203,6 +208,21 @@ class OptimizerCheck:
                 finding = replace(finding, message=f"{self.replacement_notice} {finding.message}")
                 self.replacement_notice = ""
             self._report(finding)
+
+    def _differs_from_the_start(self, plan: Plan) -> bool:
+        """Tell whether even the first LR is not the expected one. The training step may then still put it right."""
+        is_first = not (self._replayer.is_preflight or self.live)
+        return is_first and not self._has_expected_lr(plan.updates_done)
+
+    def _has_expected_lr(self, update: int) -> bool:
+        expected = self.expect.at(update) if self.expect else None
+        return expected is not None and comparison.agree(lrs_of(self.optimizer)[:1], (expected,), EXPECT_TOLERANCE)
+
+    def before_first_update(self) -> None:
+        """Report the pending mismatch with ``expect``, unless the training step has just set the expected LR."""
+        if self.pending_mismatch and not self._has_expected_lr(self.count.updates):
+            self._report(self.pending_mismatch)
+        self.pending_mismatch = None
 
     def _is_set_by_hand(self) -> bool:
         return shape.warms_up_by_hand(self._trainer) or bool(self._hook_effects().lr_setters)

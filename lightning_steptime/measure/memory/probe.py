@@ -71,6 +71,9 @@ class Memory(Probe):
         if self._is_validating and self.run.device.is_cuda:
             self.due_steps = 0
 
+    def in_background(self) -> None:
+        self._meter.refresh()
+
     def on_end(self) -> None:
         self._note_device_peak()
         self._sample(self.run.counter.steps_done(), is_last=True)

@@ -13,7 +13,7 @@ _LONGEST_OWN_WORK_NS = 150_000  # beyond that the thread has had no core, which 
 _MOST_TRACING_SHARE = 0.97  # the tightest loops run some 30 times slower under the tracer
 # The cost of an event is an estimate, and the budget must hold where that is too low. Plain Python varies most.
 _MARGIN_IN_TENSOR_WORK = 1.25
-_MARGIN_IN_PYTHON = 3
+MARGIN_IN_PYTHON = 3
 
 
 class Sampler:
@@ -70,7 +70,7 @@ class Sampler:
         self._own_ns = 0
         self.began = self._now()
         sample.tracing_ns += self.began - (until if call_ns else called_at)
-        margin = _MARGIN_IN_TENSOR_WORK if line.is_tensor_work else _MARGIN_IN_PYTHON
+        margin = _MARGIN_IN_TENSOR_WORK if line.is_tensor_work else MARGIN_IN_PYTHON
         self.spent_ns += round(min(elapsed, margin * estimate))
         self.spent_ns += min(_LONGEST_OWN_WORK_NS, self.began - called_at)
 

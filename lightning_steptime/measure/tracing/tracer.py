@@ -30,12 +30,12 @@ from lightning_steptime.measure.tracing.frames import (
     UserCode,
 )
 from lightning_steptime.measure.tracing.remainder import Remainder, running_calls
-from lightning_steptime.measure.tracing.sampler import LONG_CALL_NS, Sampler
+from lightning_steptime.measure.tracing.sampler import LONG_CALL_NS, MARGIN_IN_PYTHON, Sampler
 from lightning_steptime.record.lines import NO_LINE, Line
 
-_PLAIN_PYTHON_NS = 15_000  # between two events, at most
+_PLAIN_PYTHON_NS = 15_000  # plain Python takes no longer between two events, apart from their own cost
 _SHORTEST_LAUNCH_NS = 2_500  # a quicker call cannot have gone through the driver
-_INTERVAL_IN_COSTS = 10
+_INTERVAL_IN_COSTS = 10  # so that taking samples adds a tenth at most
 # What a line event costs, in units of a call's or a return's, as measured on Python 3.11.
 _COST_OF_A_USERS_LINE = 2.4
 _COST_OF_A_LIBRARYS_LINE = 0.6
@@ -80,6 +80,7 @@ class Tracer:
         self._pid = os.getpid()
         self._sampler = Sampler(now, event_ns, clock)
         self._launch_ns = _SHORTEST_LAUNCH_NS + event_ns if clock else math.inf
+        self._plain_python_ns = _PLAIN_PYTHON_NS + MARGIN_IN_PYTHON * _COST_OF_A_USERS_LINE * event_ns
         self._kinds = user_code.kinds
         self._running: dict[int, CodeLine] = {}  # by the id of each frame of the user's, the outermost first
         self._remainder: Remainder | None = None
@@ -336,7 +337,7 @@ class Tracer:
             is_torch_call = is_tensor_work = package == "torch"
         else:  # a long stretch without a call is an operator, which may be a tensor's
             is_torch_call = False
-            is_tensor_work = call_ns > _PLAIN_PYTHON_NS and (not call or "torch" in busy.f_globals)
+            is_tensor_work = call_ns > self._plain_python_ns and (not call or "torch" in busy.f_globals)
         if str(busy.f_globals.get("__name__")).startswith("torch"):
             is_torch_call = True
         if node := self._node:
