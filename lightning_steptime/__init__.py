@@ -1,4 +1,4 @@
-"""True step-phase timings, named causes of slow training, and an LR-schedule check for PyTorch Lightning."""
+"""Times each phase of a PyTorch training step, says why it is slow, and checks the LR schedule."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from lightning_steptime.findings import Finding
     from lightning_steptime.lightning.lr_check.callback import LRScheduleCheck
     from lightning_steptime.lightning.step_time_callback import StepTimeCallback
+    from lightning_steptime.loop.step_timer import StepTimer
     from lightning_steptime.measure.sections import section
     from lightning_steptime.report.loading import load_report
     from lightning_steptime.report.model import Report
@@ -26,6 +27,7 @@ __all__ = [
     "Report",
     "StepTimeCallback",
     "StepTimeWarning",
+    "StepTimer",
     "__version__",
     "load_report",
     "load_reports",
@@ -42,6 +44,7 @@ _HOMES = {
     "Report": "report.model",
     "StepTimeCallback": "lightning.step_time_callback",
     "StepTimeWarning": "errors",
+    "StepTimer": "loop.step_timer",
     "load_report": "report.loading",
     "load_reports": "report.runs",
     "load_steps": "report.steps",

@@ -11,3 +11,11 @@ class InputError(ValueError):
 
 class LRScheduleError(RuntimeError):
     """Raised on every rank by ``LRScheduleCheck(on_error="raise")``."""
+
+
+def not_for_transformers(callback: object) -> TypeError:
+    """Return the error for one of our objects that was given to Hugging Face's Trainer as a callback."""
+    return TypeError(
+        f"{type(callback).__name__} is no callback for Hugging Face's Trainer. Take it out of `callbacks`, and write "
+        "`with StepTimer(): trainer.train()`, or start the script with `lightning-steptime run`."
+    )

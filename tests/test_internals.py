@@ -75,6 +75,7 @@ def roots():
         "Loop": trainer.fit_loop,
         "PredictionLoop": trainer.predict_loop,
         "TensorBoardLogger": pl.loggers.TensorBoardLogger("unused"),
+        "SummaryWriter": pl.loggers.TensorBoardLogger("unused").experiment,
         "StochasticWeightAveraging": swa,
         "DDPStrategy": pl.strategies.DDPStrategy,
         "DistributedDataParallel": DistributedDataParallel,

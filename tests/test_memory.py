@@ -28,7 +28,7 @@ from lightning_steptime.measure.memory import host, walk
 from lightning_steptime.measure.memory.walk import Walk
 from lightning_steptime.record.memory import find_growth
 
-from harness import Model, Recording, Validated, codes, lightning, loader, make_trainer, only, spend, timed
+from harness import Model, Recording, Validated, codes, lightning, loader, make_trainer, only, pl, spend, timed
 from launch import forked
 from leaks import HEALTHY, LEAKS, MB, Classifier, Keeping, Labelled, Trimmed, block, classify, fit, in_native_code
 

@@ -68,6 +68,10 @@ class Device:
         read_fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)  # from torch 2.6
         return int(torch.cuda.get_device_properties(self.torch_device).total_memory * read_fraction(self.torch_device))
 
+    def generation(self) -> int:
+        """Return the major number of the GPU's compute capability."""
+        return int(torch.cuda.get_device_capability(self.torch_device)[0])
+
     def new_event(self) -> Any:
         return torch.cuda.Event(enable_timing=True)
 
@@ -97,10 +101,15 @@ class Device:
         torch.cuda.synchronize(self.torch_device)
 
 
+def device_in_use() -> torch.device:
+    """Return the current GPU if this process has already started CUDA, and otherwise the CPU."""
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
+
+
 def count_gpus() -> int:
     return torch.cuda.device_count()
 
 
 def change_gpu_count(make_wrapper: Callable[[Function], Function]) -> None:
-    """Wrap the count of GPUs for good, in a process that will not train."""
+    """Wrap the count of GPUs permanently, in a process that will not train."""
     patch_permanently(torch.cuda, "device_count", make_wrapper)

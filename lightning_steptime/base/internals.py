@@ -67,8 +67,17 @@ TENSOR_HOOKS = Private("Tensor", "_backward_hooks")
 INNER_SCHEDULERS = Private("SequentialLR", "_schedulers")
 SCHEDULER_MILESTONES = Private("SequentialLR", "_milestones")
 LAST_LRS = Private("SequentialLR", "_last_lr")
+GLOBAL_FORWARD_PRE_HOOKS = Private("torch.nn.modules.module", "_global_forward_pre_hooks")
+COMPILED_MODULE = Private("torch._dynamo.eval_frame", "OptimizedModule")
+# `torch.save` calls it, also under a name that was imported before we came.
+WRITE_CHECKPOINT = Private("torch.serialization", "_save")
+RUN_SPAWNED = Private("torch.multiprocessing.spawn", "_wrap")
+# `Module.compile` sets it, and a copy or a pickle of the module leaves it out.
+MODULE_CALL_OVERRIDE = Private("Module", "_compiled_call_impl")
+MAP_TENSORS = Private("torch.utils._pytree", "tree_map_only")
 FOUND_INF = Private("torch.amp", "GradScaler._found_inf_per_device")
 
-# torchmetrics and setuptools
+# torchmetrics, transformers and setuptools
+TRANSFORMERS_SAVE = "_save_checkpoint"  # a method of its Trainer
 SETUPTOOLS_IMPORT_HOOK = "_distutils_hack"
 METRIC_FORWARDS = [Private("torchmetrics", f"Metric._forward_{kind}_state_update") for kind in ("full", "reduce")]

@@ -23,32 +23,34 @@ class Mailbox:
     """Passes the messages of one run on one topic between its ranks.
 
     The store outlives a run, and even a restart by torchrun, so rank 0 posts a new token under which all keys lie.
-    The other ranks must not use their mailboxes before a barrier that follows the opening of rank 0's.
+    The other ranks must not use their mailboxes before a barrier that follows the opening of rank 0's. Where there
+    is no such barrier, each rank counts its own runs, and takes that number for the token.
     """
 
-    def __init__(self, store: Any, topic: str, rank: int, world_size: int) -> None:
+    def __init__(self, store: Any, topic: str, rank: int, world_size: int, has_barrier: bool = True) -> None:
         self._whole_store = store
         self._topic = f"steptime/{topic}"
         self.rank = rank
         self.world_size = world_size
+        self._token = "" if has_barrier else str(store.add(f"{self._topic}/runs/{rank}", 1))
         if rank == 0:
             store.set(self._topic, secrets.token_hex(8))
             store.add(_RUNS, 1)
 
     @classmethod
-    def open(cls, topic: str, rank: int, world_size: int) -> "Mailbox | None":
+    def open(cls, topic: str, rank: int, world_size: int, has_barrier: bool = True) -> "Mailbox | None":
         """Return a mailbox for this topic, or None if there is no other rank to talk to."""
         dist = torch.distributed
         if world_size == 1 or not (dist.is_available() and dist.is_initialized()):
             return None
         if dist.get_backend() == "fake":
             return None
-        return cls(internals.DEFAULT_STORE.get()(), topic, rank, world_size)
+        return cls(internals.DEFAULT_STORE.get()(), topic, rank, world_size, has_barrier)
 
     @cached_property
     def _store(self) -> Any:
         whole = self._whole_store
-        token = whole.get(self._topic).decode() if whole.check([self._topic]) else "none"
+        token = self._token or (whole.get(self._topic).decode() if whole.check([self._topic]) else "none")
         store = torch.distributed.PrefixStore(f"{self._topic}/{token}", whole)  # type: ignore[attr-defined]
         store.set(f"rank/{self.rank}", "null")
         store.add("members", 1)

@@ -18,6 +18,10 @@ Observer = Callable[..., AfterCall]
 """It is given a call's arguments before the call. It may return a function, which runs however the call ends."""
 
 
+class WithResult(functools.partial[object]):
+    """What an observer returns if its function also wants the call's result. That is None if the call has raised."""
+
+
 def never_compiled(function: Function) -> Function:
     """Keep our code out of the graph of a compiled function of the user's that calls it."""
     return torch.compiler.disable(function)  # type: ignore[no-any-return]
@@ -33,7 +37,7 @@ class _Observation:
 
     def __init__(self, observer: Observer) -> None:
         self.before = never_compiled(observer)
-        self.finish = never_compiled(lambda after: after())
+        self.finish = never_compiled(lambda after, result: after(result) if type(after) is WithResult else after())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SimpleNamespace, ()
@@ -55,10 +59,12 @@ def _with_observation(original: Function, observation: _Observation) -> Function
         after = before(*args, **kwargs) if before else None
         if after is None:
             return original(*args, **kwargs)
+        result = None
         try:
-            return original(*args, **kwargs)
+            result = original(*args, **kwargs)
         finally:
-            observation.finish(after)
+            observation.finish(after, result)
+        return result
 
     DYNAMO_SKIP_CODE.get()(wrapper.__code__)  # type: ignore[attr-defined]
     return wrapper

@@ -17,6 +17,7 @@ from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import lr_lines, wrap
 from lightning_steptime.record.lr_curve import LRCurve, described
 from lightning_steptime.report.render import figures
+from lightning_steptime.scripts.running import Script
 
 _UNDECIDED = 3
 
@@ -30,18 +31,18 @@ class _Outcome(NamedTuple):
 
 
 def check_lr(arguments: Namespace) -> int:
-    if not arguments.is_module and not Path(arguments.script).is_file():
-        is_dotted_name = all(part.isidentifier() for part in arguments.script.split("."))
-        hint = " For a module, pass -m." if is_dotted_name and not arguments.script.endswith(".py") else ""
-        raise InputError(f"{arguments.script} is not a file.{hint}")
+    script = Script(arguments.script, arguments.is_module, arguments.script_args)
+    script.check_exists()
     if arguments.plot:
         figures.require_matplotlib()
     plot = arguments.plot and os.path.abspath(arguments.plot)  # the script may change the directory
     with redirect_stderr(io.StringIO()):  # what libraries say as they load is hidden like the script's own output
         from lightning_steptime.lightning.preflight.script import check_script
+        from lightning_steptime.loop.plain_loop import RunLength
+        from lightning_steptime.loop.preflight import LoopPreflight
 
-    world = arguments.devices, arguments.num_nodes, arguments.dataset_length
-    result = check_script(arguments.script, arguments.is_module, arguments.script_args, *world)
+    plain = LoopPreflight(script.name, RunLength(arguments.updates, arguments.epochs))
+    result = check_script(script, plain, arguments.devices, arguments.num_nodes, arguments.dataset_length)
     if plot and not result.curves:
         print("lightning-steptime: no curve could be replayed, so none was drawn.", file=sys.stderr)
     elif plot:

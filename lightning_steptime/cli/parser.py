@@ -5,6 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any, NoReturn
 
 from lightning_steptime import __version__
@@ -12,12 +13,14 @@ from lightning_steptime.errors import InputError
 from lightning_steptime.formatting import printable
 from lightning_steptime.record.buckets import STAGES
 
+_SCRIPT_COMMANDS = ("run", "tune", "check-lr")
+_MODULES = {"run": "run", "tune": "tune", "check-lr": "lr_commands", "audit-lr": "lr_commands"}
 _STAGE = "default: the last fit, or else the last stage that ran"
 _STRICT = "exit 3 if anything could not be checked (default: only if nothing could be)"
 
 
 class _Parser(argparse.ArgumentParser):
-    """This parser reports a wrong argument in one line, like any other bad input."""
+    """Reports a wrong argument in one line, like any other bad input."""
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
@@ -25,19 +28,19 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    cut = words.index("--") if "--" in words and words[0] == "check-lr" else len(words)
-    if hasattr(sys.stdout, "reconfigure"):
+    cut = words.index("--") if "--" in words and words[0] in _SCRIPT_COMMANDS else len(words)
+    if hasattr(sys.stdout, "reconfigure") and words[:1] != ["run"]:
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal's encoding lacks
     try:
         arguments, unknown = _parser().parse_known_args(words[:cut], argparse.Namespace(script_args=words[cut + 1 :]))
         if unknown:
             hint = "see lightning-steptime --help"
-            if arguments.command == "check-lr":
-                hint = f"the script's own go after --, as in: check-lr {arguments.script} -- {unknown[0]} ..."
+            if arguments.command in _SCRIPT_COMMANDS:
+                example = f"{arguments.command} {arguments.script} -- {unknown[0]} ..."
+                hint = f"the script's own go after --, as in: {example}"
             raise InputError(f"unrecognized arguments: {' '.join(unknown)} ({hint})")
-        from lightning_steptime.cli import commands, lr_commands  # after parsing, so that --help is instant
-
-        module = lr_commands if arguments.command in ("check-lr", "audit-lr") else commands
+        # Each command imports only what it needs, and only now, so that --help is instant.
+        module = import_module(f"lightning_steptime.cli.{_MODULES.get(arguments.command, 'commands')}")
         return int(getattr(module, arguments.function)(arguments))
     except InputError as error:
         print(f"lightning-steptime: {printable(str(error))}", file=sys.stderr)
@@ -63,6 +66,17 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command("demo", "Train a small model, find what slows it, and train it again with the fix.", has_json=False)
     add("--logdir", default="steptime-demo", metavar="FOLDER", help="where the logs go (default: %(default)s)")
+
+    add = command("run", "Run a training script unchanged, and time it.", has_json=False)
+    _add_script(add)
+    add("--dirpath", default="steptime", metavar="DIR", help="where the record and curves go (default: %(default)s)")
+    _add_length(add)
+    add("--set", action="append", default=[], metavar="NAME=VALUE", help="change a setting, such as num_workers=4")
+
+    add = command("tune", "Try faster settings in short runs of a script, and report the gain that was measured.")
+    _add_script(add)
+    add("--minutes", type=_number(float, 1e-3), default=5.0, metavar="N", help="the most time to take (default: 5)")
+    _add_length(add)
 
     add = command("report", "Print the summary of a finished, crashed or running job.")
     add("path", metavar="PATH", help="a log directory, a record's folder, or a record file")
@@ -94,12 +108,12 @@ def _parser() -> argparse.ArgumentParser:
         help="exit 1 if AFTER is slower by more than this, and 3 if that cannot be told or a run did not complete",
     )
 
-    add = command("selftest", "Plant known costs in a small run, and hold our numbers against independent ones.")
+    add = command("selftest", "Plant known costs in a small run, and compare our numbers with independent ones.")
     add("--device", metavar="DEVICE", help="cuda, cuda:N or cpu (default: cuda)")
 
     add = command("check-lr", "Execute a script up to its first step, in a simulated world, and check its LR schedule.")
-    add("script", metavar="SCRIPT", help="the training script; its own arguments go after --")
-    add("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as for python -m")
+    _add_script(add)
+    _add_length(add)
     add("--devices", type=_number(int, 1), metavar="N", help="devices on each node (default: the script's)")
     add("--num-nodes", type=_number(int, 1), metavar="N", help="nodes (default: the script's)")
     add(
@@ -111,7 +125,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--plot", metavar="FILE", help="draw the curve to a .png, .svg or .pdf file")
     add("--strict", action="store_true", help=_STRICT)
 
-    add = command("audit-lr", "Judge a logged LR curve by its shape, or hold it against the intended schedule.")
+    add = command("audit-lr", "Judge a logged LR curve by its shape, or compare it with the intended schedule.")
     add("path", metavar="PATH", help="a TensorBoard event folder or file, or a CSV file")
     add("--schedule", type=_schedule, choices=("linear", "cosine", "constant", "one-cycle"))
     add("--lr", type=_number(float, 1e-30), metavar="X", help="the peak LR")
@@ -122,6 +136,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--plot", metavar="FILE", help="draw both curves to a .png, .svg or .pdf file")
     add("--strict", action="store_true", help=_STRICT)
     return parser
+
+
+def _add_script(add: Callable[..., Any]) -> None:
+    add("script", metavar="SCRIPT", help="the training script; its own arguments go after --")
+    add("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as for python -m")
+
+
+def _add_length(add: Callable[..., Any]) -> None:
+    add("--updates", type=_number(int, 1), metavar="N", help="the planned updates of a loop without a Trainer")
+    add("--epochs", type=_number(int, 1), metavar="N", help="the planned epochs of such a loop")
 
 
 def _number(kind: Callable[[str], float], least: float) -> Callable[[str], float]:

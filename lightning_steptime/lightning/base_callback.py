@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any
 
 from lightning_steptime.base.guard import Guard
+from lightning_steptime.errors import not_for_transformers
 from lightning_steptime.lightning.handoff import Handoff
 from lightning_steptime.lightning.namespaces import LightningCallback, Trainer
 from lightning_steptime.record.migration import current_callback_state
@@ -22,6 +23,10 @@ class Callback(LightningCallback):  # type: ignore[misc]
     is_automatic = False
     """It was added for LIGHTNING_STEPTIME=1, and stands aside for one of the user's."""
     _not_pickled: tuple[str, ...] = ()
+
+    def on_init_end(self, *args: Any, **kwargs: Any) -> None:
+        """Refuse Hugging Face's Trainer, which calls this hook first. Lightning has no such hook."""
+        raise not_for_transformers(self)
 
     def _reset(self) -> None:
         """Forget all runs and results."""

@@ -5,6 +5,8 @@ import sys
 from typing import Any
 
 VARIABLE = "LIGHTNING_STEPTIME"
+RUN_VARIABLE = "LIGHTNING_STEPTIME_RUN"
+"""The `run` command sets it to its folder for the record."""
 _ON = ("1", "true", "yes", "on")
 _OFF = ("", "0", "false", "no", "off")
 
@@ -33,6 +35,8 @@ def _missing_callbacks() -> list[Any]:
             callback = kind()
             callback.is_automatic = True
             added.append(callback)
+            if isinstance(callback, StepTimeCallback) and (dirpath := os.environ.get(RUN_VARIABLE)):
+                callback.adapt_to_run_command(dirpath)
     return added
 
 

@@ -39,6 +39,7 @@ BATCH_FUNCTIONS = ("advance", EVALUATE_BATCH.name, PREDICT_BATCH.name)  # each h
 LOGS_HPARAMS = Private("Module", "_log_hyperparams")
 SAVED_HPARAMS = "_hparams_initial"  # an attribute that `save_hyperparameters` sets
 LOGGER_PREFIX = Private("TensorBoardLogger", "_prefix")
+OPEN_EVENT_FILE = Private("SummaryWriter", "_get_file_writer")
 SWA_EPOCHS = Private("StochasticWeightAveraging", "_max_epochs")
 CONFIGURE_LAUNCHER = Private("DDPStrategy", "_configure_launcher")
 STEP_FETCHER_CLASS = Private("pytorch_lightning.loops.fetchers", "_DataLoaderIterDataFetcher")

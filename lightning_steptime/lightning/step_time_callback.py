@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from lightning_steptime.base.guard import warn
@@ -63,6 +64,10 @@ class StepTimeCallback(Callback):
         )
         self._options.check("StepTimeCallback")
         self._reset()
+
+    def adapt_to_run_command(self, dirpath: str) -> None:
+        """Keep the record where that command was told to, and leave standard output to the script."""
+        self._options = replace(self._options, dirpath=dirpath, uses_stderr=True)
 
     def _reset(self) -> None:
         super()._reset()

@@ -110,7 +110,7 @@ class TimedStage:
 
         def show_and_transfer(batch: Any, *args: Any, **kwargs: Any) -> Any:
             if first_batches.wants_more and not self.run.timeline.in_step and not self._loop.is_validating():
-                first_batches.inspect(batch)
+                first_batches.look_at(batch)
             return transfer(batch, *args, **kwargs)
 
         return show_and_transfer

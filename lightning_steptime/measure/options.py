@@ -19,6 +19,8 @@ class Options:
     charts: bool = True
     lines: bool = True
     hang_after: float | None = 300.0
+    uses_stderr: bool = False
+    """Whether the summary goes to standard error, as it does under the `run` command."""
 
     def check(self, owner: str) -> None:
         """Raise ValueError for the first value that is not valid. ``owner`` is the class that was given it."""

@@ -92,6 +92,8 @@ class Outputs:
     def _open(self) -> None:
         if self._peers and self._rank != 0:
             self._folder = self._guard.run(mailbox.PART, self._peers.mailbox.read, "record folder")
+            if self._folder is None and self._run.options.dirpath:  # in a plain loop, rank 0 may not be here yet
+                self._folder = self._guard.run(RECORD, self._choose_folder)
         if self._folder:
             name_run = partial(name_next_run, self._folder, self._run.loop.stage)
             if self._peers:
@@ -210,6 +212,9 @@ class Outputs:
         self._exclusively(self.collect, wait)
         self._exclusively(self._save)
 
+    def seconds(self) -> dict[str, float]:
+        return self._recorder.digest.rank_totals().seconds
+
     def report(self) -> Report:
         report = build_report(self._recorder.digest, self._peers.others if self._peers else [])
         return report if self._is_closed else replace(report, ending=RUNNING)
@@ -244,4 +249,4 @@ class Outputs:
         self._alerts.announce_rest(report.findings)
         self.points.show_text(str(report), "summary")
         if self._run.options.summary:
-            write_out(sys.stdout, closing_text(report))
+            write_out(sys.stderr if self._run.options.uses_stderr else sys.stdout, closing_text(report))

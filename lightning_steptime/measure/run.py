@@ -3,7 +3,7 @@
 import os
 import socket
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from threading import get_native_id
 from typing import Any
 
@@ -41,6 +41,11 @@ from lightning_steptime.record.schema import RunFacts, SomeFacts
 from lightning_steptime.report.model import Report
 
 _REMOVAL = "the removal of its probes"
+
+MORE_PROBES: list[Callable[["TimedRun"], Probe]] = []
+"""Each makes one more probe for every run. Only a trial of `tune` has one, in its own process."""
+OPEN_RUNS: list["TimedRun"] = []
+"""The runs that are being timed in this process, the innermost last."""
 
 
 class TimedRun:
@@ -91,6 +96,8 @@ class TimedRun:
 
     def set_up(self, adapters_probes: Iterable[Probe]) -> None:
         """Put all probes in place."""
+        OPEN_RUNS.append(self)
+        self.patches.callback(OPEN_RUNS.remove, self)
         self.patches.callback(self._watchdog.stop)
         for probe in (*adapters_probes, *self._common_probes()):
             self.patches.enter_context(probe.patches)
@@ -116,6 +123,7 @@ class TimedRun:
             RunSettings(run),
             self.first_batches,
             *torch_calls(run),
+            *(make(self) for make in MORE_PROBES),
         ]
 
     def start(self) -> None:
@@ -129,18 +137,22 @@ class TimedRun:
             self._watchdog.hangs.mailbox = self._mailbox
             self._watchdog.hangs.on_hang = self._outputs.points.show_text
 
-    def end_step(self) -> None:
-        """Close the open step, which must have a batch, and do the work that is due between steps."""
-        row = self._close_step()
+    def end_step(self, at: marks.Mark | None = None) -> None:
+        """Close the open step, which must have a batch, and do the work that is due between steps.
+
+        The step ends now, or at the latest mark ``at`` if the adapter has learned only since that it was the end.
+        """
+        row = self._close_step(at)
         if row and (self.counter.steps >= self._due_steps or self._outputs.is_time_due()):
             self._between_steps(row)
 
-    def _close_step(self) -> Row | None:
+    def _close_step(self, at: marks.Mark | None = None) -> Row | None:
         if row := self.counter.row:
             for probe in self._step_probes:
                 self._guard.run(probe.name, probe.on_step, row)
             self.timeline.clock.follow_stream()
-            self.timeline.mark(marks.STEP_END, row)
+            if not (at and self.timeline.replace_last(at, marks.STEP_END, row)):
+                self.timeline.mark(marks.STEP_END, row)
             self.counter.row = None
             self.counter.steps += 1
         return row
@@ -187,6 +199,11 @@ class TimedRun:
         if get_native_id() == self.timeline.thread:
             self._guard.run(TIMING, self._flush)
         return self._report()
+
+    def seconds_so_far(self) -> dict[str, float]:
+        """Return each bucket's seconds up to the last step's end. Only the training thread may call it."""
+        self._flush()
+        return self._outputs.seconds()
 
     def _flush(self) -> None:
         with self.timeline.our_work():

@@ -29,7 +29,7 @@ class Circumstances:
     """What is known of a curve besides its numbers."""
 
     updates: int | None = None
-    """The whole run has so many."""
+    """The number of updates in the whole run."""
     base_lr: float | None = None
     author: str = ""
     """This is the scheduler or the hook that sets the LR."""
@@ -187,7 +187,7 @@ def _warms_up_again(levels: _Levels) -> Iterator[_Flaw]:
                 f"The warm-up comes again: at update {levels.starts[at]:,} the LR drops from {lrs[at - 1]:.3g} to "
                 f"{lrs[at]:.3g}, and climbs once more."
             )
-            fix = "Count the warm-up by trainer.global_step. batch_idx starts again in each epoch."
+            fix = "Count the warm-up by the run's updates, such as global_step. A batch's index restarts in each epoch."
             # A sparse log of a fast cycle can look like a saw.
             is_sure = levels.curve.resolution == 1 or levels.lengths[at - 1] > 2 * levels.curve.resolution
             yield _Flaw(("repeated_warmup",), "warning" if is_sure else "note", levels.starts[at], message, fix)

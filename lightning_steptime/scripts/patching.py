@@ -1,9 +1,10 @@
-"""Replaces functions permanently, in a process that is thrown away."""
+"""Replaces functions permanently, in a process that one of our commands has started for a script."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Collection, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -63,7 +64,11 @@ class _PatchingFinder:
         self._patch = patch
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == self._name else None
+        if name != self._name:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]  # one of them may be ours too
+        finders = [finder for finder in later if hasattr(finder, "find_spec")]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
@@ -73,3 +78,21 @@ class _PatchingFinder:
 
             vars(spec.loader)["exec_module"] = execute_and_patch
         return spec
+
+
+def change_arguments(kind: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    """Update the arguments of each call of a class with what ``change`` returns for those that were given."""
+    constructor = kind.__init__
+    signature = inspect.signature(constructor)
+
+    @functools.wraps(constructor)
+    def changed(*args: Any, **kwargs: Any) -> None:
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError:  # the class says best what is wrong
+            constructor(*args, **kwargs)
+            return
+        bound.arguments.update(change(dict(bound.arguments)))
+        constructor(*bound.args, **bound.kwargs)
+
+    kind.__init__ = changed

@@ -1,11 +1,20 @@
-"""Runs a script or a module in this process, as ``python`` would."""
+"""Runs a script or a module in this process, as ``python`` would. It imports nothing that the script may configure."""
 
+import builtins
 import os
+import pkgutil
 import runpy
 import sys
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
+from types import ModuleType, TracebackType
+
+from lightning_steptime.errors import InputError
+
+_OUR_MAIN = sys.modules["__main__"]  # its functions are still running when the script's module takes its place
+_OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 
 
 @dataclass(frozen=True)
@@ -16,15 +25,52 @@ class Script:
     is_module: bool = False
     arguments: Sequence[str] = ()
 
+    def check_exists(self) -> None:
+        if self.is_module or os.path.isfile(self.name) or os.path.isfile(os.path.join(self.name, "__main__.py")):
+            return
+        is_dotted_name = all(part.isidentifier() for part in self.name.split("."))
+        hint = " For a module, pass -m." if is_dotted_name and not self.name.endswith(".py") else ""
+        raise InputError(f"{self.name} is not a file.{hint}")
+
     def run(self) -> None:
-        """Run it as ``__main__``. Whatever it raises comes through, ``SystemExit`` too."""
-        sys.argv = [self.name, *self.arguments]
+        """Run it as ``__main__``, which it stays. Whatever it raises comes through, ``SystemExit`` too."""
+        main = ModuleType("__main__")
+        vars(main).update(__builtins__=builtins, __annotations__={})
+        sys.modules["__main__"] = main
+        run_module = runpy._run_module_as_main  # type: ignore[attr-defined]  # what `python -m` calls
+        path = os.path.abspath(self.name)
+        sys.argv = ["-m" if self.is_module else self.name, *self.arguments]
         if self.is_module:
-            sys.path[0] = os.getcwd()
-            runpy.run_module(self.name, run_name="__main__", alter_sys=True)
+            _search_first(os.getcwd())
+            run_module(self.name)
+        elif pkgutil.get_importer(path):  # a folder or a zip file
+            _search_first(path)
+            run_module("__main__", alter_argv=False)
         else:
-            sys.path[0] = os.path.dirname(os.path.realpath(self.name))
-            runpy.run_path(os.path.abspath(self.name), run_name="__main__")
+            _search_first(os.path.dirname(os.path.realpath(path)))
+            loader = SourceFileLoader("__main__", path)
+            vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+            exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+
+def _search_first(folder: str) -> None:
+    """Put the script's folder where Python has put that of our own command."""
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = folder
+
+
+def without_our_frames(error: BaseException) -> BaseException:
+    """Take our own frames out of an error's traceback, which is then the one that the script would have had alone."""
+    entries = []
+    entry = error.__traceback__
+    while entry:
+        if not entry.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER):
+            entries.append(entry)
+        entry = entry.tb_next
+    rebuilt = None
+    for entry in reversed(entries):
+        rebuilt = TracebackType(rebuilt, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return error.with_traceback(rebuilt)
 
 
 def failing_line(error: BaseException) -> int | None:

@@ -37,11 +37,11 @@ class Throwaway:
         self._result = scratch / "result"
 
     @classmethod
-    def run(cls, work: Callable[["Throwaway"], Any]) -> Any:
+    def run(cls, work: Callable[["Throwaway"], Any], timeout: float | None = None) -> Any:
         """Call ``work(process)`` in a new process, and return what it returns or passes to ``finish``.
 
-        An ``InputError`` from it is raised here. ``work`` and its result must be picklable. On Linux the process is a
-        fork, so the caller must not have started CUDA.
+        An ``InputError`` from it is raised here, and ``TimeoutError`` after ``timeout`` seconds. ``work`` and its result
+        must be picklable. On Linux the process is a fork, so the caller must not have started CUDA.
         """
         context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
@@ -49,11 +49,15 @@ class Throwaway:
             process = context.Process(target=throwaway._main, args=(work,))
             process.start()
             try:
-                process.join()
+                process.join(timeout)
+                if process.exitcode is None and not throwaway._result.exists():
+                    raise TimeoutError
             finally:
                 _kill_with_descendants(process)
             if not throwaway._result.exists():
                 said = throwaway.last_line_of_output()
+                if process.exitcode == -9:
+                    raise InputError("The script's process was killed, most likely for a lack of memory.")
                 raise InputError(f"The script's process ended with status {process.exitcode}. {said}".strip())
             result = pickle.loads(throwaway._result.read_bytes())
         if isinstance(result, Exception):

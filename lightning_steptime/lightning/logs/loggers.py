@@ -1,5 +1,6 @@
 """Presents a Trainer's loggers to the core, and writes to each kind in the way that leaves the user's logs whole."""
 
+import sys
 from functools import cached_property
 from pathlib import PurePath
 from typing import Any
@@ -111,7 +112,13 @@ class _TensorBoard(_AnyLogger):
             super().write(step, metrics)
 
     def board(self) -> Board:
-        return Board(self._logger.experiment, self._logger.log_dir, self._prefix)
+        return Board(self._add_summary, self._logger.experiment.flush, self._logger.log_dir, self._prefix)
+
+    def _add_summary(self, summary: Any, step: int) -> None:
+        writer = self._logger.experiment
+        if type(writer).__module__.startswith("tensorboardX"):  # it has its own copies of TensorBoard's classes
+            summary = sys.modules["tensorboardX.summary"].Summary.FromString(summary.SerializeToString())
+        internals.OPEN_EVENT_FILE.of(writer)().add_summary(summary, step)
 
     def _is_plain(self) -> bool:
         """Tell whether no code but Lightning's and torch's would see the scalars on their way to the file."""

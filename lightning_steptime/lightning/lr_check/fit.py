@@ -18,11 +18,9 @@ from lightning_steptime.lightning.logs import loggers
 from lightning_steptime.lightning.lr_check import no_updates
 from lightning_steptime.lightning.lr_check.expect import Expect, ExpectCheck
 from lightning_steptime.lightning.lr_check.hooks import HookEffects, try_hooks
-from lightning_steptime.lightning.lr_check.log import FindingLog
 from lightning_steptime.lightning.lr_check.optimizer import OptimizerCheck
 from lightning_steptime.lightning.lr_check.plateau import PlateauCheck, watch_plateau_steps
 from lightning_steptime.lightning.lr_check.progress import watch_replay
-from lightning_steptime.lightning.lr_check.scaler import ScalerCheck
 from lightning_steptime.lightning.lr_check.step_count import configs_of
 from lightning_steptime.lightning.lr_check.used_curves import UsedCurves
 from lightning_steptime.lightning.namespaces import Trainer
@@ -30,11 +28,13 @@ from lightning_steptime.lightning.updates import watch_updates
 from lightning_steptime.measure.logs.writer import PointWriter
 from lightning_steptime.measure.lr_summary import summarized
 from lightning_steptime.measure.used_lrs import UsedLRs, optimizer_name
+from lightning_steptime.schedule.finding_log import FindingLog
 from lightning_steptime.schedule.plan.counts import Plan
 from lightning_steptime.schedule.predict import resume
 from lightning_steptime.schedule.predict.notices import detached
 from lightning_steptime.schedule.replay.replayer import Replayer
 from lightning_steptime.schedule.replay.schedulers import drives, lrs_of, optimizer_of
+from lightning_steptime.schedule.scaler import ScalerCheck
 
 PART = "the LR check"
 

@@ -2,13 +2,12 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from subprocess import CalledProcessError
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from torch.multiprocessing.spawn import start_processes
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_steptime.errors import InputError
 from lightning_steptime.lightning.lr_check.callback import LRScheduleCheck
@@ -18,10 +17,11 @@ from lightning_steptime.lightning.preflight.missing_data import (
     batches_of_a_stream,
     ignore_errors_in_prepare_data,
 )
-from lightning_steptime.lightning.preflight.result import Preflight
+from lightning_steptime.lightning.preflight.result import preflight_of
 from lightning_steptime.lightning.preflight.simulation import Simulation, has_deepspeed_scheduler
 from lightning_steptime.lightning.preflight.trial import TrialRun
 from lightning_steptime.schedule.predict.notices import not_checked
+from lightning_steptime.schedule.preflight import Preflight
 from lightning_steptime.scripts.patching import Replacement, replace_everywhere
 from lightning_steptime.scripts.running import Script, failing_line
 from lightning_steptime.scripts.throwaway import Throwaway
@@ -34,14 +34,23 @@ _NATIVE_FILES = (
     " To keep your files safe from accidents, what the script writes goes to a temporary copy, which native code and"
     " other programs can neither read nor write. If they prepare the data, run that step first."
 )
-_NO_TRAINER = (
-    "{script} updates weights outside Trainer.fit, so it was stopped before its first update."
-    " check-lr needs a Lightning Trainer to know the run's length; audit-lr judges the log of any run."
-)
 _OWN_PROCESSES = (
     "{script} starts its own processes with torch.multiprocessing.spawn, where check-lr could not stop their training."
-    " Let a Lightning Trainer start the ranks; audit-lr judges the log of any run."
+    " Have it read its rank from the environment, as under torchrun; audit-lr judges the log of any run."
 )
+
+
+class PlainLoopCheck(Protocol):
+    """Checks a script that turns out to train without a Lightning Trainer."""
+
+    def start(self, process: Throwaway) -> None:
+        """Begin to watch for updates. It ends the process once it has a result."""
+
+    def stop(self) -> None:
+        """Leave the script to Lightning's check."""
+
+    def after_script(self) -> None:
+        """End the process with a result, if the script has made an update."""
 
 
 class _StoppingCheck(LRScheduleCheck):
@@ -90,31 +99,36 @@ class _StoppingCheck(LRScheduleCheck):
             fit.add(not_checked("The schedule", "fast_dev_run cuts the run short"))
         if has_deepspeed_scheduler(fit.trainer):
             fit.add(not_checked("The scheduler in DeepSpeed's configuration", "only DeepSpeed can build it"))
-        self.finish(Preflight.of(fit, fit.plan))
+        self.finish(preflight_of(fit, fit.plan))
 
 
 def check_script(
-    script: str,
-    is_module: bool,
-    arguments: Sequence[str],
+    script: Script,
+    plain: PlainLoopCheck,
     devices: int | None,
     num_nodes: int | None,
     dataset_length: int | None,
 ) -> Preflight:
     """Check the script in a throwaway process, which changes none of the user's files."""
-    work = partial(_check, Script(script, is_module, arguments), devices, num_nodes, dataset_length)
+    work = partial(_check, script, plain, devices, num_nodes, dataset_length)
     result: Preflight = Throwaway.run(work)
     return result
 
 
 def _check(
-    script: Script, devices: int | None, num_nodes: int | None, dataset_length: int | None, process: Throwaway
+    script: Script,
+    plain: PlainLoopCheck,
+    devices: int | None,
+    num_nodes: int | None,
+    dataset_length: int | None,
+    process: Throwaway,
 ) -> NoReturn:
     """Run the script. The process ends in its first fit, unless the script cannot be checked."""
     trainers: list[Any] = []
 
     def on_fit(trainer: Any) -> None:
         trainers.append(trainer)
+        plain.stop()
         own = next((c for c in trainer.callbacks if isinstance(c, LRScheduleCheck)), LRScheduleCheck())
         check = _StoppingCheck(expect=own._expect, ignore=own._ignore)
         check.finish = process.finish
@@ -124,31 +138,29 @@ def _check(
         others = [c for c in trainer.callbacks if not any(_is_ours(cls) for cls in type(c).__mro__)]
         trainer.callbacks = [*others, check]
 
-    def before_update(*args: Any) -> None:
-        if not any(trainer.state.status == "running" for trainer in trainers):
-            process.finish(InputError(_NO_TRAINER.format(script=script.name)))
-
     def instead_of_spawning(*args: Any, **kwargs: Any) -> None:
         process.finish(InputError(_OWN_PROCESSES.format(script=script.name)))
 
     Simulation(devices, num_nodes, str(process.scratch), on_fit).install()
-    register_optimizer_step_pre_hook(before_update)
     replace_everywhere([Replacement(start_processes, instead_of_spawning)])
     if dataset_length:
         assume_length(dataset_length)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would turn the script's error into an exit
+    plain.start(process)
     try:
         script.run()
     except InputError:
         raise
     except SystemExit as error:
+        plain.after_script()
         raise InputError(_why_it_exited(script, error, process.last_line_of_output())) from None
     except Exception as error:  # noqa: BLE001
         raise InputError(_why_it_failed(script, error, bool(dataset_length))) from None
+    plain.after_script()
     if trainers:
         hint = "" if dataset_length else _NO_DATA
         raise InputError(f"{script.name} has nothing to train on.{hint}")
-    raise InputError(f"{script.name} never calls Trainer.fit.")
+    raise InputError(f"{script.name} never calls Trainer.fit, and makes no optimizer update.")
 
 
 def _is_ours(cls: type) -> bool:

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from torch.utils.data import DataLoader
-
 from lightning_steptime.base.patches import Function, followed_by, never_compiled
 from lightning_steptime.lightning import internals, loops
 from lightning_steptime.lightning.probes.trainer_probe import TrainerProbe
 from lightning_steptime.measure.clock.marks import ANYWHERE, COUNT, ENTER, IN_LOOP, LEAVE, ON_HOST, Mark, Span
+from lightning_steptime.measure.probes.loader_starts import settings_of
 from lightning_steptime.record.buckets import LOADER, Row
 from lightning_steptime.record.schema import LoaderFacts, LoaderSettings
 
@@ -106,7 +105,7 @@ class Fetches(TrainerProbe):
         self._fetches += 1
 
     def _evaluation_started(self) -> None:
-        self._settings = list(map(_settings_of, loops.loaders_of(self._evaluation_loop)[:_MAX_LOADERS]))
+        self._settings = list(map(settings_of, loops.loaders_of(self._evaluation_loop)[:_MAX_LOADERS]))
         self._loader = 0 if loops.has_read_ahead(self._evaluation_loop) else -1
 
     def _before_evaluation_fetch(self) -> None:
@@ -129,9 +128,3 @@ class Fetches(TrainerProbe):
 @cache
 def _evaluation_fetch(bucket: str, loader: int, in_fit: bool) -> _Fetch:
     return _Fetch(Span(bucket, f"{LOADER}{loader}/{bucket}", in_fit))
-
-
-def _settings_of(loader: Any) -> LoaderSettings | None:
-    if not isinstance(loader, DataLoader):
-        return None
-    return {"num_workers": int(loader.num_workers), "persistent_workers": bool(loader.persistent_workers)}

@@ -1,7 +1,6 @@
-"""Times the loaders that a step reads by itself, for which Lightning has no hook."""
+"""Times the loaders that the user's code reads by itself during the steps, for which Lightning has no hook."""
 
 import inspect
-import traceback
 from threading import get_native_id
 from typing import Any
 
@@ -15,31 +14,45 @@ from lightning_steptime.measure.probes.loader_starts import INNER_LOADER, Loader
 
 
 class InnerLoaders(LoaderStarts):
-    """Counts their time as `data`. The wraps are process-wide, and act only inside the training thread's step."""
+    """Counts their time as `data`, whether the step itself reads them or its data set does."""
 
     def on_start(self) -> None:
         self._enter = span_observer(self.timeline, INNER_LOADER)
+        self._outermost: object = None  # the iterator that Lightning itself is reading right now
+        self._is_starting = False
         for kind in {DataLoader, *get_all_subclasses(DataLoader)}:
             if inspect.isfunction(vars(kind).get("__iter__")):
                 self.patches.observe(kind, "__iter__", self._before_start)
-        for private in (internals.NEXT_BATCH, internals.SHUT_DOWN_WORKERS):
-            self.patches.observe_private(private, self._before_read)
+        self.patches.observe_private(internals.NEXT_BATCH, self._before_fetch)
+        self.patches.observe_private(internals.SHUT_DOWN_WORKERS, self._before_shutdown)
 
-    def _before_read(self, *args: Any, **kwargs: Any) -> AfterCall:
-        return self._enter() if self.timeline.in_step else None
+    def _is_inner(self) -> bool:
+        return (self.timeline.in_step or self._outermost is not None) and get_native_id() == self.timeline.thread
+
+    def _before_shutdown(self, iterator: object) -> AfterCall:
+        return self._enter() if self._is_inner() and iterator is not self._outermost else None
+
+    def _before_fetch(self, iterator: object) -> AfterCall:
+        if self._is_inner():
+            return self._enter()
+        if get_native_id() != self.timeline.thread:
+            return None
+        self._outermost = iterator
+        return self._after_fetch
+
+    def _after_fetch(self) -> None:
+        self._outermost = None
 
     def _before_start(self, *args: Any, **kwargs: Any) -> AfterCall:
-        if self.timeline.in_step and get_native_id() == self.timeline.thread:
-            self.guarded(self._count_if_users)
-        return self._before_read()
+        if self._is_starting or not self._is_inner():  # a subclass may call its parent
+            return None
+        self._is_starting = True
+        self.guarded(self.count)
+        leave = self._enter()
 
-    def _count_if_users(self) -> None:
-        for frame, line in traceback.walk_stack(None):
-            package = str(frame.f_globals.get("__name__")).partition(".")[0]
-            if package in ("pytorch_lightning", "lightning"):
-                return  # Lightning's own, as when it cycles the shorter of two loaders
-            if frame.f_code.co_name == "__iter__" and isinstance(frame.f_locals.get("self"), DataLoader):
-                return  # a subclass that calls its parent, and was counted itself
-            if package not in ("torch", "lightning_steptime", "tqdm"):
-                self.count(frame.f_code.co_filename, line)
-                return
+        def after_start() -> None:
+            self._is_starting = False
+            if leave:
+                leave()
+
+        return after_start

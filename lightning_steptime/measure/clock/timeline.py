@@ -24,7 +24,7 @@ from lightning_steptime.record.table import EMPTY, Table
 T = TypeVar("T")
 
 TIMING = "step timing"
-"""The guarded part without which nothing else of the callback runs."""
+"""The guarded part without which nothing else of a timed run goes on."""
 
 IN_BACKWARD: list["Timeline"] = []
 """Those whose training thread is inside a backward pass, which on a GPU runs in a thread of autograd's."""
@@ -72,7 +72,7 @@ class Timeline:
         self._before_mark: Callable[[], None] | None = None
         self._open_pause: tuple[str, int] | None = None
         self._pauses: list[Pause] = []
-        # What has been collected, and then each mark, stamp and value: flat, so that the collector has little to count.
+        # What has been collected, and then each mark, stamp and value. A flat list gives garbage collection no work.
         self._pending: list[Any] = [_Collected(0, Progress())]
         self._preview: Preview | None = None
 
@@ -115,11 +115,11 @@ class Timeline:
         finally:
             self.mark(marks.LEAVE_OUR_WORK)
 
-    def replace_last(self, old: Mark, new: Mark) -> bool:
+    def replace_last(self, old: Mark, new: Mark, value: Any = None) -> bool:
         """Replace a mark whose meaning has become clear since, and tell whether it was still there."""
         for index in range(len(self._pending) - _ENTRIES_PER_MARK, 0, -_ENTRIES_PER_MARK):
             if self._pending[index] is old:
-                self._pending[index] = new
+                self._pending[index : index + _ENTRIES_PER_MARK : 2] = (new, value)
                 return True
         return False
 

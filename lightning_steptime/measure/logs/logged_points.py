@@ -99,8 +99,12 @@ class LoggedPoints:
             self._run.guard.run(tensorboard.PART, self._add_text, tag, text)
 
     def _add_charts(self) -> None:
+        charts = {
+            "Step time by bucket (ms)": [f"steptime/{name}_ms" for name in STEP_BUCKETS],
+            "Learning rate: live and expected": ["lr/.*", "lr_expected/.*"],
+        }
         for board in self._boards():
-            board.add_charts()
+            board.add_charts(charts)
 
     def _add_text(self, tag: str, text: str) -> None:
         for board in self._boards():

@@ -33,6 +33,12 @@ class FirstBatches(Probe):
         self._beyond_longest = 0
 
     def on_start(self) -> None:
+        if not self._count:
+            self.restart()
+
+    def restart(self) -> None:
+        """Forget the batches so far, and expect the first of the loop's current loader."""
+        self.on_setup()
         loaders = self.loop.loaders()
         loader = loaders[0] if len(loaders) == 1 and isinstance(loaders[0], DataLoader) else None
         self._is_stream = loader is not None and isinstance(loader.dataset, IterableDataset)
@@ -43,8 +49,10 @@ class FirstBatches(Probe):
     def facts(self) -> LoaderFacts:
         return self._facts
 
-    def inspect(self, batch: Any) -> None:
-        """Look at a training batch before its transfer. An adapter calls it for as long as ``wants_more`` is true."""
+    def look_at(self, batch: Any) -> None:
+        """An adapter calls it with each training batch, before its transfer to the device."""
+        if not self.wants_more:
+            return
         self._count += 1
         self.wants_more = self._count < self._wanted
         with self.timeline.our_work():

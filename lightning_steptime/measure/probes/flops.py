@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from lightning_steptime.base.patches import AfterCall
-from lightning_steptime.measure.probe import Probe
+from lightning_steptime.measure.probe import Probe, RunContext
 from lightning_steptime.measure.probes.peak_flops import PEAK_TFLOPS
 from lightning_steptime.record.buckets import Row
 from lightning_steptime.record.schema import SettingFacts
@@ -47,11 +47,11 @@ class Flops(Probe):
         return bool(self._peaks)
 
     def on_step(self, row: Row) -> None:
-        if self._is_first_step:  # a count that began later would be held against the time of all steps
+        if self._is_first_step:  # a count that began later would be compared with the time of all steps
             self._is_first_step = False
             self._note_autocast()  # one around the whole fit
             if _flops_per_batch(self.loop.model()):
-                self._peak = self._peak_of(_number_format(self._peaks, self.loop.precision(), self.loop.model()))
+                self._peak = peak_flops(self.run)
         if self._peak and any(self._peak_of(each) != self._peak for each in tuple(self._autocast_formats)):
             self._peak = None  # nothing tells how much of the step ran in which format
             row["at_peak"] = _VOIDS_THE_MFU
@@ -72,6 +72,13 @@ class Flops(Probe):
         device_type = self.loop.device.type
         if not self.loop.is_validating() and torch.is_autocast_enabled(device_type):
             self._autocast_formats.add(_FORMATS.get(torch.get_autocast_dtype(device_type)))
+
+
+def peak_flops(run: RunContext) -> int | None:
+    """Return the card's FLOPs a second in the run's number format, if both are known."""
+    peaks = PEAK_TFLOPS.get(run.device.name, {}) if run.device.is_cuda else {}
+    number_format = _number_format(peaks, run.loop.precision(), run.loop.model())
+    return round(peaks[number_format] * 1e12) if number_format in peaks else None
 
 
 def _flops_per_batch(module: nn.Module) -> float | None:
@@ -96,10 +103,14 @@ def _format_of_float32(module: nn.Module) -> str | None:
     """Return the format in which a card with TF32 multiplies float32 tensors, or None if it may use both."""
     if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
         return "fp32"
-    matmul = torch.backends.cuda.matmul
-    # From torch 2.9, reading the older switch raises once the newer one has been set.
-    uses_tf32 = matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
-    if uses_tf32:
+    if uses_tf32():
         return "tf32"
     # cuDNN has switches of its own, and they are on by default.
     return None if any(isinstance(layer, _CUDNN_LAYERS) for layer in module.modules()) else "fp32"
+
+
+def uses_tf32() -> bool:
+    """Tell whether products of float32 matrices may use TF32."""
+    matmul = torch.backends.cuda.matmul
+    # From torch 2.9, reading the older switch raises once the newer one has been set.
+    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)

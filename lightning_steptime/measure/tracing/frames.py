@@ -17,12 +17,13 @@ _LOOPS = (
     "lightning.pytorch.loops.",
     "lightning.pytorch.trainer.trainer",
     "torch.utils.data._utils.worker",
+    "transformers.trainer",
 )
 _OUR_EXAMPLES = "lightning_steptime.lightning.examples."  # the demo's model stands in for a user's
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib").lower() + os.sep  # on Windows it may say "Lib" where files say "lib"
 _INSTALLED = "-packages" + os.sep
 _FRAMEWORKS = {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "lightning_steptime"}
-_FRAMEWORKS |= {*sys.stdlib_module_names, "tqdm", "rich"}
+_FRAMEWORKS |= {*sys.stdlib_module_names, "tqdm", "rich", "accelerate"}
 _CHANGES_LOCALS = sys.version_info < (3, 13)
 """A tracer's event may then refresh the dictionary that ``locals()`` gave, and so break a loop over it."""
 
@@ -38,7 +39,7 @@ class Function(NamedTuple):
 
     is_users: bool
     is_loop: bool
-    """It belongs to the Trainer or a worker's loop. The line that called ``fit`` explains nothing."""
+    """It belongs to a Trainer's or a loader's own loop. The line that called it explains nothing."""
     path: str
     name: str
     call: str
@@ -49,10 +50,13 @@ class Function(NamedTuple):
 
 
 class UserCode:
-    """Tells the user's code from libraries. Installed code is theirs if it is the package of one of ``things``."""
+    """Tells the user's code from libraries.
+
+    An installed package counts as the user's if ``things`` has its name, or an object of one of its classes.
+    """
 
     def __init__(self, things: Iterable[object]) -> None:
-        modules = {type(thing).__module__ for thing in things}
+        modules = {thing if isinstance(thing, str) else type(thing).__module__ for thing in things}
         self._packages = {module.partition(".")[0] for module in modules} - {*_NEVER_THE_USERS, "builtins"}
         self._examples = {module for module in modules if module.startswith(_OUR_EXAMPLES)}
         self._functions: dict[int, tuple[CodeType, Function]] = {}  # by id, since hashing code is slow
@@ -76,6 +80,7 @@ class UserCode:
         if not module.startswith(("lightning_steptime", "contextlib")) and "<locals>" not in name:
             call = f"{module.partition('.')[0]}.{name}".replace(internals.MODULE_CALL.name, "__call__")
         is_loop = module.startswith(_LOOPS) and not name.endswith("save_checkpoint")
+        is_loop |= module == internals.NEXT_BATCH.root and name.endswith("__next__")
         name = name.replace(".<locals>", "").replace(" ", "_")
         return Function(self.owns(module, path), is_loop, self._shortened(path), name, call)
 

@@ -14,14 +14,14 @@ from lightning_steptime.measure.tracing.tracer import Tracer, cost_of_an_event, 
 from lightning_steptime.record.buckets import Row
 from lightning_steptime.record.schema import TracingFacts
 
-_FIRST_STEP = 3
-_GROWTH = 1.5
-_RETRY = 1.05
+_FIRST_STEP = 3  # the steps before it warm up
+_GROWTH = 1.5  # of the count of steps, from one trace to the next
+_RETRY = 1.05  # the same, if the budget did not allow a trace
 _SCALE_ON_A_GPU = 4  # queued kernels hide most of the cost, and waits are found only in a step that is traced whole
 
 
 class TracedSteps(Probe):
-    """Traces single steps and validations, ever more rarely, and less often if that is costly."""
+    """Traces single steps and validations, at growing intervals, and less often if that is costly."""
 
     name = "the tracing of lines"
 
@@ -151,6 +151,7 @@ class TracedSteps(Probe):
         self.timeline.take_samples_from(partial(self.guarded, self._take, self._tracer, self.loop.updates()))
         if self.loop.stage == "fit":
             self.timeline.loss_listeners.append(self._on_loss)
+        self._tracer.adopt_running_calls()
         self._tracer.start()
         return True
 
@@ -182,6 +183,7 @@ class TracedSteps(Probe):
         if tracer := self._tracer:
             was_cut_short = tracer.is_stopped
             tracer.stop()
+            tracer.release_running_calls()
             self.timeline.take_samples_from(None)
             if self._on_loss in self.timeline.loss_listeners:
                 self.timeline.loss_listeners.remove(self._on_loss)

@@ -12,6 +12,7 @@ import math
 import os
 import pprint
 import sys
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
@@ -83,6 +84,7 @@ class Tracer:
         self._plain_python_ns = _PLAIN_PYTHON_NS + MARGIN_IN_PYTHON * _COST_OF_A_USERS_LINE * event_ns
         self._kinds = user_code.kinds
         self._running: dict[int, CodeLine] = {}  # by the id of each frame of the user's, the outermost first
+        self._adopted: set[int] = set()  # the ids of those that were running before the trace
         self._remainder: Remainder | None = None
         self._in_running_calls: list[Sample] = []  # taken, from calls of the user's that have not returned yet
         self._event_at = now()
@@ -135,6 +137,29 @@ class Tracer:
             sys.settrace(self._trace)
             sys.setprofile(self._profile)
 
+    def adopt_running_calls(self) -> None:
+        """Follow the lines of the user's functions that are running already, as the one with a plain loop is."""
+        frames = []
+        for frame, _ in traceback.walk_stack(None):
+            function = self._user_code.function_of(frame)
+            if function.is_loop:
+                break
+            if function.is_users and frame.f_trace is None:
+                frames.append(frame)
+        for frame in reversed(frames):
+            self._user_code.classify(frame)
+            if self._kinds[id(frame.f_code)] == USERS:
+                frame.f_trace = self._users_trace
+                self._running[id(frame)] = (id(frame.f_code), frame.f_lineno)
+                self._adopted.add(id(frame))
+
+    def release_running_calls(self) -> None:
+        """Leave nothing in the frames that were adopted. They may run for as long as the script does."""
+        for frame, _ in traceback.walk_stack(None) if self._adopted else ():
+            if id(frame) in self._adopted and getattr(frame.f_trace, "__module__", "").startswith(__package__):
+                frame.f_trace = None
+        self._adopted.clear()
+
     def leave_thread(self) -> None:
         """Stop tracing the calling thread. Whatever has taken our place meanwhile, such as a debugger, stays."""
         if sys.getprofile() is self._profile:
@@ -159,7 +184,8 @@ class Tracer:
             for sample in self._in_running_calls:  # the first layers alone would look like the whole model
                 sample.module = None
             samples += self._after_the_end()
-        if self.is_stopped or not self._running:
+            self.release_running_calls()
+        if self.is_stopped or self._running.keys() <= self._adopted:
             self._in_running_calls = []
         return samples
 

@@ -30,6 +30,11 @@ _FIXES_IF_LONG = {
     "optimizers": "global_step, and so max_steps, counts the updates of all optimizers: divide by their number.",
     "rounding": "Count each epoch's updates as the loader does: with drop_last, it would leave out a short batch.",
 }
+_SHARDED_IN_A_PLAIN_LOOP = "Each rank runs only its share of the batches: count those of the sharded loader."
+# A count that was rounded for each epoch may be off by more than one that was worked out for the whole run.
+_TOLERANCE = 0.01
+_TOLERANCE_IF_ROUNDED = 0.15
+_SMALLEST_FACTOR = 1.05  # a factor nearer to 1 would explain any small difference
 
 
 class Explanation(NamedTuple):
@@ -57,8 +62,10 @@ def interval_fix(plan: Plan, too_long: bool) -> str:
     if not plan.is_manual:
         return fix_for("interval", too_long)
     if too_long:
-        return "The schedule counts updates but is stepped per epoch: step it in training_step, after each update."
-    return "The schedule counts epochs but is stepped per update: step it in on_train_epoch_end."
+        where = "in training_step, after each update" if plan.has_trainer else "after each update"
+        return f"The schedule counts updates but is stepped per epoch: step it {where}."
+    where = "in on_train_epoch_end" if plan.has_trainer else "once after each epoch"
+    return f"The schedule counts epochs but is stepped per update: step it {where}."
 
 
 def explain(length: float, steps: int, plan: Plan, cadence: Cadence) -> Explanation:
@@ -99,14 +106,14 @@ def _products(small: float, large: float, plan: Plan, cadence: Cadence, too_long
         exact = large / factor
         parts = (1, max(1, plan.epochs))
         rounded = [count * rounding(exact / count) for count in parts for rounding in (math.floor, math.ceil)]
-        return abs(small - exact) <= 0.01 * exact or (small in rounded and abs(small - exact) <= 0.15 * exact)
+        return abs(small - exact) <= (_TOLERANCE_IF_ROUNDED if small in rounded else _TOLERANCE) * exact
 
     def is_possible(option: tuple[_Factor, ...]) -> bool:
         kinds = {"world" if factor.cause in _WORLD_SIZE_CAUSES else factor.cause for factor in option}
         # Only the interval can change a count of epochs.
         return len(kinds) == len(option) and (cadence.interval == "step" or "interval" in kinds)
 
-    factors = [factor for factor in dict.fromkeys(_factors(plan, cadence, too_long)) if factor.value > 1.05]
+    factors = [factor for factor in dict.fromkeys(_factors(plan, cadence, too_long)) if factor.value > _SMALLEST_FACTOR]
     for count in (1, 2, 3):
         options = [
             option
@@ -123,14 +130,15 @@ def _factors(plan: Plan, cadence: Cadence, too_long: bool) -> Iterator[_Factor]:
         return _Factor(cause, value, name, fix or fix_for(cause, too_long))
 
     if cadence.interval == "step" or too_long:
-        yield factor("world_size", plan.world_size, "the world size")
+        fix = _SHARDED_IN_A_PLAIN_LOOP if too_long and not plan.has_trainer else ""
+        yield factor("world_size", plan.world_size, "the world size", fix)
         if plan.replicas != plan.world_size:
             yield factor("world_size", plan.replicas, "the number of data-parallel replicas")
         yield factor("num_nodes", plan.num_nodes, "the number of nodes")
         if plan.num_nodes > 1 and plan.num_nodes**2 != plan.world_size:
             yield factor("devices", plan.world_size / plan.num_nodes, "the number of devices on a node")
         for window in (plan.batches / max(1, plan.updates), plan.accumulation[-1][1]):
-            if plan.is_manual:
+            if plan.is_manual and plan.has_trainer:
                 name = "the number of batches between the scheduler's steps"
                 yield factor("accumulation", window, name, "Count the scheduler's steps, not the batches.")
             elif len(plan.accumulation) > 1:

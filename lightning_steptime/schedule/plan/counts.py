@@ -49,6 +49,9 @@ class Plan:
     updates_on_short_window: bool = True
     """Whether the batches left over at an epoch's end count as an update. Under DeepSpeed they do not."""
     is_manual: bool = False
+    """Whether the user's own code steps the schedulers."""
+    has_trainer: bool = True
+    """Whether the fixes may name the arguments and hooks of Lightning."""
 
     def is_known(self, cadence: Cadence = Cadence()) -> bool:
         """Tell whether the number of scheduler steps at this cadence can be worked out; by default, of updates."""

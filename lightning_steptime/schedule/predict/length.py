@@ -7,6 +7,7 @@ from typing import Any
 from lightning_steptime.findings import Finding, Severity
 from lightning_steptime.formatting import counted
 from lightning_steptime.schedule.plan import causes
+from lightning_steptime.schedule.plan.counts import Cadence, Plan
 from lightning_steptime.schedule.predict.ending import ScheduleEnd
 from lightning_steptime.schedule.predict.scheduled_run import ScheduledRun
 from lightning_steptime.schedule.replay.schedulers import declared_length, first_cycle
@@ -38,7 +39,7 @@ def worst(findings: list[Finding | None]) -> Finding | None:
 def _never_stepped(run: ScheduledRun) -> Finding | None:
     plan = run.plan
     cadence = run.cadence
-    if run.max_position or plan.updates < 2:
+    if run.max_position or plan.updates < 2 or not plan.has_trainer:
         return None
     name = type(run.curve.scheduler).__name__
     batches = plan.batches_per_epoch
@@ -221,3 +222,25 @@ def outlived(end: ScheduleEnd, position: int, lr: float) -> Finding:
         "Make the schedule as long as the run may be, or stop the run when it ends.",
         {"causes": [], "schedule_steps": end.position, "scheduler_steps": position},
     )
+
+
+def misfit_at_the_end(end: ScheduleEnd, position: int, plan: Plan, cadence: Cadence) -> Finding | None:
+    """Return the finding for a finished run whose length was not known before. ``plan`` is what it turned out to be.
+
+    A run that stops before its schedule does may have been stopped early, so that needs a cause to be a warning.
+    """
+    found, sentence, fix = causes.explain(end.position, position, plan, cadence)
+    evidence = {"causes": found, "schedule_steps": end.position, "scheduler_steps": position, "updates": plan.updates}
+    if position > (1 + WASTED_SHARE) * end.position + 1:
+        message = (
+            f"The schedule ended at its step {end.position:,} of the {position:,} that the run made, so "
+            f"{1 - end.position / position:.0%} of the run came after it.{sentence}"
+        )
+        return Finding("lr-ends-early", "warning", message, fix, evidence)
+    if position < (1 - _UNFINISHED_SHARE) * end.position - 1:
+        message = (
+            f"The run stepped the scheduler {counted(position, 'time')}, and the schedule has {end.position:,} steps."
+        )
+        finding = Finding("lr-never-finishes", "warning", message + sentence, fix, evidence)
+        return finding if _is_explained(finding) else replace(finding, severity="note")
+    return None

@@ -18,13 +18,14 @@ from lightning_steptime.schedule.replay.curve import Curve
 from lightning_steptime.schedule.replay.schedulers import declared_length, is_periodic, state_of
 from lightning_steptime.schedule.shape import never_moves
 
-MIN_ZERO_UPDATES = 10
-_LOW_PEAK_FACTOR = 0.01
+MIN_ZERO_UPDATES = 10  # a warm-up from 0 has fewer
+_LOW_PEAK_FACTOR = 0.01  # no schedule is meant to stay below this share of its base LR
 _LONG_WARMUP_SHARE = 0.5
-_EPOCHS_BEFORE_EARLY_STOPPING = 3
+_EPOCHS_BEFORE_EARLY_STOPPING = 3  # the least that a run with early stopping is taken to last
+# A shorter run is a trial, which is not meant to reach its first drop.
 _LONG_RUN_UPDATES = 200
 _LONG_RUN_EPOCHS = 5
-_MOST_EDGES_TO_FIND = 8
+_MOST_EDGES_TO_FIND = 8  # each takes a search
 
 
 def zero_updates(run: ScheduledRun, length: Finding | None) -> Finding | None:
@@ -83,6 +84,8 @@ def stuck_at_zero(message: str, plan: Plan, by_epoch: bool = False, curve: Curve
         message += " The warm-up starts from 0 and is stepped once an epoch."
         fix = "Start the warm-up above 0. If the schedule counts updates, "
         fix += "step it after each." if plan.is_manual else 'set "interval": "step" instead.'
+    elif not plan.has_trainer:
+        pass  # the other causes come from Lightning's estimate of the run's length
     elif curve and plan.batches_per_epoch is None and plan.max_steps is None and base_lr(curve):
         found = ["unknown_length"]
         message += " The loader has no length, so estimated_stepping_batches is max_steps, which is -1 unless set."
@@ -135,7 +138,7 @@ def not_finite(run: ScheduledRun) -> Finding | None:
 
 
 def dead_schedule(curve: Curve, plan: Plan) -> Finding | None:
-    """Judge a run of unknown length: return a finding if the LR drops to 0 for good, or the schedule has no length."""
+    """Judge a run of unknown length: return a finding if the LR stays at 0, or the schedule has no length."""
     length = declared_length(curve.scheduler)
     if length is not None and length <= 0:
         zeros = np.mean([_is_zero(curve, curve.start + step) for step in range(1000)])

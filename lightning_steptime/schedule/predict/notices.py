@@ -1,6 +1,6 @@
 """Builds the findings that both the prediction and the live check give."""
 
-from lightning_steptime.findings import Finding
+from lightning_steptime.findings import Finding, Severity
 
 USE_EXPECT = "LRScheduleCheck(expect=...) holds the first optimizer's LR against a function of the update's index."
 JUDGED_IN_THE_RUN = "LRScheduleCheck judges it in the run itself."
@@ -25,3 +25,15 @@ def detached(scheduler: str, lr: float, is_inner: bool) -> Finding:
         )
     message = f"{fact}: it sets the LR of another one, such as a copy, and the real LR stays at {lr:.3g}."
     return Finding("lr-detached", "warning", message, fix, {"causes": ["detached"], "lr": lr})
+
+
+def changed_by_others(group: str, update: int, lr: float, given: float, author: str, severity: Severity) -> Finding:
+    """Return the finding for an update whose LR is not the one that its scheduler has set."""
+    ratio = lr / given if given else None
+    message = f"Update {update:,} of {group} used LR {lr:.4g}, where its scheduler gives {given:.4g}"
+    message += "." if ratio is None else f": {ratio:.3g} times as much."
+    if author:
+        message += f" It was changed in {author}."
+    fix = "Something besides the scheduler sets the LR. Unless that is meant, remove it."
+    evidence = {"causes": [], "update": update, "lr": lr, "expected": given, "ratio": ratio, "set_by": author or None}
+    return Finding("lr-mismatch", severity, message, fix, evidence)

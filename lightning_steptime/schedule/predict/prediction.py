@@ -206,7 +206,7 @@ def _judge_open_ended(curve: Curve, plan: Plan, prediction: Prediction) -> Predi
     fix = "Set Trainer(max_steps=..., max_epochs=-1) to have it checked at the start."
     note = not_checked("The schedule's length", reason, fix, ("unknown_length",))
     is_sure_end = end.declared or end.is_near_zero
-    return replace(prediction, findings=[note], end_to_watch=end if is_sure_end else None)
+    return replace(prediction, findings=[note], end=end, end_to_watch=end if is_sure_end else None)
 
 
 def _refuse_if_it_follows_the_run(curve: Curve, run_end: int, unset_read: list[str]) -> None:

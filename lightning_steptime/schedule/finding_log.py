@@ -57,6 +57,12 @@ class FindingLog:
             self._findings[finding.code, optimizer, cause] = finding
         return True
 
+    def withdraw_lengths(self, optimizer: str | None = None) -> None:
+        """Drop the findings on the length of one optimizer's schedule, or of all, for some that know more."""
+        for code, name, cause in list(self._findings):
+            if code in _WRONG_LENGTH and optimizer in (None, name):
+                del self._findings[code, name, cause]
+
     def withdraw_guesses(self, optimizer: str) -> None:
         """Drop the notes that stood in for a verdict while the run's length was unknown."""
         for key, finding in list(self._findings.items()):

@@ -1,4 +1,4 @@
-"""Counts the updates that a gradient scaler skips. Lightning steps the scheduler for them all the same."""
+"""Counts the updates that a gradient scaler skips. They teach nothing, and a scheduler is usually stepped for them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +10,10 @@ from lightning_steptime.base.patches import Function, Patches, never_compiled
 from lightning_steptime.findings import Finding
 
 _FIRST_SKIPS = 24  # the scale starts high on purpose, and is halved at each skip
+# A scaler skips an update now and then by design, each time that it tries a higher scale.
 _MIN_SKIPS = 10
 _MIN_SHARE = 0.1
-_MAX_UNREAD = 1000
+_MAX_UNREAD = 1000  # flags that wait on a GPU
 
 
 class ScalerCheck:
@@ -61,7 +62,7 @@ class ScalerCheck:
                     "warning",
                     f"The gradient scaler skipped {self._skipped:,} of {self._updates:,} updates, whose gradients "
                     "were not finite. Those batches taught nothing, and still count as steps.",
-                    'Use precision="bf16-mixed", which needs no scaler, or find what overflows in float16.',
+                    "Use bfloat16 (bf16-mixed), which needs no scaler, or find what overflows in float16.",
                     {"causes": ["scaler"], "skipped": self._skipped, "updates": self._updates},
                 )
             )

@@ -1,0 +1,46 @@
+"""Changes the arguments of every Trainer and Fabric that a script makes, for `tune` and `run --set`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from lightning_steptime.scripts.patching import change_arguments, when_imported
+
+Arguments = dict[str, Any]
+
+_TRAINERS = ("pytorch_lightning.trainer.trainer", "lightning.pytorch.trainer.trainer")
+_FABRICS = ("lightning_fabric.fabric", "lightning.fabric.fabric")
+_ONE_DEVICE = {"devices": 1, "num_nodes": 1, "strategy": "auto"}
+
+
+def change_trainers(change: Callable[[Arguments], Arguments], also_fabric: bool = False) -> None:
+    """Update each Trainer's arguments with what ``change`` returns for them. It imports no Lightning."""
+
+    def patch(class_name: str, module: Any) -> None:
+        change_arguments(getattr(module, class_name), change)
+
+    for name in _TRAINERS:
+        when_imported(name, partial(patch, "Trainer"))
+    for name in _FABRICS if also_fabric else ():
+        when_imported(name, partial(patch, "Fabric"))
+
+
+def on_one_device(arguments: Arguments, on_several: Callable[[], None]) -> Arguments:
+    """Return the arguments that keep a job on one device, and call ``on_several`` if it would have had more."""
+    from lightning_steptime.base.device import count_gpus
+
+    devices = arguments.get("devices", "auto")
+    if isinstance(devices, str) and "," in devices:
+        devices = [int(part) for part in devices.split(",") if part.strip()]
+    is_listed = isinstance(devices, list | tuple)
+    count = len(devices) if is_listed else int(devices) if str(devices).isdigit() else 0
+    if not count and arguments.get("accelerator") != "cpu":
+        count = count_gpus()
+    if max(1, count) * arguments.get("num_nodes", 1) == 1:
+        return {}
+    on_several()
+    return _ONE_DEVICE | {"devices": list(devices[:1])} if is_listed else _ONE_DEVICE
+
+
+def without_callbacks_and_loggers(arguments: Arguments) -> Arguments:
+    return {"callbacks": [], "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}

@@ -1,0 +1,217 @@
+"""Tells what each DataLoader of a plain loop is for: the epoch's batches, a validation, or a single step."""
+
+import sys
+import weakref
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from lightning_steptime.base.patches import AfterCall, WithResult
+from lightning_steptime.loop.steps import StepFinder
+from lightning_steptime.measure.clock.marks import COUNT, ENTER, LEAVE, ON_HOST, Mark, Span
+from lightning_steptime.measure.probes.loader_starts import INNER_LOADER, settings_of
+from lightning_steptime.record.buckets import LOADER
+
+_DATA = Span("data")
+_START = Span("loader_start")
+_VALIDATION_DATA = Span("data", f"{LOADER}0/data", is_validations=True)
+_VALIDATION_START = Span("loader_start", f"{LOADER}0/loader_start", is_validations=True)
+_STARTS_IN_A_ROW = 2  # a loader that is dropped after one step so often is started in each step, and has no epochs
+
+
+@dataclass
+class _Pass:
+    """One pass over a loader. It keeps neither the loader nor its iterator alive."""
+
+    loader: "weakref.ref[Any] | None"
+    first_step: int
+    is_validation: bool = False
+    is_in_step: bool = False
+    batches: int = 0
+    is_exhausted: bool = False
+    iterator: "weakref.ref[Any] | None" = None
+
+    @property
+    def is_open(self) -> bool:
+        return not self.is_exhausted and self.iterator is not None and self.iterator() is not None
+
+    def is_of(self, loader: Any) -> bool:
+        return self.loader is not None and self.loader() is loader
+
+
+class Loaders:
+    """Marks the starts and fetches of all loaders, and tells the ``StepFinder`` of those that are for training."""
+
+    def __init__(self, steps: StepFinder) -> None:
+        self._steps = steps
+        self._loop = steps.loop
+        self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
+        self._main: _Pass | None = None
+        self._unsettled: _Pass | None = None
+        self._short_passes = 0
+        self._depth = 0  # a data set may read a loader of its own
+        steps.on_first_batch = self._settle
+
+    def before_start(self, loader: Any) -> AfterCall:
+        current = self._begin_pass(loader)
+        span = _VALIDATION_START if current.is_validation else _START
+        if current.is_in_step:
+            span = INNER_LOADER
+            self._steps.loader_starts.count()
+        self._enter(span)
+        return WithResult(self._after_start, current, span)
+
+    def _begin_pass(self, loader: Any) -> _Pass:
+        """Decide what a new pass is for, as far as that can be told before its first batch is used."""
+        steps = self._steps
+        main = self._main
+        current = _Pass(weakref.ref(loader) if loader is not None else None, self._loop.steps)
+        is_main_loader = main is not None and main.is_of(loader)
+        is_evaluating = not torch.is_grad_enabled() or self._loop.models.are_in_eval_mode()
+        if self._depth:
+            current.is_in_step = True
+        elif is_evaluating and self._loop.models.are_known:
+            self._begin_validation(current)
+        elif main and main.is_open and not is_main_loader:
+            current.is_in_step = main.batches > 0  # or else the two are read together, as by `zip`
+            if current.is_in_step and steps.phases.is_training and not steps.phases.is_in_forward:
+                self._await_first_batch(current)
+        else:
+            self._begin_training_pass(current)
+        return current
+
+    def _begin_validation(self, current: _Pass) -> None:
+        current.is_validation = True
+        current.is_in_step = False
+        self._steps.enter_validation()
+        self._steps.phases.leave_forward()
+        self._steps.reads_validation_loader = True
+        loader = current.loader and current.loader()
+        self._loop.note_validation_loader(loader)
+        self._steps.loader_starts.validation_loader = settings_of(loader)
+
+    def _begin_training_pass(self, current: _Pass) -> None:
+        steps = self._steps
+        main = self._main
+        steps.leave_validation()
+        steps.phases.leave_forward()
+        steps.end_step(is_followed_by_other_work=main is None or main.is_exhausted)
+        current.first_step = self._loop.steps
+        was_dropped_at_once = main is not None and not main.is_exhausted and self._loop.steps == main.first_step + 1
+        self._short_passes = self._short_passes + 1 if was_dropped_at_once else 0
+        current.is_in_step = self._short_passes >= _STARTS_IN_A_ROW or (
+            main is not None and main.is_in_step and self._loop.steps == main.first_step
+        )
+        if not steps.phases.is_training:
+            self._take_for_training(current)
+            steps.may_begin_training(afresh=True)
+            steps.run.first_batches.restart()
+        elif current.is_in_step:
+            self._main = current
+        else:
+            self._await_first_batch(current)
+
+    def _await_first_batch(self, current: _Pass) -> None:
+        self._unsettled = current
+        self._steps.awaits_first_batch = True
+        self._steps.phases.before_loader_start()
+
+    def _settle(self, is_for_training: bool) -> None:
+        """Act on what the first batch of the latest pass has been used for."""
+        current = self._unsettled
+        self._unsettled = None
+        if current is None:
+            return
+        if not is_for_training:
+            current.is_validation = True
+            current.is_in_step = False
+            self._steps.reads_validation_loader = True
+            self._steps.forget_batches()
+        elif not current.is_in_step:
+            self._main = current
+            self._loop.begin_epoch(current.loader and current.loader())
+            self._steps.phases.end_epoch()
+            self._steps.run.after_epoch()
+
+    def _take_for_training(self, current: _Pass) -> None:
+        self._main = current
+        self._steps.forget_batches()
+        self._loop.note_training_loader(current.loader and current.loader())
+
+    def _after_start(self, current: _Pass, span: Span, iterator: Any) -> None:
+        if iterator is not None:
+            current.iterator = weakref.ref(iterator)
+            self._passes[iterator] = current
+        self._leave(span)
+
+    def before_fetch(self, iterator: Any) -> AfterCall:
+        current = self._passes.get(iterator)
+        if current is None:  # it was started before the timer, or by a subclass with an `__iter__` of its own
+            current = self._passes[iterator] = self._begin_pass(None)
+            current.iterator = weakref.ref(iterator)
+        steps = self._steps
+        if self._depth:
+            span = INNER_LOADER
+        elif current.is_validation or (steps.phases.is_validating and not torch.is_grad_enabled()):
+            span = self._before_validation_fetch(current)
+        else:
+            span = self._before_training_fetch(current)
+        self._enter(span)
+        return WithResult(self._after_fetch, current, span)
+
+    def _before_validation_fetch(self, current: _Pass) -> Span:
+        self._steps.enter_validation()
+        self._steps.phases.leave_forward()
+        self._steps.reads_validation_loader = current.is_validation
+        self._steps.run.save_if_due()
+        if current.batches:
+            self._steps.timeline.mark(COUNT, f"{_VALIDATION_DATA.detail}_fetches")
+        return _VALIDATION_DATA if current.batches else _VALIDATION_START
+
+    def _before_training_fetch(self, current: _Pass) -> Span:
+        steps = self._steps
+        main = self._main
+        if current is not self._unsettled and main is not None and not main.is_open and current.batches:
+            self._main = current  # it has outlived the pass that it was started in
+        if current is self._main or (current is self._unsettled and not current.is_in_step):
+            steps.before_training_fetch()
+            steps.may_begin_training()
+        if current.is_in_step:
+            return INNER_LOADER
+        return _DATA if current.batches else _START
+
+    def _after_fetch(self, current: _Pass, span: Span, batch: Any) -> None:
+        steps = self._steps
+        is_main = current is self._main or (current is self._unsettled and not current.is_in_step)
+        current.is_exhausted = batch is None and isinstance(sys.exc_info()[1], StopIteration)
+        self._leave(span)
+        if is_main and not self._depth:
+            self._loop.is_between_epochs = current.is_exhausted
+        if not current.is_exhausted:
+            current.batches += 1
+            if is_main and span not in (_VALIDATION_DATA, _VALIDATION_START):
+                steps.add_batch(batch)
+        elif current.is_validation:
+            steps.reads_validation_loader = False
+            if torch.is_grad_enabled():
+                steps.leave_validation()
+
+    def before_shutdown(self, iterator: Any) -> AfterCall:
+        current = self._passes.get(iterator)
+        if current is None or not current.is_in_step:
+            return None
+        self._steps.timeline.mark(Mark(ENTER, INNER_LOADER))
+        return partial(self._steps.timeline.mark, Mark(LEAVE, INNER_LOADER))
+
+    def _enter(self, span: Span) -> None:
+        self._depth += 1
+        self._steps.module_hook.remove()  # a data set's transforms are modules too
+        self._steps.timeline.mark(Mark(ENTER, span) if self._steps.phases.is_in_forward else Mark(ENTER, span, ON_HOST))
+
+    def _leave(self, span: Span) -> None:
+        self._depth -= 1
+        self._steps.timeline.mark(Mark(LEAVE, span))
+        if not self._depth:
+            self._steps.after_phase()

@@ -1,0 +1,59 @@
+"""Notices the first module that a phase calls, at no cost for the modules inside it."""
+
+from contextlib import suppress
+
+from lightning_steptime.base import internals
+from lightning_steptime.base.patches import Function, Observer, Patches
+
+
+class ModuleHook:
+    """A global forward pre-hook that is registered only while a forward pass is awaited.
+
+    A global hook costs microseconds for each submodule, and ``torch.compile`` compiles differently while there is one.
+    So it is removed at the first call, and before any compiling.
+    """
+
+    def __init__(self) -> None:
+        self.is_awaited = True
+        """Whether the next call of a module would begin a phase."""
+        self._hooks: dict[object, Function] = {}
+        self._hook: Function | None = None
+        self._is_optional = False
+
+    def install(self, hook: Function, before_compiled_module: Observer, patches: Patches) -> None:
+        self._hooks = internals.GLOBAL_FORWARD_PRE_HOOKS.get()
+        self._hook = hook
+        patches.callback(self.switch_off)
+        compiled_module = internals.COMPILED_MODULE.get()
+        if "__call__" in vars(compiled_module):  # it would warn of a global hook, before that is called
+            patches.observe(compiled_module, "__call__", before_compiled_module)
+        callbacks = internals.DYNAMO_CALLBACKS.get()
+        callbacks.register_start_callback(self._before_compiling)
+        patches.callback(self._remove_callback)
+        self.expect_call()
+
+    def expect_call(self, is_optional: bool = False) -> None:
+        """Have the next call of a module reported. An optional one is within a phase, and only shows another model."""
+        self.is_awaited = True
+        self._is_optional = is_optional
+        if self._hook:
+            self._hooks[id(self)] = self._hook
+
+    def remove(self) -> None:
+        self.is_awaited = False
+        self._hooks.pop(id(self), None)
+
+    def switch_off(self) -> None:
+        self._hook = None
+        self._hooks.pop(id(self), None)
+
+    def _before_compiling(self, *arguments: object) -> None:
+        """Give the hook up if a phase begins with a compiled function, whose guards would fail at its return."""
+        if self._is_optional:
+            self.remove()
+        elif self.is_awaited:
+            self.switch_off()
+
+    def _remove_callback(self) -> None:
+        with suppress(ValueError):  # `torch.compiler.reset()` has cleared it already
+            internals.DYNAMO_CALLBACKS.get().remove_start_callback(self._before_compiling)

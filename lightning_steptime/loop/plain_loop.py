@@ -1,0 +1,221 @@
+"""Describes a plain training loop to the core, from what has been seen of it so far."""
+
+import math
+import os
+import sys
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_steptime.base.device import device_in_use
+from lightning_steptime.base.guard import ignoring_errors
+from lightning_steptime.loop import stack
+from lightning_steptime.loop.models import Models
+from lightning_steptime.measure.loop import Shape
+from lightning_steptime.measure.memory.inspection import attributes, named_by_class
+from lightning_steptime.measure.tracing.frames import UserCode
+from lightning_steptime.record.schema import Settings
+
+_PRECISIONS = {torch.float64: "64", torch.float32: "32", torch.float16: "16", torch.bfloat16: "bf16"}
+_RUNNERS = ("pytest", "ipykernel", "lightning_steptime")
+_BUCKETS_BY_MODULE = {
+    "torch.utils.data": "data",
+    "torch.autograd": "backward",
+    "torch.optim": "optimizer",
+    "torch.serialization": "checkpoint",
+}
+
+
+@dataclass(frozen=True)
+class RunLength:
+    """How long the run is planned to be. With both limits, it ends at the first."""
+
+    updates: int | None = None
+    epochs: int | None = None
+
+
+class PlainLoop:
+    """A loop that the user has written, or that a library runs, as the core's ``Loop``. It keeps nothing alive."""
+
+    stage = "fit"
+    is_manual = True
+    has_profiler = False
+
+    def __init__(self, length: RunLength) -> None:
+        self.length = length
+        self.device = torch.device("cpu")
+        self.rank = 0
+        self.world_size = 1
+        self.models = Models()
+        self.steps = 0
+        self.batches_in_a_step = 1
+        self.batches_per_epoch: int | None = None
+        self.batch_size: int | None = None
+        self.epoch_began_at = 0
+        """The count of steps at the start of this epoch."""
+        self.current_shape: Shape | None = None
+        """The shape of the batch that the model was last given."""
+        self.validating = False
+        self.is_in_forward = False
+        self.is_between_epochs = False
+        self._epoch = 0
+        self._framework = ""
+        self._autocast: torch.dtype | None = None
+        self._loader: weakref.ref[Any] | None = None
+        self._validation_batches: int | None = None
+        self._optimizers: list[weakref.ref[Any]] = []
+
+    def locate(self) -> bool:
+        """Find the device and the rank as they are now, and tell whether that has changed either."""
+        before = (self.device, self.rank, self.world_size)
+        weights = (weight for model in reversed(self.models.trained()) for weight in model.parameters())
+        self.device = next((weight.device for weight in weights if not weight.is_meta), None) or device_in_use()
+        if dist.is_available() and dist.is_initialized():
+            self.rank = dist.get_rank()
+            self.world_size = dist.get_world_size()
+        return before != (self.device, self.rank, self.world_size)
+
+    def describe_training(self, batches_in_a_step: int) -> type | None:
+        """Note what the first update shows. Return the class of Hugging Face's Trainer if that runs the loop."""
+        self.batches_in_a_step = batches_in_a_step
+        self._framework = "pytorch"
+        if (trainer := stack.transformers_trainer()) is None:
+            return None
+        self._framework = "transformers"
+        self.batches_in_a_step = int(trainer.args.gradient_accumulation_steps)
+        if self.length == RunLength():
+            self.length = RunLength(updates=int(trainer.state.max_steps - trainer.state.global_step))
+        return stack.transformers_base_class(trainer)
+
+    def note_autocast(self) -> None:
+        if torch.is_grad_enabled() and torch.is_autocast_enabled(self.device.type):
+            self._autocast = torch.get_autocast_dtype(self.device.type)
+
+    def note_training_loader(self, loader: Any) -> None:
+        if loader is not None:
+            self._loader = weakref.ref(loader)
+            self.batches_per_epoch = _length_of(loader)
+            size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+            self.batch_size = size if isinstance(size, int) else None
+
+    def note_validation_loader(self, loader: Any) -> None:
+        if loader is not None:
+            self._validation_batches = _length_of(loader)
+
+    def begin_epoch(self, loader: Any) -> None:
+        self._epoch += 1
+        self.epoch_began_at = self.steps
+        self.note_training_loader(loader)
+
+    def add_optimizer(self, optimizer: Any) -> list[Any]:
+        """Note an optimizer that has made an update, and return all that have."""
+        optimizers = self.optimizers()
+        if not any(optimizer is known for known in optimizers):
+            optimizers.append(optimizer)
+            self._optimizers = list(map(weakref.ref, optimizers))
+            self.models.note_optimizers(optimizers)
+        return optimizers
+
+    # What follows is the ``Loop`` protocol.
+
+    def model(self) -> torch.nn.Module:
+        return self.models.as_one()
+
+    def ddp(self) -> DistributedDataParallel | None:
+        return self.models.ddp() if self.world_size > 1 else None
+
+    def is_data_parallel(self) -> bool:
+        return self.ddp() is not None
+
+    def optimizers(self) -> list[Any]:
+        return [optimizer for reference in self._optimizers if (optimizer := reference()) is not None]
+
+    def loaders(self) -> Sequence[Any]:
+        loader = self._loader() if self._loader else None
+        return [] if loader is None else [loader]
+
+    def replicas(self) -> int:
+        return self.world_size
+
+    def precision(self) -> str:
+        if self._autocast in _PRECISIONS:
+            return f"{_PRECISIONS[self._autocast]}-mixed"
+        formats = (weight.dtype for model in self.models.trained() for weight in model.parameters())
+        return f"{_PRECISIONS.get(next(formats, torch.float32), '32')}-true"
+
+    def settings(self) -> Settings:
+        strategy = "DistributedDataParallel" if self.ddp() else "other"
+        return {
+            "framework": self._framework,
+            "local_ranks": int(os.environ.get("LOCAL_WORLD_SIZE") or self.world_size),
+            "strategy": strategy if self.world_size > 1 else "single device",
+            "accumulate_grad_batches": self.batches_in_a_step,
+        }
+
+    def user_objects(self) -> Sequence[object]:
+        """Return the script's own package, in case it is installed and run with ``-m``."""
+        name = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", "")
+        return ["__main__", name] if name and not name.startswith(_RUNNERS) else []
+
+    def memory_roots(self) -> Sequence[tuple[str, object]]:
+        datasets = [dict(attributes(loader)).get("dataset") for loader in self.loaders()]
+        variables = stack.users_variables(UserCode(self.user_objects()))
+        return [*variables, *named_by_class([*self.models.all(), *datasets, *self.optimizers()])]
+
+    def epoch(self) -> int:
+        return self._epoch
+
+    def logging_step(self) -> int:
+        return self.steps
+
+    def updates(self) -> int:
+        return self.steps
+
+    def is_last_batch_of_step(self) -> bool:
+        return True  # a step's batches are counted at its update
+
+    def is_validating(self) -> bool:
+        return self.validating
+
+    def expects_progress(self) -> bool:
+        return bool(self._framework) and (self.validating or not self.is_between_epochs)
+
+    def validation_batches(self) -> int | None:
+        return self._validation_batches
+
+    def planned_steps(self, steps: int) -> dict[str, int]:
+        planned = {}
+        if self.length.updates:
+            planned["run"] = self.length.updates
+        if self.batches_per_epoch:
+            per_epoch = math.ceil(self.batches_per_epoch / self.batches_in_a_step)
+            planned["epoch"] = self.epoch_began_at + per_epoch
+            if self.length.epochs:
+                by_epochs = self.epoch_began_at + (self.length.epochs - self._epoch) * per_epoch
+                planned["run"] = min(by_epochs, planned.get("run", by_epochs))
+        return planned
+
+    def locate_error(self, frames: Sequence[FrameType]) -> tuple[str, Shape | None]:
+        if self.validating:
+            return "validation", None
+        for module in map(stack.module_of, reversed(frames)):
+            for prefix, bucket in _BUCKETS_BY_MODULE.items():
+                if module.startswith(prefix) and not module.startswith("torch.autograd.function"):
+                    return bucket, self.current_shape
+        if self.is_in_forward:
+            return "forward", self.current_shape
+        return "other" if self._framework else "setup", None
+
+
+def _length_of(loader: Any) -> int | None:
+    """Return a loader's number of batches. Asking a stream for its length would make the loader check it later."""
+    if not isinstance(loader.dataset, torch.utils.data.IterableDataset):
+        with ignoring_errors(TypeError, NotImplementedError):
+            return len(loader)
+    return None

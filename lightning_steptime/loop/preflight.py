@@ -1,0 +1,144 @@
+"""Lets ``check-lr`` judge a plain loop. The script makes a few updates, until they show how it steps its scheduler."""
+
+import copy
+import time
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from lightning_steptime.base import internals
+from lightning_steptime.base.patches import Function, Patches
+from lightning_steptime.errors import InputError
+from lightning_steptime.formatting import counted
+from lightning_steptime.loop import stack
+from lightning_steptime.loop.plain_loop import RunLength
+from lightning_steptime.loop.schedule_check import ScheduleCheck
+from lightning_steptime.loop.timed_loop import TimedLoop
+from lightning_steptime.measure.options import Options
+from lightning_steptime.record.lr_curve import described
+from lightning_steptime.schedule.plan.counts import Plan
+from lightning_steptime.schedule.predict.notices import not_checked
+from lightning_steptime.schedule.preflight import Preflight, ScheduleSummary
+from lightning_steptime.schedule.replay.schedulers import lrs_of
+from lightning_steptime.scripts.throwaway import Throwaway
+
+_NO_LENGTH = (
+    "{script} updates weights outside Lightning's Trainer, so it was stopped before its first update: only you know how"
+    " long such a run is. Pass --updates N or --epochs N."
+)
+_NO_EPOCHS = "{script} reads no DataLoader that has a length, so its epochs cannot be counted. Pass --updates N."
+_IN_THE_RUN = "`lightning-steptime run` and StepTimer judge it in the run itself."
+
+_MIN_STEPS = 4  # by then every optimizer has shown itself, and a scheduler that counts updates has moved twice
+_EPOCH_S = 5.0  # a longer epoch is cut short, to see what happens at its end
+_MAX_S = 60.0
+_MAX_EPOCHS = 10
+
+
+class LoopPreflight:
+    """Watches a plain loop in the throwaway process, and ends that process with the verdict."""
+
+    def __init__(self, script: str, length: RunLength) -> None:
+        self._script = script
+        self._length = length
+
+    def start(self, process: Throwaway) -> None:
+        self._process = process
+        self._patches = Patches()
+        self._first_states: dict[ScheduleCheck, tuple[dict[str, Any], tuple[float, ...]]] = {}
+        self._began: float | None = None
+        self._has_cut = False
+        self._patches.wrap_private(internals.NEXT_BATCH, internals.NEXT_BATCH.module(), self._ending_early)
+        self._patches.callback(register_optimizer_step_pre_hook(self._before_update).remove)
+        # It is not told the run's length, since the schedule is to be judged from its start, after these updates.
+        self._timed = TimedLoop(Options(summary=False, lines=False, hang_after=None), RunLength())
+        self._timed.start()
+        self._patches.callback(self._timed.close, None)
+        self._patches.callback(register_optimizer_step_post_hook(self._after_update).remove)
+
+    def stop(self) -> None:
+        self._patches.close()
+
+    def after_script(self) -> None:
+        if self._began is not None:
+            self._conclude()
+
+    def _before_update(self, *args: Any) -> None:
+        if self._began is None and self._length == RunLength() and stack.transformers_trainer() is None:
+            self._process.finish(InputError(_NO_LENGTH.format(script=self._script)))
+        self._began = self._began or time.monotonic()
+
+    def _checks(self) -> list[ScheduleCheck]:
+        return self._timed.steps.schedules.checks if self._timed.steps else []
+
+    def _after_update(self, *args: Any) -> None:
+        loop = self._timed.loop
+        for check in self._checks():
+            if check not in self._first_states and (scheduler := check.scheduler()):
+                self._first_states[check] = (copy.deepcopy(scheduler.state_dict()), lrs_of(check.optimizer()))
+        if loop.steps < _MIN_STEPS:
+            return
+        waiting = [check for check in self._checks() if check.scheduler() and check.cadence is None]
+        elapsed = time.monotonic() - (self._began or 0)
+        if not waiting or elapsed > _MAX_S or loop.epoch() >= _MAX_EPOCHS:
+            self._conclude()
+        if elapsed > _EPOCH_S and not any(check.has_moved for check in waiting):
+            self._has_cut = True
+
+    def _ending_early(self, fetch: Function) -> Function:
+        def fetch_or_end(iterator: Any) -> Any:
+            count = vars(iterator)["steptime_fetches"] = vars(iterator).get("steptime_fetches", 0) + 1
+            if self._has_cut and count > _MIN_STEPS * self._timed.loop.batches_in_a_step:
+                raise StopIteration
+            return fetch(iterator)
+
+        return fetch_or_end
+
+    def _conclude(self) -> NoReturn:
+        steps = self._timed.steps
+        checks = self._checks()
+        if not (steps and checks):
+            self._process.finish(InputError(f"The check itself failed on {self._script}."))
+        plan = checks[0].plan().from_the_start()
+        if self._length != RunLength():
+            plan = replace(plan, max_epochs=self._length.epochs, max_steps=self._length.updates)
+        if not plan.is_known():
+            self._process.finish(InputError(_NO_EPOCHS.format(script=self._script)))
+        log = steps.schedules.log
+        log.withdraw_lengths()
+        for check in checks:
+            self._judge(check, plan)
+        predictions = {check.name: check.prediction for check in checks if check.prediction}
+        self._process.finish(
+            Preflight(
+                plan,
+                log.findings,
+                [ScheduleSummary.predicted(check.name, check.prediction) for check in checks],
+                curves={name: each.points for name, each in predictions.items() if each.points},
+                expected_curve=(),
+                lr_curves=described({name: each.curves[0] for name, each in predictions.items() if each.curves}),
+                checked_any=any(each.is_complete for each in predictions.values()),
+                checked_all=not log.has_gaps,
+            )
+        )
+
+    def _judge(self, check: ScheduleCheck, plan: Plan) -> None:
+        """Put the scheduler back as it was at the first update, and judge the whole run."""
+        scheduler = check.scheduler()
+        what = f"The LR of {check.name}"
+        if scheduler is None:
+            check.report(not_checked(what, "it has no scheduler that can be replayed", _IN_THE_RUN))
+        elif check.is_set_by_others:
+            check.report(not_checked(what, "your own code sets it besides the scheduler", _IN_THE_RUN))
+        elif check.cadence:
+            state, lrs = self._first_states[check]
+            scheduler.load_state_dict(state)
+            for group, lr in zip(scheduler.optimizer.param_groups, lrs, strict=False):
+                group["lr"] = lr
+            check.judge(plan, check.cadence)
+        else:
+            if not (check.has_moved or self._has_cut):
+                check.report_idle_scheduler()
+            reason = f"{counted(self._timed.loop.steps, 'update')} did not show how often its scheduler is stepped"
+            check.report(not_checked(what, reason, _IN_THE_RUN))

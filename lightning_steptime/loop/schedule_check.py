@@ -1,0 +1,272 @@
+"""Checks one optimizer's LR schedule in a plain loop, where only the run shows how the scheduler is stepped."""
+
+import gc
+import math
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from lightning_steptime.findings import Finding
+from lightning_steptime.formatting import counted
+from lightning_steptime.loop.plain_loop import PlainLoop
+from lightning_steptime.measure.used_lrs import UsedLRs
+from lightning_steptime.record.lr_curve import distinct
+from lightning_steptime.schedule.finding_log import FindingLog
+from lightning_steptime.schedule.plan.counts import Cadence, Plan
+from lightning_steptime.schedule.predict import length
+from lightning_steptime.schedule.predict.ending import ScheduleEnd
+from lightning_steptime.schedule.predict.notices import changed_by_others, not_checked
+from lightning_steptime.schedule.predict.prediction import PlannedRun, Prediction, predict
+from lightning_steptime.schedule.replay.errors import NotReplayable
+from lightning_steptime.schedule.replay.replayer import Replayer
+from lightning_steptime.schedule.replay.schedulers import (
+    last_lrs,
+    plateau_in,
+    position_of,
+    state_of,
+    uses_torch_step,
+    with_inner,
+)
+from lightning_steptime.schedule.shape import JUDGED_CURVES, Circumstances, base_lr_of, judge_shape
+
+REPLAY_SECONDS = 4.0
+_FIRST_LOOK = 6  # updates; a warm-up that starts at its peak shows by then
+_MOST_BETWEEN_LOOKS = 1000
+_IDLE_UPDATES = 100  # without epochs, a scheduler that has not moved for so long has been forgotten
+_TOLERANCE = 1e-6
+
+
+class _Move(NamedTuple):
+    """An update before which the scheduler had been stepped."""
+
+    update: int
+    epoch: int
+    steps: int
+
+
+class ScheduleCheck:
+    """Finds an optimizer's scheduler, learns how often it is stepped, and compares its length with the run's."""
+
+    def __init__(
+        self,
+        loop: PlainLoop,
+        used: UsedLRs,
+        report: Callable[[Finding], object],
+        our_work: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """Make it at the optimizer's first update."""
+        optimizer = used.optimizer
+        self.optimizer = weakref.ref(optimizer)
+        self.name = used.names[0]
+        self.cadence: Cadence | None = None
+        self.prediction: Prediction | None = None
+        self._loop = loop
+        self._used = used
+        self.report = report
+        self._our_work = our_work
+        self._replayer = Replayer(REPLAY_SECONDS)
+        self._base_lr = base_lr_of(optimizer.param_groups[0])
+        self._updates = 1
+        self._next_look = _FIRST_LOOK
+        self._first_epoch = loop.epoch()
+        self._last_epoch = loop.epoch()
+        self._moves: list[_Move] = []
+        self._end: ScheduleEnd | None = None
+        self._has_described = False
+        self._has_outlived = False
+        self.is_set_by_others = False
+        scheduler = self._find_scheduler(optimizer)
+        self.scheduler: Callable[[], Any] = weakref.ref(scheduler) if scheduler else lambda: None
+        self.scheduler_name = type(scheduler).__name__ if scheduler else ""
+        self._position = (position_of(scheduler) or 0) if scheduler else 0
+        self._first_position = self._position
+
+    def _find_scheduler(self, optimizer: Any) -> Any:
+        """Return the one scheduler that can be replayed, and tell the user if there is another kind."""
+        if "initial_lr" not in optimizer.param_groups[0]:  # a scheduler sets it, unless it follows a metric
+            return None
+        schedulers = [each for each in _schedulers_of(optimizer) if not plateau_in(each)]
+        if len(schedulers) == 1 and position_of(schedulers[0]) is not None:
+            return schedulers[0]
+        if schedulers:
+            reason = "several schedulers share one optimizer" if schedulers[1:] else "it does not count its steps"
+            self.report(not_checked("The schedule's length", reason))
+        return None
+
+    @property
+    def has_moved(self) -> bool:
+        return self._position != self._first_position
+
+    def after_update(self, used: UsedLRs) -> None:
+        self._used = used
+        self._updates += 1
+        if (scheduler := self.scheduler()) is not None:
+            self._follow(scheduler, used)
+        if self._updates >= self._next_look:
+            self._next_look += min(_MOST_BETWEEN_LOOKS, self._updates)
+            with self._our_work():
+                self._judge_curves(has_ended=False)
+
+    def _follow(self, scheduler: Any, used: UsedLRs) -> None:
+        position = position_of(scheduler) or 0
+        epoch = self._loop.epoch()
+        if self.cadence is None and position > self._position:
+            self._moves = [*self._moves[-2:], _Move(self._updates - 1, epoch, position - self._position)]
+            if cadence := self._observed_cadence(is_new_epoch=epoch != self._last_epoch):
+                self.cadence = cadence
+                with self._our_work():
+                    self.judge(self.plan(), cadence)
+        self._position = position
+        self._last_epoch = epoch
+        lr = used.by_group[0]
+        if type(lr) is not float:  # it is on a GPU
+            return
+        given = last_lrs(scheduler)[:1] if uses_torch_step(scheduler) else ()
+        if given and not self.is_set_by_others and not math.isclose(lr, given[0], rel_tol=_TOLERANCE):
+            self.is_set_by_others = True
+            self.report(changed_by_others(self.name, used.updates - 1, lr, given[0], "your own code", "note"))
+        end = self._end
+        if end and not self._has_outlived and position > (1 + length.WASTED_SHARE) * end.position + 1:
+            self._has_outlived = True
+            self.report(length.outlived(end, position, lr))
+
+    def _observed_cadence(self, is_new_epoch: bool) -> Cadence | None:
+        """Return the cadence once the scheduler has first moved at an epoch's end, or twice in the same way."""
+        *earlier, last = self._moves
+        if not earlier:
+            is_by_epoch = is_new_epoch and last.update > 1
+            return Cadence("epoch", last.epoch - self._first_epoch, last.steps) if is_by_epoch else None
+        gap = last.update - earlier[-1].update
+        gap_before = earlier[-1].update - (earlier[-2].update if len(earlier) > 1 else 0)
+        if gap != gap_before or last.steps != earlier[-1].steps:
+            return None
+        return Cadence("step", gap * self._loop.batches_in_a_step if gap > 1 else 1, last.steps)
+
+    def plan(self) -> Plan:
+        """Return what is left of the run, from the update that is being made."""
+        loop = self._loop
+        return Plan(
+            batches_per_epoch=loop.batches_per_epoch,
+            max_epochs=loop.length.epochs,
+            max_steps=loop.length.updates,
+            accumulation=((0, loop.batches_in_a_step),),
+            epoch=loop.epoch(),
+            batch=(loop.steps - loop.epoch_began_at) * loop.batches_in_a_step,
+            updates_done=loop.steps,
+            world_size=loop.world_size,
+            replicas=loop.world_size,
+            batch_size=loop.batch_size,
+            is_manual=True,
+            has_trainer=False,
+        )
+
+    def judge(self, plan: Plan, cadence: Cadence) -> None:
+        """Replay the schedule over the rest of the run, and report what is wrong with it."""
+        if not plan.is_known() or not (prediction := self._predict(plan, cadence)):
+            return
+        self.prediction = prediction
+        if prediction.is_complete:
+            self._end = prediction.end_to_watch or (None if prediction.findings else self._end)
+        for finding in prediction.findings:
+            if finding.code != "lr-shape" or not self.is_set_by_others:
+                self.report(finding)
+
+    def _predict(self, plan: Plan, cadence: Cadence) -> Prediction | None:
+        scheduler = self.scheduler()
+        try:
+            return predict(self._replayer, scheduler, PlannedRun(plan, cadence, position_of(scheduler) or 0))
+        except NotReplayable as reason:
+            self.report(not_checked(f"The curve of {self.scheduler_name}", str(reason)))
+            self.scheduler = lambda: None
+            return None
+
+    def after_step(self) -> str | None:
+        """Return, after the first step, a sentence on the schedule's length."""
+        if self._has_described or (scheduler := self.scheduler()) is None:
+            return None
+        self._has_described = True
+        steps = (position_of(scheduler) or 0) - self._first_position
+        with self._our_work():
+            prediction = self._predict(replace(self.plan(), max_epochs=None, max_steps=None), Cadence())
+        if prediction is None or prediction.end is None:
+            return None
+        self._end = prediction.end_to_watch if prediction.end.then != "has only warmed up" else None
+        what = "warms up for" if prediction.end.then == "has only warmed up" else "lasts"
+        return f"{self.scheduler_name} {what} {self._describe_length(prediction.end.position, steps)}."
+
+    def _describe_length(self, positions: int, steps_an_update: int) -> str:
+        loop = self._loop
+        updates = math.ceil(positions / max(1, steps_an_update))
+        text = counted(updates, "update")
+        if loop.batches_per_epoch:
+            epochs = updates / math.ceil(loop.batches_per_epoch / loop.batches_in_a_step)
+            text += f", which is {epochs:,.{0 if epochs >= 100 or epochs.is_integer() else 2}f} "
+            text += f"{'epoch' if epochs == 1 else 'epochs'} of this loader"
+        if steps_an_update:
+            return text
+        by_epoch = f"{counted(positions, 'epoch')} if it is stepped once an epoch"
+        return f"{by_epoch}. If it is stepped at each update, that is {text}"
+
+    def finish(self, log: FindingLog) -> None:
+        """Judge what only the end of a complete run shows."""
+        if (scheduler := self.scheduler()) is not None:
+            self._position = position_of(scheduler) or 0
+        is_judged = self.prediction is not None and self.prediction.is_complete
+        if self.scheduler_name and not self.has_moved:
+            self.report_idle_scheduler()
+        elif not (is_judged or self.is_set_by_others) and (finding := self._misfit()):
+            log.withdraw_lengths(self.name.partition("/")[0])
+            self.report(finding)
+        self._judge_curves(has_ended=True)
+
+    def _misfit(self) -> Finding | None:
+        end = self._end
+        cadence = self.cadence
+        if not (end and cadence):
+            return None
+        epochs = self._loop.epoch() + 1 if self._loop.batches_per_epoch else None
+        plan = replace(self.plan().from_the_start(), max_epochs=epochs, max_steps=self._updates)
+        position = max(self._position, self._first_position + plan.scheduler_steps(cadence))
+        return length.misfit_at_the_end(end, position, plan, cadence)
+
+    def report_idle_scheduler(self) -> None:
+        """Report a scheduler that has never moved, if it has had the time to."""
+        has_epochs = self._loop.batches_per_epoch is not None
+        has_had_time = self._loop.epoch() > self._first_epoch if has_epochs else self._updates >= _IDLE_UPDATES
+        if has_had_time and not self.is_set_by_others:
+            message = f"{self.scheduler_name} has not been stepped in {counted(self._updates, 'update')}."
+            fix = "Call its step() after each update if it counts updates, or after each epoch if it counts epochs."
+            self.report(Finding("lr-not-stepped", "warning", message, fix, {"causes": []}))
+
+    def _judge_curves(self, has_ended: bool) -> None:
+        curves = distinct(self._used.curves(wait=has_ended))
+        follows_scheduler = bool(self.scheduler_name) and not self.is_set_by_others
+        for index, (curve, names) in enumerate(list(curves.items())[:JUDGED_CURVES]):
+            known = Circumstances(
+                updates=self._loop.length.updates,
+                base_lr=None if index else self._base_lr,
+                author=self.scheduler_name if follows_scheduler else "your own code",
+                by_hand=not follows_scheduler,
+                is_resumed=self._first_position > 1,
+                judges_length=has_ended and not (index or self._end or self.prediction),
+            )
+            if finding := judge_shape(curve, known):
+                message = f"{names[0]}: {finding.message}" if len(curves) > 1 else finding.message
+                self.report(replace(finding, message=message))
+
+
+def _schedulers_of(optimizer: Any) -> list[Any]:
+    """Return the optimizer's outermost schedulers, whoever holds them. They may have been made before the timer was."""
+    holders = gc.get_referrers(optimizer)
+    states = [holder for holder in holders if type(holder) is dict and holder.get("optimizer") is optimizer]
+    holders += gc.get_referrers(*states) if states else []
+    found = [
+        holder
+        for holder in holders
+        if hasattr(type(holder), "step") and hasattr(type(holder), "state_dict")
+        if state_of(holder).get("optimizer") is optimizer and not hasattr(type(holder), "zero_grad")
+    ]
+    inner = {id(part) for each in found for part in with_inner([each])[1:]}
+    return list({id(each): each for each in found if id(each) not in inner}.values())

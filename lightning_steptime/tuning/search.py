@@ -1,0 +1,266 @@
+"""Decides what is tried, in which order, and what counts as a gain.
+
+Each change is tried on top of those that have helped, the likeliest first. It is kept only if runs with and without it,
+in turn, show a gain beyond the noise. The figure for all of them together comes from fresh runs at the end.
+"""
+
+import math
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from statistics import fmean, median
+
+from lightning_steptime.errors import InputError
+from lightning_steptime.formatting import duration
+from lightning_steptime.tuning import statistics
+from lightning_steptime.tuning.results import Gain, Measurement, Settings, Trial, Tuning
+from lightning_steptime.tuning.settings import SETTINGS, as_text
+from lightning_steptime.tuning.trial import COUNT_FLOPS, FREE_DATA, NO_CALLBACKS, Request, import_ahead, run_trial
+
+WORTHWHILE = 1.02
+"""A speed-up counts only if its whole interval lies above this."""
+_PROMISING = 1.04  # a first run that shows less is not repeated
+_BEYOND_DOUBT = 1.3  # a first run whose interval lies above this is not repeated either
+_LEAST_EXPECTED_SHARE = 0.015  # a change that could save less could not be told from noise
+_MOST_ROUNDS = 4
+_CONFIRMING_ROUNDS = range(3, 9)  # the fewest and, if the interval stays wide and time is left, the most
+_NARROW_INTERVAL = 1.1
+_RUNS_FOR_THE_REST = 4  # the limits, the FLOPs and a batch size
+_COMPILING_S = 90.0
+_NEGLIGIBLE_ONE_OFF_S = 2.0
+# A trial has hung if it takes so many times as long as the script's slowest run, and so many seconds more.
+_HANG_FACTOR = 3
+_HANG_S = 10.0
+_OF_WORKERS = ("persistent_workers", "prefetch_factor")
+_AS_UNDER_TORCHRUN = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+
+
+class Search:
+    """Runs trials until nothing is left to try or the time is up, and keeps ``tuning`` up to date all the while."""
+
+    def __init__(self, request: Request, seconds: float, show: Callable[[str], None]) -> None:
+        self.tuning = Tuning()
+        self._request = request
+        self._deadline = time.monotonic() + seconds
+        self._show = show
+        self._current = self.tuning.baseline  # the best settings so far
+        self._durations: list[float] = []  # of the baseline's runs, from start to end
+        self._repeats: list[list[Measurement]] = [self._current.runs]
+
+    def run(self) -> None:
+        self._run_baseline()
+        while change := self._next_change():
+            self._try(change)
+        self._confirm()
+        self._find_limits()
+        self._try_batch_sizes()
+
+    def _run_baseline(self) -> None:
+        self._show("as it is")
+        began = time.monotonic()
+        try:
+            first = self._first_run()
+        except TimeoutError:
+            raise InputError(
+                f"{self._request.script.name} made too few training steps within the time. Raise --minutes."
+            ) from None
+        self._durations.append(time.monotonic() - began)
+        self.tuning.baseline.runs.append(first)
+        self.tuning.planned_steps = first.planned_steps
+        import_ahead(first)
+        for _ in range(2):
+            if self._left() > self._durations[-1]:
+                self._repeat(self.tuning.baseline)
+        if len(self.tuning.baseline.runs) > 2:  # the first has filled the disk's cache, and imported more
+            del self.tuning.baseline.runs[0]
+
+    def _first_run(self) -> Measurement:
+        try:
+            return run_trial(self._request, self._left())
+        except InputError as error:
+            if not re.search(r"RANK|WORLD_SIZE", str(error)):
+                raise
+        self._request = replace(self._request, variables=_AS_UNDER_TORCHRUN)
+        return run_trial(self._request, self._left())
+
+    def _left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def _has_time_for(self, runs: int) -> bool:
+        return self._left() > runs * min(self._durations)
+
+    def _repeat(self, trial: Trial, experiment: str = "") -> bool:
+        """Run a trial once more, and tell whether that gave a result. If not, its ``reason`` says why."""
+        timeout = _HANG_FACTOR * max(self._durations) + _HANG_S
+        if trial.settings.get("compile"):
+            timeout = max(timeout, self._left() / 2)
+        is_cut_by_deadline = self._left() < timeout
+        began = time.monotonic()
+        try:
+            request = replace(self._request, settings=trial.settings, experiment=experiment)
+            measurement = run_trial(request, min(timeout, max(0.0, self._left())))
+        except TimeoutError:
+            trial.reason = "the time was up" if is_cut_by_deadline else f"it hung, or took over {duration(timeout)}"
+            return False
+        except InputError as error:
+            trial.reason = str(error)
+            return False
+        if trial is self.tuning.baseline:
+            self._durations.append(time.monotonic() - began)
+        trial.runs.append(measurement)
+        return True
+
+    def _costs(self, runs: Sequence[Measurement]) -> list[float]:
+        """Return each run's seconds a step. What is paid once is spread over the planned steps, if they are known."""
+        planned = self.tuning.planned_steps or math.inf
+        return [run.step_seconds + run.one_off_seconds / planned for run in runs]
+
+    def _gain(self, before: Sequence[Measurement], after: Sequence[Measurement]) -> Gain:
+        return statistics.gain(self._costs(before), self._costs(after), list(map(self._costs, self._repeats)))
+
+    def _new_trial(self, added: Settings) -> Trial:
+        settings = self._current.settings | added
+        if settings.get("num_workers") == 0:  # a loader without workers refuses these
+            settings = {name: value for name, value in settings.items() if name not in _OF_WORKERS}
+        trial = Trial(settings, added)
+        self._repeats.append(trial.runs)
+        return trial
+
+    def _next_change(self) -> Settings | None:
+        latest = self._current.runs[-1]
+        proposals = [each for setting in SETTINGS.values() for each in setting.propose(latest)]
+        first = self.tuning.baseline.runs[0]
+        as_it_is = [{"num_workers": max(first.num_workers, default=0)}, {"num_threads": first.threads}]
+        tried = [*as_it_is, *(trial.added for trial in self.tuning.trials)]
+        untried = [
+            (share, change) for share, change in proposals if share >= _LEAST_EXPECTED_SHARE and change not in tried
+        ]
+        possible = [each for each in untried if "compile" not in each[1] or self._left() > _COMPILING_S]
+        reserved = 2 * _CONFIRMING_ROUNDS.start + 2
+        if possible and self._has_time_for(reserved):
+            return max(possible, key=lambda each: each[0])[1]
+        if untried:
+            names = dict.fromkeys(name for _, change in untried for name in change)
+            self.tuning.notes.append(f"There was no time to try {', '.join(names)}. Raise --minutes for that.")
+        return None
+
+    def _try(self, change: Settings) -> None:
+        self._show(as_text(change))
+        trial = self._new_trial(change)
+        self.tuning.trials.append(trial)
+        trial.reason = "it was interrupted"
+        if not self._repeat(trial):
+            return
+        baseline = self.tuning.baseline
+        trial.gain = self._gain(baseline.runs, trial.runs)
+        reason = statistics.why_loss_is_wrong(trial.runs[0].losses, baseline.runs[0].losses, may_differ=False)
+        reason = reason or self._why_not_worth_its_one_off_cost(trial) or self._why_no_gain(trial)
+        trial.gain = self._gain(baseline.runs, trial.runs)
+        trial.reason = reason
+        if not reason:
+            self._current = trial
+
+    def _why_not_worth_its_one_off_cost(self, trial: Trial) -> str:
+        one_off = trial.runs[0].one_off_seconds - median(run.one_off_seconds for run in self._current.runs)
+        saved = fmean(run.step_seconds for run in self._current.runs) - trial.runs[0].step_seconds
+        if one_off < _NEGLIGIBLE_ONE_OFF_S or saved <= 0:
+            return ""
+        trial.break_even_steps = math.ceil(one_off / saved)
+        planned = self.tuning.planned_steps
+        if planned and planned > trial.break_even_steps:
+            return ""
+        length = f"the run has {planned:,}" if planned else "the run's length is not known (pass --updates or --epochs)"
+        return f"it costs {duration(one_off)} once, and pays after {trial.break_even_steps:,} steps; {length}"
+
+    def _why_no_gain(self, trial: Trial) -> str:
+        """Run the trial and the best settings so far in turn, until it is clear which is faster."""
+        current = self._current
+        recent = len(current.runs) - min(2, len(current.runs))
+        while True:
+            gain = self._gain(current.runs[recent:], trial.runs)
+            if gain.low > (WORTHWHILE if len(trial.runs) > 1 else _BEYOND_DOUBT):
+                return ""
+            if gain.speedup < _PROMISING:
+                return "slower" if gain.high < 1 else "no gain"
+            if len(trial.runs) >= _MOST_ROUNDS or not self._has_time_for(2 * _CONFIRMING_ROUNDS.start + 2):
+                return "its gain is within the noise"
+            if not self._repeat(current):
+                current.reason = ""
+            if not self._repeat(trial):
+                return trial.reason
+
+    def _confirm(self) -> None:
+        """Time the best settings against the script as it is, in fresh runs. Earlier ones were chosen for their luck."""
+        if self._current is self.tuning.baseline:
+            return
+        self._show(f"confirming {as_text(self._current.settings)}")
+        before = Trial({}, {})
+        after = self._new_trial({})
+        self._repeats.append(before.runs)
+        for rounds in range(1, _CONFIRMING_ROUNDS.stop):
+            in_turn = (before, after) if rounds % 2 else (after, before)
+            if not all(map(self._repeat, in_turn)):
+                break
+            after.gain = self._gain(before.runs, after.runs)
+            is_clear = after.gain.high / after.gain.low < _NARROW_INTERVAL or not self._has_time_for(
+                2 + _RUNS_FOR_THE_REST
+            )
+            if rounds >= _CONFIRMING_ROUNDS.start and is_clear:
+                break
+        self.tuning.baseline.runs += before.runs
+        del self._repeats[-1]
+        if after.gain and after.gain.low > WORTHWHILE:
+            after.reason = ""
+            self.tuning.best = self._current = after
+        else:
+            why = after.reason or before.reason or "its gain was within the noise"
+            self.tuning.notes.append(f"Fresh runs did not confirm {as_text(after.settings)}: {why}.")
+            self._current = self.tuning.baseline
+
+    def _on_top_of_best(self, runs: Sequence[Measurement]) -> Gain:
+        """Return the gain over the script as it is, from a comparison with the runs that are nearest in time."""
+        confirmed = self.tuning.best.gain.speedup if self.tuning.best and self.tuning.best.gain else 1.0
+        return Gain(*(confirmed * each for each in self._gain(self._current.runs, runs)))
+
+    def _find_limits(self) -> None:
+        first = self.tuning.baseline.runs[0]
+        experiments = {FREE_DATA: bool(first.num_workers), NO_CALLBACKS: first.framework == "lightning"}
+        for experiment in [name for name, applies in experiments.items() if applies]:
+            if self._has_time_for(1):
+                self._show(experiment.replace("_", " "))
+                trial = self.tuning.limits[experiment] = self._new_trial({})
+                trial.reason = "it was interrupted"
+                if self._repeat(trial, experiment):
+                    trial.reason = ""
+                    trial.gain = self._on_top_of_best(trial.runs)
+        counting = Trial({}, {})
+        if self._has_time_for(1) and self._repeat(counting, COUNT_FLOPS):
+            self.tuning.flops_per_step = counting.runs[0].flops_per_step
+
+    def _try_batch_sizes(self) -> None:
+        """Double the batch for as long as that gives clearly more samples a second."""
+        first = self.tuning.baseline.runs[0]
+        if not (first.batch_size and first.samples_per_step):
+            return
+        speedup = self._on_top_of_best(self._current.runs).speedup
+        for size in (2 * first.batch_size, 4 * first.batch_size, 8 * first.batch_size):
+            if not self._has_time_for(2):
+                return
+            self._show(f"batch_size={size}")
+            trial = self._new_trial({"batch_size": size})
+            trial.reason = "it was interrupted"
+            self.tuning.batch_sizes.append(trial)
+            if not self._repeat(trial):
+                return
+            run = trial.runs[0]
+            growth = (run.samples_per_step or 0) / first.samples_per_step
+            trial.reason = statistics.why_loss_is_wrong(run.losses, first.losses, may_differ=True)
+            if growth < _PROMISING:
+                trial.reason = "the batches did not get larger"
+            if trial.reason:
+                return
+            trial.gain = self._on_top_of_best([replace(run, step_seconds=run.step_seconds / growth)])
+            if trial.gain.speedup < _PROMISING * speedup:
+                return
+            speedup = trial.gain.speedup
