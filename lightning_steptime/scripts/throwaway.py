@@ -40,8 +40,8 @@ class Throwaway:
     def run(cls, work: Callable[["Throwaway"], Any], timeout: float | None = None) -> Any:
         """Call ``work(process)`` in a new process, and return what it returns or passes to ``finish``.
 
-        An ``InputError`` from it is raised here, and ``TimeoutError`` after ``timeout`` seconds. ``work`` and its result
-        must be picklable. On Linux the process is a fork, so the caller must not have started CUDA.
+        An ``InputError`` from it is raised here, and ``TimeoutError`` after ``timeout`` seconds. ``work`` and its
+        result must be picklable. On Linux the process is a fork, so the caller must not have started CUDA.
         """
         context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:

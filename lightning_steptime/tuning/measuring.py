@@ -116,7 +116,7 @@ class TrialProcess:
 
         def alone(original: Function, backend: str | None = None, *more: Any, **options: Any) -> None:
             on_several()
-            original(backend, store=dist.HashStore(), rank=0, world_size=1)
+            original(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
 
         arguments.change_trainers(partial(arguments.on_one_device, on_several=on_several), also_fabric=True)
         replace_everywhere([Replacement(start_processes, first_rank_only), Replacement(dist.init_process_group, alone)])
@@ -204,7 +204,7 @@ class _Stopwatch(Probe):
         elif is_new_epoch and (not self._epoch_starts or self._elapsed(self._epoch_starts[0]) >= self._seconds):
             self._epoch_starts.append(self._now())
             if len(self._epoch_starts) > 1:
-                self._finish(*self._epoch_starts, has_whole_epochs=True)
+                self._finish(self._epoch_starts[0], self._epoch_starts[1], has_whole_epochs=True)
         elif self._has_seen_enough(self._start, steps):
             self._finish(self._start, self._now(), has_whole_epochs=False)
 

@@ -191,7 +191,7 @@ class Search:
                 return trial.reason
 
     def _confirm(self) -> None:
-        """Time the best settings against the script as it is, in fresh runs. Earlier ones were chosen for their luck."""
+        """Time the best settings against the baseline in fresh runs, since the earlier ones may have been lucky."""
         if self._current is self.tuning.baseline:
             return
         self._show(f"confirming {as_text(self._current.settings)}")

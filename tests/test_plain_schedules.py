@@ -1,0 +1,161 @@
+"""The LR check in a plain loop, during the run and under check-lr."""
+
+import json
+from pathlib import Path
+
+import pytest
+from torch.optim import lr_scheduler
+
+from harness import codes, loader, only
+from loops import Net, sgd, step, timed_block, train
+from schedules import linear
+
+
+def run(make, by="update", epochs=4, batches=32, **options):
+    model = Net()
+    optimizer = sgd(model)
+    scheduler = make(optimizer)
+    hooks = {"update": {"after_step": scheduler.step}, "epoch": {"after_epoch": scheduler.step}, "never": {}}[by]
+    return timed_block(lambda: train(model, optimizer, loader(batches), epochs, **hooks), **options.get("given", {}))
+
+
+def cosine(length):
+    return lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, length)
+
+
+def warm_cosine(optimizer):
+    parts = [lr_scheduler.LinearLR(optimizer, 0.1, total_iters=8), lr_scheduler.CosineAnnealingLR(optimizer, 120)]
+    return lr_scheduler.SequentialLR(optimizer, parts, [8])
+
+
+@pytest.mark.parametrize("given", [{}, {"epochs": 4}, {"updates": 128}])
+@pytest.mark.parametrize(
+    ("make", "by"),
+    [
+        (linear(128, 12), "update"),
+        (cosine(4), "epoch"),
+        (warm_cosine, "update"),
+        (lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, 128), "update"),
+        (lambda optimizer: lr_scheduler.StepLR(optimizer, 2), "epoch"),
+        (lambda optimizer: lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 20), "update"),
+    ],
+)
+def test_a_right_schedule_has_no_finding(make, by, given):
+    assert run(make, by, given=given).findings == []
+
+
+@pytest.mark.parametrize("given", [{}, {"epochs": 4}])
+@pytest.mark.parametrize(
+    ("make", "by", "code", "cause"),
+    [
+        (linear(64, 6), "update", "lr-ends-early", "batch_size"),
+        (cosine(4), "update", "lr-ends-early", "interval"),
+        (cosine(128), "epoch", "lr-never-finishes", "interval"),
+    ],
+)
+def test_a_wrong_length_is_found_with_its_cause(make, by, code, cause, given):
+    finding = only(run(make, by, given=given).findings)
+    assert (finding.code, cause in finding.evidence["causes"]) == (code, True)
+    assert [word for word in ("interval", "training_step", "on_train", "Trainer") if word in finding.fix] == []
+
+
+@pytest.mark.parametrize(("given", "steps"), [({"updates": 128}, range(1, 4)), ({}, range(70, 75))])
+def test_when_the_warning_comes(given, steps, our_warnings, capsys):
+    model, warned = Net(), []
+    optimizer = sgd(model)
+    scheduler = linear(64, 6)(optimizer)
+
+    def after_step():
+        scheduler.step()
+        warned.append(bool(our_warnings()))
+
+    timed_block(lambda: train(model, optimizer, loader(32), 4, after_step), summary=True, **given)
+    assert warned.index(True) in steps
+    assert "LambdaLR lasts 64 updates, which is 2 epochs of this loader." in capsys.readouterr().err
+
+
+def test_a_scheduler_that_is_stepped_now_and_then_is_not_taken_for_one_that_counts_updates():
+    model = Net()
+    optimizer = sgd(model)
+    scheduler = cosine(10)(optimizer)
+
+    def script():
+        for index, batch in enumerate(loader(100)):
+            step(model, optimizer, batch)
+            if index % 10 == 0:
+                scheduler.step()
+
+    assert codes(timed_block(script, updates=100).findings) == []
+
+
+def test_a_forgotten_scheduler_and_a_run_that_stops_early():
+    assert codes(run(cosine(128), "never").findings) == ["lr-not-stepped"]
+    assert [(each.code, each.severity) for each in run(cosine(177)).findings] == [("lr-never-finishes", "note")]
+
+
+def test_an_lr_that_is_set_by_hand_is_shown_and_judged():
+    model = Net()
+    optimizer = sgd(model)
+
+    def script():
+        for index, batch in enumerate(loader(90)):
+            optimizer.param_groups[0]["lr"] = 0.1 * min(1, (index % 30 + 1) / 10)
+            step(model, optimizer, batch)
+
+    report = timed_block(script)
+    assert only(report.findings).evidence["causes"] == ["repeated_warmup"]
+    assert report.learning_rates["CostlySGD"]["peak"] == 0.1
+
+
+SCRIPT = """
+import sys, time, torch
+from torch.utils.data import DataLoader, DistributedSampler
+import os
+data = torch.ones(640, 4)
+sampler = None
+if "RANK" in os.environ:
+    torch.distributed.init_process_group("gloo")
+    sampler = DistributedSampler(data)
+loader = DataLoader(data, 8, sampler=sampler)
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, int(sys.argv[1]))
+for epoch in range(10):
+    for batch in loader:
+        model(batch).sum().backward()
+        optimizer.step()
+        torch.save(model, "weights.pt")
+        if sys.argv[2] == "update":
+            scheduler.step()
+    if sys.argv[2] == "epoch":
+        scheduler.step()
+"""
+
+
+@pytest.mark.real_clock
+@pytest.mark.parametrize(
+    ("options", "arguments", "status", "updates", "found"),
+    [
+        ("--epochs 10", "800 update", 0, 800, []),
+        ("--updates 800", "10 epoch", 0, 800, []),
+        ("--epochs 10", "800 epoch", 1, 800, [("lr-never-finishes", "interval")]),
+        ("--epochs 10 --devices 4", "800 update", 1, 200, [("lr-never-finishes", "world_size")]),
+    ],
+)
+def test_check_lr_takes_a_plain_loop(options, arguments, status, updates, found, cli):
+    Path("train.py").write_text(SCRIPT)
+    Path("weights.pt").write_text("trained")
+    result = cli("check-lr", "train.py", "--json", *options.split(), "--", *arguments.split())
+    data = json.loads(result[1])
+    assert (result[0], data["plan"]["updates"]) == (status, updates)
+    assert [(each["code"], each["evidence"]["causes"][0]) for each in data["findings"]] == found
+    assert (Path("weights.pt").read_text(), len(list(Path().iterdir()))) == ("trained", 2)
+
+
+@pytest.mark.real_clock
+def test_check_lr_needs_the_length_and_sees_the_end_of_a_long_epoch(cli, refused, monkeypatch):
+    Path("train.py").write_text(SCRIPT)
+    assert "Pass --updates N or --epochs N" in refused("check-lr", "train.py", "--", 10, "epoch")
+    monkeypatch.setattr("lightning_steptime.loop.preflight._EPOCH_S", 0)
+    status, out, _ = cli("check-lr", "train.py", "--epochs", 10, "--", 10, "epoch")
+    assert (status, "80 batches an epoch on each, 800 updates." in out) == (0, True)
