@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from library_models import MODELS, build, make_trainer
 from workloads import steptime
 
-from lightning_steptime.report.render.text import costliest_modules  # isort: skip
+from lightning_steptime.report.render.costliest import costliest_modules  # isort: skip
 from lightning_steptime.measure.tracing.module_paths import module_paths  # isort: skip
 
 STEPS = 60

@@ -13,6 +13,8 @@ Severity = Literal["note", "warning", "error"]
 class Traits:
     """How the findings of one code are treated once a rule has made them."""
 
+    gain: str = ""
+    """Completes the sentence "Most time can be won". Braces stand for the finding's ``name`` or first ``line``."""
     is_timing: bool = True
     """StepTimeCallback announces it. Otherwise LRScheduleCheck does."""
     in_verdict: bool = True
@@ -35,33 +37,37 @@ class Traits:
 
 _LR = Traits(is_timing=False)
 _TABLE = {
-    "input-bound": Traits(bucket="data"),
-    "loader-startup": Traits(bucket="loader_start", overstated_early=True),
-    "loader-in-step": Traits(irregular=True),
-    "drift": Traits(irregular=True, can_grow=True, can_be_a_wait=True),
-    "stall": Traits(irregular=True, overstated_early=True, can_be_a_wait=True),
-    "gc-pauses": Traits(irregular=True, overstated_early=True, can_grow=True),
-    "recompiles": Traits(irregular=True, overstated_early=True),
-    "slow-callback": Traits(bucket="callbacks"),
-    "slow-logging": Traits(bucket="logging", can_grow=True),
-    "slow-checkpoint": Traits(bucket="checkpoint", overstated_early=True),
-    "slow-validation": Traits(bucket="validation", overstated_early=True),
-    "slow-metric": Traits(irregular=True),
-    "slow-optimizer": Traits(),
-    "slow-line": Traits(can_be_a_wait=True),
-    "slow-op": Traits(),
-    "padding": Traits(),
-    "repeated-data": Traits(is_urgent=True),
+    "input-bound": Traits("in loading the data", bucket="data"),
+    "loader-startup": Traits("in starting the loader in each epoch", bucket="loader_start", overstated_early=True),
+    "loader-in-step": Traits("by not starting a loader in each step", irregular=True),
+    "drift": Traits("by keeping the steps from getting slower", irregular=True, can_grow=True, can_be_a_wait=True),
+    "stall": Traits("in a few very slow steps", irregular=True, overstated_early=True, can_be_a_wait=True),
+    "gc-pauses": Traits("in Python's garbage collection", irregular=True, overstated_early=True, can_grow=True),
+    "recompiles": Traits("by compiling less often", irregular=True, overstated_early=True),
+    "slow-compile": Traits("in compiling"),
+    "slow-callback": Traits("in {name}", bucket="callbacks"),
+    "slow-logging": Traits("in logging", bucket="logging", can_grow=True),
+    "slow-checkpoint": Traits("in saving checkpoints", bucket="checkpoint", overstated_early=True),
+    "slow-validation": Traits("in validation", bucket="validation", overstated_early=True),
+    "slow-metric": Traits("in the metric {name}", irregular=True),
+    "slow-optimizer": Traits("in the optimizer"),
+    "slow-line": Traits("at {line}", can_be_a_wait=True),
+    "slow-op": Traits("at {line}"),
+    "padding": Traits("by padding the batches less"),
+    "repeated-data": Traits("by not training on the same batches twice", is_urgent=True),
     "oversubscribed": Traits(),
-    "cpu-contention": Traits(irregular=True, overstated_early=True, can_grow=True),
+    "cpu-contention": Traits("with more free cores", irregular=True, overstated_early=True, can_grow=True),
+    "busy-thread": Traits("in another thread, {name}", irregular=True),
     "hang": Traits(),
-    "host-bound": Traits(),
-    "host-sync": Traits(),
+    "host-bound": Traits("by keeping the GPU busy"),
+    "host-sync": Traits("by waiting less often for the GPU"),
+    "gpu-throttled": Traits("with a GPU that is not throttled", irregular=True),
+    "gpu-shared": Traits("with a GPU that is not shared", irregular=True),
     "memory-leak": Traits(is_urgent=True),
     "out-of-memory": Traits(),
-    "allocator-churn": Traits(),
-    "straggler": Traits(of_the_job=True),
-    "comm-bound": Traits(of_the_job=True),
+    "allocator-churn": Traits("in the GPU's memory allocator"),
+    "straggler": Traits("on the slowest rank", of_the_job=True),
+    "comm-bound": Traits("in the exchange between the ranks", of_the_job=True),
     "anomaly-mode": Traits(),
     "frozen-global-step": Traits(),
     "clock-jump": Traits(in_verdict=False),
@@ -114,6 +120,20 @@ class Finding:
     def subject(self) -> str:
         """What the finding is about. It stays the same while a run goes on and the numbers change."""
         return " ".join([self.code, *(str(self.evidence.get(key, "")) for key in ("name", "stage", "where", "among"))])
+
+    @property
+    def gain(self) -> str:
+        """Where its time can be won, in plain words, such as "in loading the data"."""
+        if self.is_of_precision:
+            return "by computing in 32 bits"
+        line = f"{self.lines[0]['location']} ({self.lines[0]['function']})" if self.lines else "one line"
+        return (self.traits.gain or "by fixing {code}").format(
+            name=self.evidence.get("name"), line=line, code=self.code
+        )
+
+    @property
+    def is_of_precision(self) -> bool:
+        return any(cause in ("double_precision", "emulated_precision") for cause in self.causes)
 
     @property
     def bucket(self) -> str | None:

@@ -74,6 +74,11 @@ def name_line(line: dict[str, Any]) -> str:
     return f"{line['location']} ({line['function']}{call})"
 
 
+def name_function(function: dict[str, Any]) -> str:
+    """Return a function's entry as "name (path:line)"."""
+    return f"{function['function']} ({function['location']})"
+
+
 def name_rank(number: int, host: str | None) -> str:
     return f"rank {number} (host {host})" if host else f"rank {number}"
 

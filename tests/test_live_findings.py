@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lightning_steptime import StepTimeCallback, section
-from lightning_steptime.report.render.text import memory_use
+from lightning_steptime.report.render.description import memory_use
 
 from fake_cuda import MEMORY_STATS
 from harness import CostlySGD, Manual, Model, Recording, Samples, SlowToStart, codes, loader, only, pl, spend, timed

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_steptime import StepTimeCallback, StepTimer, load_report, load_steps, section
 
-from harness import Model, Samples, SlowToStart, assert_ms, codes, loader, make_trainer, only, spend
+from harness import CLOCK, Model, Samples, assert_ms, codes, loader, make_trainer, only, spend
 from loops import Net, NetWithLoss, sgd, step, timed_block, train
 
 BATCH = torch.ones(2, 4)
@@ -97,7 +97,7 @@ def test_two_optimizers_make_one_step(batches):
             second.step()
 
     report = timed_block(script)
-    assert (report.steps, report.median_ms["step"], "validation" in report.seconds) == (6, 21, False)
+    assert (report.steps, report.median_ms["step"], "validation" in report.seconds) == (6, pytest.approx(21), False)
     assert sorted(report.learning_rates) == ["CostlySGD", "CostlySGD-1"]
 
 
@@ -242,9 +242,19 @@ def test_a_loss_without_modules_and_a_closure():
     assert report.steps == 4
 
 
+class SlowShuffle(torch.utils.data.SequentialSampler):
+    def __iter__(self):
+        spend(500)
+        return super().__iter__()
+
+
+def slow_to_start():
+    return DataLoader(Samples(20), 2, sampler=SlowShuffle(range(20)))
+
+
 def test_a_loader_that_is_slow_to_start_each_epoch():
     model = Net(forward=10)
-    report = timed_block(train, model, sgd(model), SlowToStart(Samples(20), 2), 5)
+    report = timed_block(train, model, sgd(model), slow_to_start(), 5)
     finding = only(report.findings)
     assert (finding.code, finding.evidence["seconds_per_epoch"]) == ("loader-startup", pytest.approx(0.5))
 
@@ -256,7 +266,7 @@ def test_a_loader_that_is_started_in_each_step(outer):
 
     def script():
         for _ in outer:
-            step(model, optimizer, next(iter(SlowToStart(Samples(20), 2))))
+            step(model, optimizer, next(iter(slow_to_start())))
 
     report = timed_block(script)
     finding = only(report.findings)
@@ -268,7 +278,7 @@ def test_a_loader_that_is_started_in_each_step(outer):
 class StartsALoader(IterableDataset):
     def __iter__(self):
         for _ in range(20):
-            yield next(iter(SlowToStart(Samples(20), 2)))
+            yield next(iter(slow_to_start()))
 
 
 @pytest.mark.parametrize("has_trainer", [False, True])
@@ -305,12 +315,11 @@ def test_time_that_has_no_phase_has_its_line():
         optimizer = sgd(model)
         for batch in loader(40):
             step(model, optimizer, batch)
-            for _ in map(spend.__globals__["CLOCK"].__setattr__, ["ns"], [spend.__globals__["CLOCK"].ns + 30_000_000]):
-                pass
+            setattr(CLOCK, "ns", CLOCK.ns + 30_000_000)  # noqa: B010  (a call of a built-in, on this very line)
 
     report = timed_block(script)
     assert report.lines["other"][0]["location"].endswith(f":{script.__code__.co_firstlineno + 5}")
-    assert [finding.code for finding in report.findings][:1] == ["slow-line"]
+    assert codes(report.findings) == ["slow-line"]
     assert sys._getframe().f_trace is None
 
 

@@ -72,6 +72,11 @@ class Device:
         """Return the major number of the GPU's compute capability."""
         return int(torch.cuda.get_device_capability(self.torch_device)[0])
 
+    def uuid(self) -> str | None:
+        """Return the name by which NVIDIA's driver knows the card. Older releases of torch do not give it."""
+        uuid = getattr(torch.cuda.get_device_properties(self.torch_device), "uuid", None)
+        return f"GPU-{uuid}" if uuid else None
+
     def new_event(self) -> Any:
         return torch.cuda.Event(enable_timing=True)
 

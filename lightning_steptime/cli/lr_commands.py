@@ -3,9 +3,11 @@
 import io
 import json
 import os
+import re
 import sys
 from argparse import Namespace
 from contextlib import redirect_stderr
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,16 +63,18 @@ def audit_lr(arguments: Namespace) -> int:
     from lightning_steptime.schedule.audit.logs import read_lrs
     from lightning_steptime.schedule.audit.rules import TOO_FEW_POINTS, audit, audit_shape, points_of
 
+    for flag, value in (("--warmup-steps", arguments.warmup_steps), ("--min-lr", arguments.min_lr)):
+        if value is not None and not arguments.schedule:
+            raise InputError(f"{flag} describes the intended schedule, and needs --schedule.")
+    series = read_lrs(arguments.path, arguments.tag)
+    total_steps = arguments.total_steps or series.total_steps
     schedule = None
     if arguments.schedule:
-        if missing := [
-            flag for flag, value in (("--lr", arguments.lr), ("--total-steps", arguments.total_steps)) if not value
-        ]:
+        if missing := [flag for flag, value in (("--lr", arguments.lr), ("--total-steps", total_steps)) if not value]:
             raise InputError(f"--schedule also needs {' and '.join(missing)}.")
-        schedule = Schedule(arguments.schedule, arguments.lr, arguments.total_steps, arguments.warmup_steps)
-    elif arguments.warmup_steps is not None:
-        raise InputError("--warmup-steps describes the intended schedule, and needs --schedule.")
-    series = read_lrs(arguments.path, arguments.tag)
+        schedule = Schedule(
+            arguments.schedule, arguments.lr, total_steps or 0, arguments.warmup_steps, arguments.min_lr
+        )
     points = points_of(series)
     curve = LRCurve.of(points.updates, points.lrs)
     head = [f"Read {series.name}: {points}."]
@@ -80,8 +84,11 @@ def audit_lr(arguments: Namespace) -> int:
         updates = np.unique(np.rint(np.linspace(0, max(schedule.total_steps, points.updates[-1]), 1000)))
         intended = {"intended": (updates, schedule(updates))}
     else:
-        findings = audit_shape(series, curve, arguments.lr, arguments.total_steps)
+        findings = audit_shape(series, curve, arguments.lr, total_steps)
         head += lr_lines(described({series.name: curve}))
+    if series.counts_epochs:
+        head = list(map(_in_epochs, head))
+        findings = [replace(finding, message=_in_epochs(finding.message)) for finding in findings]
     if arguments.plot:
         _plot(arguments.plot, {series.name: (points.updates, points.lrs)}, intended)
     if_fine = (
@@ -92,6 +99,11 @@ def audit_lr(arguments: Namespace) -> int:
     gaps = [finding for finding in findings if finding.code == "lr-not-checked"]
     outcome = _Outcome(findings, not any(TOO_FEW_POINTS in gap.causes for gap in gaps), not gaps)
     return _conclude(arguments, {"learning_rates": {series.name: curve.summary()}}, head, outcome, if_fine)
+
+
+def _in_epochs(text: str) -> str:
+    """Reword a position in the log, such as "update 3", for a log that counts epochs."""
+    return re.sub(r"\b(?:update|step)(s? \d)", r"epoch\1", text).replace("Update ", "Epoch ")
 
 
 def _conclude(arguments: Namespace, data: dict[str, Any], head: list[str], outcome: _Outcome, if_fine: str) -> int:

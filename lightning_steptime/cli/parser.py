@@ -126,10 +126,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--strict", action="store_true", help=_STRICT)
 
     add = command("audit-lr", "Judge a logged LR curve by its shape, or compare it with the intended schedule.")
-    add("path", metavar="PATH", help="a TensorBoard event folder or file, or a CSV file")
+    add("path", metavar="PATH", help="a TensorBoard event folder or file, a CSV file, or a trainer_state.json")
     add("--schedule", type=_schedule, choices=("linear", "cosine", "constant", "one-cycle"))
     add("--lr", type=_number(float, 1e-30), metavar="X", help="the peak LR")
-    add("--total-steps", type=_number(int, 1), metavar="N", help="the intended number of updates")
+    add("--min-lr", type=_number(float, 0), metavar="LR", help="the LR at which the decay ends (default: 0)")
+    add("--total-steps", type=_number(int, 1), metavar="N", help="the intended number of updates, or of epochs")
     add("--warmup-steps", type=_number(int, 0), metavar="N", help="default: none, or 30%% for one-cycle")
     add("--world-size", type=_number(int, 1), metavar="N", help="the run's number of ranks")
     add("--tag", metavar="T", help="the series, if the log has several")

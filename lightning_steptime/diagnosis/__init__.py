@@ -10,6 +10,7 @@ from lightning_steptime.diagnosis import (
     drift,
     evaluation,
     gpu_idle,
+    gpu_status,
     hangs,
     loaders,
     memory_leaks,
@@ -17,10 +18,12 @@ from lightning_steptime.diagnosis import (
     out_of_memory,
     overheads,
     pauses,
+    precision,
     rank_waits,
     settings,
     slow_operations,
     stalls,
+    threads,
 )
 from lightning_steptime.diagnosis.accounting import MIN_SHARE_OF_RUN, Result, Run
 from lightning_steptime.diagnosis.earlier_warnings import with_earlier_warnings
@@ -40,9 +43,13 @@ _SEVERITIES = ("error", "warning", "note")
 
 # From the specific to the general: a later rule sees only the time that earlier ones left unexplained.
 _COST_RULES = (
+    threads.busy_thread,
     contention.cpu_contention,
+    gpu_status.throttled,
+    gpu_status.shared,
     pauses.garbage_collection,
     pauses.recompiles,
+    pauses.first_compiling,
     pauses.graph_recordings,
     metrics.slow_metrics,
     loaders.in_step,
@@ -63,7 +70,7 @@ _COST_RULES = (
     gpu_idle.host_bound,
     slow_operations.many_small_operations,
     slow_operations.dense_gradient,
-    slow_operations.emulated_precision,
+    precision.slow_precision,
     batches.padding,
     batches.repeated_data,
     compute.slow_lines,

@@ -31,7 +31,8 @@ def slow_lines(run: Run) -> list[Result]:
             "That is not tensor work."
         )
         evidence = {"bucket": bucket, "lines": [line]}
-        finding = Finding("slow-line", "note", message, _fix_for(line.get("call", "")), evidence, seconds)
+        severity = run.severity(seconds) or "note"
+        finding = Finding("slow-line", severity, message, _fix_for(line.get("call", "")), evidence, seconds)
         results.append(Result(finding, {bucket: seconds}))
     return results
 

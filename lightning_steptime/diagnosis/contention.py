@@ -2,6 +2,7 @@
 
 from lightning_steptime.diagnosis.accounting import Result, Run
 from lightning_steptime.diagnosis.loaders import CHEAPER_SAMPLES
+from lightning_steptime.diagnosis.threads import busy_thread
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import counted, duration
 from lightning_steptime.record.buckets import BUCKETS
@@ -16,11 +17,13 @@ _WAITING_FOR_WORKERS = ("data", "loader_start")
 
 
 def cpu_contention(run: Run) -> list[Result]:
-    """Find a lack of cores. This rule comes first, so that no other blames the code for that time."""
+    """Find a lack of cores. This rule comes early, so that no other blames the code for that time."""
     share = core_wait_share(run.facts)
     cores = run.settings.get("cores_per_rank", 1)
     if share is None or not (use := run.facts.get("core_use")) or run.settings.get("threads", 0) > cores:
         return []  # too many threads have a finding of their own
+    if busy_thread(run):  # it is what takes the core
+        return []
     measured = run.facts["core_waits"][-1]["seconds"]
     is_own_doing = use["ran"] + use["workers_ran"] >= _ALL_CORES * cores * measured
     has_workers = any(run.settings.get("num_workers", ()))

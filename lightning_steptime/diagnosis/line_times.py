@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import pairwise
 from statistics import median
 from typing import Any
 
@@ -96,10 +97,9 @@ class LineTimes:
         reached = self._rows_that_saw(part)
         if not len(reached):
             return {}
-        rows = reached[_rows_without_stalls(table[reached].sum(axis=1).tolist())]
-        steps = np.array([self._steps[row][0] for row in rows])
-        edges = np.concatenate([[0], (steps[:-1] + steps[1:]) / 2, [self._digest.steps]])
-        estimates = (table[rows] * np.diff(edges)[:, None]).sum(axis=0).tolist()
+        rows = reached[rows_without_stalls(table[reached].sum(axis=1).tolist())]
+        weights = steps_around([self._steps[row][0] for row in rows], self._digest.steps)
+        estimates = (table[rows] * np.array(weights)[:, None]).sum(axis=0).tolist()
         total = {line: seconds for line, seconds in zip(columns, estimates, strict=True) if seconds}
 
         pauses = self._long_collections(part)
@@ -200,7 +200,13 @@ def entries(times: Times, whole: float) -> Entries:
     return lines
 
 
-def _rows_without_stalls(lengths: list[float]) -> list[int]:
+def steps_around(traced: list[int], steps: int) -> list[float]:
+    """Return for how many of the run's steps each traced step is the nearest one."""
+    edges = [0, *((earlier + later) / 2 for earlier, later in pairwise(traced)), steps]
+    return [later - earlier for earlier, later in pairwise(edges)]
+
+
+def rows_without_stalls(lengths: list[float]) -> list[int]:
     """Return the positions of the traced steps that were not far longer than their neighbours."""
     if max(lengths) <= _STALL_FACTOR * min(lengths):
         return list(range(len(lengths)))

@@ -2,6 +2,7 @@
 
 from lightning_steptime.diagnosis.accounting import Result, Run
 from lightning_steptime.diagnosis.advice import in_users_terms, loader_option
+from lightning_steptime.diagnosis.function_times import costliest_functions, with_functions
 from lightning_steptime.diagnosis.line_times import with_lines
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import counted, duration
@@ -76,7 +77,9 @@ def input_bound(run: Run) -> list[Result]:
     message = f"Steps wait {run.per_step(seconds)} for data on average, {run.share(seconds)}."
     evidence = {"seconds_per_step": seconds / run.steps, "num_workers": workers}
     finding = Finding("input-bound", severity, message, fix, evidence, seconds)
-    return [Result(with_lines(finding, run.lines.costliest_in_part("data"), "the loading"))]
+    finding = with_lines(finding, run.lines.costliest_in_part("data"), "the loading")
+    functions = costliest_functions(run.digest, run.lines)
+    return [Result(with_functions(finding, functions, "data", run.lines.seconds("data")))]
 
 
 def _epochs(run: Run) -> int:

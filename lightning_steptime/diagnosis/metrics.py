@@ -43,6 +43,7 @@ def slow_metrics(run: Run) -> list[Result]:
         else:
             break
         part = max(_PARTS, key=lambda part: by_name[name].get(part, 0))
+        seconds += _first_use(run, name)  # it is judged without that, and shown with it, as in the table
         message = f"The metric {name} takes {duration(seconds)}, {run.share(seconds)}, mostly in {_PARTS[part][1]}."
         if not is_costly and together > _CLEARLY_MORE * seconds:
             message += f" All {len(totals)} metrics together take {run.share(together)}."
@@ -51,6 +52,11 @@ def slow_metrics(run: Run) -> list[Result]:
         finding = Finding("slow-metric", severity, message, _fix(run, name, part), evidence, cost)
         results.append(Result(finding, _in_buckets(run, explained)))
     return results
+
+
+def _first_use(run: Run, name: str) -> float:
+    columns = [METRIC + column for column in under(METRIC, run.digest.totals) if column.rpartition("/")[0] == name]
+    return sum(run.seconds(column) - run.after_warm_up(column) for column in columns)
 
 
 def _in_buckets(run: Run, seconds: float) -> dict[str, float]:

@@ -34,6 +34,17 @@ def recompiles(run: Run) -> list[Result]:
     return _repeated_compiling(run, "compile", "compiled again", fix, {})
 
 
+def first_compiling(run: Run) -> list[Result]:
+    """Find a run that is too short for its compiling. That is paid once, so it is only ever a note."""
+    is_repeated = bool(recompiles(run))
+    seconds = run.seconds("compile") - (run.after_warm_up("compile") if is_repeated else 0)
+    if not run.is_costly(seconds):
+        return []
+    message = f"torch.compile took {duration(seconds)} to compile the model, {run.share(seconds)}. That is paid once."
+    fix = "Leave torch.compile off for a run this short, or keep its cache between runs: set TORCHINDUCTOR_CACHE_DIR."
+    return [Result(Finding("slow-compile", "note", message, fix, {}, seconds))]
+
+
 def graph_recordings(run: Run) -> list[Result]:
     fix = (
         "Each new input shape needs its own graph, even with dynamic=True. Pad to a few fixed sizes, or compile "

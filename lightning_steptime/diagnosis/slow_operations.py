@@ -15,7 +15,6 @@ _LOOP_SHARE = 0.1  # of the run; rewriting a loop is real work, and not worth it
 _MANY_OPERATIONS = 48  # in a step; fewer may be a loop over a few heads or scales
 _SMALL_OPERATION_S = 100e-6  # a longer operation is mostly arithmetic, which batching would not shorten
 _FEW_ROWS = 0.05  # of an embedding; with more in use, a sparse gradient is no cheaper
-_COMPUTE_BOUND = 0.5
 
 
 class Loop(NamedTuple):
@@ -40,7 +39,8 @@ def many_small_operations(run: Run) -> list[Result]:
         )
         fix = "Do the operations on the whole batch at once, with broadcasting, a mask or torch.vmap."
         evidence = {"lines": loop.lines, "causes": ["many_small_operations"], "operations": loop.operations}
-        results.append(Result(Finding("slow-op", "note", message, fix, evidence, seconds), loop.seconds))
+        finding = Finding("slow-op", run.severity(seconds) or "note", message, fix, evidence, seconds)
+        results.append(Result(finding, loop.seconds))
     return results
 
 
@@ -89,27 +89,13 @@ def dense_gradient(run: Run) -> list[Result]:
         times = {line: each for line, each in at_place.items() if line.call == "EmbeddingBackward0"}
         seconds = sum(times.values())
         lines = entries(times, run.lines.seconds("backward"))
-        if used <= _FEW_ROWS * rows and run.is_notable(seconds) and lines:
+        if used <= _FEW_ROWS * rows and lines and (severity := run.severity(seconds)):
             message = (
                 f"{name_line(lines[0])} looks up {used:,} of an embedding's {rows:,} rows, and its backward fills a "
                 f"gradient for all of them: {duration(seconds / run.steps)} a step, {run.share(seconds)}. The "
                 "optimizer then updates them all."
             )
             evidence = {"lines": lines, "causes": ["dense_gradient"], "rows": rows, "rows_used": used}
-            finding = Finding("slow-op", "note", message, dense_gradient_fix(run.settings), evidence, seconds)
+            finding = Finding("slow-op", severity, message, dense_gradient_fix(run.settings), evidence, seconds)
             results.append(Result(finding, {"backward": seconds}))
     return results
-
-
-def emulated_precision(run: Run) -> list[Result]:
-    """Find 16-bit numbers on a processor that has no instructions for them."""
-    seconds = sum(map(run.seconds, COMPUTE_BUCKETS))
-    is_emulated = run.settings.get("emulates_half_precision") and run.settings.get("device") == "cpu"
-    if not (is_emulated and run.is_notable(seconds) and seconds >= _COMPUTE_BOUND * run.training):
-        return []
-    message = (
-        f"The precision is {run.settings['precision']}, and this processor has no instructions for it. The "
-        f"model's compute takes {run.share(seconds)}."
-    )
-    evidence = {"lines": run.lines.costliest("forward")[:1], "causes": ["emulated_precision"]}
-    return [Result(Finding("slow-op", "note", message, 'Use precision="32-true" on this processor.', evidence))]

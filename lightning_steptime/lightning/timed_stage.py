@@ -105,12 +105,11 @@ class TimedStage:
         self.run.start()
 
     def _showing_batches(self, transfer: Callable[..., Any]) -> Callable[..., Any]:
-        """Show the core the first batches, before they leave the host."""
-        first_batches = self.run.first_batches
+        """Show the core the steps' batches, before they leave the host."""
 
         def show_and_transfer(batch: Any, *args: Any, **kwargs: Any) -> Any:
-            if first_batches.wants_more and not self.run.timeline.in_step and not self._loop.is_validating():
-                first_batches.look_at(batch)
+            if self.run.wants_batches and not self.run.timeline.in_step and not self._loop.is_validating():
+                self.run.look_at(batch)
             return transfer(batch, *args, **kwargs)
 
         return show_and_transfer

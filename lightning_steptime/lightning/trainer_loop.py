@@ -57,7 +57,9 @@ class TrainerLoop:
         return loops.replicas(self._trainer)
 
     def precision(self) -> str:
-        return str(self._trainer.precision)
+        weight = next(self.model().parameters(), None)
+        is_double = weight is not None and weight.dtype is torch.float64  # as after `model.double()`
+        return "64-true" if is_double else str(self._trainer.precision)
 
     def settings(self) -> Settings:
         trainer = self._trainer

@@ -61,4 +61,4 @@ def watch_torch(steps: StepFinder, patches: Patches, guard: Guard) -> None:
     steps.on_transformers_trainer = lambda kind: patches.observe(
         kind, internals.TRANSFORMERS_SAVE, guarded(steps.before_save)
     )
-    steps.module_hook.install(as_hook(steps.before_module), guarded(steps.before_compiled_module), patches)
+    steps.module_hook.install(guarded(steps.before_module), guarded(steps.before_compiled_module), patches)

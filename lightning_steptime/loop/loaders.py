@@ -107,7 +107,7 @@ class Loaders:
         if not steps.phases.is_training:
             self._take_for_training(current)
             steps.may_begin_training(afresh=True)
-            steps.run.first_batches.restart()
+            steps.run.forget_batches()
         elif current.is_in_step:
             self._main = current
         else:

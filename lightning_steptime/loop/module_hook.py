@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from lightning_steptime.base import internals
-from lightning_steptime.base.patches import Function, Observer, Patches
+from lightning_steptime.base.patches import Function, Observer, Patches, observed
 
 
 class ModuleHook:
@@ -20,15 +20,14 @@ class ModuleHook:
         self._hook: Function | None = None
         self._is_optional = False
 
-    def install(self, hook: Function, before_compiled_module: Observer, patches: Patches) -> None:
+    def install(self, before_module: Observer, before_compiled_module: Observer, patches: Patches) -> None:
         self._hooks = internals.GLOBAL_FORWARD_PRE_HOOKS.get()
-        self._hook = hook
+        self._hook = observed(_no_hook, before_module)
         patches.callback(self.switch_off)
         compiled_module = internals.COMPILED_MODULE.get()
         if "__call__" in vars(compiled_module):  # it would warn of a global hook, before that is called
             patches.observe(compiled_module, "__call__", before_compiled_module)
-        callbacks = internals.DYNAMO_CALLBACKS.get()
-        callbacks.register_start_callback(self._before_compiling)
+        self._dynamo_callbacks = internals.DYNAMO_CALLBACKS.get()
         patches.callback(self._remove_callback)
         self.expect_call()
 
@@ -38,6 +37,8 @@ class ModuleHook:
         self._is_optional = is_optional
         if self._hook:
             self._hooks[id(self)] = self._hook
+            if self._before_compiling not in self._dynamo_callbacks.start_callbacks:  # `torch.compiler.reset` clears it
+                self._dynamo_callbacks.register_start_callback(self._before_compiling)
 
     def remove(self) -> None:
         self.is_awaited = False
@@ -56,4 +57,8 @@ class ModuleHook:
 
     def _remove_callback(self) -> None:
         with suppress(ValueError):  # `torch.compiler.reset()` has cleared it already
-            internals.DYNAMO_CALLBACKS.get().remove_start_callback(self._before_compiling)
+            self._dynamo_callbacks.remove_start_callback(self._before_compiling)
+
+
+def _no_hook(module: object, args: object) -> None:
+    """Leave a module's arguments as they are. This is all that the compiler sees of the hook."""

@@ -65,3 +65,21 @@ def _stored_attribute(owner: object, name: str) -> Any:
         return value.__get__(owner)
     except AttributeError:  # a slot without a value
         return None
+
+
+def is_on_host(tensor: torch.Tensor) -> bool:
+    """Tell whether this is an ordinary tensor, whose values can be read without waiting for a GPU."""
+    return type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def where_padded(name: str, mask: torch.Tensor) -> torch.Tensor | None:
+    """Return where the padding is, if this is a mask. Its name tells whether 1 stands for a token or for padding."""
+    if not name.endswith(("attention_mask", "padding_mask")) or "global" in name:
+        return None
+    if mask.dim() != 2 or not mask.numel() or not ((mask == 0) | (mask == 1)).all():
+        return None
+    marks_padding = name.endswith("padding_mask")
+    is_padding = mask == int(marks_padding)
+    # A sample without content, or a padding mask that is set for every first token, follows the opposite convention.
+    is_opposite = is_padding.all(dim=1).any() or (marks_padding and is_padding[:, 0].all())
+    return None if is_opposite else is_padding

@@ -31,6 +31,9 @@ T = TypeVar("T")
 _SAVE_INTERVAL_NS = 2_500_000_000  # a killed run loses no more than this
 _PROGRESS_BAR_INTERVAL_NS = 250_000_000  # about as often as a bar is redrawn
 _STEPS_PER_COLLECTION = 100  # more at once would lengthen one step too much, and fewer would cost more in all
+# Drawing takes some 20 ms, so the pause between two pictures grows with the run.
+_FIRST_PICTURE_NS = 20_000_000_000
+_LONGEST_PICTURE_PAUSE_NS = 600_000_000_000
 _SHORT_WAIT_S = 1.0  # for the storage, when other ranks or an interrupted user are waiting for us
 
 
@@ -57,6 +60,8 @@ class Outputs:
         self._collected_steps = 0
         self._next_save = self._now() + _SAVE_INTERVAL_NS
         self._next_review = self._next_save
+        self._began = self._now()
+        self._next_picture = self._began + _FIRST_PICTURE_NS
         self._is_busy = False
         self._is_closed = False
         self._peers = peers.Peers(box) if box else None
@@ -189,12 +194,20 @@ class Outputs:
             self._peers.diagnosed = diagnosis.totals
             self._guard.run(mailbox.PART, self._peers.post, digest)
             return has_new_finding
+        if self._now() >= self._next_picture:
+            self._next_picture = self._now() + min(_LONGEST_PICTURE_PAUSE_NS, self._now() - self._began)
+            self.points.show_picture(self._draw)
         announced = self._alerts.announced(findings)
         if announced.keys() - self._shown_findings:
             self._shown_findings.update(announced)
             self._recorder.record_now({"warned": self._alerts.warned})
             self.points.show_text("\n\n".join(map(str, announced.values())))
         return has_new_finding
+
+    def _draw(self) -> bytes:
+        from lightning_steptime.report.render.picture import picture  # only a run with TensorBoard needs Pillow
+
+        return picture(self._recorder.digest)
 
     def collect(self, wait: bool = False) -> None:
         """Bring the loggers up to date. ``wait`` is for the run's end, and waits for the device."""
@@ -247,6 +260,8 @@ class Outputs:
     def present(self, report: Report) -> None:
         """Raise the warnings that are still owed, and print the summary."""
         self._alerts.announce_rest(report.findings)
+        if report.steps > 1:
+            self.points.show_picture(self._draw)
         self.points.show_text(str(report), "summary")
         if self._run.options.summary:
-            write_out(sys.stderr if self._run.options.uses_stderr else sys.stdout, closing_text(report))
+            write_out(sys.stderr if self._run.options.uses_stderr else sys.stdout, closing_text(report, self._folder))

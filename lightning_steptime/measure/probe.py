@@ -92,6 +92,10 @@ class Probe:
     def on_stop(self) -> None:
         """Act however the run has ended, before ``patches`` are undone."""
 
+    def keys_to_log(self) -> dict[str, float]:
+        """Return metrics that go into the point which is being logged."""
+        return {}
+
     def facts(self) -> SomeFacts:
         """Return what this probe has found out about the whole run so far."""
         return {}

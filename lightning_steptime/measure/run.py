@@ -24,10 +24,14 @@ from lightning_steptime.measure.probes.calls import torch_calls
 from lightning_steptime.measure.probes.drift_causes import DriftCauses
 from lightning_steptime.measure.probes.first_batches import FirstBatches
 from lightning_steptime.measure.probes.flops import Flops
+from lightning_steptime.measure.probes.gpu_status import GpuStatus
 from lightning_steptime.measure.probes.metric_calls import Metrics
+from lightning_steptime.measure.probes.precision import Precision
 from lightning_steptime.measure.probes.process_pauses import CompilerPauses, GarbageCollections
 from lightning_steptime.measure.probes.run_queue import RunQueue
 from lightning_steptime.measure.probes.run_settings import RunSettings
+from lightning_steptime.measure.probes.threads import Threads
+from lightning_steptime.measure.probes.tokens import Tokens
 from lightning_steptime.measure.probes.wall_clock import ClockJumps
 from lightning_steptime.measure.recorder import Recorder
 from lightning_steptime.measure.sections import Sections
@@ -36,7 +40,7 @@ from lightning_steptime.measure.tracing.traced_steps import TracedSteps
 from lightning_steptime.measure.tracing.workers import WorkerLines
 from lightning_steptime.measure.watchdog import Watchdog
 from lightning_steptime.record.buckets import Row
-from lightning_steptime.record.process import name_process
+from lightning_steptime.record.process import name_process, startup_seconds
 from lightning_steptime.record.schema import RunFacts, SomeFacts
 from lightning_steptime.report.model import Report
 
@@ -68,7 +72,7 @@ class TimedRun:
         self.timeline.start(began_ns)
         self.timeline.mark(marks.ENTER_OUR_WORK)
         self.counter = StepCounter(loop)
-        recorder = Recorder(self.timeline, guard)
+        recorder = self._recorder = Recorder(self.timeline, guard)
         self.context = RunContext(
             loop=loop,
             options=options,
@@ -81,9 +85,15 @@ class TimedRun:
             record_now=recorder.record_now,
             request_review=lambda: self._outputs.request_review(),
         )
-        recorder.update_facts(_first_facts(self.context, began_ns))
+        facts = _first_facts(self.context, began_ns)
+        recorder.update_facts(facts)
+        self._started = facts["started"]
         self._outputs = Outputs(self.context, logs, recorder, mailbox, self._facts_of_probes)
-        self.first_batches = FirstBatches(self.context)
+        self._outputs.points.more_keys = self._keys_of_probes
+        self._first_batches = FirstBatches(self.context)
+        self._tokens = Tokens(self.context)
+        self.wants_batches = True
+        """Whether ``look_at`` still has anything to do."""
         self.traced_steps = TracedSteps(self.context)
         self._workers = WorkerLines(self.context)
         self._watchdog = Watchdog(self.context, recorder, self._workers, self._read_in_background)
@@ -92,6 +102,7 @@ class TimedRun:
         """Everything that is undone when the run ends. An adapter adds its own wraps."""
         self._probes: list[Probe] = []
         self._step_probes: list[Probe] = []
+        self._logging_probes: list[Probe] = []
         self._due_steps: float = 0
 
     def set_up(self, adapters_probes: Iterable[Probe]) -> None:
@@ -121,7 +132,11 @@ class TimedRun:
             ClockJumps(run),
             RunQueue(run),
             RunSettings(run),
-            self.first_batches,
+            Precision(run),
+            Threads(run),
+            GpuStatus(run),
+            self._first_batches,
+            self._tokens,
             *torch_calls(run),
             *(make(self) for make in MORE_PROBES),
         ]
@@ -133,9 +148,23 @@ class TimedRun:
             self.timeline.clock.follow_stream()
             self._tell(self._probes, "on_start")
             self._step_probes = [each for each in self._probes if self._guard.run(each.name, each.needs_every_step)]
+            self._logging_probes = [each for each in self._probes if type(each).keys_to_log is not Probe.keys_to_log]
+            self._recorder.update_facts({"startup_seconds": startup_seconds(self._started)})
             self._outputs.open()
             self._watchdog.hangs.mailbox = self._mailbox
             self._watchdog.hangs.on_hang = self._outputs.points.show_text
+
+    def look_at(self, batch: Any) -> None:
+        """Show the probes a batch of the steps, while it is still on the host."""
+        self._first_batches.look_at(batch)
+        self._tokens.look_at(batch)
+        self.wants_batches = self._first_batches.wants_more or self._tokens.wants_more
+
+    def forget_batches(self) -> None:
+        """Begin anew with the batches of the loop's current loader, since those before were no training."""
+        self._first_batches.restart()
+        self._tokens.restart()
+        self.wants_batches = True
 
     def end_step(self, at: marks.Mark | None = None) -> None:
         """Close the open step, which must have a batch, and do the work that is due between steps.
@@ -277,6 +306,12 @@ class TimedRun:
     def _read_in_background(self) -> None:
         for probe in self._probes.copy():
             self._guard.run(probe.name, probe.in_background)
+
+    def _keys_of_probes(self) -> dict[str, float]:
+        keys: dict[str, float] = {}
+        for probe in self._logging_probes:
+            keys |= self._guard.run(probe.name, probe.keys_to_log) or {}
+        return keys
 
     def _facts_of_probes(self) -> SomeFacts:
         facts: dict[str, object] = {}

@@ -19,6 +19,7 @@ from lightning_steptime.record.buckets import (
     PAUSE_CAUSES,
     PAUSED,
     SECTION_AT,
+    STACK,
     STEP_BUCKETS,
     Row,
     under,
@@ -109,13 +110,15 @@ class Digest:
         self.slowest = KeptRows(SLOWEST_STEPS)
         self.traced_steps: list[tuple[int, Row]] = []
         """The count of steps so far, and the lines' columns."""
+        self.traced_stacks: list[tuple[int, Row]] = []
+        """The same for the stacks' columns."""
         self.last_step = -1
         self._gaps = 0
 
     def extended(self, columns: Columns, facts: Facts) -> "Digest":
         """Return a digest with more rows and with these facts, and leave this one as it is."""
         if columns:
-            shared = {id(self.facts): facts} | {id(entry): entry for entry in self.traced_steps}
+            shared = {id(self.facts): facts} | {id(entry): entry for entry in (*self.traced_steps, *self.traced_stacks)}
             digest = copy.deepcopy(self, shared)
             digest.add(columns)
         else:
@@ -142,8 +145,11 @@ class Digest:
         self._sum(arrays, is_step, step_index)
         is_traced = is_step & (arrays.get("lines_traced", absent) > 0)
         for row in np.flatnonzero(is_traced)[: _MAX_TRACED - len(self.traced_steps)]:
-            lines = {name.removeprefix(LINE): values[row] for name, values in arrays.items() if name.startswith(LINE)}
-            self.traced_steps.append((int(step_index[row]), {name: float(us) for name, us in lines.items() if us > 0}))
+            for prefix, kept in ((LINE, self.traced_steps), (STACK, self.traced_stacks)):
+                times = {name: values[row] for name, values in arrays.items() if name.startswith(prefix)}
+                kept.append(
+                    (int(step_index[row]), under(prefix, {name: float(us) for name, us in times.items() if us > 0}))
+                )
         if is_step.any():
             self.last_step = int(arrays["step"][is_step][-1])
 

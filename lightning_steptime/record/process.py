@@ -1,7 +1,8 @@
-"""Names a process, so that a reader on the same machine can tell whether a record's run is still going."""
+"""Says when a process began, and names it so that a reader of its record can tell whether it is still running."""
 
 import os
 import socket
+import time
 from pathlib import Path
 
 import psutil
@@ -10,6 +11,18 @@ from lightning_steptime.base.guard import ignoring_errors
 
 _TICKS_A_SECOND = 100  # Linux's unit for a process's start, which is the unit in the record
 _START_TOLERANCE_TICKS = 200  # psutil gives the boot time in whole seconds
+_STARTUP_SECONDS: dict[int, float] = {}  # by pid, since a fork inherits it
+
+
+def startup_seconds(run_started: float) -> float | None:
+    """Return the seconds from the start of this process to that of its first run. The argument is a Unix time."""
+    if os.getpid() not in _STARTUP_SECONDS:
+        with ignoring_errors(psutil.Error, OSError):
+            began = psutil.Process().create_time()
+            if psutil.LINUX:  # psutil counts from a boot time in whole seconds
+                began += time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
+            _STARTUP_SECONDS[os.getpid()] = round(max(0.0, run_started - began), 2)
+    return _STARTUP_SECONDS.get(os.getpid())
 
 
 def name_process(pid: int) -> str | None:

@@ -19,7 +19,7 @@ Columns = Mapping[str, Sequence[float | None] | Floats]
 """Rows, turned on their side. None or NaN stands where a row lacks the column."""
 
 _COLUMNS = {
-    *("step", "epoch", "batches", "samples", "epoch_end", *buckets.BUCKETS),
+    *("step", "epoch", "batches", "samples", "tokens", "epoch_end", *buckets.BUCKETS),
     *(*buckets.PAUSE_CAUSES, "traced", "traced_length", "at_peak", "lines_traced", "elements", "new_shape"),
     *("inner_loader", "loader_restart", "unplaced", buckets.OWN_LOGGING, buckets.OWN_TRACING),
 }
@@ -36,6 +36,8 @@ _COLUMN_FAMILIES = (
         buckets.COLLECTIONS,
         buckets.TRACING,
         buckets.MODULE,
+        buckets.STACK,
+        buckets.LARGE_OPERATIONS,
     ),
 )
 
@@ -55,6 +57,9 @@ class Settings(TypedDict, total=False):
     torch: str
     lightning: str
     framework: str
+    script: str
+    batch_size: int
+    batch_shape: list[int]
     device: str
     processor: str
     emulates_half_precision: bool
@@ -132,6 +137,29 @@ class CoreUse(TypedDict):
     workers_waited: float
 
 
+class ThreadUse(TypedDict):
+    """The CPU seconds of the process's threads, in so many ``seconds`` of the run.
+
+    ``others`` has the busiest Python threads by name, and ``lines`` the line and the call at which each mostly was.
+    """
+
+    seconds: float
+    training: float
+    native: float
+    others: dict[str, float]
+    lines: dict[str, list[str]]
+
+
+class GpuUse(TypedDict):
+    """What NVIDIA's driver has said of the card, as means over all readings. Each is a share from 0 to 1."""
+
+    utilization: float
+    lost_to_throttling: float
+    throttle_reasons: list[str]
+    with_other_processes: float
+    used_by_others: float | None
+
+
 class Operations(TypedDict):
     """How often a line ran in one traced step, and how many operations autograd recorded there."""
 
@@ -189,6 +217,7 @@ class RunFacts(TypedDict, total=False):
     host: str
     process: str
     started: float
+    startup_seconds: float | None
     ignore: list[str]
     written: float
     last_seen_in: str | None
@@ -217,6 +246,7 @@ class SettingFacts(TypedDict, total=False):
     hparams: dict[str, bool | int | float | str]
     metric_traits: dict[str, list[str]]
     peak_flops: int
+    precision_slowdown: float
 
 
 class CheckpointFacts(TypedDict, total=False):
@@ -259,6 +289,7 @@ class TracingFacts(TypedDict, total=False):
     dense_gradients: dict[str, list[int]]
     unseen: list[str]
     worker_lines: dict[str, int]
+    worker_stacks: dict[str, int]
     worker_seconds: dict[str, float]
 
 
@@ -274,6 +305,8 @@ class MachineFacts(TypedDict, total=False):
 
     core_waits: list[CoreWait]
     core_use: CoreUse
+    thread_use: ThreadUse
+    gpu_use: GpuUse
     clock_jump: float
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lightning_steptime.diagnosis import diagnose
+from lightning_steptime.diagnosis.function_times import costliest_functions
 from lightning_steptime.diagnosis.line_times import LineTimes
 from lightning_steptime.formatting import duration, moment, name_ranks
 from lightning_steptime.record.buckets import (
@@ -52,6 +53,7 @@ def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequen
     ending = ending_of(facts)
     own = digest.rank_totals()
     peers = sorted((peer for peer in peers if peer.rank != own.rank), key=lambda peer: peer.rank)
+    line_times = LineTimes(digest)
     spread = {name: _median_and_p95(seconds) * 1e3 for name, seconds in _durations(digest)}
     return Report(
         world_size=int(facts["world_size"]),
@@ -73,7 +75,10 @@ def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequen
         settings=dict(facts.get("settings", {})),
         notes=[*flaws, *_run_notes(digest, bool(flaws)), *_rank_notes(digest, peers)],
         device=_device(digest),
-        lines=_lines(digest),
+        lines={bucket: lines for bucket in BUCKETS if (lines := line_times.costliest(bucket))},
+        functions=costliest_functions(digest, line_times),
+        startup_seconds=facts.get("startup_seconds"),
+        threads=_threads(digest),
         optimizers=_seconds(BY_OPTIMIZER, digest),
         samples_per_s=_samples_per_s(digest),
         host=facts.get("host"),
@@ -129,13 +134,14 @@ def _samples_per_s(digest: Digest) -> dict[str, float]:
     return {name: samples * MICROSECONDS / length for name, length in lengths.items() if length and samples}
 
 
-def _lines(digest: Digest) -> dict[str, list[dict[str, Any]]]:
-    times = LineTimes(digest)
-    return {bucket: lines for bucket in BUCKETS if (lines := times.costliest(bucket))}
+def _threads(digest: Digest) -> dict[str, float]:
+    """Return each thread's CPU seconds. Those that Python did not start, such as torch's, count as one."""
+    use = digest.facts.get("thread_use")
+    return {"training": use["training"], "native threads": use["native"], **use["others"]} if use else {}
 
 
 def _device(digest: Digest) -> dict[str, Any]:
-    """Return the device's idle time and MFU, each only where it is known."""
+    """Return the device's idle time, MFU and utilization, each only where it is known."""
     device: dict[str, Any] = {}
     if idle := {name: total / MICROSECONDS for name, total in sorted(idle_by_bucket(digest.totals).items())}:
         device |= {"idle_seconds": sum(idle.values()), "idle_by_bucket": idle}
@@ -143,6 +149,8 @@ def _device(digest: Digest) -> dict[str, Any]:
     total = sum(later.get(name, 0) for name in STEP_BUCKETS)
     if 0 < later.get("at_peak", 0) <= total:  # above the peak, the count or the number format is not what it seems
         device["mfu"] = later["at_peak"] / total
+    if use := digest.facts.get("gpu_use"):
+        device["utilization"] = use["utilization"]
     return device
 
 

@@ -244,7 +244,7 @@ def compare(*records: Record, allow_slower_machine: bool = False) -> Comparison:
         incomplete=incomplete_runs(before.report, after.report),
         core_wait_share={"before": before.conditions.core_wait_share, "after": after.conditions.core_wait_share},
         machine_causes=causes,
-        findings_gone=[code for code in before.problems() if code not in after.problems()],
+        findings_gone=[code for code in before.problems() if all(each.code != code for each in after.report.findings)],
         findings_new=[code for code in after.problems() if code not in before.problems()],
         differences=differences,
         notes=notes,

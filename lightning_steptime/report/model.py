@@ -6,14 +6,15 @@ from typing import Any
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import printable
 from lightning_steptime.record.migration import current_report_fields
-from lightning_steptime.report.render.text import headline, summary
+from lightning_steptime.report.render.text import summary
+from lightning_steptime.report.render.verdict import headline
 
 FORMAT = 1
 
 
 @dataclass(repr=False)
 class Report:
-    """A report says where a run's time went, and why. docs/reference.md describes each field."""
+    """Says where a run's time went, and why. docs/reference.md describes each field."""
 
     world_size: int = 1
     steps: int = 0
@@ -47,8 +48,11 @@ class Report:
     hparams: dict[str, Any] = field(default_factory=dict)
     started: float | None = None
     paused_seconds: dict[str, float] = field(default_factory=dict)
+    functions: list[dict[str, Any]] = field(default_factory=list)
+    startup_seconds: float | None = None
+    threads: dict[str, float] = field(default_factory=dict)
     record: str | None = field(default=None, compare=False)
-    """This is the file that it was read from. It is no part of the run's data, which is the same wherever it lies."""
+    """The file that it was read from. It is no part of the run's data, which is the same wherever it lies."""
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **{name: value for name, value in asdict(self).items() if name != "record"}}

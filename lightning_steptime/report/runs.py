@@ -14,10 +14,15 @@ from lightning_steptime.record.search import find_records
 from lightning_steptime.report.loading import read_report, reading
 from lightning_steptime.report.model import FORMAT, Report
 
+_OF_SPEED = (
+    *("device", "precision", "batch_size", "accumulate_grad_batches", "num_workers", "persistent_workers"),
+    *("pins_memory", "threads", "fused_optimizer", "strategy", "module", "torch"),
+)
+
 
 @dataclass(frozen=True)
 class Cause:
-    """A cause is one finding's code, summed over the runs that have it."""
+    """One finding's code, summed over the runs that have it."""
 
     code: str
     runs: int
@@ -26,7 +31,7 @@ class Cause:
     """Each run's seconds count once for each of its ranks, as they do in a cluster's bill."""
     is_serious: bool
     record: str | None
-    """This is the run that it cost most. ``fix`` is the advice for that run."""
+    """The run that it cost most. ``fix`` is the advice for that run."""
     fix: str
 
 
@@ -71,6 +76,12 @@ def differing_hparams(reports: Sequence[Report]) -> list[str]:
     return [name for name in names if any(hparams.get(name) != stored[0].get(name) for hparams in stored)]
 
 
+def differing_settings(reports: Sequence[Report]) -> list[str]:
+    """Return the settings that bear on speed, and that differ among the runs that have them."""
+    values = {name: {str(each.settings[name]) for each in reports if name in each.settings} for name in _OF_SPEED}
+    return [name for name in _OF_SPEED if len(values[name]) > 1]
+
+
 def causes_of(reports: Sequence[Report]) -> list[Cause]:
     """Return the causes, the costliest first, and then those without a price by their number of runs."""
     found: dict[str, list[tuple[Report, Finding]]] = {}
@@ -89,7 +100,8 @@ def runs_dict(reports: Sequence[Report]) -> dict[str, Any]:
         extra = {"seconds_lost": seconds_lost(report), "costliest_finding": costliest and costliest.code}
         runs.append({"record": report.record, **extra, **report.to_dict()})
     causes = [vars(cause) for cause in causes_of(reports)]
-    return {"format": FORMAT, "runs": runs, "differing_hparams": differing_hparams(reports), "causes": causes}
+    differing = {"differing_hparams": differing_hparams(reports), "differing_settings": differing_settings(reports)}
+    return {"format": FORMAT, "runs": runs, **differing, "causes": causes}
 
 
 def _cause(code: str, found: list[tuple[Report, Finding]]) -> Cause:

@@ -1,6 +1,7 @@
 """The time of the model's submodules, and the few of them that say where it goes."""
 
 from collections.abc import Mapping
+from itertools import accumulate
 
 from lightning_steptime.record.buckets import COMPUTE_BUCKETS, MICROSECONDS, MODULE, under
 
@@ -31,6 +32,16 @@ def module_seconds(totals: dict[str, float]) -> Modules:
 
 def totals_of(modules: Modules) -> dict[str, float]:
     return {path: sum(seconds.values()) for path, seconds in modules.items()}
+
+
+def by_share(modules: Modules) -> Modules:
+    """Return the submodules with each parent before its children, and the costliest of siblings first."""
+    times = totals_of(modules)
+
+    def order(path: str) -> list[tuple[float, str]]:
+        return [(-times.get(each, 0), each) for each in accumulate(path.split("."), "{}.{}".format)]
+
+    return {path: modules[path] for path in sorted(modules, key=order)}
 
 
 def leading(times: Mapping[str, float], whole: float) -> list[str]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from lightning_steptime.findings import Finding
 from lightning_steptime.schedule.replay.errors import IS_RANDOM
+from lightning_steptime.schedule.shape import is_apart_from_length
 
 _WRONG_LENGTH = ("lr-ends-early", "lr-never-finishes", "lr-stuck-at-zero")
 _EXPLAIN_A_WRONG_LENGTH = (*_WRONG_LENGTH, "lr-resume-changed", "lr-extra-steps", "lr-replaced")
@@ -43,10 +44,8 @@ class FindingLog:
             rivals = _EXPLAIN_A_WRONG_LENGTH
             if self._has_expect:
                 rivals += ("lr-mismatch",)
-        if finding.code == "lr-shape" and any(
-            key[1] == optimizer and (old.serious or IS_RANDOM in old.message) for key, old in self._findings.items()
-        ):
-            return True  # a finding that knows the cause has been given
+        if finding.code == "lr-shape" and self._is_shape_explained(finding, optimizer):
+            return True
         earlier = [old for code in rivals if (old := self._findings.get((code, optimizer, cause)))]
         is_repeat = any(old.serious or (old.code == finding.code and not finding.serious) for old in earlier)
         is_first_error = finding.severity == "error" and all(old.severity != "error" for old in earlier)
@@ -56,6 +55,12 @@ class FindingLog:
         if is_new or (finding.code in _KEPT_UP_TO_DATE and finding.serious):
             self._findings[finding.code, optimizer, cause] = finding
         return True
+
+    def _is_shape_explained(self, shape: Finding, optimizer: str) -> bool:
+        """Tell whether a finding that knows the cause of this flaw has been given."""
+        unrelated = _WRONG_LENGTH if is_apart_from_length(shape) else ()
+        others = [old for (code, name, _), old in self._findings.items() if name == optimizer and code not in unrelated]
+        return any(old.serious or IS_RANDOM in old.message for old in others)
 
     def withdraw_lengths(self, optimizer: str | None = None) -> None:
         """Drop the findings on the length of one optimizer's schedule, or of all, for some that know more."""

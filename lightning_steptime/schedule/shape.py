@@ -21,6 +21,8 @@ _EXPLODED_FACTOR = 150  # a range test may end at 10, and at 100 times its start
 _LONG_RUN = 200
 _FEW_TURNS = 2
 _MADE_BY_SPARSE_POINTS = {"starts_high", "jump", "climbs_late"}  # in the log of a fast cycle
+# A wrong length cannot cause these flaws, so they are reported beside it.
+_APART_FROM_LENGTH = {"starts_high", "jump", "spike", "repeated_warmup"}
 _NOTHING = 1e-6  # of the peak
 
 
@@ -32,11 +34,11 @@ class Circumstances:
     """The number of updates in the whole run."""
     base_lr: float | None = None
     author: str = ""
-    """This is the scheduler or the hook that sets the LR."""
+    """The scheduler or the hook that sets the LR."""
     by_hand: bool = False
     is_resumed: bool = False
     restored_lr: float | None = None
-    """This is the checkpoint's LR, if nothing else checks that the schedule goes on from there."""
+    """The checkpoint's LR, if nothing else checks that the schedule goes on from there."""
     judges_length: bool = False
     """The curve is whole, and no other rule holds it against the run's length."""
     gamma: float | None = None
@@ -104,6 +106,10 @@ def judge_shape(curve: LRCurve, known: Circumstances) -> Finding | None:
         flaws = [flaw for flaw in flaws if not _MADE_BY_SPARSE_POINTS.intersection(flaw.causes)]
     flaw = next((flaw for flaw in flaws if flaw.severity != "note"), flaws[0] if flaws else None)
     return _finding(flaw, known, levels.peak) if flaw else None
+
+
+def is_apart_from_length(finding: Finding) -> bool:
+    return finding.code == "lr-shape" and finding.serious and bool(_APART_FROM_LENGTH.intersection(finding.causes))
 
 
 def _finding(flaw: _Flaw, known: Circumstances, peak: float | None) -> Finding:

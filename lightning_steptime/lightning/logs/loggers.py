@@ -112,7 +112,7 @@ class _TensorBoard(_AnyLogger):
             super().write(step, metrics)
 
     def board(self) -> Board:
-        return Board(self._add_summary, self._logger.experiment.flush, self._logger.log_dir, self._prefix)
+        return Board(self._add_summary, self._logger.experiment.flush, self._prefix)
 
     def _add_summary(self, summary: Any, step: int) -> None:
         writer = self._logger.experiment

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from lightning_steptime.findings import Finding
 from lightning_steptime.schedule.predict.lr_tables import LRTable, next_steps
-from lightning_steptime.schedule.predict.notices import detached, not_checked
+from lightning_steptime.schedule.predict.notices import changed_by_others, detached, not_checked
 from lightning_steptime.schedule.replay.replayer import Replayer
 from lightning_steptime.schedule.replay.schedulers import (
     LRs,
@@ -79,24 +80,28 @@ def agree(live: LRs, expected: LRs, tolerance: float) -> bool:
 
 
 def explain(
-    scheduler: Any, optimizer: Any, live: LRs, expected: LRs, update: int, names: Sequence[str], by_lightning: bool
+    scheduler: Any,
+    optimizer: Any,
+    live: LRs,
+    expected: LRs,
+    update: int,
+    names: Sequence[str],
+    by_lightning: bool,
+    author: str,
 ) -> Finding:
-    """Return the finding for an update whose LRs differ from its scheduler's."""
+    """Return the finding for an update whose LRs differ from its scheduler's. ``author`` has changed one before."""
     name = type(scheduler).__name__
     if not all(drives(inner, optimizer) for inner in with_inner([scheduler])):
         return detached(name, live[0], is_inner=True)
     group = max(range(min(len(live), len(expected))), key=lambda index: abs(live[index] - expected[index]))
-    used = live[group]
-    given = expected[group]
-    fact = f"Update {update:,} of {names[group]} used LR {used:.4g}, where its scheduler gives {given:.4g}."
     state = state_of(scheduler)
     # A scheduler that was given an epoch, or reads the run, parts from its copy without anyone's interference.
     is_plain = type(scheduler).__module__.startswith("torch.") and not {"lr_lambdas", "T_cur"} & state.keys()
     is_predictable = is_plain and by_lightning and uses_torch_step(scheduler)
-    if not is_timm(scheduler) and last_lrs(scheduler) in (live, ()) and not is_predictable:
+    if not is_timm(scheduler) and last_lrs(scheduler) in (live, ()) and not (is_predictable or author):
         return not_checked(f"The live LR of {names[group]}", "its scheduler follows more than its step count")
-    fix = "Something besides the scheduler sets the LR. Remove it, or describe the whole schedule in `expect`."
-    return Finding("lr-mismatch", "warning", fact, fix, {"causes": [], "update": update, "lr": used, "expected": given})
+    finding = changed_by_others(names[group], update, live[group], expected[group], author, "warning")
+    return replace(finding, fix=f"{finding.fix} If it is, describe the whole schedule in `expect`.")
 
 
 def timm_not_stepped(mismatch: Finding) -> Finding:

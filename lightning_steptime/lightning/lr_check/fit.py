@@ -16,6 +16,7 @@ from lightning_steptime.findings import Finding
 from lightning_steptime.lightning import loops, shape
 from lightning_steptime.lightning.logs import loggers
 from lightning_steptime.lightning.lr_check import no_updates
+from lightning_steptime.lightning.lr_check.authors import Authors, Change
 from lightning_steptime.lightning.lr_check.expect import Expect, ExpectCheck
 from lightning_steptime.lightning.lr_check.hooks import HookEffects, try_hooks
 from lightning_steptime.lightning.lr_check.optimizer import OptimizerCheck
@@ -154,8 +155,15 @@ class CheckedFit:
         guarded = partial(self._guard.run, PART)
         self.used.reader = watch_updates(trainer, self.patches, guarded, self._after_update)
         self.patches.wrap(trainer.strategy, "setup_optimizers", followed_by(guarded, self._forget_dropped_optimizers))
+        if trainer.lr_scheduler_configs and not self._expect:
+            Authors(trainer, self._after_change, guarded).watch(self.patches)
         if scaler := getattr(trainer.precision_plugin, "scaler", None):
             self._scaler_check = ScalerCheck(scaler, self.patches, self.add, guarded)
+
+    def _after_change(self, change: Change) -> None:
+        for check in self.checks:
+            if check.optimizer is change.optimizer and check.schedulers and check.is_current():
+                check.after_change_by_hook(change.author, change.group, change.before, change.after)
 
     def _add_for_first_optimizer(self, finding: Finding) -> None:
         self.add(finding, next(iter(self._optimizers()), None))

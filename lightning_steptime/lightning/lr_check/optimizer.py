@@ -21,7 +21,7 @@ from lightning_steptime.schedule.plan.counts import Cadence, Plan
 from lightning_steptime.schedule.predict import length, level
 from lightning_steptime.schedule.predict.groups import unscheduled_group
 from lightning_steptime.schedule.predict.lr_tables import LRTable, next_steps
-from lightning_steptime.schedule.predict.notices import JUDGED_IN_THE_RUN, USE_EXPECT, not_checked
+from lightning_steptime.schedule.predict.notices import JUDGED_IN_THE_RUN, USE_EXPECT, changed_by_hook, not_checked
 from lightning_steptime.schedule.predict.prediction import PlannedRun, Prediction, predict
 from lightning_steptime.schedule.replay.errors import NotReplayable, reads_progress
 from lightning_steptime.schedule.replay.replayer import Replayer
@@ -87,6 +87,7 @@ class OptimizerCheck:
         self._has_diverged = False
         self._is_wrong = False
         self._position = 0
+        self._author = ""  # the hook that has last changed an LR
         self._zeros = 0
         self._copy: tuple[int, LRs, list[Any], Any] | None = None  # its update, the expected LRs, and its event
         lr = optimizer.param_groups[0].get("lr")
@@ -278,6 +279,12 @@ class OptimizerCheck:
                 self.prediction.end_to_watch = None
                 self._report(length.outlived(end, position, self.live[0]))
 
+    def after_change_by_hook(self, author: str, group: int, before: float, after: float) -> None:
+        """Note a change that no scheduler has made. It becomes a warning if an update then leaves the schedule."""
+        if not self._author:
+            self._add(changed_by_hook(self.names[group], self.count.updates, before, after, author))
+        self._author = author
+
     def _notice_reset(self) -> int:
         """Return the scheduler's position, and report it if that has gone backwards."""
         before = self._position
@@ -401,7 +408,9 @@ class OptimizerCheck:
     def _report_difference(self, live: LRs, expected: LRs, update: int) -> None:
         count = self.count
         scheduler = self.schedulers[-1]
-        finding = comparison.explain(scheduler, self.optimizer, live, expected, update, self.names, count.automatic)
+        finding = comparison.explain(
+            scheduler, self.optimizer, live, expected, update, self.names, count.automatic, self._author
+        )
         if is_timm(scheduler) and finding.code == "lr-mismatch":
             if not count.has_moved:  # until its first step, the LR is whatever it was made with
                 return

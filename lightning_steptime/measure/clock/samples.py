@@ -5,12 +5,23 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lightning_steptime.measure.clock.stamps import Stamp, is_caught_up
-from lightning_steptime.record.buckets import COLLECTIONS, COMPUTE_BUCKETS, LINE, MODULE, TRACING, Row
-from lightning_steptime.record.lines import NO_LINE, Line
+from lightning_steptime.record.buckets import (
+    COLLECTIONS,
+    COMPUTE_BUCKETS,
+    LARGE_OPERATIONS,
+    LINE,
+    MODULE,
+    STACK,
+    TRACING,
+    Row,
+)
+from lightning_steptime.record.lines import NO_LINE, NOT_TRACED, Line
+from lightning_steptime.record.stacks import Stack, stack_key, without_small
 
 INTERVAL_NS = 100_000
 _LINES_PER_BUCKET = 12
 _SMALLEST_MODULE_SHARE = 0.004
+_SMALLEST_STACK_SHARE = 0.03
 _WAKE_UP_US = 100
 _WAKE_UP_SHARE = 0.04
 _WAKE_UP_SHARE_IN_TORCH = 0.3
@@ -44,6 +55,8 @@ class Sample:
     is_torch_call: bool = False
     module: str | None = None
     """The path of the submodule whose work it is. It is None if the trace did not cover the whole stretch."""
+    stack: Stack = ()
+    is_large_operation: bool = False
 
     def device_ns(self) -> int | None:
         """Return its time by the device's clock, without the tracing that the device had to wait for."""
@@ -79,11 +92,13 @@ class Sample:
 
 
 def line_columns(samples: list[Sample], part: str) -> Row:
-    """Return the columns for the costliest lines among the samples of one stretch in ``part``."""
+    """Return the columns for the costliest lines, submodules and stacks of one stretch in ``part``."""
     times: Counter[Line] = Counter()
     tracing: Counter[Line] = Counter()
     collections: Counter[Line] = Counter()
     modules: Counter[str] = Counter()
+    stacks: Counter[Stack] = Counter()
+    in_large_operations = 0
     for sample in samples:
         line = sample.line
         nanoseconds = sample.host_ns
@@ -96,6 +111,8 @@ def line_columns(samples: list[Sample], part: str) -> Row:
         else:
             tracing[line] += sample.tracing_ns
         times[line] += nanoseconds
+        stacks[sample.stack] += nanoseconds
+        in_large_operations += nanoseconds if sample.is_large_operation else 0
         collections[line] += sample.collections
         if sample.module is not None and part in COMPUTE_BUCKETS:
             modules[sample.module] += nanoseconds
@@ -104,6 +121,11 @@ def line_columns(samples: list[Sample], part: str) -> Row:
     columns: Row = {LINE + line.key(part): ns // 1000 for line, ns in costliest.items() if ns >= 1000}
     columns |= {TRACING + line.key(part): tracing[line] // 1000 for line in costliest if tracing[line] >= INTERVAL_NS}
     columns |= {f"{MODULE}{part}/{path}": ns // 1000 for path, ns in _without_small(modules).items() if ns >= 1000}
+    if 2 * times[NOT_TRACED] < times.total():
+        kept = without_small(stacks, _SMALLEST_STACK_SHARE)
+        columns |= {STACK + stack_key(part, stack): ns // 1000 for stack, ns in kept.items() if ns >= 1000}
+    if in_large_operations and part in COMPUTE_BUCKETS:
+        columns[LARGE_OPERATIONS + part] = in_large_operations // 1000
     return columns | {COLLECTIONS + line.key(part): count for line, count in collections.items() if count}
 
 

@@ -1,6 +1,6 @@
 """Sends a run's rows to its loggers and its progress bar."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -15,10 +15,11 @@ from lightning_steptime.record.schema import LogFacts
 from lightning_steptime.record.table import Table
 
 X_AXIS = "the x axis of your logs"
+_STEPS_BETWEEN_PLANS = 200
 
 
 class LoggedPoints:
-    """Writes a run's points to its loggers, and its charts and text to TensorBoard. Only rank 0 writes anything."""
+    """Writes a run's points to its loggers, and its picture and text to TensorBoard. Only rank 0 writes anything."""
 
     def __init__(self, run: RunContext, logs: Logs) -> None:
         self.interval = 0
@@ -27,12 +28,15 @@ class LoggedPoints:
         """The last step that has been added."""
         self.rank_keys: dict[str, float] = {}
         """Metrics that compare the ranks, to go into the next point."""
+        self.more_keys: Callable[[], dict[str, float]] = dict
+        """Gives the probes' metrics for a point."""
         self._run = run
         self._logs = logs
         self._is_fit = run.loop.stage == "fit"
         self._writer = PointWriter(logs.loggers, run.guard, run.timeline.clock.now)
         self._points: Points | None = None
         self._epoch = 0
+        self._plan_again_at = 1
 
     def open(self) -> None:
         run = self._run
@@ -45,8 +49,6 @@ class LoggedPoints:
         may_skip_points = self._is_fit and chosen is None
         self._points = Points(self.interval, run.loop.replicas(), self._writer.has_time if may_skip_points else None)
         self._epoch = run.loop.epoch()
-        if self._is_fit and run.options.charts:
-            run.guard.run(tensorboard.PART, self._add_charts)
 
     def facts(self) -> LogFacts:
         facts: LogFacts = {"own_writes_s": self._writer.steady_seconds}
@@ -65,10 +67,18 @@ class LoggedPoints:
             self._epoch = self._run.loop.epoch()
             self._run.guard.run(X_AXIS, self._keep_x_of_last_epoch, self._points)
         if self._points and len(rows):
+            if self._is_fit and self._run.counter.steps >= self._plan_again_at:
+                self._run.guard.run("the estimate of the time left", self._plan, self._points)
             self._write(self._points.add(rows))
         if self._run.options.progress_bar and self._is_fit and is_step.any():
             step_us = np.nansum([rows.get(name)[is_step] for name in STEP_BUCKETS], axis=0)
             self._logs.show_step_time(float(step_us.mean()) / 1000)
+
+    def _plan(self, points: Points) -> None:
+        """Read the run's planned length. It seldom changes, so that is not done for every point."""
+        steps = self._run.counter.steps_done()
+        points.planned_steps = self._run.loop.planned_steps(steps).get("run")
+        self._plan_again_at = steps + min(steps, _STEPS_BETWEEN_PLANS)
 
     def _keep_x_of_last_epoch(self, points: Points) -> None:
         """On a GPU the epoch's last rows are yet to come, and by then the user may have logged at another x."""
@@ -85,6 +95,7 @@ class LoggedPoints:
         for step, metrics in list(points):
             if "steptime/step_ms" in metrics:
                 metrics |= run.guard.run(meter.PART, run.memory.keys_to_log) or {}
+                metrics |= self.more_keys()
                 metrics |= self.rank_keys
                 self.rank_keys = {}
             if self._is_fit:
@@ -98,13 +109,16 @@ class LoggedPoints:
             tag = f"steptime/{name}" if self._is_fit else f"steptime/{self._run.loop.stage}/{name}"
             self._run.guard.run(tensorboard.PART, self._add_text, tag, text)
 
-    def _add_charts(self) -> None:
-        charts = {
-            "Step time by bucket (ms)": [f"steptime/{name}_ms" for name in STEP_BUCKETS],
-            "Learning rate: live and expected": ["lr/.*", "lr_expected/.*"],
-        }
-        for board in self._boards():
-            board.add_charts(charts)
+    def show_picture(self, draw: Callable[[], bytes]) -> None:
+        """Show a PNG in TensorBoard. It is drawn only if there is a TensorBoard to show it in."""
+        if self._run.options.charts and self._points and self._is_fit:
+            self._run.guard.run(tensorboard.PART, self._add_picture, draw)
+
+    def _add_picture(self, draw: Callable[[], bytes]) -> None:
+        if boards := self._boards():
+            picture = draw()
+            for board in boards:
+                board.add_image("steptime/where_the_time_goes", picture, self._latest_x())
 
     def _add_text(self, tag: str, text: str) -> None:
         for board in self._boards():

@@ -1,4 +1,4 @@
-"""From rows to the points that loggers get."""
+"""Turns rows into the points that loggers get."""
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from lightning_steptime.measure.logs.time_left import TimeLeft
 from lightning_steptime.measure.logs.writer import Point
 from lightning_steptime.record.buckets import (
     BUCKETS,
@@ -37,7 +38,8 @@ class _Columns:
             return [(place, name) for place, name in enumerate(names) if name in exactly or name.startswith(prefixes)]
 
         self.step_buckets = [place for place, _ in places(STEP_BUCKETS)]
-        self.of_window = places((*STEP_BUCKETS, "samples", "at_peak"), SECTION, METRIC, IDLE, HOST)
+        self.buckets = places(BUCKETS)
+        self.of_window = places((*STEP_BUCKETS, "samples", "tokens", "at_peak"), SECTION, METRIC, IDLE, HOST)
         self.of_epoch = places(_PER_EPOCH, METRIC)
         self.lrs = places((), LR, LR_EXPECTED)
         self.queued = [name for _, name in places((), QUEUED)]
@@ -62,6 +64,9 @@ class Points:
         self._queued: Row = {}
         self._longest = 0.0
         self._buckets_seen: set[str] = set()
+        self._time_left = TimeLeft()
+        self.planned_steps: int | None = None
+        """The count of steps at which a fit will end, if that is known."""
         self._last_step = -1
         self._last_epoch_step = -1
         self._users_step: int | None = None  # the x that the user gave the last step
@@ -96,6 +101,10 @@ class Points:
                 self._epoch[name] += totals[place]
         self._queued |= dict.fromkeys(columns.queued, 1)
         is_step = steps == steps
+        for row in np.flatnonzero(~is_step).tolist():
+            for place, name in columns.buckets:
+                if filled[place, row]:
+                    self._time_left.add_between(name, float(filled[place, row]), int(is_step[:row].sum()))
         if not (step_count := np.count_nonzero(is_step)):
             return
         if step_count < len(steps):
@@ -112,7 +121,9 @@ class Points:
                 self._lrs[name] = float(filled[place][is_present[place]][-1])
         self._sums["steps"] += step_count
         self._sums["unsized"] += step_count - (0 if columns.samples is None else counts[columns.samples])
-        self._longest = max(self._longest, float(filled[columns.step_buckets].sum(axis=0).max()))
+        lengths = filled[columns.step_buckets].sum(axis=0)
+        self._longest = max(self._longest, float(lengths.max()))
+        self._time_left.add_steps(int(step_count), float(lengths.sum()), float(lengths[0]))
         self._last_step = int(steps[-1])
         has_users_step = columns.users_step is not None and is_present[columns.users_step, -1]
         self._users_step = int(filled[columns.users_step, -1]) if has_users_step else None
@@ -154,6 +165,10 @@ class Points:
         point |= {f"steptime/{name}_ms": us / steps / 1000 for name, us in totals.items()}
         if total and not sums["unsized"]:
             point["steptime/samples_per_s"] = sums["samples"] * self._replicas * MICROSECONDS / total
+        if total and sums.get("tokens"):
+            point["steptime/tokens_per_s"] = sums["tokens"] * self._replicas * MICROSECONDS / total
+        if self.planned_steps:
+            point["steptime/seconds_left"] = self._time_left.seconds(self.planned_steps)
         point |= self._lrs
         self._sums = defaultdict(int)
         self._lrs = {}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_steptime.measure.batches import named_tensors
+from lightning_steptime.measure.batches import is_on_host, named_tensors, where_padded
 from lightning_steptime.measure.probe import Probe
 from lightning_steptime.record.schema import LoaderFacts
 
@@ -59,13 +59,13 @@ class FirstBatches(Probe):
             self.guarded(self._inspect, batch)
 
     def _inspect(self, batch: Any) -> None:
-        named = [(name, tensor) for name, tensor in islice(named_tensors(batch), _MAX_TENSORS) if _is_plain(tensor)]
+        named = [(name, tensor) for name, tensor in islice(named_tensors(batch), _MAX_TENSORS) if is_on_host(tensor)]
         tensors = [tensor for _, tensor in named]
         if self._count == 1 and self.run.device.is_cuda and tensors:  # a loader leaves an unknown type unpinned
             pinned = sum(tensor.numel() for tensor in tensors if tensor.is_pinned())
             self._facts["batch_is_pinned"] = 2 * pinned >= sum(tensor.numel() for tensor in tensors)
         for name, tensor in named:
-            if (is_padding := _where_padded(name, tensor)) is not None:
+            if (is_padding := where_padded(name, tensor)) is not None:
                 self._add_padding(is_padding)
         if self._is_stream:
             self._checksums.append(_checksum(tensors))
@@ -92,28 +92,9 @@ class FirstBatches(Probe):
             self._facts["batch_checksums"] = firsts
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
-
-
 def _checksum(tensors: list[torch.Tensor]) -> int:
     checksum = 0
     for tensor in tensors[:_CHECKED_TENSORS]:
         values = tensor.detach().flatten()[:: tensor.numel() // _CHECKED_VALUES | 1]
         checksum = zlib.crc32(repr(values.tolist()).encode(), checksum)
     return checksum
-
-
-def _where_padded(name: str, mask: torch.Tensor) -> torch.Tensor | None:
-    """Return where the padding is, if this is a mask. Its name tells whether 1 stands for a token or for padding."""
-    if not name.endswith(("attention_mask", "padding_mask")) or "global" in name:
-        return None
-    if mask.dim() != 2 or not mask.numel() or not ((mask == 0) | (mask == 1)).all():
-        return None
-    is_padding = mask == (1 if name.endswith("padding_mask") else 0)
-    # A sample without content, or a padding mask that is set for every first token, follows the opposite convention.
-    return (
-        None
-        if is_padding.all(dim=1).any() or (name.endswith("padding_mask") and is_padding[:, 0].all())
-        else is_padding
-    )

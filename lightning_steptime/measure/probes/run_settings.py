@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 import time
 from threading import get_native_id
 from typing import Any
@@ -14,6 +15,7 @@ from lightning_steptime.base.device import Device
 from lightning_steptime.measure.loop import Loop
 from lightning_steptime.measure.probe import Probe
 from lightning_steptime.measure.probes.cores import cores_per_rank, emulates_half_precision, processor_name
+from lightning_steptime.measure.tracing.frames import UserCode
 from lightning_steptime.record.schema import SettingFacts, Settings
 
 
@@ -32,6 +34,9 @@ class RunSettings(Probe):
     def facts(self) -> SettingFacts:
         self._facts["detect_anomaly"] |= self.loop.stage == "fit" and torch.is_anomaly_enabled()
         settings = self._facts.get("settings", {})
+        if settings and (shapes := self.run.counter.shapes.copy()):
+            shape = list(max(shapes, key=shapes.__getitem__))
+            self._facts["settings"] = settings | {"batch_size": shape[0], "batch_shape": shape}
         if settings.get("threads", 0) > settings.get("cores_per_rank", 1) and get_native_id() == self.timeline.thread:
             whole = time.process_time() - self._cpu_times[0]
             own = time.thread_time() - self._cpu_times[1]
@@ -64,11 +69,23 @@ def _describe(loop: Loop, device: Device) -> Settings:
         "unfused_optimizers": sorted({type(each).__name__ for each in optimizers if _could_be_fused(each, device)}),
         "threads": torch.get_num_threads() if device.torch_device.type == "cpu" else 0,
     }
+    if script := _script():
+        settings["script"] = script
     if processor := processor_name():
         settings["processor"] = processor
     if not device.is_cuda and "16" in loop.precision():
         settings["emulates_half_precision"] = emulates_half_precision(loop.precision())
     return settings
+
+
+def _script() -> str | None:
+    """Return what follows ``python`` in the command that runs the user's script. Its arguments may hold a secret."""
+    main = sys.modules["__main__"]
+    path = getattr(main, "__file__", None)
+    if not path or not UserCode([]).owns("__main__", path) or not path.endswith(".py"):
+        return None
+    spec = getattr(main, "__spec__", None)
+    return f"-m {spec.name.removesuffix('.__main__')}" if spec else UserCode([]).shortened(path)
 
 
 def _could_be_fused(optimizer: Any, device: Device) -> bool:

@@ -19,6 +19,7 @@ from lightning_steptime.measure.tracing.frames import CodeLine, UserCode
 from lightning_steptime.measure.tracing.tracer import Node, Tracer
 from lightning_steptime.record.lines import Line
 from lightning_steptime.record.schema import Operations
+from lightning_steptime.record.stacks import Stack
 
 _NS_PER_NODE = 8_000  # to find it, and to add and remove its hook
 _NS_PER_HOOK = 30_000  # with its sample
@@ -59,11 +60,16 @@ class BackwardPass:
         # A parameter's own node has the highest number of all, and may outlive the step.
         numbered = sorted((pair for pair in numbered if pair[0] < sys.maxsize), key=itemgetter(0), reverse=True)
         self._origins = sorted(tracer.origins.items())
+        self._stack_origins = sorted(tracer.stack_origins.items(), key=itemgetter(0))
         self._nodes = [(node, self._origin(number)) for number, node in numbered]
 
     def _origin(self, number: int) -> tuple[CodeLine | None, int]:
         position = bisect_right(self._origins, number, key=itemgetter(0))
         return self._origins[position - 1][1] if position else (None, 0)
+
+    def _stack(self, node: Any) -> Stack:
+        position = bisect_right(self._stack_origins, internals.NODE_NUMBER.of(node)(), key=itemgetter(0))
+        return self._stack_origins[position - 1][1].stack if position else ()
 
     def unseen(self) -> set[str]:
         """Return what runs as one node, so that its parts cannot be told apart."""
@@ -124,7 +130,8 @@ class BackwardPass:
 
         for node, (line, module) in self._chosen():
             named = Line(self._user_code.place_of(line), node.name(), True)
-            described = Node(named, tracer.module_paths.get(module, ""), isinstance(node, BackwardCFunction))
+            path = tracer.module_paths.get(module, "")
+            described = Node(named, path, self._stack(node), isinstance(node, BackwardCFunction))
             tracer.node_hooks.callback(node.register_prehook(partial(before_node, described)).remove)
 
     def _chosen(self) -> Iterator[tuple[Any, tuple[CodeLine | None, int]]]:

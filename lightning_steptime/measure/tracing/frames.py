@@ -20,7 +20,8 @@ _LOOPS = (
     "transformers.trainer",
 )
 _OUR_EXAMPLES = "lightning_steptime.lightning.examples."  # the demo's model stands in for a user's
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib").lower() + os.sep  # on Windows it may say "Lib" where files say "lib"
+_STANDARD_LIBRARY_FOLDER = sysconfig.get_path("stdlib")
+_STANDARD_LIBRARY = _STANDARD_LIBRARY_FOLDER.lower() + os.sep  # on Windows it may say "Lib" where files say "lib"
 _INSTALLED = "-packages" + os.sep
 _FRAMEWORKS = {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "lightning_steptime"}
 _FRAMEWORKS |= {*sys.stdlib_module_names, "tqdm", "rich", "accelerate"}
@@ -82,7 +83,7 @@ class UserCode:
         is_loop = module.startswith(_LOOPS) and not name.endswith("save_checkpoint")
         is_loop |= module == internals.NEXT_BATCH.root and name.endswith("__next__")
         name = name.replace(".<locals>", "").replace(" ", "_")
-        return Function(self.owns(module, path), is_loop, self._shortened(path), name, call)
+        return Function(self.owns(module, path), is_loop, self.shortened(path), name, call)
 
     def classify(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -130,12 +131,13 @@ class UserCode:
             number = None
         return "", call
 
-    def _shortened(self, path: str) -> str:
+    def shortened(self, path: str) -> str:
+        """Return a path from the working directory, the script's folder or the folder of installed packages."""
         if cell := _notebook_cell(path):
             return cell
         if _INSTALLED in path:
             return path.rpartition(_INSTALLED)[2]
-        for folder in self._folders:
+        for folder in (*self._folders, _STANDARD_LIBRARY_FOLDER):
             if path.startswith(folder + os.sep) and folder != os.sep:
                 return path[len(folder) + 1 :]
         return path

@@ -19,6 +19,7 @@ from lightning_steptime.base import internals
 from lightning_steptime.measure.clock.samples import Sample
 from lightning_steptime.measure.tracing.frames import CodeLine, UserCode
 from lightning_steptime.record.lines import AND_AFTER, NOT_TRACED, Line
+from lightning_steptime.record.stacks import Stack
 
 _LONG_CALL_NS = 1_000_000  # a shorter one, such as that of a key function, leaves the loop to be found in its caller
 _EXPRESSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>", "<lambda>")
@@ -30,6 +31,7 @@ class RunningCall(NamedTuple):
     line: Line
     is_in_loop: bool
     """That line had run before in this trace."""
+    stack: Stack = ()
 
 
 class Remainder:
@@ -76,15 +78,17 @@ class Remainder:
 
     def _charge(self, index: int, until: int, node_number: int) -> Sample:
         line = NOT_TRACED
+        stack: Stack = ()
         if index < len(self._calls):
             line = self._calls[index].line
+            stack = self._calls[index].stack
             if node_number != self._node_number:
                 line = line._replace(is_tensor_work=True)
         elapsed = max(0, until - self._since)
         self._charged_ns += elapsed
         self._since = until
         self._node_number = node_number
-        return Sample(line, elapsed, tracing_ns=0, collections=0)
+        return Sample(line, elapsed, tracing_ns=0, collections=0, stack=stack)
 
 
 def running_calls(

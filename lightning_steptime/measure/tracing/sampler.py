@@ -7,8 +7,10 @@ from lightning_steptime.measure.clock.event_clock import EventClock
 from lightning_steptime.measure.clock.samples import Sample
 from lightning_steptime.measure.clock.stamps import Stamp
 from lightning_steptime.record.lines import Line
+from lightning_steptime.record.stacks import Stack
 
 LONG_CALL_NS = 500_000
+_LARGE_OPERATION_NS = 50_000  # a longer one is mostly arithmetic, and not the cost of calling it
 _LONGEST_OWN_WORK_NS = 150_000  # beyond that the thread has had no core, which is not to end the trace
 _MOST_TRACING_SHARE = 0.97  # the tightest loops run some 30 times slower under the tracer
 # The cost of an event is an estimate, and the budget must hold where that is too low. Plain Python varies most.
@@ -46,7 +48,7 @@ class Sampler:
             self._after_launch = self._clock.stamp_again(self._after_launch)
 
     def charge(
-        self, line: Line, module: str, until: int, events: float, call_ns: int = 0, is_torch_call: bool = False
+        self, line: Line, module: str, stack: Stack, until: int, events: float, call_ns: int, is_torch_call: bool
     ) -> None:
         """End the open sample. ``call_ns`` is the time since the tracer's last event, and ``events`` their count."""
         called_at = self._now()
@@ -54,7 +56,10 @@ class Sampler:
         estimate = (events - self._events) * self._event_ns
         added = round(min(_MOST_TRACING_SHARE * elapsed, estimate))
         collections = _count_collections()
-        sample = Sample(line, elapsed - added, added + self._own_ns, collections - self._collections, module=module)
+        sample = Sample(
+            line, elapsed - added, added + self._own_ns, collections - self._collections, module=module, stack=stack
+        )
+        sample.is_large_operation = line.is_tensor_work and call_ns >= _LARGE_OPERATION_NS
         if self._clock and not self._clock.is_busy:
             sample.start = self._start
             if call_ns >= LONG_CALL_NS:

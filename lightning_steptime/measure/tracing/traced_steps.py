@@ -8,6 +8,7 @@ from lightning_steptime.measure.clock.samples import Sample
 from lightning_steptime.measure.probe import Probe
 from lightning_steptime.measure.tracing.autograd_graph import BackwardPass, looped_lines
 from lightning_steptime.measure.tracing.budget import LEAST_LOAN_NS, Budget
+from lightning_steptime.measure.tracing.call_tree import CallTree
 from lightning_steptime.measure.tracing.frames import UserCode
 from lightning_steptime.measure.tracing.module_paths import module_paths
 from lightning_steptime.measure.tracing.tracer import Tracer, cost_of_an_event, is_thread_free
@@ -52,6 +53,7 @@ class TracedSteps(Probe):
 
     def on_start(self) -> None:
         self._user_code = UserCode(self.loop.user_objects())
+        self._call_tree = CallTree()
 
     def after_due_step(self, steps: int, row: Row) -> None:
         if self._tracer and self._is_on_a_step:
@@ -146,7 +148,14 @@ class TracedSteps(Probe):
         most_ns = max(least_ns, self._allowed_ns)
         most_ns -= min(now() - began, most_ns / 2)  # the first trace pays for the preparations above
         self._tracer = Tracer(
-            now, self._user_code, self._event_ns, most_ns, on_fault, self._device_clock, self._module_paths
+            now,
+            self._user_code,
+            self._event_ns,
+            most_ns,
+            on_fault,
+            self._device_clock,
+            self._module_paths,
+            self._call_tree,
         )
         self.timeline.take_samples_from(partial(self.guarded, self._take, self._tracer, self.loop.updates()))
         if self.loop.stage == "fit":

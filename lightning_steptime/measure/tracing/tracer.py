@@ -1,4 +1,4 @@
-"""Shares out the calling thread's time among the user's lines.
+"""Divides the calling thread's time among the user's lines, and among the functions on its stack.
 
 It samples at calls, returns and line events, since an operator or a plain loop makes no call. A sampling thread would
 get the GIL only when torch lets go of it, and so blame the tensor operation after slow Python.
@@ -22,6 +22,7 @@ from lightning_steptime.base.patches import Patches, never_compiled
 from lightning_steptime.base.signals import from_signal_handler
 from lightning_steptime.measure.clock.event_clock import EventClock
 from lightning_steptime.measure.clock.samples import INTERVAL_NS, Sample
+from lightning_steptime.measure.tracing.call_tree import CallTree
 from lightning_steptime.measure.tracing.frames import (
     COMPILED_AUTOGRAD,
     FRAMEWORK,
@@ -33,6 +34,7 @@ from lightning_steptime.measure.tracing.frames import (
 from lightning_steptime.measure.tracing.remainder import Remainder, running_calls
 from lightning_steptime.measure.tracing.sampler import LONG_CALL_NS, MARGIN_IN_PYTHON, Sampler
 from lightning_steptime.record.lines import NO_LINE, Line
+from lightning_steptime.record.stacks import Stack
 
 _PLAIN_PYTHON_NS = 15_000  # plain Python takes no longer between two events, apart from their own cost
 _SHORTEST_LAUNCH_NS = 2_500  # a quicker call cannot have gone through the driver
@@ -52,10 +54,11 @@ def is_thread_free() -> bool:
 
 
 class Node(NamedTuple):
-    """An autograd node that is about to run, with the line and the submodule whose forward pass made it."""
+    """An autograd node that is about to run, with the line, the submodule and the stack that made it."""
 
     line: Line
     module: str
+    stack: Stack
     is_in_python: bool
     """It is a custom function, whose own lines count as the node."""
 
@@ -72,6 +75,7 @@ class Tracer:
         on_fault: Callable[[Exception], None],
         clock: EventClock | None = None,
         module_paths: dict[int, str] | None = None,
+        call_tree: CallTree | None = None,
     ) -> None:
         self._now = now
         self._user_code = user_code
@@ -93,6 +97,12 @@ class Tracer:
         self.is_stopped = False
         self.origins: dict[int, tuple[CodeLine | None, int]] = {}
         """By autograd's node number, the user's line and the module's id that made the nodes from that one on."""
+        self.stack_origins: dict[int, CallTree] = {}
+        """By autograd's node number, the stack that made the nodes from that one on."""
+        self._root = CallTree() if call_tree is None else call_tree
+        self._stacks: dict[int, CallTree] = {}  # by the id of each frame that has begun during the trace
+        self._current = self._root
+        self._launched_in = self._root
         self.runs: dict[CodeLine, int] = {}
         """How often each of the user's lines has run."""
         self.node_hooks = Patches()
@@ -250,6 +260,23 @@ class Tracer:
                 frame.f_trace = self._users_trace
         elif frame.f_code is self._module_code and event in ("call", "return"):
             self._slowly(Tracer._pass_module, frame, event)
+        if event == "call":
+            caller = self._stacks.get(id(frame.f_back), self._root)
+            if id(frame.f_code) not in caller:
+                self._slowly(Tracer._add_call, caller, frame)
+            current = self._stacks[id(frame)] = caller.get(id(frame.f_code), caller)
+        elif event == "return":
+            self._stacks.pop(id(frame), None)
+            current = self._stacks.get(id(frame.f_back), self._root)
+        else:
+            return
+        if current is not self._current:
+            self._current = self.stack_origins[self._next_node_number()] = current
+
+    def _add_call(self, caller: CallTree, frame: FrameType) -> None:
+        began = self._now()
+        caller.add(frame, self._user_code)
+        self.discount(began)
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> None:
         if self.is_stopped:
@@ -304,7 +331,10 @@ class Tracer:
 
     def _charge(self, line: Line, until: int, call_ns: int = 0, is_torch_call: bool = False) -> None:
         """End a sample. The next one is long enough to be worth what this one cost."""
-        self._sampler.charge(line, self._module_path(), until, self.events, call_ns, is_torch_call)
+        stack = (self._launched_in if line is self._launched else self._current).stack
+        if self._node and line is self._node.line:
+            stack = self._node.stack
+        self._sampler.charge(line, self._module_path(), stack, until, self.events, call_ns, is_torch_call)
         self._launched = None
         self._event_at = self._now()
         interval = max(INTERVAL_NS, _INTERVAL_IN_COSTS * (self._event_at - until))
@@ -321,7 +351,7 @@ class Tracer:
         latest[-1].tracing_ns += now - self._sampler.began
         self._remainder = Remainder(self._now, now)
         for frame, call in calls:
-            self._remainder.watch(frame, call)
+            self._remainder.watch(frame, call._replace(stack=self._stacks.get(id(frame), self._root).stack))
 
     def _module_path(self) -> str:
         """Within a backward pass, a submodule runs only if activation checkpointing computes it again."""
@@ -345,7 +375,9 @@ class Tracer:
         line, is_torch_call = self._line_before(frame, event, argument, call_ns)
         if at < self._next_sample:
             self._sampler.follow_queue()
-            self._launched = line if line.is_tensor_work else self._launched or line
+            if line.is_tensor_work or not self._launched:
+                self._launched = line
+                self._launched_in = self._current
             self.discount(at)
             return
         if self._launched and self._launched.place == line.place and call_ns < INTERVAL_NS:

@@ -20,19 +20,23 @@ from lightning_steptime.measure.tracing.budget import Budget
 from lightning_steptime.measure.tracing.frames import UserCode
 from lightning_steptime.measure.tracing.stacks import line_of_thread
 from lightning_steptime.measure.tracing.tracer import Tracer, cost_of_an_event, is_thread_free
-from lightning_steptime.record.lines import Line
+from lightning_steptime.record.lines import NOT_TRACED, Line
+from lightning_steptime.record.stacks import Stack, stack_key, without_small
 
 MAX_WORKERS = 32
 _TRACED_WORKERS = 2
-_MESSAGE_BYTES = 4096
-_GROWTH = 4
+_MESSAGE_BYTES = 8192
+_GROWTH = 4  # of the count of batches, from one trace to the next
+_SENT_LINES = 12
+_SMALLEST_STACK_SHARE = 0.04
+_KINDS = LINES, STACKS, STUCK, BATCH_SECONDS = range(4)
 
 
 class Messages:
-    """Shared memory with three messages for each worker: its lines, where it is stuck, and what a batch takes it."""
+    """Shared memory with messages from each worker: its lines and stacks, where it is stuck, and a batch's time."""
 
     def __init__(self, workers: int) -> None:
-        shape = min(workers, MAX_WORKERS), 3, _MESSAGE_BYTES
+        shape = min(workers, MAX_WORKERS), len(_KINDS), _MESSAGE_BYTES
         self._bytes = torch.zeros(shape, dtype=torch.uint8, device="cpu").share_memory_()
 
     def write(self, worker: int, kind: int, message: object) -> None:
@@ -48,9 +52,6 @@ class Messages:
         return {worker: message for worker, message in messages.items() if message}
 
 
-LINES, STUCK, BATCH_SECONDS = range(3)
-
-
 class WorkerLoop:
     """Takes the place of torch's function while a loader starts its workers."""
 
@@ -62,6 +63,7 @@ class WorkerLoop:
         self._stuck_after = stuck_after
         self._loop = loop
         self._times: Counter[Line] = Counter()
+        self._stacks: Counter[Stack] = Counter()
         self._batches = 0
         self._next_traced = 2  # the first batch opens files and fills caches
         self._is_fetching = False
@@ -131,8 +133,12 @@ class WorkerLoop:
             self._budget.spend(tracer.spent_ns, was_cut_short)
             for sample in samples:
                 self._times[sample.line] += sample.host_ns // 1000
+                self._stacks[sample.stack] += 0 if sample.line == NOT_TRACED else sample.host_ns // 1000
             worker: Any = get_worker_info()
-            self._messages.write(worker.id, LINES, {line.key(""): us for line, us in self._times.most_common(12)})
+            lines = self._times.most_common(_SENT_LINES)
+            self._messages.write(worker.id, LINES, {line.key(""): us for line, us in lines})
+            stacks = without_small(self._stacks, _SMALLEST_STACK_SHARE)
+            self._messages.write(worker.id, STACKS, {stack_key("", stack): us for stack, us in stacks.items()})
 
     def _count(self, seconds: float) -> None:
         self._untraced_batches += 1

@@ -1,4 +1,4 @@
-"""Reaches into the workers of the run's loaders."""
+"""Traces the workers of the run's loaders, from the training process."""
 
 import statistics
 from collections import Counter
@@ -8,11 +8,13 @@ from typing import Any
 from lightning_steptime.base import internals
 from lightning_steptime.base.patches import Function, never_compiled
 from lightning_steptime.measure.probe import Probe
-from lightning_steptime.measure.tracing.worker_loop import BATCH_SECONDS, LINES, STUCK, Messages, WorkerLoop
+from lightning_steptime.measure.tracing.worker_loop import BATCH_SECONDS, LINES, STACKS, STUCK, Messages, WorkerLoop
 from lightning_steptime.record.buckets import VALIDATION
 from lightning_steptime.record.schema import TracingFacts
 
 _LOADERS_KEPT = 8
+_ALWAYS_TRACED_STARTS = 4  # after those, a loader is traced at its 8th start, its 16th, and so on
+_RECORDED_TIMES = 24
 
 
 class WorkerLines(Probe):
@@ -23,7 +25,7 @@ class WorkerLines(Probe):
     def on_setup(self) -> None:
         self._starts: Counter[str] = Counter()
         self._messages: dict[str, list[Messages]] = {}
-        self._earlier: Counter[str] = Counter()
+        self._earlier: dict[int, Counter[str]] = {LINES: Counter(), STACKS: Counter()}  # of loaders no longer kept
         self.patches.wrap_private(internals.START_WORKERS, internals.START_WORKERS.module(), self._starting)
 
     def _starting(self, start: Function) -> Function:
@@ -54,17 +56,24 @@ class WorkerLines(Probe):
         kept = self._messages.setdefault(part, [])
         kept.append(Messages(loader.num_workers))
         if len(kept) > _LOADERS_KEPT:
-            self._earlier += _lines(part, kept.pop(0))
-        traces = self._starts[part] <= 4 or self._starts[part].bit_count() == 1  # ever more rarely, over the epochs
+            oldest = kept.pop(0)
+            for kind, times in self._earlier.items():
+                times.update(_times(part, oldest, kind))
+        traces = self._starts[part] <= _ALWAYS_TRACED_STARTS or self._starts[part].bit_count() == 1
         return WorkerLoop(kept[-1], traces, self.run.options.hang_after and self.run.options.hang_after / 3, torchs)
 
     def facts(self) -> TracingFacts:
-        lines = sum((_lines(part, each) for part, kept in self._messages.items() for each in kept), self._earlier)
-        facts: TracingFacts = {"worker_lines": dict(lines.most_common(24))} if lines else {}
+        facts: TracingFacts = {}
+        if lines := self._costliest(LINES):
+            facts = {"worker_lines": lines, "worker_stacks": self._costliest(STACKS)}
         for part, kept in self._messages.items():
             if seconds := [each for messages in kept for each in messages.read(BATCH_SECONDS).values()]:
                 facts.setdefault("worker_seconds", {})[part] = float(f"{statistics.mean(seconds):.2g}")
         return facts
+
+    def _costliest(self, kind: int) -> dict[str, int]:
+        recent = (_times(part, each, kind) for part, kept in self._messages.items() for each in kept)
+        return dict(sum(recent, self._earlier[kind]).most_common(_RECORDED_TIMES))
 
     def stuck(self) -> dict[int, list[str]]:
         """Return the line and the call of each stuck worker, by its number."""
@@ -73,7 +82,9 @@ class WorkerLines(Probe):
         }
 
 
-def _lines(part: str, messages: Messages) -> Counter[str]:
-    return sum(
-        (Counter({part + key: us for key, us in lines.items()}) for lines in messages.read(LINES).values()), Counter()
-    )
+def _times(part: str, messages: Messages, kind: int) -> Counter[str]:
+    """Return the microseconds of one loader's lines or stacks, summed over its workers."""
+    total: Counter[str] = Counter()
+    for times in messages.read(kind).values():
+        total.update({part + key: us for key, us in times.items()})
+    return total

@@ -12,30 +12,12 @@ from lightning_steptime.formatting import printable
 from lightning_steptime.record.buckets import BUCKETS
 from lightning_steptime.record.digest import Floats
 from lightning_steptime.report.model import Report
+from lightning_steptime.report.render.colours import COLOURS
 from lightning_steptime.report.series import Series
 
-# Paul Tol's "muted" scheme for the step's buckets, which stays distinct under the common kinds of colour blindness.
-COLOURS = {
-    "data": "#DDCC77",
-    "transfer": "#999933",
-    "forward": "#88CCEE",
-    "backward": "#332288",
-    "comm": "#CC6677",
-    "optimizer": "#44AA99",
-    "callbacks": "#AA4499",
-    "logging": "#117733",
-    "other": "#DDDDDD",
-    "setup": "#888888",
-    "loader_start": "#EE7733",
-    "validation": "#0077BB",
-    "checkpoint": "#882255",
-    "useful": "#44AA99",
-    "repeated": "#CC6677",
-    "overhead": "#DDCC77",
-    "down": "#DDDDDD",
-}
 _LINES = ("#0077BB", "#EE7733", "#009988", "#AA3377")
 _BINS = 400
+_NEAR_THE_LIMIT = 0.4  # a limit that is further off would flatten the curve
 _MAX_MARKED_EPOCHS = 40
 
 Curves = Mapping[str, tuple[Any, Any]]
@@ -127,14 +109,15 @@ def learning_rates(live: Curves, expected: Curves) -> Any:
 
 
 def memory(series: Series, report: Report) -> Any:
-    """Draw the memory in use between steps, with each limit dashed."""
+    """Draw the memory in use between steps, with a limit that is near dashed."""
     figure, axes = _figure(2.8)
     for place, name, colour in zip(("host", "workers", "device"), ("process", "workers", "GPU"), _LINES, strict=False):
         if known := [sample for sample in series.memory if place in sample]:
             axes.plot(
                 [each["steps"] for each in known], [each[place] / 1e9 for each in known], color=colour, label=name
             )
-        if limit := report.memory.get(place, {}).get("limit_bytes"):
+        use = report.memory.get(place, {})
+        if (limit := use.get("limit_bytes")) and use["peak_bytes"] >= _NEAR_THE_LIMIT * limit:
             axes.axhline(limit / 1e9, color=colour, linestyle="--", linewidth=1, label=f"limit of the {place}")
     axes.set(xlabel="steps of this run", ylabel="GB", ylim=(0, None))
     axes.legend(fontsize=9)

@@ -1,6 +1,7 @@
 """The report as one self-contained HTML page."""
 
 import base64
+import math
 import warnings
 from typing import Any
 
@@ -8,9 +9,15 @@ from lightning_steptime.formatting import lr_lines
 from lightning_steptime.record.buckets import LR, LR_EXPECTED
 from lightning_steptime.report.job import PARTS, Job
 from lightning_steptime.report.model import Report
-from lightning_steptime.report.render import figures, job_text, text
+from lightning_steptime.report.render import description, figures, job_text, text
+from lightning_steptime.report.render.colours import COLOURS
+from lightning_steptime.report.render.costliest import lines_by_share
 from lightning_steptime.report.render.templates import render
+from lightning_steptime.report.render.verdict import headline, verdict
 from lightning_steptime.report.series import Series
+from lightning_steptime.report.submodules import by_share
+
+_LEAST_LINE_SHARE = 0.01  # of the run
 
 
 def render_page(report: Report, series: Series, job: Job | None = None) -> str:
@@ -20,20 +27,43 @@ def render_page(report: Report, series: Series, job: Job | None = None) -> str:
     return render(
         "page.html",
         report=report,
-        headline=text.headline(report),
-        verdict=text.verdict(report),
+        headline=headline(report),
+        verdict=verdict(report),
         parts_of=text.parts_of,
-        device_use=[*text.throughput(report), *text.device_use(report)],
+        name_bucket=text.name_bucket,
+        description=[
+            *description.describe_run(report),
+            *description.throughput(report),
+            *description.device_use(report),
+            *description.thread_use(report),
+            *description.tune_hint(report),
+        ],
+        lines=[each for each in lines_by_share(report) if each[0] >= _LEAST_LINE_SHARE],
+        first_chart=_first_chart(report, charts),
         lr_lines=lr_lines(report.lr_curves),
-        memory_use=text.memory_use(report),
+        memory_use=description.memory_use(report),
+        modules=by_share(report.modules),
         job=job,
         job_parts=PARTS,
         job_text=job_text,
-        clock=text.CLOCKS.get(report.clock, report.clock),
-        colours=figures.COLOURS,
-        step_buckets=list(series.buckets()),
+        clock=description.CLOCKS.get(report.clock, report.clock),
+        colours=COLOURS,
         charts=charts,
     )
+
+
+def _first_chart(report: Report, charts: dict[str, str]) -> str:
+    """Return the name of the chart that shows what the verdict begins with."""
+    serious = [finding for finding in report.findings if finding.serious]
+    finding = max(serious, key=lambda each: each.seconds_lost or math.inf, default=None)
+    name = "steps"
+    if finding and finding.code.startswith("lr-"):
+        name = "lr"
+    elif finding and finding.code in ("memory-leak", "out-of-memory"):
+        name = "memory"
+    elif finding and finding.compares_ranks:
+        name = "ranks"
+    return name if name in charts else "steps"
 
 
 def _charts(report: Report, series: Series) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The table of many runs, for a terminal."""
 
 import posixpath
+import shutil
 from collections import Counter
 from collections.abc import Sequence
 
@@ -10,11 +11,19 @@ from lightning_steptime.record.endings import UNKNOWN, UNREADABLE_RUN
 from lightning_steptime.record.files import FOLDER
 from lightning_steptime.record.reader import UNREADABLE
 from lightning_steptime.report.model import Report
-from lightning_steptime.report.runs import Cause, causes_of, costliest_finding, differing_hparams, seconds_lost
+from lightning_steptime.report.runs import (
+    Cause,
+    causes_of,
+    costliest_finding,
+    differing_hparams,
+    differing_settings,
+    seconds_lost,
+)
 
 _SHOWN_HPARAMS = 12
 _SHOWN_CAUSES = 5
 _VALUE_WIDTH = 32
+_NARROWEST = 60  # columns; in a narrower terminal the lines wrap
 _NUMBERS = ("ranks", "steps", "step", "samples/s", "host memory", "GPU memory", "lost")
 
 
@@ -27,7 +36,16 @@ def runs_text(reports: Sequence[Report]) -> str:
     head = f"lightning-steptime: {counted(len(reports), 'run')} took {duration(wall)}"
     if lost:
         head += f", of which about {duration(lost)} were lost"
-    table = _table(reports, names, hparams[:_SHOWN_HPARAMS])
+    width = max(_NARROWEST, shutil.get_terminal_size().columns)
+    run_names = ["run", *(_cut(names[report.record or ""], width // 3) for report in reports)]
+    table = _tables(run_names, _result_columns(reports), width)
+    if differences := _difference_columns(reports, hparams[:_SHOWN_HPARAMS]):
+        table += ["", *_tables(run_names, differences, width)]
+    for report in reports:
+        if report.ending == UNREADABLE_RUN:
+            table.append(
+                wrap(report.notes[0].replace(report.record or "", f"The record of {names[report.record or '']}"))
+            )
     if rest := hparams[_SHOWN_HPARAMS:]:
         table.append(f"{counted(len(rest), 'more hyperparameter')} with differences: see --json.")
     return "\n\n".join([head, "\n".join(table), "\n".join(_causes(causes_of(reports), names))])
@@ -50,23 +68,33 @@ def _names(records: Sequence[str]) -> dict[str, str]:
     return names
 
 
-def _table(reports: Sequence[Report], names: dict[str, str], hparams: list[str]) -> list[str]:
-    """Return the lines. A column in which no run has a value is left out."""
-    rows = [{"run": names[report.record or ""], **_cells(report)} for report in reports]
-    titles = [title for title in rows[0] if any(row[title] for row in rows)]
-    table = [[*titles, *map(printable, hparams)]]
-    for report, row in zip(reports, rows, strict=True):
-        table.append([*(row[title] for title in titles), *(_value(report.hparams.get(name, "")) for name in hparams)])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    aligns = [str.rjust if title in _NUMBERS else str.ljust for title in titles] + [str.ljust] * len(hparams)
-    lines = [
-        "  ".join(align(cell, width) for cell, align, width in zip(cells, aligns, widths, strict=True)).rstrip()
-        for cells in table
-    ]
-    for number, report in enumerate(reports, 1):
-        if report.ending == UNREADABLE_RUN:
-            lines[number] += "  " + printable(report.notes[0].replace(report.record or "", "The record"))
-    return lines
+def _result_columns(reports: Sequence[Report]) -> list[list[str]]:
+    """Return each column with its title first. One in which no run has a value is left out."""
+    rows = list(map(_cells, reports))
+    return [[title, *(row[title] for row in rows)] for title in rows[0] if any(row[title] for row in rows)]
+
+
+def _difference_columns(reports: Sequence[Report], hparams: list[str]) -> list[list[str]]:
+    columns = [[name, *(report.settings.get(name, "") for report in reports)] for name in differing_settings(reports)]
+    columns += [[name, *(report.hparams.get(name, "") for report in reports)] for name in hparams]
+    shown = {tuple(map(_value, column)): None for column in columns}  # a setting may be a hyperparameter too
+    return list(map(list, shown))
+
+
+def _tables(names: list[str], columns: list[list[str]], width: int) -> list[str]:
+    """Return the lines. Columns that do not fit go on in another table below, which has the runs' names again."""
+    first = _aligned(names)
+    tables = [first]
+    for column in map(_aligned, columns):
+        if tables[-1] is not first and len(tables[-1][0]) + 2 + len(column[0]) > width:
+            tables.append(first)
+        tables[-1] = [f"{line}  {cell}" for line, cell in zip(tables[-1], column, strict=True)]
+    return [line.rstrip() for table in tables for line in ("", *table)][1:]
+
+
+def _aligned(column: list[str]) -> list[str]:
+    align = str.rjust if column[0] in _NUMBERS else str.ljust
+    return [align(cell, max(map(len, column))) for cell in column]
 
 
 def _cells(report: Report) -> dict[str, str]:
@@ -74,16 +102,16 @@ def _cells(report: Report) -> dict[str, str]:
     lost = seconds_lost(report)
     is_read = report.ending != UNREADABLE_RUN
     return {
-        "started (UTC)": moment(report.started).rpartition(":")[0] if report.started else "",
         "ending": _ending(report),
         "ranks": f"{report.world_size:,}" if report.world_size > 1 else "",
         "steps": f"{report.steps:,}" if is_read else "",
         "step": duration(report.median_ms["step"] / 1e3) if "step" in report.median_ms else "",
         "samples/s": f"{rate:,.{int(rate < 100)}f}" if rate else "",
-        "host memory": _peak(report, "host"),
-        "GPU memory": _peak(report, "device"),
         "lost": duration(lost) if lost else "",
         "finding": _finding(report),
+        "host memory": _peak(report, "host"),
+        "GPU memory": _peak(report, "device"),
+        "started (UTC)": moment(report.started).rpartition(":")[0] if report.started else "",
     }
 
 
@@ -107,8 +135,14 @@ def _finding(report: Report) -> str:
 
 
 def _value(value: object) -> str:
-    text = f"{value:.4g}" if isinstance(value, float) else printable(str(value))
-    return text if len(text) <= _VALUE_WIDTH else "..." + text[3 - _VALUE_WIDTH :]
+    if isinstance(value, list):
+        value = ",".join(map(str, value))
+    return _cut(f"{value:.4g}" if isinstance(value, float) else printable(str(value)), _VALUE_WIDTH)
+
+
+def _cut(text: str, width: int) -> str:
+    """Shorten a text from its start, since paths and names mostly differ at their end."""
+    return text if len(text) <= width else "..." + text[3 - width :]
 
 
 def _causes(causes: list[Cause], names: dict[str, str]) -> list[str]:

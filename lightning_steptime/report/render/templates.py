@@ -4,7 +4,7 @@ from typing import Any
 
 import jinja2
 
-from lightning_steptime.formatting import duration, name_line
+from lightning_steptime.formatting import duration, name_function, name_line
 
 _ENVIRONMENT = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, ""),
@@ -13,7 +13,7 @@ _ENVIRONMENT = jinja2.Environment(
     lstrip_blocks=True,
     undefined=jinja2.StrictUndefined,
 )
-_ENVIRONMENT.filters |= {"duration": duration, "name_line": name_line}
+_ENVIRONMENT.filters |= {"duration": duration, "name_function": name_function, "name_line": name_line}
 
 
 def render(template: str, **values: Any) -> str:

@@ -22,6 +22,7 @@ _STEP_COLUMNS = (
     "steps",
     "iteration",
     "iter",
+    "epoch",  # only if there is none of the others
 )
 _HEADER_WITHIN_LINES = 50
 _MAX_LINE = 1 << 20
@@ -42,6 +43,9 @@ class LoggedSeries:
     last_place: float = 0.0
     counts_rows: bool = False
     """Whether the steps count logging calls rather than updates, as W&B's own `Step` does."""
+    counts_epochs: bool = False
+    total_steps: int | None = None
+    """The run's planned length, if the log says."""
 
 
 def read_csv(path: Path, wanted: Callable[[str], bool]) -> list[LoggedSeries]:
@@ -72,7 +76,7 @@ def _find_header(lines: Iterator[str], path: Path) -> tuple[int, str, list[str]]
             filled = [cell for cell in cells if cell]
             if len(filled) > 1 and _step_column(cells) is not None:
                 return number, delimiter, cells
-    raise InputError(f"{path} has no header with a `step` column in its first {_HEADER_WITHIN_LINES} lines.")
+    raise InputError(f"{path} has no header with a `step` or `epoch` column in its first {_HEADER_WITHIN_LINES} lines.")
 
 
 def _step_column(header: list[str]) -> int | None:
@@ -98,6 +102,7 @@ def _read_rows(
                 if column < len(row) and row[column].casefold() not in _NO_VALUE:
                     cells[column].append((line, row[step_column], row[column]))
     for column in chosen:
+        found[column].counts_epochs = header[step_column].casefold() == "epoch"
         _fill(found[column], cells[column], path)
         found[column].counts_rows = header[step_column].casefold() in ("step", "_step") and " - " in header[column]
     return list(found.values())
@@ -119,10 +124,12 @@ def _fill(series: LoggedSeries, cells: list[tuple[int, str, str]], path: Path) -
         update = _number(re.sub(r"\D", "", step) if is_grouped else step)
         lr = _number(value)
         if update is None or update < 0 or update != update.to_integral_value() or update > 10**12:
-            raise InputError(f"{path}, line {line}: {step[:40]!r} is not a step number.")
+            wanted = "a whole epoch" if series.counts_epochs else "a step number"
+            raise InputError(f"{path}, line {line}: {step[:40]!r} is not {wanted}.")
         if lr is None:
             raise InputError(f"{path}, line {line}: {value[:40]!r} in column {series.name!r} is not a number.")
-        series.points[int(update)] = float(lr)
+        if not (series.counts_epochs and int(update) in series.points):  # an epoch's first row stands for it
+            series.points[int(update)] = float(lr)
         digits = max(digits, len(lr.as_tuple().digits))
         if lr:
             last_place = min(last_place, 10.0 ** int(lr.as_tuple().exponent))

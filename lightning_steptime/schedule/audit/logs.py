@@ -1,5 +1,6 @@
-"""Finds the LR series in a log: TensorBoard events, or a CSV file."""
+"""Finds the LR series in a log: TensorBoard events, a CSV file, or Hugging Face's trainer_state.json."""
 
+import json
 import re
 import struct
 from collections import defaultdict
@@ -15,6 +16,8 @@ MAX_BYTES = 2 * 10**9
 _LR = re.compile(r"(?<![a-z])(lrs?|learning[ _-]?rate)(?![a-z])", re.IGNORECASE)
 _NOT_LR = re.compile(r"lr_expected|momentum|weight_decay|__(min|max)$|^steptime/", re.IGNORECASE)
 _MAX_SCALAR_EVENT_BYTES = 1 << 20
+_MAX_JSON_BYTES = 200 * 10**6  # it is parsed whole
+_TRAINER_STATE = "trainer_state.json"
 _FLOAT_DTYPES = (1, 2)  # TensorFlow's DT_FLOAT and DT_DOUBLE
 
 
@@ -31,7 +34,12 @@ def read_lrs(location: str, tag: str | None) -> LoggedSeries:
         size = sum(file.stat().st_size for file in files)
         if size > MAX_BYTES:
             raise InputError(f"{location} has {size / 1e9:.1f} GB, and the limit is {MAX_BYTES / 1e9:.0f} GB.")
-        found = _read_events(files, wanted) if "tfevents" in files[0].name else read_csv(files[0], wanted)
+        if "tfevents" in files[0].name:
+            found = _read_events(files, wanted)
+        elif files[0].suffix.lower() == ".json":
+            found = _read_trainer_state(files[0], wanted)
+        else:
+            found = read_csv(files[0], wanted)
     except OSError as error:
         raise InputError(f"{location} cannot be read: {error.strerror}.") from error
     candidates = [series for series in found if series.points]
@@ -56,11 +64,37 @@ def _files(path: Path) -> list[Path]:
                 runs[run].append(file)
         if runs:
             break
+    states = [*path.glob(_TRAINER_STATE), *path.glob(f"checkpoint-*/{_TRAINER_STATE}")]
+    if states and path not in runs and (len(runs) != 1 or "tfevents" not in pattern):
+        return [max(states, key=lambda state: state.stat().st_size)]  # the latest has the whole history
     if not runs:
-        raise InputError(f"{path} holds no TensorBoard events and no CSV file.")
+        raise InputError(f"{path} holds no TensorBoard events, no CSV file and no {_TRAINER_STATE}.")
     if path not in runs and len(runs) > 1:
         raise InputError(f"{path} holds {len(runs)} runs. Name one: {', '.join(map(str, list(runs)[:8]))}.")
     return runs.get(path) or next(iter(runs.values()))
+
+
+def _read_trainer_state(path: Path, wanted: Callable[[str], bool]) -> list[LoggedSeries]:
+    if path.stat().st_size > _MAX_JSON_BYTES:
+        raise InputError(f"{path} is larger than the limit for JSON, {_MAX_JSON_BYTES / 1e6:.0f} MB.")
+    try:
+        state = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from error
+    history = state.get("log_history") if isinstance(state, dict) else state
+    if not isinstance(history, list):
+        raise InputError(f"{path} has no `log_history`, so it is not the {_TRAINER_STATE} of Hugging Face's Trainer.")
+    planned = state.get("max_steps") if isinstance(state, dict) else None
+    found: dict[str, LoggedSeries] = {}
+    for entry in history:
+        step = entry.get("step") if isinstance(entry, dict) else None
+        for name, value in entry.items() if type(step) is int and 0 <= step < 10**12 else ():
+            if name != "step" and type(value) in (int, float):
+                series = found.setdefault(name, LoggedSeries(name))
+                series.total_steps = planned if type(planned) is int and planned > 0 else None
+                if wanted(name):
+                    series.points[entry["step"]] = float(value)
+    return list(found.values())
 
 
 def _read_events(files: list[Path], wanted: Callable[[str], bool]) -> list[LoggedSeries]:

@@ -9,6 +9,7 @@ from lightning_steptime.errors import InputError
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import counted
 from lightning_steptime.record.lr_curve import LRCurve
+from lightning_steptime.schedule.audit.by_epoch import follows_by_epoch
 from lightning_steptime.schedule.audit.csv_logs import LoggedSeries
 from lightning_steptime.schedule.audit.intended import Schedule
 from lightning_steptime.schedule.plan import causes
@@ -19,7 +20,8 @@ TOO_FEW_POINTS = "too_few_points"
 """The cause in a note which says that the log decides nothing."""
 _MAX_POINTS_FOR_A_SPEED = 100_000
 _MIN_POINTS_FOR_A_SHAPE = 5
-_REACHED = 0.8
+_REACHED = 0.8  # of the intended peak; a sparse log may miss the very top
+_SHOWS_THE_FLOOR = 0.2  # of the decay; a log that ends before could as well have another length
 
 
 def points_of(series: LoggedSeries) -> LRPoints:
@@ -35,11 +37,30 @@ def points_of(series: LoggedSeries) -> LRPoints:
 
 def audit(series: LoggedSeries, schedule: Schedule, world_size: int | None) -> list[Finding]:
     points = points_of(series)
-    variants = [schedule, replace(schedule, holds_floor=True)] if schedule.name == "cosine" else [schedule]
+    variants = schedule.variants()
     findings = [_not_checked(f"{remark}.", "") for remark in series.remarks]
     if any(points.shift_to(variant) is not None for variant in variants):
         return _undecided(points, schedule) + _outlived(points, schedule) + findings
-    return [_mismatch(series, points, variants, world_size), *findings]
+    if any(follows_by_epoch(points, variant, series.counts_epochs) for variant in variants):
+        return findings
+    return [_other_floor(series, points, schedule) or _mismatch(series, points, variants, world_size), *findings]
+
+
+def _other_floor(series: LoggedSeries, points: LRPoints, schedule: Schedule) -> Finding | None:
+    """Return a finding if the points are the intended curve, apart from the LR to which it decays."""
+    for variant in schedule.variants() if schedule.name != "constant" else ():
+        for shift in (0, 1, -1):
+            # Each LR is linear in the floor, so two curves give the floor that fits best.
+            updates = np.maximum(points.updates + shift, 0)
+            to_zero = replace(variant, min_lr=0)(updates)
+            slope = (replace(variant, min_lr=variant.lr / 2)(updates) - to_zero) / (variant.lr / 2)
+            floor = float(slope @ (points.lrs - to_zero) / (slope @ slope)) if slope.max() > _SHOWS_THE_FLOOR else -1
+            if 0 <= floor < variant.lr and not points.differ_from(to_zero + floor * slope).any():
+                stated = schedule(np.array([float(schedule.total_steps)]))[0]
+                message = f"{series.name} has the intended shape, but it decays to {floor:.3g}, not to {stated:.3g}."
+                fix = f"If that floor is meant, pass --min-lr {floor:.6g}."
+                return Finding("lr-mismatch", "warning", message, fix, {"causes": ["floor"], "min_lr": floor})
+    return None
 
 
 def audit_shape(series: LoggedSeries, curve: LRCurve, peak_lr: float | None, total_steps: int | None) -> list[Finding]:
@@ -86,7 +107,9 @@ def _outlived(points: LRPoints, schedule: Schedule) -> list[Finding]:
 
 def _mismatch(series: LoggedSeries, points: LRPoints, variants: list[Schedule], world_size: int | None) -> Finding:
     update, lr, expected = points.first_difference(variants[0])
-    message = f"At step {update:,} {series.name} is {lr:.4g}, where the intended schedule has {expected:.4g}."
+    digits = next(count for count in range(4, 18) if f"{lr:.{count}g}" != f"{expected:.{count}g}" or count == 17)
+    message = f"At step {update:,} {series.name} is {lr:.{digits}g}, where the intended schedule has "
+    message += f"{expected:.{digits}g}."
     evidence = {"causes": [], "update": update, "lr": lr, "expected": expected}
     fix = "Compare the scheduler's kind, base LR, warm-up and length with the intended ones."
     every = len(points.lrs) // _MAX_POINTS_FOR_A_SPEED + 1

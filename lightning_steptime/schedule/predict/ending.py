@@ -57,6 +57,9 @@ def find_end(curve: Curve, group: int, run_end: int) -> ScheduleEnd | None:
     values = np.array([value(position) for position in positions])
     if len(values) < 2 or not values.max() > 0:
         return None
+    if _starts_high(values):  # that is a flaw of its shape, which must not hide its length
+        positions = positions[1:]
+        values = values[1:]
     end = declared_length(curve.scheduler)
     if end is None or end <= 0:
         has_an_end = any(declared_length(inner) for inner in with_inner([curve.scheduler]))  # as a warm-up wrapper has
@@ -71,6 +74,11 @@ def find_end(curve: Curve, group: int, run_end: int) -> ScheduleEnd | None:
     well_past_the_end = min(end + end // 2 + 1, positions[-1])
     climbs = end < positions[-1] and value(well_past_the_end) > floor + _NEGLIGIBLE * (peak - floor)
     return ScheduleEnd(end, "climbs" if climbs else "stays", max(floor, 0.0), peak, declared=True)
+
+
+def _starts_high(values: Any) -> bool:
+    """Tell whether the first LR is the optimizer's own, and the warm-up begins only with the second."""
+    return len(values) > 3 and bool(values[0] >= 2 * values[1] and values[1] < values[2] < values[3] <= values[0])
 
 
 def _grid(first: int, run_end: int, last: int) -> list[int]:

@@ -16,6 +16,7 @@ WASTED_SHARE = 0.1
 """A warning needs this share of the run past the schedule's end, or at LR 0."""
 _UNFINISHED_SHARE = 0.15  # of the schedule; people leave out less than this on purpose
 _NOTED_SHARE = 0.02  # a smaller difference is rounding
+_NEAR_THE_PEAK = 0.9
 _OUTLASTING_CYCLE = 4  # times the run; a shorter cycle may be meant to run only in part
 # A hand-written curve that swings up again may be meant so: if the run has several swings, or most of one.
 _SHARE_AFTER_ONE_OF_MANY_SWINGS = 2 / 3
@@ -145,9 +146,7 @@ def _never_finishes(run: ScheduledRun, end: ScheduleEnd) -> Finding | None:
         f"{'its warm-up' if is_warmup else 'the schedule'} has {end.position:,} steps"
     )
     if last_lr > 0 and end is run.ends[0]:
-        message += f", so the run ends at LR {last_lr:.3g}"
-        if end.position <= run.curve.last and f"{end.floor:.3g}" != f"{last_lr:.3g}":
-            message += f", not {end.floor:.3g}"
+        message += _harm_of_stopping_short(run, end, last_lr)
     finding = _sized_wrong(run, "lr-never-finishes", "warning", f"{message}.", end.position)
     if is_warmup and "interval" not in finding.causes:
         finding = replace(finding, fix=shorten_the_warmup(run, end.position))
@@ -156,6 +155,19 @@ def _never_finishes(run: ScheduledRun, end: ScheduleEnd) -> Finding | None:
     may_be_meant = not end.declared and (settles_high or is_most_of_a_swing)
     is_minor = share < _UNFINISHED_SHARE or (may_be_meant and not _is_explained(finding))
     return replace(finding, severity="note") if is_minor else finding
+
+
+def _harm_of_stopping_short(run: ScheduledRun, end: ScheduleEnd, last_lr: float) -> str:
+    """Return the clause that says what an unfinished schedule does to the training."""
+    is_known = end.position <= run.curve.last
+    next_lrs = run.curve.at(run.position_at(run.updates - 1) + 1)
+    of_peak = last_lr / end.peak
+    if next_lrs and next_lrs[0] > last_lr and of_peak < _NEAR_THE_PEAK:
+        percent = f"{100 * of_peak:.2g}% of its peak" if is_known else "and still rising"
+        return f", so the run never leaves its warm-up: it ends at LR {last_lr:.3g}, {percent}"
+    harm = ", so the LR hardly decays:" if is_known and of_peak >= _NEAR_THE_PEAK and end.floor < last_lr else ", so"
+    floor = f", not {end.floor:.3g}" if is_known and f"{end.floor:.3g}" != f"{last_lr:.3g}" else ""
+    return f"{harm} the run ends at LR {last_lr:.3g}{floor}"
 
 
 def shorten_the_warmup(run: ScheduledRun, steps: int) -> str:

@@ -37,3 +37,13 @@ def changed_by_others(group: str, update: int, lr: float, given: float, author: 
     fix = "Something besides the scheduler sets the LR. Unless that is meant, remove it."
     evidence = {"causes": [], "update": update, "lr": lr, "expected": given, "ratio": ratio, "set_by": author or None}
     return Finding("lr-mismatch", severity, message, fix, evidence)
+
+
+def changed_by_hook(group: str, update: int, before: float, after: float, author: str) -> Finding:
+    """Return the note for a change of the LR that the configured scheduler did not make."""
+    ratio = after / before if before else None
+    message = f"Before update {update:,}, {author} changed the LR of {group} from {before:.4g} to {after:.4g}"
+    message += "." if ratio is None else f": {ratio:.3g} times as much."
+    fix = "Its scheduler did not make that change, and may undo it at its next step. Unless it is meant, remove it."
+    evidence = {"causes": [], "update": update, "lr": after, "expected": before, "ratio": ratio, "set_by": author}
+    return Finding("lr-mismatch", "note", message, fix, evidence)

@@ -19,7 +19,13 @@ from lightning_steptime.schedule.replay.curve import Curve
 from lightning_steptime.schedule.replay.errors import NotReplayable, raise_if_interruption
 from lightning_steptime.schedule.replay.replayer import Replay, Replayer
 from lightning_steptime.schedule.replay.schedulers import declared_length, is_timm, state_of
-from lightning_steptime.schedule.shape import JUDGED_CURVES, Circumstances, base_lr_of, judge_shape
+from lightning_steptime.schedule.shape import (
+    JUDGED_CURVES,
+    Circumstances,
+    base_lr_of,
+    is_apart_from_length,
+    judge_shape,
+)
 
 _OPEN_ENDED_STEPS = 5000
 _STEPS_BEFORE_JUMPING = 2000
@@ -49,7 +55,7 @@ class Prediction:
     """The schedule's end, if only the run itself can show whether it goes on past it."""
     end: ScheduleEnd | None = None
     curves: list[LRCurve] = field(default_factory=list)
-    """These are the curves of all parameter groups."""
+    """The curves of all parameter groups."""
     points: list[tuple[int, float]] = field(default_factory=list)
     points_before_swa: int = 0
     warmup_updates: int = 0
@@ -156,14 +162,16 @@ def _judge(curve: Curve, planned: PlannedRun, replay: Replay) -> Prediction:
     if planned.is_resumed:
         finding = resume.after_resume(run, finding, None if is_timm(scheduler) else curve.stepped[0])
     is_serious = finding is not None and finding.serious
-    notes = [] if is_serious else [level.low_peak(run), level.long_warmup(run), misshapen or level.never_drops(run)]
+    others = [] if is_serious else [level.low_peak(run), level.long_warmup(run), misshapen or level.never_drops(run)]
+    if is_serious and misshapen and is_apart_from_length(misshapen):
+        others = [misshapen]
     points_before_swa = len(run.points)
     if plan.swa_epoch is not None:
         first_swa_update = run.update_at(run.last_position + 1)
         points_before_swa = len([update for update, _ in run.points if update < first_swa_update])
     return replace(
         prediction,
-        findings=list(filter(None, [finding, *notes])),
+        findings=list(filter(None, [finding, *others])),
         is_complete=True,
         end_to_watch=run.ends[0] if finding and finding.is_conditional else None,
         end=run.ends[0],

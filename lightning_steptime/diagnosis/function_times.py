@@ -1,0 +1,144 @@
+"""Estimates each function's seconds in the whole run, with all that it calls, and picks those that explain most."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from lightning_steptime.diagnosis.line_times import LineTimes, bucket_of, rows_without_stalls, steps_around
+from lightning_steptime.findings import Finding
+from lightning_steptime.formatting import name_function
+from lightning_steptime.record.buckets import BUCKETS, MICROSECONDS, STACK, STEP_BUCKETS, STEP_HOOKS, VALIDATION, under
+from lightning_steptime.record.digest import Digest
+from lightning_steptime.record.stacks import Call, Stack, parse_stack
+
+_Times = dict[Stack, float]
+
+_LEAST_SHARE_OF_RUN = 0.02  # less is within the error of a few traced steps
+_MOST_FUNCTIONS = 12
+_MOST_OF_BUCKET = 0.6  # a function with more says little that its bucket does not
+_EXPLAINED_BY_CALLS = 0.6  # of a function's time; then its calls are shown in its place
+_LEAST_SHARE_OF_CALLER = 0.05
+_ONLY_A_WRAPPER = 0.75  # of a function's time in a single call
+_WHOLE_MODEL = 0.75  # of forward and backward
+_NAMED_SHARE = 0.15  # a function with less of its bucket does not explain a finding
+_NAMED_FUNCTIONS = 2
+
+
+def costliest_functions(digest: Digest, lines: LineTimes) -> list[dict[str, Any]]:
+    """Return the report's ``functions``, the costliest first. A function's backward counts with its `forward`."""
+    by_bucket: dict[str, _Times] = defaultdict(lambda: defaultdict(float))
+    for part, times in _by_part(digest, lines).items():
+        for stack, seconds in times.items():
+            by_bucket["forward" if part == "backward" else bucket_of(part)][stack] += seconds
+    least = _LEAST_SHARE_OF_RUN * sum(digest.totals.get(name, 0) for name in BUCKETS) / MICROSECONDS
+    model = digest.facts.get("settings", {}).get("module", "")
+    rows = []
+    for bucket, times in sorted(by_bucket.items()):
+        for call in dict.fromkeys(_Tree(times, bucket, model).telling_calls(())):
+            seconds = sum(each for stack, each in times.items() if call in stack)
+            if seconds >= least > 0:
+                rows.append({"function": call.name, "location": call.location, "bucket": bucket, "seconds": seconds})
+    return sorted(rows, key=lambda row: -row["seconds"])[:_MOST_FUNCTIONS]  # type: ignore[operator]
+
+
+def with_functions(finding: Finding, functions: list[dict[str, Any]], bucket: str, whole: float) -> Finding:
+    """Return the finding with the functions that take most of a bucket's ``whole`` seconds, unless it has a line."""
+    named = [row for row in functions if row["bucket"] == bucket and row["seconds"] >= _NAMED_SHARE * whole]
+    if finding.lines or not named:
+        return finding
+    listed = " and ".join(map(name_function, named[:_NAMED_FUNCTIONS]))
+    return replace(finding, message=f"{finding.message} The costliest part is {listed}.")
+
+
+class _Tree:
+    """The stacks of one bucket, each with the seconds of all that it calls."""
+
+    def __init__(self, times: _Times, bucket: str, model: str) -> None:
+        self._times = times
+        self._bucket = bucket
+        self._model = model
+        self._inclusive: _Times = defaultdict(float)
+        for stack, seconds in sorted(times.items()):
+            for depth in range(len(stack) + 1):
+                self._inclusive[stack[:depth]] += seconds
+
+    def telling_calls(self, caller: Stack) -> Iterator[Call]:
+        """Yield the functions that a stack calls, with each wrapper replaced by what it calls in turn."""
+        for stack in self._callees(caller):
+            if self._is_whole_model(stack) or self._is_explained_by_calls(stack):
+                yield from self.telling_calls(stack)
+            else:
+                yield stack[-1]
+
+    def _callees(self, caller: Stack) -> list[Stack]:
+        return [stack for stack in self._inclusive if stack and stack[:-1] == caller]
+
+    def _is_whole_model(self, stack: Stack) -> bool:
+        call = stack[-1]
+        if call.method in STEP_HOOKS.values() or call.name == f"{self._model}.forward":
+            return True
+        in_modules = sum(
+            seconds
+            for other, seconds in self._times.items()
+            if other[: len(stack)] == stack and any(each.method == "forward" for each in other[len(stack) :])
+        )
+        seconds = self._inclusive[stack]
+        is_most = seconds >= _WHOLE_MODEL * self._inclusive[()]
+        return self._bucket in ("forward", "validation") and is_most and 2 * in_modules >= seconds
+
+    def _is_explained_by_calls(self, stack: Stack) -> bool:
+        call = stack[-1]
+        seconds = self._inclusive[stack]
+        callees = self._callees(stack)
+        if not call.is_composing:  # a plain function of the user's says more than the library calls in it
+            callees = [each for each in callees if each[-1].is_users]
+        elif call.method == "forward":  # and a layer more than the function that does its work
+            callees = [each for each in callees if each[-1].is_users or each[-1].is_composing]
+        parts = [self._inclusive[each] for each in callees if self._inclusive[each] >= _LEAST_SHARE_OF_CALLER * seconds]
+        if call.is_composing or seconds >= _MOST_OF_BUCKET * self._inclusive[()]:
+            return sum(parts) >= _EXPLAINED_BY_CALLS * seconds
+        return max(parts, default=0) >= _ONLY_A_WRAPPER * seconds
+
+
+def _by_part(digest: Digest, lines: LineTimes) -> dict[str, _Times]:
+    """Return the seconds of each stack itself, in each bucket, hook and bucket of validation."""
+    traced: dict[str, list[tuple[int, _Times]]] = defaultdict(list)
+    for step, columns in digest.traced_stacks:
+        for part, times in _parsed(columns).items():
+            if bucket_of(part) in STEP_BUCKETS:
+                traced[part].append((step, times))
+    parts = {}
+    for part, steps in traced.items():
+        times = _over_all_steps(steps, digest.steps)
+        parts[part] = _scaled(times, min(lines.seconds(part), sum(times.values())))
+    if digest.facts.get("clock") != "events":
+        for part, times in _parsed(under(STACK, digest.totals)).items():
+            if part.startswith(VALIDATION):
+                parts[part] = _scaled(times, lines.seconds(part))
+    for part, times in _parsed(digest.facts.get("worker_stacks", {})).items():  # the wait is for the workers' work
+        parts[part] = _scaled(times, lines.seconds(part))
+    return parts
+
+
+def _over_all_steps(traced: list[tuple[int, _Times]], steps: int) -> _Times:
+    """Let each traced step stand for the steps around it, unless it was a stall."""
+    usual = [traced[row] for row in rows_without_stalls([sum(times.values()) for _, times in traced])]
+    total: _Times = defaultdict(float)
+    for (_, times), count in zip(usual, steps_around([step for step, _ in usual], steps), strict=True):
+        for stack, seconds in times.items():
+            total[stack] += count * seconds
+    return total
+
+
+def _parsed(columns: Mapping[str, float]) -> dict[str, _Times]:
+    parts: dict[str, _Times] = defaultdict(dict)
+    for key, microseconds in sorted(columns.items()):
+        part, stack = parse_stack(key)
+        parts[part][stack] = microseconds / MICROSECONDS
+    return parts
+
+
+def _scaled(times: _Times, to: float) -> _Times:
+    total = sum(times.values())
+    return {stack: seconds * to / total for stack, seconds in times.items()} if total else {}

@@ -1,0 +1,100 @@
+"""Notes which of the user's hooks changes an LR, by reading the LRs before and after each."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from operator import is_
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_steptime.base.patches import Function, Patches
+from lightning_steptime.lightning.base_callback import Callback
+from lightning_steptime.lightning.namespaces import Trainer, is_users
+from lightning_steptime.schedule.replay.schedulers import position_of
+
+_ACTION = re.compile(r"\[(Strategy|LightningModule|Callback)\](.*)\.(\w+)", re.DOTALL)
+_MAX_ACTIONS = 4096  # users may profile names of their own making
+
+
+class Change(NamedTuple):
+    """A change of one parameter group's LR. ``author`` is the hook, as "Class.method"."""
+
+    author: str
+    optimizer: Any
+    group: int
+    before: float
+    after: float
+
+
+class Authors:
+    """Watches the hooks through the Trainer's profiler, which Lightning tells of each one that it calls."""
+
+    def __init__(self, trainer: Trainer, on_change: Callable[[Change], None], guarded: Callable[..., Any]) -> None:
+        self._trainer = trainer
+        self._strategy = trainer.strategy
+        self._on_change = on_change
+        self._guarded = guarded
+        self._hooks: dict[str, str] = {}  # by Lightning's name for the action; empty if it is no hook of the user's
+        self._running: list[str] = []
+        self._lrs: list[Any] = []
+        self._positions: list[int | None] = []
+
+    def watch(self, patches: Patches) -> None:
+        patches.wrap(self._trainer.profiler, "profile", self._around_hooks)
+
+    def _around_hooks(self, profile: Function) -> Function:
+        def watched(action_name: str, *args: Any, **kwargs: Any) -> Any:
+            context = profile(action_name, *args, **kwargs)
+            if torch.compiler.is_dynamo_compiling():
+                return context
+            hook = self._hooks.get(action_name)
+            if hook is None:
+                hook = self._guarded(self._name_hook, action_name)
+            return self._in_hook(hook, context) if hook else context
+
+        return watched
+
+    def _name_hook(self, action: str) -> str:
+        name = ""
+        if match := _ACTION.fullmatch(str(action)):
+            kind, state_key, hook = match.groups()
+            owners = [self._trainer.lightning_module]
+            if kind == "Callback":
+                owners = [each for each in self._trainer.callbacks if each.state_key == state_key]
+            is_hook = hook.startswith("on_") or hook in ("training_step", "validation_step", "optimizer_step")
+            for owner in owners if is_hook else ():
+                method = getattr(owner, hook, None)
+                if method and is_users(method) and not isinstance(owner, Callback):
+                    name = f"{type(owner).__name__}.{hook}"
+        if len(self._hooks) < _MAX_ACTIONS:
+            self._hooks[action] = name
+        return name
+
+    @contextmanager
+    def _in_hook(self, hook: str, context: Any) -> Iterator[Any]:
+        self._guarded(self._compare)
+        self._running.append(hook)
+        try:
+            with context as value:
+                yield value
+            self._guarded(self._compare)
+        finally:
+            self._running.pop()
+
+    def _compare(self) -> None:
+        """Report what has changed since the last reading, if a hook was running and no scheduler has been stepped."""
+        optimizers = self._strategy.optimizers
+        before = self._lrs
+        self._lrs = [group.get("lr") for optimizer in optimizers for group in optimizer.param_groups]
+        positions = self._positions
+        self._positions = [position_of(config.scheduler) for config in self._strategy.lr_scheduler_configs]
+        if not self._running or len(before) != len(self._lrs) or all(map(is_, before, self._lrs)):
+            return
+        if positions != self._positions or None in positions:
+            return
+        groups = [(each, number) for each in optimizers for number in range(len(each.param_groups))]
+        for (optimizer, group), old, new in zip(groups, before, self._lrs, strict=True):
+            if isinstance(old, int | float) and isinstance(new, int | float) and old != new:
+                self._on_change(Change(self._running[-1], optimizer, group, old, new))
+                return

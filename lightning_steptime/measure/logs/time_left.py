@@ -1,0 +1,36 @@
+"""Estimates how long a run will still take."""
+
+from collections import deque
+
+from lightning_steptime.record.buckets import MICROSECONDS
+
+_RECENT_WINDOWS = 20  # of logged points; enough to smooth the estimate, and few enough to follow a drift
+
+
+class TimeLeft:
+    """Extends the recent steps, and each kind of work between steps at the rate at which it has come so far."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._recent: deque[tuple[int, float]] = deque(maxlen=_RECENT_WINDOWS)
+        self._between: dict[str, tuple[float, int]] = {}  # each bucket's total, and the steps at its latest time
+
+    def add_steps(self, count: int, microseconds: float, first_microseconds: float) -> None:
+        """Add some steps. The run's first one warms up, and counts only until there is another."""
+        if self._steps == 1:
+            self._recent.clear()
+        if not self._steps and count > 1:
+            self._recent.append((count - 1, microseconds - first_microseconds))
+        else:
+            self._recent.append((count, microseconds))
+        self._steps += count
+
+    def add_between(self, bucket: str, microseconds: float, pending_steps: int) -> None:
+        """Add time between steps, such as a validation. ``pending_steps`` came before it, and are added later."""
+        if (steps := self._steps + pending_steps) and bucket != "setup":
+            self._between[bucket] = (self._between.get(bucket, (0.0, 0))[0] + microseconds, steps)
+
+    def seconds(self, planned_steps: int) -> float:
+        step = sum(us for _, us in self._recent) / sum(count for count, _ in self._recent)
+        between = sum(total / steps * max(0, planned_steps - steps) for total, steps in self._between.values())
+        return (max(0, planned_steps - self._steps) * step + between) / MICROSECONDS

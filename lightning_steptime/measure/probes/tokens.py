@@ -1,0 +1,50 @@
+"""Counts each step's tokens, without padding, where the batches have a mask on the host."""
+
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_steptime.measure.batches import is_on_host, named_tensors, where_padded
+from lightning_steptime.measure.probe import Probe
+from lightning_steptime.record.buckets import Row
+
+_MAX_TENSORS = 64
+
+
+class Tokens(Probe):
+    """Learns from the first batch which tensors are masks, and from then on only counts their entries."""
+
+    name = "the count of tokens"
+    wants_more = True
+
+    def on_setup(self) -> None:
+        self._masks: set[str] | None = None
+        self._tokens = 0
+
+    def restart(self) -> None:
+        """Forget the batches so far, which turned out to be no training."""
+        self.on_setup()
+        self.wants_more = True
+
+    def look_at(self, batch: Any) -> None:
+        """An adapter calls it with each training batch, before its transfer to the device."""
+        if self.wants_more:
+            self.guarded(self._count, batch)
+
+    def _count(self, batch: Any) -> None:
+        named = list(islice(named_tensors(batch), _MAX_TENSORS))
+        if self._masks is None:
+            self._masks = {name for name, each in named if is_on_host(each) and where_padded(name, each) is not None}
+            self.wants_more = bool(self._masks)
+        for name, mask in named:
+            if name in self._masks and is_on_host(mask):
+                is_numpys = not (mask.is_floating_point() or mask.requires_grad)  # numpy wakes none of torch's threads
+                marked = int(np.count_nonzero(mask.numpy()) if is_numpys else torch.count_nonzero(mask))
+                self._tokens += mask.numel() - marked if name.endswith("padding_mask") else marked
+
+    def on_step(self, row: Row) -> None:
+        if self._tokens:
+            row["tokens"] = self._tokens
+            self._tokens = 0
