@@ -1,4 +1,5 @@
 import json
+import math
 import random
 from pathlib import Path
 
@@ -186,7 +187,7 @@ def test_bad_paths_and_options(refused):
     assert "does not exist" in refused("audit-lr", "nowhere", *INTENDED)
     assert "holds no" in refused("audit-lr", "empty", *INTENDED)
     assert "'nan' is not a positive number" in refused("audit-lr", "huge.csv", *INTENDED, "--lr", "nan")
-    assert "must be less than" in refused("audit-lr", "huge.csv", *INTENDED, "--warmup-steps", 10**6)
+    assert "must be less than" in refused("audit-lr", events(HALVED), *INTENDED, "--warmup-steps", 10**6)
 
 
 def test_the_plot(audit):
@@ -226,3 +227,75 @@ def test_a_truncated_log_that_fits_passes_unless_strict(cli):
     [path] = Path(events(curve())).iterdir()
     path.write_bytes(path.read_bytes()[:40_001])
     assert [cli("audit-lr", "run", *INTENDED, *more)[0] for more in ([], ["--strict"])] == [0, 3]
+
+
+def by_epoch(epochs=10, t_max=10):
+    optimizer = torch.optim.SGD([torch.ones(1)], 0.1)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, t_max)
+    return [
+        scheduler.get_last_lr()[0] if not epoch else scheduler.step() or scheduler.get_last_lr()[0]
+        for epoch in range(epochs)
+    ]
+
+
+def write_csv(header, rows):
+    Path("log.csv").write_text("\n".join([header, *(f"{x},{lr!r}" for x, lr in rows)]))
+    return "log.csv"
+
+
+COSINE = ("--schedule", "cosine", "--lr", 0.1, "--total-steps")
+
+
+@pytest.mark.parametrize("path", ["output", "output/checkpoint-200/trainer_state.json"])
+def test_hugging_faces_trainer_state(path, cli, refused):
+    def write(last, length):
+        history = [
+            {"epoch": 0.1, "learning_rate": 1e-3 * max(0, 1 - (step - 1) / length), "step": step}
+            for step in range(10, last + 1, 10)
+        ]
+        state = {"log_history": [*history, {"eval_loss": 1.0, "step": last}], "max_steps": 200}
+        Path(f"output/checkpoint-{last}").mkdir(parents=True, exist_ok=True)
+        Path(f"output/checkpoint-{last}/trainer_state.json").write_text(json.dumps(state), encoding="utf-8-sig")
+
+    write(90, 200)
+    for length, status in ((200, 0), (100, 1)):
+        write(200, length)
+        result = cli("audit-lr", path, "--schedule", "linear", "--lr", 1e-3)
+        assert (result[0], "20 points, at steps 10 to 200" in result[1]) == (status, True)
+    for content, words in (("{", "not valid JSON"), ('{"lr": 1}', "no `log_history`")):
+        Path("other.json").write_text(content)
+        assert words in refused("audit-lr", "other.json")
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("total", [10, 320])
+def test_a_log_by_epoch(first, total, cli):
+    status, out, _ = cli("audit-lr", write_csv("epoch,lr", enumerate(by_epoch(), first)), *COSINE, total)
+    assert (status, f"at epochs {first} to {first + 9}" in out) == (0, True), out
+    assert cli("audit-lr", write_csv("epoch,lr", enumerate(by_epoch(t_max=5), first)), *COSINE, total)[0] == 1
+
+
+@pytest.mark.parametrize("every", [1, 7, 32])
+@pytest.mark.parametrize(
+    ("t_max", "total", "status"), [(10, 10, 0), (10, 320, 0), (320, 320, 1), (5, 10, 1), (20, 10, 1)]
+)
+def test_a_cosine_that_is_stepped_by_epoch(every, t_max, total, status, cli):
+    lrs = by_epoch(t_max=t_max)
+    log = write_csv("step,lr", [(step, lrs[step // 32]) for step in range(0, 320, every)])
+    assert cli("audit-lr", log, *COSINE, total)[0] == status
+
+
+@pytest.mark.parametrize(("floor", "offset"), [(0.002, 0), (0.01, 1)])
+def test_a_cosine_with_a_floor(floor, offset, cli, refused):
+    def lr(step):
+        if step < 100:
+            return 0.1 * (step + offset) / (100 + offset)
+        return floor + (0.1 - floor) * (1 + math.cos(math.pi * min(1, (step - 100) / 900))) / 2
+
+    command = ["audit-lr", write_csv("iter,lr", [(step, lr(step)) for step in range(0, 1050, 10)]), *COSINE, 1000]
+    command += ["--warmup-steps", 100]
+    assert cli(*command, "--min-lr", floor)[0] == 0
+    for wrong in ([], ["--min-lr", 0.03]):
+        status, out, _ = cli(*command, *wrong)
+        assert (status, f"decays to {floor}," in " ".join(out.split()), f"--min-lr {floor}." in out) == (1, True, True)
+    assert "less than --lr" in refused(*command, "--min-lr", 1)

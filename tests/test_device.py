@@ -192,10 +192,17 @@ def test_a_batch_in_pageable_memory():
     assert finding.seconds_lost == pytest.approx(80 * 0.015, rel=0.1)
 
 
+class WithAdam(OnDevice):
+    def make_optimizer(self):
+        optimizer = torch.optim.Adam(self.parameters())
+        optimizer.register_step_post_hook(lambda *args: self.pay("optimizer"))
+        return optimizer
+
+
 def test_the_fixes_for_a_slow_host_fit():
-    fix = only(simulated(Step((0.01,) * 3, (5, 5, 10)))[0].findings).fix
+    fix = only(simulated(Step((0.01,) * 3, (5, 5, 10)), WithAdam)[0].findings).fix
     assert all(word in fix for word in ("larger batches", "torch.compile", "fused=True"))
-    assert "fused" not in only(simulated(Step((0.01,) * 3, (10, 10, 0.5)))[0].findings).fix
+    assert "fused" not in only(simulated(Step((0.01,) * 3, (10, 10, 0.5)), WithAdam)[0].findings).fix
 
 
 def test_late_results_are_logged_at_their_own_step(cuda):

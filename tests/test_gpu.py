@@ -1,7 +1,9 @@
 """On hardware: ``make test-gpu``. The suite runs them against the simulated device, only to show that they run."""
 
+import json
 import os
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from lightning_steptime import LRScheduleCheck, StepTimeCallback
 
 from fake_cuda import IS_SIMULATED
 from harness import Model, Recording, codes, loader, make_trainer, pl, timed
-from launch import free_port
+from launch import free_port, python
 
 pytestmark = pytest.mark.gpu
 COSTS = {"forward": 20, "backward": 40, "optimizer": 10}
@@ -167,3 +169,43 @@ def test_nccl_with_one_rank(cycles_per_ms, monkeypatch):
     finally:
         torch.distributed.destroy_process_group()
     assert [report.median_ms[name] for name in COSTS] == pytest.approx(list(COSTS.values()), rel=0.05)
+
+
+TUNED_SCRIPT = """
+import torch
+from torch.utils.data import DataLoader
+
+model = torch.nn.Sequential(torch.nn.Conv2d(8, 8, 3), torch.nn.Flatten(), torch.nn.Linear(8 * 14 * 14, 1)).cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+for batch in DataLoader(torch.randn(1, 8, 16, 16).expand(10**6, 8, 16, 16), 16):
+    model(batch.cuda(non_blocking=True)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+TRIALS = """
+import json
+from lightning_steptime.scripts.running import Script
+from lightning_steptime.tuning.trial import Request, run_trial
+
+changed = {"pin_memory": True, "fused": True, "precision": "bf16-mixed", "matmul_precision": "high"}
+changed |= {"cudnn_benchmark": True, "channels_last": True}
+print(json.dumps([vars(run_trial(Request(Script("train.py"), 0.3, settings), 100)) for settings in ({}, changed)]))
+"""
+
+
+@pytest.mark.skipif(IS_SIMULATED, reason="a trial is a process of its own, which has no simulated GPU")
+def test_a_trial_of_tune_applies_the_gpus_settings():
+    Path("train.py").write_text(TUNED_SCRIPT)
+    status, out, err = python("-c", TRIALS, CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
+    assert status == 0, err
+    before, after = (
+        (
+            run["is_on_gpu"],
+            run["can_fuse"],
+            run["uses_cudnn_benchmark"],
+            run["could_use_channels_last"],
+            run["settings"]["pins_memory"],
+        )
+        for run in json.loads(out)
+    )
+    assert (before, after) == ((True, True, False, True, False), (True, False, True, False, True))

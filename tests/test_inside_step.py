@@ -251,7 +251,7 @@ class OnDictionaries(Model):
 def test_padding(name, lengths, share, fix):
     mask = torch.arange(100) < torch.tensor(lengths)[:, None]
     batch = {"values": torch.ones(2, 4), name: ~mask if "padding" in name else mask.long()}
-    found = notes(timed(OnDictionaries(forward=50), DataLoader([batch] * 20, None)), "padding")
+    found = notes(timed(OnDictionaries(forward=50), DataLoader([batch] * 40, None)), "padding")
     assert [(each.evidence["share"], fix in each.fix) for each in found] == ([(share, True)] if share else [])
 
 

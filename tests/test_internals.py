@@ -21,6 +21,7 @@ from lightning_steptime.measure.memory import host
 from fake_cuda import FakeCuda
 from harness import PACKAGE, Manual, Model, Validated, loader, make_trainer, pl
 from launch import ROOT
+from loops import Net, sgd, timed_block, train
 from safety import both, cosine
 from scenarios import Fetching, OnGpu, on_plateau, scaled
 from schedules import warm_cosine
@@ -156,6 +157,12 @@ def with_hyperparameters():
     fit(model)
 
 
+def in_a_plain_loop():
+    model = Net(forward=1)
+    timed_block(train, model, sgd(model), loader(2), 2, lambda: None, lambda: torch.save({}, "weights.pt"))
+    assert not torch.equal(model.layer.weight, Net().layer.weight)
+
+
 RUNS = [
     lambda: fit(Model(warm_cosine(12), forward=1, backward=1)),
     lambda: fit(on_plateau(Validated), val=loader(1)),
@@ -171,12 +178,13 @@ RUNS = [
     on_a_gpu,
     with_an_embedding,
     predicting_with_a_leak,
+    in_a_plain_loop,
 ]
 ELSEWHERE = re.compile(
     r"DDP|[Dd]istributed|DatasetFetcher|prepare_data|_get_iterator|cuda._sleep|_current_graph_task_id"
-    r"|_should_accumulate|epoch_loop$"
+    r"|_should_accumulate|epoch_loop$|spawn._wrap|_compiled_call_impl|tree_map_only"
 )
-"""Only ranks, a loader's worker, a replay's child, check-lr and the self-test read these."""
+"""Only ranks, a loader's worker, a replay's child, and the commands read these."""
 
 
 class Watched(Private):
@@ -223,9 +231,18 @@ def test_no_private_name_stands_anywhere_else():
     ours |= {
         node.attr for _, node in nodes if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self"
     }
-    ours |= {"_exit", "_getframe", "_current_frames", "_Base", "_replace"}  # Python's
+    ours |= {
+        "_exit",
+        "_getframe",
+        "_current_frames",
+        "_Base",
+        "_replace",
+        "_run_module_as_main",
+        "_DummyThread",
+    }  # Python's
     ours |= {"_step", "_batch_start", "_batch_end", "_backward", "_dataloader"}  # a CSV column, endings of hooks
     ours |= {"_s", "_ms", "_mb", "_memory_mb", "_ceiling"}  # endings of keys
+    ours |= {"_pin_memory_loop"}  # in the name of torch's thread, which only hides it from a list
     used = {
         (path.name, name)
         for path, node in nodes

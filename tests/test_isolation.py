@@ -31,7 +31,7 @@ from lightning_steptime.schedule.predict.prediction import PlannedRun, predict
 from lightning_steptime.schedule.replay import child, curve, fork, sandbox
 from lightning_steptime.schedule.replay.replayer import Replayer
 
-from harness import Model, Recording, codes, loader, make_trainer, only
+from harness import Model, Recording, codes, loader, only
 from launch import python
 from schedules import by, checked, cosine, linear, linear_factor, one_cycle, timm_schedulers, warm_cosine
 
@@ -332,12 +332,10 @@ def test_a_replay_is_silent_and_leaves_the_warning_filters_alone(scheduler):
     inserted = []
     real = scheduler(torch.optim.SGD([torch.ones(1)], 0.1))
     question = PlannedRun(Plan(32, 4), Cadence(), 0)
-    trainer = make_trainer()
-    trainer.fit(Model(), loader(1))
     with warnings.catch_warnings(record=True) as shown:
         warnings.simplefilter("always")
         warnings.filters = Watched(warnings.filters)
-        assert codes(predict(Replayer(trainer, 60), real, question).findings)
+        assert codes(predict(Replayer(60), real, question).findings)
     assert (shown, inserted) == ([], [])
 
 

@@ -34,7 +34,8 @@ def test_a_hook_that_only_reads_the_lr_does_not_delay_a_mismatch():
     model = ReadsLR(linear(128))
     with pytest.raises(LRScheduleError, match=r"will use LR 0\.1, where 0\.001 is expected"):
         checked(model, check=LRScheduleCheck(expect=hundredth, on_error="raise"))
-    assert model.batches == 0
+    assert model.global_step == 0
+    assert torch.equal(model.layer.weight, Model().layer.weight)
 
 
 class SetsInAHelper(Model):

@@ -128,7 +128,7 @@ def test_the_plan_is_printed_pass_or_fail(total, status):
 
 
 def test_a_forgotten_double_dash(refused):
-    assert "go after --, as in: check-lr train.py -- --epochs" in refused("check-lr", "train.py", "--epochs", 3)
+    assert "go after --, as in: check-lr train.py -- --seed" in refused("check-lr", "train.py", "--seed", 3)
     assert "pass -m" in refused("check-lr", "jobs.train")
 
 
@@ -271,7 +271,7 @@ raise SystemExit("it has trained")"""
     Path("script.py").write_text(HEAD + source)
     status, out, err = check_lr("script.py")
     assert (status, out) == (2, "")
-    assert "updates weights outside Trainer.fit, so it was stopped before its first update" in err
+    assert "updates weights outside Lightning's Trainer, so it was stopped before its first update" in err
     assert Path("ckpt.pt").read_text() == "trained for a week"
 
 

@@ -132,7 +132,8 @@ def test_a_signal_handler_may_save_and_ask_for_the_report_at_any_point(seed, our
     striking = SignalAt(random.Random(seed).randrange(1, our_lines * 9 // 10))
     striking.run(save_and_report)
     report = load_report("record")
-    assert (striking.left, report.steps, report.seconds["forward"], report.notes) == (0, 12, 6, [])
+    assert (striking.left, report.steps, report.seconds["forward"]) == (0, 12, 6)
+    assert [note for note in report.notes if "tracing hooks" not in note] == []  # this test has those hooks
 
 
 def test_a_handler_that_has_removed_itself_is_still_recognised(faults):

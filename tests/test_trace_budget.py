@@ -17,6 +17,7 @@ from lightning_steptime.measure.tracing import traced_steps
 from lightning_steptime.measure.tracing.frames import UserCode
 from lightning_steptime.measure.tracing.stacks import line_of_thread
 from lightning_steptime.measure.tracing.tracer import Tracer
+from lightning_steptime.measure.watchdog import Watchdog
 from lightning_steptime.record.search import find_record
 
 from harness import CLOCK, Model, Samples, Validated, loader, timed
@@ -49,6 +50,7 @@ def tracing(monkeypatch):
 
     monkeypatch.setattr(traced_steps, "Tracer", Paying)
     monkeypatch.setattr(traced_steps, "cost_of_an_event", lambda now: EVENT_NS)
+    monkeypatch.setattr(Watchdog, "_note_long_wait", lambda self: None)  # it would see a busy machine's real pauses
     return Paying
 
 
@@ -127,7 +129,8 @@ def test_any_loop_ends_the_trace_in_time_and_is_still_named(loop, tracing):
     assert BUDGET_MS / 2 < tracing.ns / MS <= BUDGET_MS
     assert report.seconds["forward"] == pytest.approx(0.6, abs=0.005)
     assert report.own_seconds == pytest.approx(tracing.ns / 1e9, rel=0.05)
-    assert shares(report.lines["forward"], loop) + shares(report.lines["forward"], small) == pytest.approx(1, abs=0.03)
+    # A line with under 2% is left out of a report, and such a loop has two.
+    assert shares(report.lines["forward"], loop) + shares(report.lines["forward"], small) == pytest.approx(1, abs=0.04)
     assert [finding.code for finding in report.findings] == ["slow-line"]
 
 
@@ -154,7 +157,7 @@ def test_a_line_that_stands_for_the_later_ones_says_so_and_is_not_blamed_for_the
 
     report = timed(Inline(forward=400), loader(6))
     assert (report.lines["forward"][0]["and_after"], report.findings) == (True, [])
-    assert "most of all" not in " ".join(str(report).split())
+    assert "most of all at" not in " ".join(str(report).split())
     assert "and_after" not in timed(Looping(generator_expression, 100), loader(5)).lines["forward"][0]
 
 

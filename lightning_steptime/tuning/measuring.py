@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import time
 import traceback
 from collections import deque
 from functools import partial
@@ -46,7 +47,8 @@ _CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d, torch.nn.Con
 class TrialProcess:
     """Prepares the throwaway process for one trial. Make it as soon as torch has been imported."""
 
-    def __init__(self, request: Request, process: Throwaway, variables: dict[str, str]) -> None:
+    def __init__(self, request: Request, process: Throwaway, variables: dict[str, str], began: float) -> None:
+        self.began = began
         self.request = request
         self.process = process
         self.variables = variables
@@ -270,6 +272,7 @@ class _Stopwatch(Probe):
         step_seconds = (end.seconds - start.seconds) / steps
         spent = {name: seconds - start.buckets.get(name, 0) for name, seconds in end.buckets.items()}
         warm_up = sum(start.buckets.values()) - start.buckets.get("setup", 0)
+        trained = sum(end.buckets.values()) - end.buckets.get("setup", 0)
         samples = (end.samples - start.samples) / steps
         memory = report.memory.get("device") or report.memory.get("host", {})
         measurement = Measurement(
@@ -281,6 +284,7 @@ class _Stopwatch(Probe):
             shares={name: seconds / (sum(spent.values()) or 1) for name, seconds in spent.items()},
             settings=report.settings,
             losses=[float(loss) for loss in (*self._losses, *self._last_losses)],
+            startup_seconds=max(0.0, time.monotonic() - self._trial.began - trained),
             peak_memory_bytes=memory.get("peak_bytes"),
             flops_per_step=flops,
             peak_flops=peak_flops(self.run),

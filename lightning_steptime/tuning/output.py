@@ -15,6 +15,7 @@ _NAME_WIDTH = 28
 _SHORT_EFFECTS = {SPEED: "only speed", RANDOM_ORDER: "random order", ROUNDING: "rounding"}
 _LIMITS = {FREE_DATA: "With free data (one batch repeated)", NO_CALLBACKS: "With no callbacks and loggers"}
 _MAX_REASON = 300
+_CLEARLY_LESS = 0.95
 
 
 def as_dict(tuning: Tuning) -> dict[str, Any]:
@@ -26,7 +27,11 @@ def as_dict(tuning: Tuning) -> dict[str, Any]:
         "baseline": {**_measured(tuning.baseline), "planned_steps": tuning.planned_steps, "shares": first.shares},
         "trials": [_trial_dict(trial) for trial in (*tuning.trials, *tuning.batch_sizes)],
         "limits": limits | _flops(tuning),
-        "best": {**_trial_dict(best), "edits": edits(best.settings, first)},
+        "best": {
+            **_trial_dict(best),
+            "whole_script_speedup": _whole_script_speedup(tuning),
+            "edits": edits(best.settings, first),
+        },
         "notes": _notes(tuning),
     }
 
@@ -58,6 +63,14 @@ def _measured(trial: Trial) -> dict[str, Any]:
 
 def _step_seconds(trial: Trial) -> float:
     return fmean(run.step_seconds for run in trial.runs)
+
+
+def _whole_script_speedup(tuning: Tuning) -> float | None:
+    """Return the speed-up with the time before the training, which no setting shortens. It needs the run's length."""
+    if not (tuning.planned_steps and tuning.best and tuning.best.gain):
+        return None
+    training = tuning.planned_steps * _step_seconds(tuning.baseline)
+    return (tuning.startup_seconds + training) / (tuning.startup_seconds + training / tuning.best.gain.speedup)
 
 
 def _flops(tuning: Tuning) -> dict[str, float | None]:
@@ -129,9 +142,12 @@ def _verdict(tuning: Tuning, script: Script) -> list[str]:
     if best is None or best.gain is None:
         return ["No change is recommended: none was confirmed to be faster."]
     over = f", over its {tuning.planned_steps:,} steps" if tuning.planned_steps else ""
-    lines = [
-        wrap(f"Together: {_times(best.gain.speedup)} times as fast {_interval(best.gain)}{over}. Change these lines:")
-    ]
+    together = f"Together: {_times(best.gain.speedup)} times as fast {_interval(best.gain)}{over}."
+    if (whole := _whole_script_speedup(tuning)) and whole < _CLEARLY_LESS * best.gain.speedup:
+        together += (
+            f" With the {duration(tuning.startup_seconds)} before its first step, that is {_times(whole)} times."
+        )
+    lines = [wrap(f"{together} Change these lines:")]
     for edit in edits(best.settings, tuning.baseline.runs[0]):
         lines.append(wrap(": ".join(filter(None, edit.values())), "  "))
     effects = f"That changes {effect_of(best.settings)}."

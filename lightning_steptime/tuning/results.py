@@ -31,6 +31,8 @@ class Measurement:
     settings: dict[str, Any]
     """The run's settings, as its report has them."""
     losses: list[float]
+    startup_seconds: float = 0.0
+    """From the start of the script to that of its training."""
     peak_memory_bytes: int | None = None
     flops_per_step: float | None = None
     peak_flops: int | None = None
@@ -109,5 +111,7 @@ class Tuning:
     best: Trial | None = None
     """The combination, once fresh runs have confirmed it."""
     planned_steps: int | None = None
+    startup_seconds: float = 0.0
+    """That of the first run, which alone has imported everything itself."""
     flops_per_step: float | None = None
     notes: list[str] = field(default_factory=list)

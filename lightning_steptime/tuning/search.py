@@ -68,6 +68,7 @@ class Search:
         self._durations.append(time.monotonic() - began)
         self.tuning.baseline.runs.append(first)
         self.tuning.planned_steps = first.planned_steps
+        self.tuning.startup_seconds = first.startup_seconds
         import_ahead(first)
         for _ in range(2):
             if self._left() > self._durations[-1]:

@@ -3,6 +3,7 @@
 import os
 import random
 import sys
+import time
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
@@ -56,6 +57,7 @@ def _in_throwaway(request: Request, process: Throwaway) -> None:
     os.environ.update(request.variables, HYDRA_FULL_ERROR="1")  # or Hydra would turn an error into an exit
     os.environ.pop(factory.VARIABLE, None)
     before = dict(os.environ)
+    began = time.monotonic()
     random.seed(0)  # so that the losses of two runs can be compared
     started: list[Any] = []
 
@@ -63,7 +65,7 @@ def _in_throwaway(request: Request, process: Throwaway) -> None:
         from lightning_steptime.tuning.measuring import TrialProcess
 
         variables = {name: value for name, value in os.environ.items() if before.get(name) != value}
-        started.append(TrialProcess(request, process, variables))
+        started.append(TrialProcess(request, process, variables, began))
 
     when_imported("torch", start)
     script = request.script

@@ -59,7 +59,7 @@ class Authors:
         name = ""
         if match := _ACTION.fullmatch(str(action)):
             kind, state_key, hook = match.groups()
-            owners = [self._trainer.lightning_module]
+            owners: list[Any] = [self._trainer.lightning_module]
             if kind == "Callback":
                 owners = [each for each in self._trainer.callbacks if each.state_key == state_key]
             is_hook = hook.startswith("on_") or hook in ("training_step", "validation_step", "optimizer_step")

@@ -58,7 +58,7 @@ def _files(path: Path) -> list[Path]:
         return [path]
     runs: dict[Path, list[Path]] = defaultdict(list)
     for pattern in ("*tfevents*", "metrics.csv", "*.csv"):
-        for file in sorted(path.rglob(pattern)):
+        for file in sorted(path.rglob(pattern), key=_with_numbers_in_order):
             if file.is_file() and file.parent.name != "steptime-charts":
                 run = file.parent if "tfevents" in pattern else file
                 runs[run].append(file)
@@ -72,6 +72,11 @@ def _files(path: Path) -> list[Path]:
     if path not in runs and len(runs) > 1:
         raise InputError(f"{path} holds {len(runs)} runs. Name one: {', '.join(map(str, list(runs)[:8]))}.")
     return runs.get(path) or next(iter(runs.values()))
+
+
+def _with_numbers_in_order(path: Path) -> str:
+    """Return a key by which event file 10 comes after event file 9 of the same second."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(12), str(path))
 
 
 def _read_trainer_state(path: Path, wanted: Callable[[str], bool]) -> list[LoggedSeries]:
