@@ -33,7 +33,8 @@ def train(variant, submodules, pipe):
         traceml.init(mode="auto")
         around_step = lambda: traceml.trace_step(model)  # noqa: E731
     with tempfile.TemporaryDirectory() as folder:
-        with steptime.StepTimer(folder, summary=False) if variant == "StepTimer" else nullcontext():
+        timer = steptime.StepTimer(folder, summary=False) if variant == "StepTimer" else nullcontext()
+        with timer:
             for step, (batch,) in enumerate(random_batches(STEPS * (ROUNDS + 1) + 1)):
                 if step % STEPS == 0:
                     pipe.send(time.process_time())

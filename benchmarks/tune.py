@@ -94,7 +94,8 @@ def main(names, folder):
         tuned[name], reached = search(name, folder, edits)
         print(
             f"{name}: {edits}; training {best['speedup']:.2f} times; whole script {claimed:.2f} claimed, "
-            f"{measured:.2f} by the stopwatch ({claimed / measured - 1:+.0%}); {reached:.0%} of the best, {tuned[name]}",
+            f"{measured:.2f} by the stopwatch ({claimed / measured - 1:+.0%}); "
+            f"{reached:.0%} of the best, {tuned[name]}",
             flush=True,
         )
     left_alone = 0

@@ -25,6 +25,13 @@ _OVERHEAD_ROUNDS = 4
 _BUSY_SHARE = 0.02  # as large as the tightest tolerance of a duration
 _MISSING = "missing"
 _LABELS = {"pass": "ok", "fail": "FAILED", "undecided": "too busy"}
+# How far our number may be from the independent one: a share of it, and a fixed part for the clock's own steps.
+_TOLERANCE = 0.02
+_TOLERANCE_ON_A_GPU_MS = 0.05
+_TOLERANCE_ON_A_CPU_MS = 1.0
+# The most that we may add to a step. A CPU's timing is too noisy to show less.
+_OVERHEAD_ON_A_GPU = 0.005
+_OVERHEAD_ON_A_CPU = 0.05
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class Check:
     reference: str
     passed: bool
     core_wait_share: float | None = None
-    """This is the share of its runs in which the thread was ready and had no core."""
+    """The share of its runs in which the thread was ready and had no core."""
 
     @property
     def verdict(self) -> str:
@@ -135,9 +142,13 @@ def _with_core_waits(part: _Part, workload: Workload) -> list[Check]:
     return [replace(check, core_wait_share=share) for check in checks]
 
 
-def _ms(workload: Workload, name: str, ours: float | None, reference: float | None, tolerance: float = 0.02) -> Check:
+def _ms(
+    workload: Workload, name: str, ours: float | None, reference: float | None, tolerance: float = _TOLERANCE
+) -> Check:
     """Check a duration. A CPU gets more room, since its buckets also hold Lightning's code and other processes."""
-    allowed = (reference or 0) * tolerance + (0.05 if workload.device.is_cuda else 1.0)
+    allowed = (reference or 0) * tolerance + (
+        _TOLERANCE_ON_A_GPU_MS if workload.device.is_cuda else _TOLERANCE_ON_A_CPU_MS
+    )
     agree = ours is not None and reference is not None and abs(ours - reference) <= allowed
     shown = [_MISSING if ms is None else f"{ms:,.2f} ms" for ms in (ours, reference)]
     return Check(name, shown[0], shown[1], agree)
@@ -223,7 +234,7 @@ def _host_bound(workload: Workload) -> Iterator[Check]:
 def _overhead(workload: Workload) -> Iterator[Check]:
     """Check our cost, in runs with and without us by turns. On a CPU it cannot hide behind kernels."""
     costs = Costs(6, 12, 2)
-    limit = 0.005 if workload.device.is_cuda else 0.05
+    limit = _OVERHEAD_ON_A_GPU if workload.device.is_cuda else _OVERHEAD_ON_A_CPU
     middle = statistics.mean if workload.device.is_cuda else statistics.median  # a GPU's host runs ahead in bursts
     ratios = []
     for _ in range(_OVERHEAD_ROUNDS):

@@ -57,11 +57,11 @@ def _fix_for(call: str) -> str:
     """Return the advice for a slow call. There is none for a framework's own work, such as an optimizer's step."""
     if call.partition(".")[0] not in ("lightning", "pytorch_lightning", "lightning_fabric", "accelerate"):
         return (
-            "Do that work once and keep the result, or do it only in every so many steps. Otherwise use tensor "
-            "operations, or move it into the loader's workers."
+            "Do that work once and keep the result, or do it in fewer steps. Otherwise use tensor operations, or "
+            "move it into the loader's workers."
         )
     if call.endswith((".log", ".log_dict")):
-        return "Log fewer values, or log only in every so many steps."
+        return "Log fewer values, or log them in fewer steps."
     return ""
 
 

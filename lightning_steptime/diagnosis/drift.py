@@ -31,6 +31,8 @@ _FIXES = {
     "hook_growth": "Register hooks once, or remove each through its handle.",
     "memory_growth": "Look for tensors or objects that are kept from every step.",
 }
+# A possible cause counts once it has grown by this factor and by this much, so that noise on a small value does not.
+_CAUSE_GROWTH = {"subnormal": (2, 0.01), "graph_nodes": (2, 20), "hooks": (2, 10), "memory_mb": (1.2, 100)}
 
 
 def drift(run: Run) -> list[Result]:
@@ -156,11 +158,11 @@ def _outgrows(trend: Trend, others: list[Trend]) -> bool:
 
 def _causes(run: Run, buckets: set[str]) -> Iterator[tuple[str, str]]:
     """Yield the name and description of each thing that was seen to grow, and can slow one of these buckets."""
-    if "optimizer" in buckets and (grown := _grew(run, "subnormal", factor=2, by=0.01)):
+    if "optimizer" in buckets and (grown := _grew(run, "subnormal", *_CAUSE_GROWTH["subnormal"])):
         yield "subnormals", f"{grown[1]:.0%} of the optimizer's state is now subnormal, which a CPU handles slowly."
-    if "backward" in buckets and (grown := _grew(run, "graph_nodes", factor=2, by=20)):
+    if "backward" in buckets and (grown := _grew(run, "graph_nodes", *_CAUSE_GROWTH["graph_nodes"])):
         yield "graph_growth", f"The autograd graph grew from {grown[0]:,.0f} to {grown[1]:,.0f} nodes."
-    if buckets & {"forward", "backward"} and (grown := _grew(run, "hooks", factor=2, by=10)):
+    if buckets & {"forward", "backward"} and (grown := _grew(run, "hooks", *_CAUSE_GROWTH["hooks"])):
         yield "hook_growth", f"The model's hooks went from {grown[0]:,.0f} to {grown[1]:,.0f}."
     if leaks := find_leaks(run):
         holder = leaks[0].finding.holder
@@ -168,7 +170,7 @@ def _causes(run: Run, buckets: set[str]) -> Iterator[tuple[str, str]]:
         yield "memory_growth", f"Memory leaks meanwhile{where}: see memory-leak."
         return
     for place in ("device", "host"):  # a record of version 0.1 has its memory among these samples
-        if grown := _grew(run, f"{place}_memory_mb", factor=1.2, by=100):
+        if grown := _grew(run, f"{place}_memory_mb", *_CAUSE_GROWTH["memory_mb"]):
             yield "memory_growth", f"The {place} memory in use grew from {grown[0]:,.0f} to {grown[1]:,.0f} MB."
             return
 

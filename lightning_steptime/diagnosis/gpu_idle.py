@@ -28,6 +28,7 @@ _HOST_BOUND_SHARE = 0.5  # of the time in those buckets; with less, the GPU is w
 _PAGEABLE_SHARE = 0.25  # of the run; a shorter wait for a copy is just the queue that was ahead of it
 _CHURNING_SHARE = 0.25  # of the steps; emptying the cache now and then is harmless
 _WORTH_FUSING = 0.15  # of the time that the host paces
+_LINES_IN_EVIDENCE = 5
 
 
 def host_sync(run: Run) -> list[Result]:
@@ -52,7 +53,7 @@ def host_sync(run: Run) -> list[Result]:
         f"GPU then has nothing queued, and idles for {run.per_step(seconds)} a step, {run.share(seconds)}.",
         "Keep the value on the GPU: log the tensor itself, and call .item(), print or .cpu() only every N steps. "
         "Copy to the GPU from pinned memory, with non_blocking=True.",
-        {"lines": lines[:5], "wait_seconds": sum(waits.values())},
+        {"lines": lines[:_LINES_IN_EVIDENCE], "wait_seconds": sum(waits.values())},
         None if churn else seconds,
     )
     result = Result(finding, _scaled(by_bucket, seconds))
@@ -78,7 +79,9 @@ def _allocator_churn(run: Run, lines: Entries, severity: Severity, seconds: floa
         cause = "empty_cache"
         message = f"torch's cache of GPU memory is emptied again and again, at {lines[0]['location']}. {cost}"
         fix = "Remove the call of empty_cache(). It frees no tensor, and torch does it when it has to."
-    return Finding("allocator-churn", severity, message, fix, {"causes": [cause], "lines": lines[:5]}, seconds)
+    return Finding(
+        "allocator-churn", severity, message, fix, {"causes": [cause], "lines": lines[:_LINES_IN_EVIDENCE]}, seconds
+    )
 
 
 def frameworks_sync(run: Run) -> list[Result]:

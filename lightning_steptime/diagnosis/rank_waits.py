@@ -24,6 +24,9 @@ _ONE_WAIT_SHARE = 0.75  # of all waiting; one wait with that much is an incident
 _STEPS_TO_CORRELATE = 20
 _VARYING_SIZE = 0.1
 _CLEAR_CORRELATION = -0.45
+# The other ranks are represented by a quartile, so that a second slow rank does not hide the first.
+_MOST_WAIT = 75
+_LEAST_WORK = 25
 
 
 def straggler(run: Run) -> list[Result]:
@@ -32,12 +35,12 @@ def straggler(run: Run) -> list[Result]:
     if len(numbers) < 2:
         return []
     slow = int(np.argmin(per_step["comm"]))
-    wait = float(np.percentile(np.delete(per_step["comm"], slow), 75) - per_step["comm"][slow])
+    wait = float(np.percentile(np.delete(per_step["comm"], slow), _MOST_WAIT) - per_step["comm"][slow])
     seconds = wait * run.steps
     if not run.is_costly(seconds):
         return []
     work = np.array([per_step[bucket] for bucket in _OWN_WORK])
-    of_the_others = np.percentile(np.delete(work, slow, axis=1), 25, axis=1)
+    of_the_others = np.percentile(np.delete(work, slow, axis=1), _LEAST_WORK, axis=1)
     excess = dict(zip(_OWN_WORK, (work[:, slow] - of_the_others).tolist(), strict=True))
     bucket = max(excess, key=excess.__getitem__)
     rank = numbers[slow]

@@ -13,7 +13,7 @@ _NAME = re.compile(rf"(({'|'.join(STAGES)})(\d+)-[0-9a-f]+)-rank(\d+)\.jsonl\.gz
 
 @dataclass(frozen=True, order=True)
 class FileName:
-    """This is a record file's name in its parts. ``run`` is what the files of all ranks have in common."""
+    """A record file's name in its parts. ``run`` is what the files of all ranks have in common."""
 
     number: int
     run: str

@@ -17,7 +17,7 @@ _CLOCK_SKEW_S = 60.0
 
 @dataclass(eq=False)
 class Fit:
-    """This is what the joining of attempts needs from a fit's record, read from its lowest rank."""
+    """What the joining of attempts needs from a fit's record, read from its lowest rank."""
 
     record: Record
     facts: Facts
@@ -27,9 +27,9 @@ class Fit:
     measured: float
     checkpoint_seconds: list[float]
     checkpoints_after: list[int]
-    """This is the number of steps that came before each save."""
+    """The number of steps that came before each save."""
     kept_steps: int = 0
-    """This is the number of its steps that no later attempt has had to repeat."""
+    """The number of its steps that no later attempt has had to repeat."""
     notes: list[str] = field(default_factory=list)
 
     @classmethod
@@ -103,7 +103,7 @@ def attempts_of(last: Fit, previous: "PreviousFits") -> list[Fit]:
 
 
 class PreviousFits:
-    """These are the fits under a path, the newest first. Each is read only when it is needed."""
+    """The fits under a path, the newest first. Each is read only when it is needed."""
 
     def __init__(self, records: list[tuple[float, Record]]) -> None:
         self._records = sorted(records, key=lambda each: -each[0])

@@ -14,6 +14,7 @@ _FIRST_LEVELS = 128
 _SPREAD_LEVELS = 128
 _AROUND_A_JUMP = 4
 _MAX_JUMPS = 48
+_LARGE_CHANGE = 0.05  # of the LR; the levels around such a change are kept, since the rules for a shape look there
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class LRCurve:
     follows: tuple[bool, ...]
     """For each level, this tells whether the one before it here is really the one before it. Some may be left out."""
     end: int
-    """This is the index after the last update."""
+    """The index after the last update."""
     resolution: int = 1
     """A log has only every so many updates."""
 
@@ -140,6 +141,6 @@ def _jumps_in(levels: Floats) -> list[int]:
     """Return the places of the levels that differ much from the one before, and break its trend."""
     with np.errstate(all="ignore"):
         changes = np.diff(levels)
-        is_large = np.abs(changes) >= 0.05 * np.maximum(levels[1:], levels[:-1])
+        is_large = np.abs(changes) >= _LARGE_CHANGE * np.maximum(levels[1:], levels[:-1])
         is_sudden = (changes[1:] * changes[:-1] < 0) | (np.abs(changes[1:]) > 3 * np.abs(changes[:-1]))
     return list(map(int, np.flatnonzero(is_large[1:] & is_sudden) + 2))

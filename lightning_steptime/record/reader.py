@@ -18,7 +18,7 @@ _LEAST_COLUMNS = 8  # a digest makes dozens of columns, however few there are
 
 @dataclass
 class RankFile:
-    """This is one rank's file of a record. On a remote file system it is in several parts."""
+    """One rank's file of a record. On a remote file system it is in several parts."""
 
     filesystem: Any
     paths: list[str] = field(default_factory=list)
@@ -77,11 +77,11 @@ class Record:
     ranks: dict[int, RankFile]
     stage: str
     runs_found: int
-    """This is the number of runs of the same stage in the place where this one was looked for."""
+    """The number of runs of the same stage in the place where this one was looked for."""
 
     @property
     def lead(self) -> RankFile:
-        """This is the file of the lowest rank."""
+        """The file of the lowest rank."""
         return self.ranks[min(self.ranks)]
 
 

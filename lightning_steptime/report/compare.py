@@ -35,6 +35,9 @@ _STALL_FACTOR = 5
 _MOST_STALLED_STEPS = 0.05
 _NOTABLE_STALL_SHARE = 0.1  # of the steps' time; less is the ordinary noise of a machine
 _TOTAL = "total"
+# The warm-up that is left out is a tenth of the steps, within these limits.
+_LEAST_WARM_UP = 2
+_MOST_WARM_UP = 50
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class Breakdown:
     total: Change
     buckets: dict[str, Change]
     lines: list[dict[str, Any]]
-    """These are the lines that changed most, each with its bucket, its ``before`` and its ``after``."""
+    """The lines that changed most, each with its bucket, its ``before`` and its ``after``."""
     metrics: dict[str, dict[str, float]]
     modules: dict[str, dict[str, float]]
 
@@ -94,7 +97,7 @@ class Comparison(Breakdown):
     """A sentence for each run that did not complete."""
     core_wait_share: dict[str, float | None]
     machine_causes: list[str]
-    """This is the evidence by which the machine accounts for most of the change."""
+    """The evidence by which the machine accounts for most of the change."""
     findings_gone: list[str]
     findings_new: list[str]
     differences: list[str]
@@ -108,13 +111,13 @@ class Comparison(Breakdown):
 
 
 class _RunTimes:
-    """These are one run's mean milliseconds a step, and their standard errors, without warm-up."""
+    """One run's mean milliseconds a step, and their standard errors, without warm-up."""
 
     def __init__(self, record: Record, report: Report, series: Series, with_stalls: bool = True) -> None:
         self.report = report
         if series.count < _MIN_STEPS:
             raise InputError(f"{record.location} has {series.count} steps, and a comparison needs {_MIN_STEPS}.")
-        self.warm_up = max(2, min(series.count // 10, 50))
+        self.warm_up = max(_LEAST_WARM_UP, min(series.count // 10, _MOST_WARM_UP))
         in_steps = {name: seconds[self.warm_up :] * 1e3 for name, seconds in series.buckets().items()}
         stalled = _stalled(np.sum(list(in_steps.values()), axis=0))
         in_stalls = sum(values[stalled].sum() for values in in_steps.values())

@@ -1,4 +1,4 @@
-"""This module reports on a job across restarts: its goodput, how each attempt ended, and how often to checkpoint."""
+"""Reports on a job across restarts: its goodput, how each attempt ended, and how often to checkpoint."""
 
 import math
 import os

@@ -14,6 +14,7 @@ _MAX_EXCUSED_SHIFT = 0.6
 _MIN_SHARE_CHANGE = 0.05
 _MAX_SHARE = 0.99
 _OWN_LOAD = ("num_workers", "threads")
+_LOOP_TOLERANCE = 1.1  # the framework's own loop is the same code in both runs, so it bounds the machine's shift
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,11 @@ class Conditions:
     report: Report
     core_wait_share: float | None
     medians: dict[str, float]
-    """These are each bucket's median milliseconds in a step."""
+    """Each bucket's median milliseconds in a step."""
 
 
 class MachineChange:
-    """This is what changed in the machine between two runs. A ratio is the later run's time over the earlier's."""
+    """What changed in the machine between two runs. A ratio is the later run's time over the earlier's."""
 
     def __init__(self, before: Conditions, after: Conditions, same_work: bool) -> None:
         self._shift = _common_shift(before.medians, after.medians) if same_work else 1.0
@@ -98,9 +99,9 @@ def _common_shift(before: dict[str, float], after: dict[str, float]) -> float:
     typical = float(np.median(values))
     own_loop = ratios.get("other", 1.0)
     if (values > 1 + _MIN_SHIFT).all():
-        return min(typical, own_loop * 1.1)
+        return min(typical, own_loop * _LOOP_TOLERANCE)
     if (values < 1 - _MIN_SHIFT).all():
-        return max(typical, own_loop / 1.1)
+        return max(typical, own_loop / _LOOP_TOLERANCE)
     return 1.0
 
 

@@ -19,7 +19,7 @@ class Progress:
 
     report: Report
     findings: list[Finding]
-    """These are the serious ones that can be trusted already."""
+    """The serious ones that can be trusted already."""
     whole_run: dict[str, float]
     """This has each bucket's mean seconds in a step. The first step is left out, as it is from ``recent``."""
     recent: dict[str, float]

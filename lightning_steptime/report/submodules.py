@@ -8,9 +8,12 @@ from lightning_steptime.record.buckets import COMPUTE_BUCKETS, MICROSECONDS, MOD
 Modules = dict[str, dict[str, float]]
 """By path, the seconds in `forward` and `backward`. A submodule's include those of its own submodules."""
 
-_SPLIT_FROM = 0.2  # of the model's time
+# These two are shares of the model's time.
+_LARGE_FROM = 0.2
 _SHOWN_FROM = 0.05
-_COVERED = 0.6
+# A submodule is replaced by its children if they explain this much of it. A large one says too little by itself.
+_EXPLAINED_IF_LARGE = 0.6
+_EXPLAINED_IF_SMALL = 0.9
 _MOST_SHOWN = 5
 
 
@@ -55,7 +58,8 @@ def leading(times: Mapping[str, float], whole: float) -> list[str]:
     for path in waiting:
         parts = [part for part in parts_of(path) if times[part] >= _SHOWN_FROM * whole]
         covered = sum(times[part] for part in parts)
-        if parts and covered >= (_COVERED if times[path] >= _SPLIT_FROM * whole else 0.9) * times[path]:
+        enough = _EXPLAINED_IF_LARGE if times[path] >= _LARGE_FROM * whole else _EXPLAINED_IF_SMALL
+        if parts and covered >= enough * times[path]:
             waiting += parts
         elif times[path] >= _SHOWN_FROM * whole > 0:
             chosen.append(path)

@@ -14,16 +14,28 @@ from lightning_steptime.record.lr_curve import LRCurve
 
 JUDGED_CURVES = 8  # of one optimizer
 _SUDDEN = 5  # times the change from one level to the next around it
+# A drop at the end of a warm-up is a note from the first share, and a warning from the second.
 _NOTED_DROP = 0.1
 _WRONG_DROP = 0.15
-_EXPLODED_LR = 15.0
+_EXPLODED_LR = 15.0  # no optimizer is meant to run above this
 _EXPLODED_FACTOR = 150  # a range test may end at 10, and at 100 times its start
-_LONG_RUN = 200
-_FEW_TURNS = 2
+_LONG_RUN = 200  # updates; a shorter run may be a trial, whose schedule need not fit
+_FEW_TURNS = 2  # a warm-up and a decay turn once, and a cycle often
 _MADE_BY_SPARSE_POINTS = {"starts_high", "jump", "climbs_late"}  # in the log of a fast cycle
 # A wrong length cannot cause these flaws, so they are reported beside it.
 _APART_FROM_LENGTH = {"starts_high", "jump", "spike", "repeated_warmup"}
 _NOTHING = 1e-6  # of the peak
+_CALM = 1.25  # LRs within this factor of each other count as about the same
+_NEAR_THE_TOP = 0.95  # of the highest LR so far
+_AT_THE_PEAK = 0.99
+_RESTART_DROP = 0.6  # a warm-up that begins again loses at least this share of the LR
+_SPIKE_DROP = 0.5
+# A late climb is a note from the first multiple of the earlier peak, and a warning from the second.
+_NOTED_CLIMB = 3
+_WRONG_CLIMB = 10
+_LEAST_FLAT_UPDATES = 20
+_INSTANT_WARMUP_UPDATES = 10
+_INSTANT_WARMUP_SHARE = 0.001
 
 
 @dataclass(frozen=True)
@@ -159,7 +171,7 @@ def _jumps_at_resume(levels: _Levels) -> Iterator[_Flaw]:
     lr = levels.lrs[at]
     warms_up_again = lr <= restored / 2 and levels.rise(at, at + 2)
     decays_again = (
-        lr >= 1.25 * restored and levels.changes[at + 1] <= 0 and lr - restored >= _SUDDEN * -levels.changes[at + 1]
+        lr >= _CALM * restored and levels.changes[at + 1] <= 0 and lr - restored >= _SUDDEN * -levels.changes[at + 1]
     )
     if warms_up_again or decays_again:
         message = (
@@ -185,10 +197,10 @@ def _starts_high(levels: _Levels) -> Iterator[_Flaw]:
 def _warms_up_again(levels: _Levels) -> Iterator[_Flaw]:
     """A restart comes after a decay. This drop comes from the top."""
     lrs = levels.lrs
-    for at in levels.drops(0.6):
+    for at in levels.drops(_RESTART_DROP):
         had_risen = at > 2 and lrs[: at - 1].min() < lrs[at - 1] / 2
-        is_from_top = lrs[at - 1] >= 0.95 * lrs[:at].max()
-        if had_risen and is_from_top and levels.rise(at, at + 3) and lrs[at + 1] < 0.8 * lrs[at - 1]:
+        is_from_top = lrs[at - 1] >= _NEAR_THE_TOP * lrs[:at].max()
+        if had_risen and is_from_top and levels.rise(at, at + 3) and _CALM * lrs[at + 1] < lrs[at - 1]:
             message = (
                 f"The warm-up comes again: at update {levels.starts[at]:,} the LR drops from {lrs[at - 1]:.3g} to "
                 f"{lrs[at]:.3g}, and climbs once more."
@@ -225,12 +237,12 @@ def _drops_after_warm_up(levels: _Levels) -> Iterator[_Flaw]:
 def _spikes(levels: _Levels) -> Iterator[_Flaw]:
     """One update is far off a curve that is calm on both sides of it."""
     lrs = levels.lrs
-    for at in sorted({place for drop in levels.drops(0.5) for place in (drop - 1, drop)}):
+    for at in sorted({place for drop in levels.drops(_SPIKE_DROP) for place in (drop - 1, drop)}):
         if not levels.are_whole(at - 1, at + 1) or levels.lengths[at] > 1 or levels.curve.resolution > 1:
             continue
         around = [at - 1, at + 1]
         around += [far for near, far in ((at - 1, at - 2), (at + 1, at + 2)) if levels.lengths[near] < 3]
-        if levels.are_whole(min(around), max(around)) and 0 < lrs[around].max() <= 1.25 * lrs[around].min():
+        if levels.are_whole(min(around), max(around)) and 0 < lrs[around].max() <= _CALM * lrs[around].min():
             message = f"Update {levels.starts[at]:,} alone is at LR {lrs[at]:.3g}"
             message += f", between {lrs[at - 1]:.3g} and {lrs[at + 1]:.3g}."
             fix = "Look for a second place that sets the LR, or a boundary that the schedule's formula misses."
@@ -243,22 +255,28 @@ def _climbs_late(levels: _Levels) -> Iterator[_Flaw]:
     lrs = levels.lrs
     falls = np.flatnonzero(levels.changes < 0)
     updates = levels.known.updates or (levels.curve.end if levels.known.judges_length else np.inf)
-    is_flat_for_long = levels.lengths[0] >= max(20, updates / 2)
+    is_flat_for_long = levels.lengths[0] >= max(_LEAST_FLAT_UPDATES, updates / 2)
     turn = int(falls[1]) if len(falls) > 1 else 0 if is_flat_for_long else None
-    if turn is None or not levels.begins_run or not (before := lrs[: turn + 1].max()) > 0 or levels.peak < 3 * before:
+    if (
+        turn is None
+        or not levels.begins_run
+        or not (before := lrs[: turn + 1].max()) > 0
+        or levels.peak < _NOTED_CLIMB * before
+    ):
         return
     update = levels.starts[int(np.argmax(lrs > before))]
     message = (
         f"From update {update:,} the LR climbs to {levels.peak:.3g}, {levels.peak / before:.0f} times its earlier peak."
     )
     fix = "Check the LR of the later phase, such as swa_lrs or a restart's factor."
-    yield _Flaw(("climbs_late",), "warning" if levels.peak >= 10 * before else "note", update, message, fix)
+    severity: Severity = "warning" if levels.peak >= _WRONG_CLIMB * before else "note"
+    yield _Flaw(("climbs_late",), severity, update, message, fix)
 
 
 def _warms_up_at_once(levels: _Levels) -> Iterator[_Flaw]:
     lrs = levels.lrs
     updates = levels.known.updates or levels.curve.end
-    top = int(np.argmax(lrs >= 0.99 * levels.peak))
+    top = int(np.argmax(lrs >= _AT_THE_PEAK * levels.peak))
     is_warm_up = top and levels.rise(0, top) and lrs[0] <= levels.peak / 3 and levels.curve.resolution == 1
     is_over = top < len(lrs) - 1 or levels.lengths[top] > levels.starts[top]
     if (
@@ -266,7 +284,7 @@ def _warms_up_at_once(levels: _Levels) -> Iterator[_Flaw]:
         and is_warm_up
         and is_over
         and updates >= _LONG_RUN
-        and levels.starts[top] <= max(1, min(10, updates / 1000))
+        and levels.starts[top] <= max(1, min(_INSTANT_WARMUP_UPDATES, _INSTANT_WARMUP_SHARE * updates))
     ):
         message = f"The warm-up is over at once: the LR is at its peak by update {levels.starts[top]:,} of {updates:,}."
         fix = "Give its length in updates, and not as a ratio or in epochs."

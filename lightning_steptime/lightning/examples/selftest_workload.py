@@ -150,7 +150,7 @@ class _Stopwatch(pl.Callback):
 
 
 class _Planted(pl.LightningModule):
-    """This module has one weight, and spends the planted costs around it."""
+    """Has one weight, and spends the planted costs around it."""
 
     def __init__(self, workload: Workload, costs: Costs) -> None:
         super().__init__()

@@ -33,6 +33,8 @@ Points = Sequence[tuple[int, float]]
 
 EXPECT_TOLERANCE = 1e-4  # float32, and recursive formulas against closed ones
 _POINTS_FOR_A_SPEED = 24
+_TABLE_SIZES = (64, 2048, MAX_TABLE_STEPS)  # growing, so that a slow function still gives some values in time
+_RATIO_TOLERANCE = 0.05  # within this, a schedule's speed is put down to its being stepped by epoch
 
 
 class _Comparison(NamedTuple):
@@ -125,7 +127,7 @@ def _next_values(expect: Expect, start: int, replay: Replay | None) -> Iterator[
         raise_if_refused(error)
         raise NotReplayable(f"at update {start:,} it raised {describe(error)}") from error
     deadline = time.monotonic() + CHILD_TABLE_S
-    for count in (64, 2048, MAX_TABLE_STEPS):
+    for count in _TABLE_SIZES:
         yield lrs
         while len(lrs) < count and time.monotonic() < deadline:
             if math.isnan(lr := _or_nan(expect, start + len(lrs))):
@@ -166,7 +168,7 @@ def _mismatches(expect: Expect, given: Points, plan: Plan, verb: str, replay: Re
 def _at_speed(finding: Finding, speed: float, plan: Plan) -> Finding:
     explanation = causes.Explanation([], "", finding.fix)
     if plan.is_known() and plan.updates:
-        if speed < 1 and math.isclose(1 / speed, plan.updates / plan.epochs, rel_tol=0.05):
+        if speed < 1 and math.isclose(1 / speed, plan.updates / plan.epochs, rel_tol=_RATIO_TOLERANCE):
             explanation = causes.explain(plan.updates, plan.epochs, plan, Cadence("epoch"))
         else:
             explanation = causes.explain(plan.updates / speed, plan.updates, plan, Cadence())

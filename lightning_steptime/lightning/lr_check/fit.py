@@ -43,6 +43,7 @@ REPLAY_SECONDS = 4.0
 """The time allowed for replaying all of the user's schedule code."""
 _PREFLIGHT_REPLAY_SECONDS = 20.0
 _HOOK_SECONDS = 2.0  # for trying the user's hooks, at most once in a fit
+_BATCHES_BETWEEN_COUNTS = 8  # a scheduler's count changes slowly, and checking it in every batch would cost more
 
 
 class _ConfiguredScheduler(NamedTuple):
@@ -138,7 +139,7 @@ class CheckedFit:
         trainer = self.trainer
         self._epoch = trainer.current_epoch
         # Lightning's count can be checked at any time; the user's own steps have to be watched in every batch.
-        self._count_every = 8 if trainer.lightning_module.automatic_optimization else 1
+        self._count_every = _BATCHES_BETWEEN_COUNTS if trainer.lightning_module.automatic_optimization else 1
         self._log_every = self._logs.interval() if trainer.is_global_zero else 0
         restored = self._configurations() if self._configured else []
         for optimizer, old, new in zip(self._optimizers(), self._configured, restored, strict=False):

@@ -29,6 +29,7 @@ _VALUES_WITHOUT = 4
 _MIN_EQUAL_VALUES = 4
 _MIN_STEPS_FOR_A_PATIENCE = 6  # a shorter run is a trial, which no patience would suit
 _PATIENCE_MEANT_AS_OFF = 1000  # pytorch-forecasting's default, for one
+_MOSTLY_WORSE = 0.6  # of a metric's changes; noise alone would make half of them worse
 
 
 def watch_plateau_steps(patches: Patches, on_step: Callable[[Any, Any], None]) -> None:
@@ -248,7 +249,7 @@ class PlateauCheck:
         if usual is None:  # it may as well be a loss that diverges, so more is asked
             is_wrong = self._values >= max(_VALUES_WITHOUT, self._state["patience"] + 2) and self._worsenings == changes
         else:
-            keeps_worsening = self._worsenings > 0.6 * changes and sign * (value - self._first) > 0
+            keeps_worsening = self._worsenings > _MOSTLY_WORSE * changes and sign * (value - self._first) > 0
             is_wrong = usual != mode and self._values >= _VALUES_WITH_A_NAME and keeps_worsening
         if is_wrong and not self._has_reported_mode:
             other = "max" if mode == "min" else "min"

@@ -1,4 +1,4 @@
-"""This module runs a script's Trainers on the CPU as rank 0 of a simulated job, and keeps no logs or checkpoints."""
+"""Runs a script's Trainers on the CPU as rank 0 of a simulated job, and keeps no logs or checkpoints."""
 
 import copy
 import json

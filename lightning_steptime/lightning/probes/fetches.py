@@ -1,4 +1,4 @@
-"""This module times the wait for each batch and the start-up of each data loader."""
+"""Times the wait for each batch and the start-up of each data loader."""
 
 from collections.abc import Callable
 from functools import cache, partial

@@ -47,7 +47,7 @@ class Holding:
     """What one attribute or global holds. A large container's figures are estimated from some of its items."""
 
     sizes: Counter[str] = field(default_factory=Counter)
-    """These are the bytes on the ``host`` and on the ``device``."""
+    """The bytes on the ``host`` and on the ``device``."""
     objects: float = 0
     """This counts the plain Python values, which a forked worker copies when it reads them."""
     items: int = 0
@@ -57,7 +57,7 @@ class Holding:
     kind: str = "container"
     """It is also "tensor", "metric" or "dataset"."""
     bounded_sizes: Counter[str] = field(default_factory=Counter)
-    """This is the part of ``sizes`` in containers that have a maximum length: a ``deque`` or an ``lru_cache``."""
+    """The part of ``sizes`` in containers that have a maximum length: a ``deque`` or an ``lru_cache``."""
     sizes_to_come: Counter[str] = field(default_factory=Counter)
     """Those containers will have gained these bytes when they are full."""
 

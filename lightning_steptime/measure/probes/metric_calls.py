@@ -1,4 +1,4 @@
-"""This module times a model's torchmetrics metrics. Their time also stays in the enclosing bucket."""
+"""Times a model's torchmetrics metrics. Their time also stays in the enclosing bucket."""
 
 import sys
 from collections.abc import Iterator

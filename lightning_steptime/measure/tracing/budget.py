@@ -6,6 +6,9 @@ _EARLY_SHARE = 0.002
 _MOST_EARLY_NS = 60_000_000
 _MOST_FOR_ONE_NS = 1_000_000_000
 LEAST_LOAN_NS = 150_000_000
+# What the next trace is expected to cost, as a multiple of the last one.
+_AFTER_A_WHOLE_TRACE = 1.25
+_AFTER_A_CUT_TRACE = 2
 
 
 class Budget:
@@ -38,4 +41,6 @@ class Budget:
 
     def spend(self, nanoseconds: float, was_cut_short: bool) -> None:
         self._spent_ns += nanoseconds
-        self._next_ns = min(_MOST_FOR_ONE_NS, nanoseconds * (2 if was_cut_short else 1.25))
+        self._next_ns = min(
+            _MOST_FOR_ONE_NS, nanoseconds * (_AFTER_A_CUT_TRACE if was_cut_short else _AFTER_A_WHOLE_TRACE)
+        )

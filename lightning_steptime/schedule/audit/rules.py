@@ -22,6 +22,10 @@ _MAX_POINTS_FOR_A_SPEED = 100_000
 _MIN_POINTS_FOR_A_SHAPE = 5
 _REACHED = 0.8  # of the intended peak; a sparse log may miss the very top
 _SHOWS_THE_FLOOR = 0.2  # of the decay; a log that ends before could as well have another length
+_MOST_ROUNDING = 0.03  # of the highest LR
+_SAME_SPEED = 0.02  # a smaller difference comes from rounding the warm-up or the length
+_WELL_PAST = 1.1  # times the schedule's length
+_MOST_RANKS_OF_ANY_NUMBER = 8  # a larger world size is usually a power of two
 
 
 def points_of(series: LoggedSeries) -> LRPoints:
@@ -30,7 +34,7 @@ def points_of(series: LoggedSeries) -> LRPoints:
         raise InputError(f"{series.name} has no finite values.")
     lrs = np.array([series.points[int(step)] for step in steps])
     # Few decimals may be rounding, or just a round number; only a small part of the LR is put down to rounding.
-    absolute_error = min(series.last_place / 2, 0.03 * float(np.abs(lrs).max()))
+    absolute_error = min(series.last_place / 2, _MOST_ROUNDING * float(np.abs(lrs).max()))
     relative_error = 0.6 * 10.0 ** (1 - series.digits)
     return LRPoints(steps, lrs, relative_error, absolute_error)
 
@@ -99,7 +103,7 @@ def _undecided(points: LRPoints, schedule: Schedule) -> list[Finding]:
 
 
 def _outlived(points: LRPoints, schedule: Schedule) -> list[Finding]:
-    if schedule.name == "constant" or points.updates[-1] <= 1.1 * schedule.total_steps:
+    if schedule.name == "constant" or points.updates[-1] <= _WELL_PAST * schedule.total_steps:
         return []
     message = f"It is the intended curve, but the log goes on to step {points.updates[-1]:,.0f}, well past its end."
     return [Finding("lr-ends-early", "note", message, "Make the schedule as long as the run.", {"causes": []})]
@@ -116,13 +120,13 @@ def _mismatch(series: LoggedSeries, points: LRPoints, variants: list[Schedule], 
     thinned = replace(points, updates=points.updates[::every], lrs=points.lrs[::every])
     speed = next(filter(None, (thinned.speed_of(variant, [world_size or 1]) for variant in variants)), None)
     scale = points.scale_of(variants[0])
-    if speed and abs(speed - 1) < 0.02 and not scale:
+    if speed and abs(speed - 1) < _SAME_SPEED and not scale:
         message += " Over the whole log it stays within a step or 2% of the length of the intended curve."
         return Finding("lr-mismatch", "note", message, "", {**evidence, "speed": speed})
     length = None
     if not (speed or scale):
         length = next(filter(None, (_length_of(thinned, variant) for variant in variants)), None)
-    if speed and abs(speed - 1) >= 0.02:
+    if speed and abs(speed - 1) >= _SAME_SPEED:
         message += f" It is the intended curve, run {describe_speed(speed)}."
         evidence["speed"] = speed
     elif length:
@@ -165,7 +169,7 @@ def _cause(points: LRPoints, speed: float, world_size: int | None) -> causes.Exp
         return causes.Explanation(["interval"], sentence, 'Set "interval": "step".')
     ranks = world_size or round(ratio)
     is_power_of_two = ranks.bit_count() == 1
-    is_usual = world_size is not None or ranks <= 8 or is_power_of_two
+    is_usual = world_size is not None or ranks <= _MOST_RANKS_OF_ANY_NUMBER or is_power_of_two
     if ranks < 2 or not is_usual or not math.isclose(ratio, ranks, rel_tol=0.01):
         return None
     sentence = " That is the world size."

@@ -12,6 +12,14 @@ Intended = Callable[[Floats], Floats]
 
 _SEARCH_POINTS = 48
 _FASTEST = 50_000
+_PLAIN_DIFFERENCE = 0.02  # a message should show LRs that a reader can tell apart
+_NEAR_THE_BEST = 0.25  # a round speed this near to the best fit is tried first
+_RIVAL_FACTOR = 1.9  # if a speed this far off fits too, the points do not show the speed
+_FIT_TOLERANCE = 0.002  # of the highest LR
+# The search tries a coarse grid of speeds, and then finer ones around the best.
+_COARSE_SPEEDS = 401
+_FINE_SPEEDS = 21
+_SEARCH_ROUNDS = 4
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,7 @@ class LRPoints:
         """Return the first update that differs, its LR and the intended one, preferring a gap of 2% or more."""
         expected = intended(self.updates)
         differs = self.differ_from(expected)
-        plain = differs & ~np.isclose(self.lrs, expected, rtol=0.02, atol=0)
+        plain = differs & ~np.isclose(self.lrs, expected, rtol=_PLAIN_DIFFERENCE, atol=0)
         index = int(np.argmax(plain if plain.any() else differs))
         return int(self.updates[index]), float(self.lrs[index]), float(expected[index])
 
@@ -65,10 +73,10 @@ class LRPoints:
         best = self._closest_speed(intended)
         whole = max(1, round(max(best, 1 / best)))
         rounder = [*likely, *(1 / speed for speed in likely), whole if best > 1 else 1 / whole]
-        close_to_best = [speed for speed in rounder if abs(speed / best - 1) < 0.25]
+        close_to_best = [speed for speed in rounder if abs(speed / best - 1) < _NEAR_THE_BEST]
         for speed in [*close_to_best, float(f"{best:.3g}"), best]:
             if self._fits(intended, speed):
-                ambiguous = self._fits(intended, speed * 1.9) or self._fits(intended, speed / 1.9)
+                ambiguous = self._fits(intended, speed * _RIVAL_FACTOR) or self._fits(intended, speed / _RIVAL_FACTOR)
                 return None if ambiguous else float(speed)
         return None
 
@@ -76,13 +84,13 @@ class LRPoints:
         last = len(self.updates) - 1
         spread = np.concatenate([np.linspace(0, last, _SEARCH_POINTS), np.geomspace(1, last, _SEARCH_POINTS // 2)])
         chosen = np.unique(spread.astype(int))
-        speeds = np.geomspace(1 / _FASTEST, _FASTEST, 401)
-        for _ in range(4):
+        speeds = np.geomspace(1 / _FASTEST, _FASTEST, _COARSE_SPEEDS)
+        for _ in range(_SEARCH_ROUNDS):
             expected = intended(np.rint(np.outer(speeds, self.updates[chosen])).ravel()).reshape(len(speeds), -1)
             errors = np.nan_to_num(np.abs(expected - self.lrs[chosen]), nan=self.lrs.max())
             best = int(np.argmin(errors.sum(axis=1)))
             result = float(speeds[best])
-            speeds = np.geomspace(speeds[max(best - 1, 0)], speeds[min(best + 1, len(speeds) - 1)], 21)
+            speeds = np.geomspace(speeds[max(best - 1, 0)], speeds[min(best + 1, len(speeds) - 1)], _FINE_SPEEDS)
         return result
 
     def _fits(self, intended: Intended, speed: float) -> bool:
@@ -91,7 +99,7 @@ class LRPoints:
         nearby = np.array(
             [intended(np.maximum(np.rint(speed * self.updates + leeway * part), 0)) for part in np.linspace(-1, 1, 7)]
         )
-        margin = (0.002 + self.relative_error) * np.abs(self.lrs).max() + self.absolute_error
+        margin = (_FIT_TOLERANCE + self.relative_error) * np.abs(self.lrs).max() + self.absolute_error
         inside = (self.lrs >= np.fmin.reduce(nearby) - margin) & (self.lrs <= np.fmax.reduce(nearby) + margin)
         return bool(inside.all())
 

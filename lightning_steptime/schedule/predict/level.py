@@ -26,6 +26,12 @@ _EPOCHS_BEFORE_EARLY_STOPPING = 3  # the least that a run with early stopping is
 _LONG_RUN_UPDATES = 200
 _LONG_RUN_EPOCHS = 5
 _MOST_EDGES_TO_FIND = 8  # each takes a search
+_AS_GOOD_AS_ZERO = 1e-9  # of the first LR
+_STILL_USEFUL = 1e-6  # of the first LR; a decay that keeps this much over the epochs was meant for them
+_LATEST_PEAK = 0.9  # of the run; with a longer warm-up, the peak may not have been reached
+_SQUARE_TOLERANCE = 0.1
+_RISES_THROUGHOUT = 0.98  # of the run
+_LEAST_STEPS_OF_A_WARMUP = 4
 
 
 def zero_updates(run: ScheduledRun, length: Finding | None) -> Finding | None:
@@ -108,7 +114,7 @@ def decays_by_the_wrong_unit(run: ScheduledRun) -> Finding | None:
         position = min(position, _EPOCHS_BEFORE_EARLY_STOPPING * run.last_position // epochs)
         epochs = min(epochs, 2 * _EPOCHS_BEFORE_EARLY_STOPPING)
     first, by_epoch, later = (max(curve.at(at) or (np.nan,)) for at in (0, epochs, position))
-    if not (later < 1e-9 * first and 1e-6 * first < by_epoch < first):
+    if not (later < _AS_GOOD_AS_ZERO * first and _STILL_USEFUL * first < by_epoch < first):
         return None
     message = (
         f"The LR falls from {first:.3g} to {later:.1g} by update {run.update_at(position):,}, which is as good as 0."
@@ -180,10 +186,10 @@ def low_peak(run: ScheduledRun) -> Finding | None:
     """Return a note if a function seems to return an LR, where LambdaLR wants a factor."""
     base = base_lr(run.curve)
     peak = run.peak_lr
-    has_peaked = run.position == 0 and run.warmup_updates < 0.9 * run.updates and run.max_position > 1
+    has_peaked = run.position == 0 and run.warmup_updates < _LATEST_PEAK * run.updates and run.max_position > 1
     if "lr_lambdas" not in state_of(run.curve.scheduler) or not (has_peaked and 0 < base < 0.5 and peak > 0):
         return None
-    is_squared = 0.9 < peak / base**2 < 1.1
+    is_squared = abs(peak / base**2 - 1) < _SQUARE_TOLERANCE
     if not is_squared and peak > _LOW_PEAK_FACTOR * base:
         return None
     which = "squared" if is_squared else f"times {peak / base:.3g}"
@@ -196,9 +202,9 @@ def long_warmup(run: ScheduledRun) -> Finding | None:
     warmup = run.warmup_updates
     if warmup <= _LONG_WARMUP_SHARE * run.updates:
         return None
-    if run.position or run.max_position < 4 or is_periodic(run.curve.scheduler):
+    if run.position or run.max_position < _LEAST_STEPS_OF_A_WARMUP or is_periodic(run.curve.scheduler):
         return None
-    if warmup >= 0.98 * run.updates - 1 and declared_length(run.curve.scheduler):
+    if warmup >= _RISES_THROUGHOUT * run.updates - 1 and declared_length(run.curve.scheduler):
         return None  # the LR rises all the way, because the schedule's floor is above this group's base LR
     message = f"The warm-up takes {warmup:,} of the run's {run.updates:,} updates, or {warmup / run.updates:.0%}."
     fix = shorten_the_warmup(run, run.position_at(warmup))

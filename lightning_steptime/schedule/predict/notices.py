@@ -2,7 +2,7 @@
 
 from lightning_steptime.findings import Finding, Severity
 
-USE_EXPECT = "LRScheduleCheck(expect=...) holds the first optimizer's LR against a function of the update's index."
+USE_EXPECT = "LRScheduleCheck(expect=...) compares the first optimizer's LR with a function of the update's index."
 JUDGED_IN_THE_RUN = "LRScheduleCheck judges it in the run itself."
 
 
