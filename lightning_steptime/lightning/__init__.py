@@ -1,1 +1,1 @@
-"""The adapter for Lightning, in either of its packages: the two callbacks and all that knows a Trainer."""
+"""The adapter for Lightning, in either of its packages: the two callbacks, and all code that uses a Trainer."""

@@ -1,4 +1,8 @@
-"""What both callbacks share: a guard for each run, the return of results from copies, and pickling."""
+"""The base of ``StepTimeCallback`` and ``LRScheduleCheck``.
+
+It pickles them, brings results back from their copies (as under ``ddp_spawn``), and gives each run a guard, which turns
+an error of ours into a warning so that training goes on.
+"""
 
 import copy
 from collections import Counter
@@ -19,9 +23,9 @@ class Callback(LightningCallback):  # type: ignore[misc]
     """A callback for either package's Trainer. It pickles as its options and results, as plain data."""
 
     is_lr_check = False
-    """Then it has ``findings`` and ``share_expected_lrs``, which are all that the timer uses of it."""
+    """If True, it has ``findings`` and ``share_expected_lrs``, which are all that ``StepTimeCallback`` uses of it."""
     is_automatic = False
-    """It was added for LIGHTNING_STEPTIME=1, and stands aside for one of the user's."""
+    """Whether LIGHTNING_STEPTIME=1 added it. If so, the user's own callback of this kind takes precedence."""
     _not_pickled: tuple[str, ...] = ()
 
     def on_init_end(self, *args: Any, **kwargs: Any) -> None:
@@ -40,7 +44,7 @@ class Callback(LightningCallback):  # type: ignore[misc]
         return self._is_repeated("setup")
 
     def _is_repeated(self, hook: str) -> bool:
-        """Tell a hook's first call from the others that come if the callback is listed twice."""
+        """Tell whether this call of a hook is a repeat, made because the callback is listed more than once."""
         calls = self._hook_calls[hook]
         self._hook_calls[hook] = (calls + 1) % self._listings
         return calls > 0

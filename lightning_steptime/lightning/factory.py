@@ -1,4 +1,7 @@
-"""What Lightning's ``callbacks_factory`` entry points call for every Trainer. Switched off, it imports nothing."""
+"""Adds our callbacks to every Trainer if ``LIGHTNING_STEPTIME=1``, through Lightning's ``callbacks_factory``.
+
+Lightning calls this entry point for every Trainer, so without that variable it imports nothing more.
+"""
 
 import os
 import sys

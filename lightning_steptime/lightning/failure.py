@@ -1,4 +1,4 @@
-"""Tells a callback that its stage has failed."""
+"""Tells a callback that its ``fit``, ``validate``, ``test`` or ``predict`` has failed."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,10 @@ from lightning_steptime.lightning.namespaces import Trainer
 
 
 def watch_failure(trainer: Trainer, patches: Patches, on_failure: Callable[[BaseException], None]) -> None:
-    """A callback's ``on_exception`` is not called in a spawned process, after another's has failed, or by the Tuner."""
+    """Call ``on_failure`` when the stage raises, possibly more than once.
+
+    A callback's ``on_exception`` is not called in a spawned process, after another's has failed, or by the Tuner.
+    """
 
     def telling(on_exception: Function) -> Function:
         def told(exception: BaseException) -> None:

@@ -20,7 +20,10 @@ _MAX_ORIGINALS = 8
 
 
 class Handoff:
-    """A temporary file whose name both sides know. Unlike Lightning's own return queue, it survives a failed fit."""
+    """Passes results from a callback's copies to the original, through a temporary file if they are in another process.
+
+    Unlike Lightning's own return queue, the file survives a failed fit.
+    """
 
     def __init__(self) -> None:
         self._name = f"lightning-steptime-{secrets.token_hex(16)}.json"
@@ -30,13 +33,13 @@ class Handoff:
         weakref.finalize(self, _discard, self._name, os.getpid())
 
     def begin(self, trainer: Trainer) -> None:
-        """Call it in ``setup``, which runs only in the processes that train."""
+        """Note that this callback runs, and whether in a spawned process. Call it in ``setup``."""
         self._has_run = True
         launchers = internals.SPAWN_LAUNCHER_CLASS.name, internals.XLA_LAUNCHER_CLASS.name
         self._is_launched = is_a(trainer.strategy.launcher, *launchers)
 
     def follow(self, original: "Handoff") -> None:
-        """For a deep copy, whose results also go to the callbacks that it stems from, unless those run themselves."""
+        """Make this deep copy send its results to the callbacks that it stems from, unless those run themselves."""
         self._originals = [*original._originals[: _MAX_ORIGINALS - 1], original]
 
     def send(self, trainer: Trainer, stage: str, result: Any) -> None:
@@ -52,7 +55,7 @@ class Handoff:
                 os.replace(draft, _path(handoff._name))
 
     def receive(self) -> dict[str, Any]:
-        """What copies have sent since the last call, by stage, the latest last."""
+        """Return what copies have sent since the last call, by stage, the latest last."""
         if results := {} if self._is_launched else self._read():
             _discard(self._name, os.getpid())
         results = self._inbox | results
@@ -61,7 +64,7 @@ class Handoff:
         return results
 
     def warn_if_unused(self, owner: object) -> None:
-        """So that no results are not taken for good results."""
+        """Warn if only a copy may have run, so that empty results are not mistaken for a run without problems."""
         if self._was_copied and not (self._has_run or self._has_results):
             self._was_copied = False
             warn(
@@ -70,7 +73,7 @@ class Handoff:
             )
 
     def state(self) -> dict[str, Any]:
-        """For the owner's pickle. Only a copy on its way to a spawned process is to share the files."""
+        """Return this object's part of the callback's pickle. Only a copy for a spawned process shares the files."""
         self._was_copied = True
         names = [self._name, *(original._name for original in self._originals if not original._has_run)]
         return {"_handoff": names} if get_spawning_popen() else {}
@@ -98,6 +101,6 @@ def _path(name: str) -> Path:
 
 def _discard(name: str, owner_pid: int) -> None:
     if os.getpid() == owner_pid:
-        # Python drops what a signal handler raises in a finalizer, so the usual case avoids the slow look at an error.
+        # Python drops what a signal handler raises in a finalizer, so be quick: `missing_ok` avoids examining an error.
         with ignoring_errors(OSError):
             _path(name).unlink(missing_ok=True)

@@ -11,7 +11,7 @@ from lightning_steptime.lightning.namespaces import Trainer, is_a
 
 
 def logging_step(trainer: Trainer) -> int:
-    """Return the step at which ``self.log`` lands now. Unlike ``global_step``, it ticks once a step in every mode."""
+    """Return the step at which ``self.log`` logs now. Unlike ``global_step``, it counts each step once in any mode."""
     return int(internals.LOGGING_STEP.of(trainer))
 
 
@@ -69,7 +69,7 @@ def replicas(trainer: Trainer) -> int:
 
 
 def open_mailbox(trainer: Trainer, topic: str, guard: Guard) -> mailbox.Mailbox | None:
-    """Call it in a ``setup`` hook, which Lightning follows with the barrier that a mailbox needs."""
+    """Open a channel for messages between ranks. Call it in ``setup``, which Lightning follows with a barrier."""
     return guard.run(mailbox.PART, mailbox.Mailbox.open, topic, trainer.global_rank, trainer.world_size)
 
 

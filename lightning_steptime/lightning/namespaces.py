@@ -1,4 +1,7 @@
-"""Lightning ships as ``pytorch_lightning`` and as ``lightning.pytorch``; each Trainer wants its own ``Callback``."""
+"""Lets our callbacks work with both ``pytorch_lightning`` and ``lightning.pytorch``, without importing either.
+
+Each package's Trainer wants its own ``Callback`` class, so our base class gains each one as it is imported.
+"""
 
 import sys
 from importlib import import_module
@@ -29,11 +32,11 @@ else:
 
 
 class _LastBase:
-    """Python cannot change the bases of a class that derives straight from ``object``."""
+    """A placeholder base, since Python cannot change the bases of a class that derives straight from ``object``."""
 
 
 LightningCallback: Any = type("LightningCallback", (_LastBase,), {})
-"""It derives from the ``Callback`` of each package that the user has imported, before us or after.
+"""A base class that derives from the ``Callback`` of each package that the user imports, before us or after.
 
 We import neither: an import sets that package's log level, and takes over the logger that both packages write to.
 """
@@ -47,7 +50,10 @@ def _derive_from_imported_callbacks() -> None:
 
 
 class _ImportListener:
-    """A finder that finds nothing. Python asks it for each of Lightning's modules, and many follow ``Callback``."""
+    """An import finder that finds nothing, but updates ``LightningCallback``'s bases as Lightning is imported.
+
+    Python calls it for each of Lightning's modules, and many are imported after the one that defines ``Callback``.
+    """
 
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> None:
@@ -75,7 +81,7 @@ def __getattr__(name: str) -> list[ModuleType]:
 
 
 def is_a(thing: object, *class_names: str) -> bool:
-    """Tell whether it is one of these classes of Lightning's, in whichever package and version."""
+    """Tell whether ``thing`` is an instance of one of these classes of Lightning's, in either package."""
     return any(cls.__name__ in class_names and _is_lightnings(cls) for cls in type(thing).__mro__)
 
 

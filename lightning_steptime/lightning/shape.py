@@ -1,4 +1,4 @@
-"""Reads the numbers that decide how long a fit is from the loaders and limits that Lightning will really use."""
+"""Reads from a Trainer how long its fit will really be, how far it has come, and the settings that affect its LR."""
 
 import math
 from collections.abc import Sized
@@ -13,7 +13,10 @@ from lightning_steptime.lightning.namespaces import Trainer, is_a, is_users
 
 
 def run_shape(trainer: Trainer, batch: int, batches_seen: int | None) -> dict[str, Any]:
-    """Return the fields of a ``Plan``. ``batches_seen`` is the length of the last whole epoch, if one has run."""
+    """Return the fields of a ``Plan``, which describes what is left of the run.
+
+    ``batches_seen`` is the length of the last whole epoch, if one has run.
+    """
     loaders = train_loaders(trainer)
     swa = _callback(trainer, "StochasticWeightAveraging")
     # SWA adds an epoch without updates to the Trainer's max_epochs.
@@ -50,6 +53,7 @@ def _has_len(loader: Any) -> bool:
 
 
 def _accumulation(trainer: Trainer) -> tuple[tuple[int, int], ...]:
+    """Return pairs of an epoch and the gradient accumulation from that epoch on."""
     schedule = _callback(trainer, "GradientAccumulationScheduler")
     if schedule is None:
         return ((0, trainer.accumulate_grad_batches),)

@@ -1,4 +1,8 @@
-"""The callback: it adapts Lightning's hooks to a ``TimedStage``, and keeps each stage's report when that is over."""
+"""``StepTimeCallback``: passes Lightning's hooks to a ``TimedStage``, and keeps each stage's report.
+
+A stage is one call of ``fit``, ``validate``, ``test`` or ``predict``. Calls go through a guard, which turns an error of
+ours into a warning so that training goes on.
+"""
 
 import os
 from collections.abc import Sequence
@@ -66,14 +70,14 @@ class StepTimeCallback(Callback):
         self._reset()
 
     def adapt_to_run_command(self, dirpath: str) -> None:
-        """Keep the record where that command was told to, and leave standard output to the script."""
+        """Write the record to the folder that the `run` command chose, and leave standard output to the script."""
         self._options = replace(self._options, dirpath=dirpath, uses_stderr=True)
 
     def _reset(self) -> None:
         super()._reset()
         self._stage: TimedStage | None = None
         self._nested = 0  # stages that the user's code has started inside the one being timed
-        self._leader: StepTimeCallback | None = None
+        self._leader: StepTimeCallback | None = None  # the one that times the run, if it is another in this Trainer
         self._reports: dict[str, Report] = {}
         self._began_ns: int | None = None
 
@@ -166,7 +170,7 @@ class StepTimeCallback(Callback):
         self._start("predict")
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
-        # Under manual optimization this hook may be compiled, and the wrap of `backward` shows the loss.
+        # Under manual optimization this hook may be compiled, and our wrapper of `backward` passes on the loss.
         if pl_module.automatic_optimization and (timed := self._stage) and timed.run.timeline.loss_listeners:
             timed.run.timeline.notify_loss_listeners(loss)
 

@@ -1,4 +1,7 @@
-"""Drives the core's ``TimedRun`` from one stage of a Trainer."""
+"""Connects one stage of a Trainer to ``TimedRun``, the timing code that does not depend on Lightning.
+
+It says where steps and epochs end, and chooses the probes, each of which takes one kind of measurement.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -31,7 +34,7 @@ from lightning_steptime.report.model import Report
 class TimedStage:
     """The timing of one call of ``fit``, ``validate``, ``test`` or ``predict``.
 
-    In a fit, a step is all the batches that Lightning logs at one x. In any other stage it is one batch.
+    A step is one batch. In a fit with gradient accumulation, it is all the batches of one update.
     """
 
     def __init__(self, trainer: Trainer, stage: str, options: Options, guard: Guard, began_ns: int | None) -> None:
@@ -52,7 +55,10 @@ class TimedStage:
         self.run.set_up(self._probes())
 
     def _watch_training_loop(self) -> None:
-        """Hooks come too early: a batch's logging and validation, and an epoch's checkpoint, follow them."""
+        """Wrap the loop's own methods to see where batches and epochs end.
+
+        Hooks come too early: a batch's logging and validation, and an epoch's checkpoint, follow them.
+        """
         run = self.run
         after_epoch = followed_by(self._guard.run, TIMING, run.end_epoch)
         before_validation_batch = preceded_by(run.traced_steps.before_validation_batch)
@@ -105,7 +111,7 @@ class TimedStage:
         self.run.start()
 
     def _showing_batches(self, transfer: Callable[..., Any]) -> Callable[..., Any]:
-        """Show the core the steps' batches, before they leave the host."""
+        """Wrap the transfer to the device, so that the probes see each step's batch while it is on the host."""
 
         def show_and_transfer(batch: Any, *args: Any, **kwargs: Any) -> Any:
             if self.run.wants_batches and not self.run.timeline.in_step and not self._loop.is_validating():

@@ -1,4 +1,7 @@
-"""Reads from an error's traceback what Lightning was doing. By then the timeline has left the spans that say so."""
+"""Reads from an error's traceback which phase (bucket) of a step Lightning was in, and the shape of its batch.
+
+The timing code cannot say: by the time the error is caught, it has left the phase.
+"""
 
 from collections.abc import Sequence
 from types import FrameType

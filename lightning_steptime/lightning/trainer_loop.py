@@ -1,4 +1,4 @@
-"""Describes one stage of a Trainer to the core."""
+"""Describes one stage of a Trainer to the timing code in ``measure/``, which does not depend on Lightning."""
 
 import math
 import sys
@@ -18,7 +18,7 @@ from lightning_steptime.record.schema import Settings
 
 
 class TrainerLoop:
-    """One call of a Trainer's ``fit``, ``validate``, ``test`` or ``predict``, as the core's ``Loop``."""
+    """One call of a Trainer's ``fit``, ``validate``, ``test`` or ``predict``, behind the ``Loop`` interface."""
 
     def __init__(self, trainer: Trainer, stage: str) -> None:
         self.stage = stage

@@ -1,4 +1,4 @@
-"""Keeps the findings of one fit, each problem once."""
+"""Keeps the LR findings of one fit, so that each problem is reported once even if several rules detect it."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from lightning_steptime.schedule.shape import is_apart_from_length
 
 _WRONG_LENGTH = ("lr-ends-early", "lr-never-finishes", "lr-stuck-at-zero")
 _EXPLAIN_A_WRONG_LENGTH = (*_WRONG_LENGTH, "lr-resume-changed", "lr-extra-steps", "lr-replaced")
-_KEPT_UP_TO_DATE = ("lr-plateau", "lr-skipped-updates")  # said once, and kept with their latest numbers
+_KEPT_UP_TO_DATE = ("lr-plateau", "lr-skipped-updates")  # announced once, and kept with their latest numbers
 
 
 class FindingLog:
@@ -57,13 +57,13 @@ class FindingLog:
         return True
 
     def _is_shape_explained(self, shape: Finding, optimizer: str) -> bool:
-        """Tell whether a finding that knows the cause of this flaw has been given."""
+        """Tell whether an earlier finding already accounts for this flaw in the curve's shape."""
         unrelated = _WRONG_LENGTH if is_apart_from_length(shape) else ()
         others = [old for (code, name, _), old in self._findings.items() if name == optimizer and code not in unrelated]
         return any(old.serious or IS_RANDOM in old.message for old in others)
 
     def withdraw_lengths(self, optimizer: str | None = None) -> None:
-        """Drop the findings on the length of one optimizer's schedule, or of all, for some that know more."""
+        """Drop the findings on the length of one optimizer's schedule, or of all, so that better ones can follow."""
         for code, name, cause in list(self._findings):
             if code in _WRONG_LENGTH and optimizer in (None, name):
                 del self._findings[code, name, cause]

@@ -1,4 +1,7 @@
-"""Holds what ``check-lr`` has found out, and describes the plan as a person wants to see it before queueing."""
+"""Holds and describes the result of ``check-lr``, the "preflight" check of a script before its job is queued.
+
+The plan is the size of the run: its ranks, batches, epochs and updates.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -39,7 +39,7 @@ class ScalerCheck:
             patches.wrap(scaler, "step", watching)
 
     def _count(self, optimizer: Any) -> None:
-        """Keep the flags, one for each device, by which the scaler or a fused optimizer has just skipped or not."""
+        """Keep this update's ``found_inf`` flags, one for each device, which say whether it was skipped."""
         flags = list(self._found_inf(optimizer).values())
         self._unread.append(flags)
         if all(flag.is_cpu for flag in flags) or len(self._unread) >= _MAX_UNREAD:  # reading waits for a GPU

@@ -1,6 +1,7 @@
 """Judges an LR curve by its shape alone, whether it was predicted, used or logged.
 
-A rule warns only of what no sane schedule does. Restarts, cycles, step drops and plateaus pass them all.
+A curve is a series of levels, each a stretch of updates at one LR; some levels may be left out. A rule warns only of
+what no sane schedule does. Restarts, cycles, step drops and plateaus pass them all.
 """
 
 from collections.abc import Callable, Iterator
@@ -52,7 +53,7 @@ class Circumstances:
     restored_lr: float | None = None
     """The checkpoint's LR, if nothing else checks that the schedule goes on from there."""
     judges_length: bool = False
-    """The curve is whole, and no other rule holds it against the run's length."""
+    """Whether the curve is whole, and no other rule compares it with the run's length."""
     gamma: float | None = None
 
 
@@ -121,6 +122,7 @@ def judge_shape(curve: LRCurve, known: Circumstances) -> Finding | None:
 
 
 def is_apart_from_length(finding: Finding) -> bool:
+    """Tell whether this is a serious flaw of shape that a wrong schedule length cannot have caused."""
     return finding.code == "lr-shape" and finding.serious and bool(_APART_FROM_LENGTH.intersection(finding.causes))
 
 
@@ -163,7 +165,10 @@ def _negative(levels: _Levels) -> Iterator[_Flaw]:
 
 
 def _jumps_at_resume(levels: _Levels) -> Iterator[_Flaw]:
-    """The first update may still have the checkpoint's LR, until the scheduler's first step."""
+    """Find a schedule that starts again at a resume.
+
+    The first update may still have the checkpoint's LR, until the scheduler's first step.
+    """
     restored = levels.known.restored_lr
     at = int(levels.lrs[0] == restored)
     if not restored or not levels.are_whole(at, at + 2) or (at and levels.lengths[0] > levels.lengths[1] + 1):
@@ -183,6 +188,7 @@ def _jumps_at_resume(levels: _Levels) -> Iterator[_Flaw]:
 
 
 def _starts_high(levels: _Levels) -> Iterator[_Flaw]:
+    """Find a high first LR that comes before the warm-up begins."""
     lrs = levels.lrs
     is_brief = len(lrs) > 3 and levels.lengths[0] <= levels.lengths[1] + 1
     if levels.begins_run and is_brief and levels.rise(1, 3) and lrs[0] >= 2 * lrs[1] and lrs[0] >= 0.9 * lrs[3]:
@@ -195,7 +201,7 @@ def _starts_high(levels: _Levels) -> Iterator[_Flaw]:
 
 
 def _warms_up_again(levels: _Levels) -> Iterator[_Flaw]:
-    """A restart comes after a decay. This drop comes from the top."""
+    """Find a warm-up that repeats: the LR drops from its top, whereas an intended restart follows a decay."""
     lrs = levels.lrs
     for at in levels.drops(_RESTART_DROP):
         had_risen = at > 2 and lrs[: at - 1].min() < lrs[at - 1] / 2
@@ -235,7 +241,7 @@ def _drops_after_warm_up(levels: _Levels) -> Iterator[_Flaw]:
 
 
 def _spikes(levels: _Levels) -> Iterator[_Flaw]:
-    """One update is far off a curve that is calm on both sides of it."""
+    """Find a single update whose LR is far off a curve that is steady on both sides of it."""
     lrs = levels.lrs
     for at in sorted({place for drop in levels.drops(_SPIKE_DROP) for place in (drop - 1, drop)}):
         if not levels.are_whole(at - 1, at + 1) or levels.lengths[at] > 1 or levels.curve.resolution > 1:
@@ -251,7 +257,7 @@ def _spikes(levels: _Levels) -> Iterator[_Flaw]:
 
 
 def _climbs_late(levels: _Levels) -> Iterator[_Flaw]:
-    """After a decay, or after half of the run, the LR goes far above all that it has been."""
+    """Find an LR that climbs far above its earlier peak, after a decay or after half of the run."""
     lrs = levels.lrs
     falls = np.flatnonzero(levels.changes < 0)
     updates = levels.known.updates or (levels.curve.end if levels.known.judges_length else np.inf)
@@ -292,6 +298,7 @@ def _warms_up_at_once(levels: _Levels) -> Iterator[_Flaw]:
 
 
 def _misfits_the_run(levels: _Levels) -> Iterator[_Flaw]:
+    """Find an LR that is next to 0 for the last third of the run, or is still rising at its end."""
     lrs = levels.lrs
     length = levels.curve.end - levels.starts[0]
     if not levels.known.judges_length or length < _LONG_RUN / 4:

@@ -1,4 +1,4 @@
-"""Trains a small classifier twice: with a slow data set, as a finding, and with the fix."""
+"""The ``demo`` command: trains a small classifier with a slow data set, and then again with the fix."""
 
 import logging
 import shlex

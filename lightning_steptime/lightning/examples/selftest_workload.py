@@ -1,4 +1,4 @@
-"""A small real Trainer run with costs of known length, and ways to time it that do not use our clocks."""
+"""The workload of ``selftest``: a small Trainer run with costs of known length, and independent ways to time it."""
 
 import statistics
 from collections.abc import Callable
@@ -24,7 +24,7 @@ _CALIBRATION_CYCLES = 100_000_000
 
 @dataclass(frozen=True)
 class Costs:
-    """These milliseconds are planted in each step. The phases and ``side_stream`` are kernels, the rest host work."""
+    """The milliseconds added to each step. The phases and ``side_stream`` are kernels, and the rest is host work."""
 
     forward: float = 10
     backward: float = 20
@@ -38,7 +38,7 @@ class Costs:
 
 @dataclass(frozen=True)
 class Outcome:
-    """An outcome holds one run's report, if we took part, and the host's time for each step."""
+    """One run's report, if it had a ``StepTimeCallback``, and the host's time for each step."""
 
     report: Report
     step_ms: list[float]
@@ -54,7 +54,7 @@ def hold_host(ms: float) -> None:
 
 
 class Workload:
-    """A workload runs planted costs on one device."""
+    """Runs training steps with known costs on one device."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -126,7 +126,7 @@ class Workload:
 
 
 class _Stopwatch(pl.Callback):
-    """This callback times a run from outside. It waits for the device before the third step and after the last."""
+    """Times a run independently. It waits for the device before the third step and after the last."""
 
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
@@ -150,7 +150,7 @@ class _Stopwatch(pl.Callback):
 
 
 class _Planted(pl.LightningModule):
-    """Has one weight, and spends the planted costs around it."""
+    """A module with one weight, whose steps take the given costs."""
 
     def __init__(self, workload: Workload, costs: Costs) -> None:
         super().__init__()

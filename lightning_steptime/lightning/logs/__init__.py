@@ -1,1 +1,1 @@
-"""Writes our metrics to Lightning's loggers, and leaves the user's own whole."""
+"""Writes our metrics to Lightning's loggers, without disturbing the user's own."""

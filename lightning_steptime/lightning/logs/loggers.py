@@ -1,4 +1,7 @@
-"""Presents a Trainer's loggers to the core, and writes to each kind in the way that leaves the user's logs whole."""
+"""Writes our metrics to a Trainer's loggers, to each kind in a way that leaves the user's logs intact.
+
+A point is the metrics logged at one step, and its x is that step on the logger's axis.
+"""
 
 import sys
 from functools import cached_property
@@ -19,7 +22,7 @@ from lightning_steptime.record.files import FOLDER
 
 
 class TrainerLogs:
-    """A Trainer's loggers and progress bar, as the core's ``Logs``."""
+    """A Trainer's loggers and progress bar, behind the ``Logs`` interface that the timing code uses."""
 
     def __init__(self, trainer: Trainer, guard: Guard) -> None:
         self._trainer = trainer
@@ -48,6 +51,7 @@ class TrainerLogs:
         return step if users_x is None else users_x
 
     def x_of_last_epoch(self) -> int | None:
+        """Return the ``step`` that the user last logged, if that is done per epoch and not per batch."""
         if step_axis.batch_result(self._trainer) is not None:
             return None
         return step_axis.latest_step(self._trainer)
@@ -61,7 +65,10 @@ class TrainerLogs:
 
 
 def _is_safe_under_wandb_sync(logger: Any) -> bool:
-    """W&B gets our points from the event file. A closed writer would begin a new file, and W&B would move on to it."""
+    """Tell whether we may write to this logger while W&B syncs TensorBoard's event files.
+
+    W&B gets our points from the event file. A closed writer would begin a new file, and W&B would move on to it.
+    """
     if is_a(logger, "TensorBoardLogger"):
         return logger.experiment.all_writers is not None
     return not is_a(logger, "WandbLogger")

@@ -1,1 +1,1 @@
-"""Checks what only the running fit shows of its LRs."""
+"""Implements ``LRScheduleCheck``, which predicts a fit's LRs and compares them with those that it really uses."""

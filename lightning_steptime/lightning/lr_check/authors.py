@@ -28,7 +28,7 @@ class Change(NamedTuple):
 
 
 class Authors:
-    """Watches the hooks through the Trainer's profiler, which Lightning tells of each one that it calls."""
+    """Watches the user's hooks for LR changes, through the profiler that Lightning calls around each hook."""
 
     def __init__(self, trainer: Trainer, on_change: Callable[[Change], None], guarded: Callable[..., Any]) -> None:
         self._trainer = trainer
@@ -56,6 +56,7 @@ class Authors:
         return watched
 
     def _name_hook(self, action: str) -> str:
+        """Return "Class.method" if this profiler action is a hook of the user's, and otherwise an empty string."""
         name = ""
         if match := _ACTION.fullmatch(str(action)):
             kind, state_key, hook = match.groups()

@@ -1,4 +1,8 @@
-"""The callback: it adapts Lightning's hooks to a ``CheckedFit``, announces findings, and stops the ranks together."""
+"""``LRScheduleCheck``: passes Lightning's hooks to a ``CheckedFit``, announces findings, and stops ranks together.
+
+Calls go through a guard, which turns an error of ours into a warning so that training goes on. The ranks talk through a
+mailbox in ``torch.distributed``'s key-value store.
+"""
 
 import pickle
 import sys
@@ -186,6 +190,7 @@ class LRScheduleCheck(Callback):
         self._announce(fit)
 
     def _settle(self, fit: CheckedFit, moment: str) -> None:
+        """Announce new findings and, with ``on_error="raise"``, agree with the other ranks on whether to stop."""
         self._announce(fit)
         if self._ranks and self._on_error == "raise":
             agreed = self._guard.run(mailbox.PART, self._ranks.agree, moment)
@@ -229,7 +234,7 @@ class LRScheduleCheck(Callback):
             self._ranks = None
 
     def _show_curves(self, fit: CheckedFit) -> None:
-        """A StepTimeCallback has them in its summary."""
+        """Print the LR curves that were used, unless a ``StepTimeCallback`` has them in its summary."""
         if fit.trainer.is_global_zero and not fit.timer_logs and not self._is_preflight:
             lines = self._guard.run(PART, lambda: lr_lines(described(fit.used.reader.curves()))) or []
             write_out(sys.stdout, "".join(f"lightning-steptime: {printable(line)}\n" for line in lines))

@@ -1,4 +1,8 @@
-"""Holds an optimizer's real LRs against what its schedulers should give, and says why they differ."""
+"""Compares an optimizer's real ("live") LRs with what its schedulers should give, and says why they differ.
+
+The expected LRs come from a replay, which runs a copy of the scheduler ahead, or else from the scheduler's own last
+LRs. A position is a count of scheduler steps.
+"""
 
 import math
 from collections.abc import Sequence
@@ -48,7 +52,7 @@ class ReplayedLRs:
 
 
 class ReportedLRs:
-    """Takes each scheduler's own word for the LRs that it set. That needs no replay."""
+    """Takes the expected LRs from each scheduler's own record of what it last set, which needs no replay."""
 
     def __init__(self, schedulers: Sequence[Any]) -> None:
         self._schedulers = schedulers
@@ -89,13 +93,13 @@ def explain(
     by_lightning: bool,
     author: str,
 ) -> Finding:
-    """Return the finding for an update whose LRs differ from its scheduler's. ``author`` has changed one before."""
+    """Return the finding for LRs that differ from the scheduler's. ``author`` is the last hook that changed one."""
     name = type(scheduler).__name__
     if not all(drives(inner, optimizer) for inner in with_inner([scheduler])):
         return detached(name, live[0], is_inner=True)
     group = max(range(min(len(live), len(expected))), key=lambda index: abs(live[index] - expected[index]))
     state = state_of(scheduler)
-    # A scheduler that was given an epoch, or reads the run, parts from its copy without anyone's interference.
+    # A scheduler that was given an epoch, or reads the run, differs from its copy without anyone's interference.
     is_plain = type(scheduler).__module__.startswith("torch.") and not {"lr_lambdas", "T_cur"} & state.keys()
     is_predictable = is_plain and by_lightning and uses_torch_step(scheduler)
     if not is_timm(scheduler) and last_lrs(scheduler) in (live, ()) and not (is_predictable or author):

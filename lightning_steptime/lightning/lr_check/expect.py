@@ -1,4 +1,8 @@
-"""Compares predicted and live LRs with the user's ``expect`` function, which runs in a child process."""
+"""Compares predicted and live LRs with the user's ``expect`` function, which runs in a child process.
+
+``expect`` maps an update's index to its intended LR. "Live" LRs are those that the updates really use. A speed of 2
+means that they run through the expected curve in half as many updates.
+"""
 
 import math
 import time
@@ -76,6 +80,7 @@ class ExpectCheck:
         return self._lrs[update - self._start] if self._lrs else None
 
     def compare_predicted(self, points: Points, plan: Plan) -> Finding | None:
+        """Return a finding if the predicted LRs differ from ``expect``."""
         if not points or self.at(points[0][0]) is None or not self._is_isolated:
             return None
         try:
@@ -85,6 +90,7 @@ class ExpectCheck:
         return finding
 
     def compare_live(self, update: int, lr: float, plan: Plan) -> None:
+        """Compare one update's LR. After a difference, collect enough points to tell the speed before reporting."""
         expected = self.at(max(0, update + self._shift))
         if expected is None or self._has_diverged:
             return
@@ -120,6 +126,7 @@ class ExpectCheck:
 
 
 def _next_values(expect: Expect, start: int, replay: Replay | None) -> Iterator["array[float]"]:
+    """Yield tables of growing length with the expected LRs from update ``start`` on."""
     try:
         lrs = array("d", [expect(start)])
     except Exception as error:
@@ -166,6 +173,7 @@ def _mismatches(expect: Expect, given: Points, plan: Plan, verb: str, replay: Re
 
 
 def _at_speed(finding: Finding, speed: float, plan: Plan) -> Finding:
+    """Return the finding with the speed at which the expected curve is run, and the likely cause of that."""
     explanation = causes.Explanation([], "", finding.fix)
     if plan.is_known() and plan.updates:
         if speed < 1 and math.isclose(1 / speed, plan.updates / plan.epochs, rel_tol=_RATIO_TOLERANCE):

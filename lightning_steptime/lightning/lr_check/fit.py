@@ -1,4 +1,8 @@
-"""Runs the LR check of one fit on one rank: it keeps a check for each optimizer, and logs the expected LRs."""
+"""Runs the LR check of one fit on one rank: it keeps a check for each optimizer, and logs the expected LRs.
+
+The plan is the batches, epochs and updates that are left of the run. A replayer runs a copy of a scheduler ahead, to
+predict its LRs. ``is_preflight`` is true under ``check-lr``, which stops the script before it really trains.
+"""
 
 import time
 import weakref
@@ -81,7 +85,7 @@ class CheckedFit:
         """The length of the last whole epoch."""
         self._count_every = 1
         self.no_updates: no_updates.NoUpdatesCheck | None = None
-        """Under manual optimization it is there until the first update."""
+        """The check for a run that never updates. It exists only under manual optimization, until the first update."""
         self._hook_effects: HookEffects | None = None
         self._configured: list[resume.ScheduleSettings] = []
         self._configured_schedulers: list[_ConfiguredScheduler] = []
@@ -181,7 +185,7 @@ class CheckedFit:
         self._checked_optimizers = []
 
     def close(self) -> None:
-        """Let go of the optimizers and schedulers at once. This object is in reference cycles, and so goes later."""
+        """Let go of the optimizers and schedulers at once. Reference cycles delay freeing this object."""
         for check in self.checks:
             self.used.forget(check.optimizer)
         self.checks = []
@@ -296,6 +300,7 @@ class CheckedFit:
         return self._has_rested or (not self._whole_epochs and self._is_one_resting())
 
     def _is_one_resting(self) -> bool:
+        """Tell whether some optimizers, but not all, have made an update in this epoch."""
         return 0 < len(self._updated_in_epoch) < len(self.checks)
 
     def end_epoch(self) -> None:

@@ -1,6 +1,6 @@
 """Finds out what the user's hooks do to the LR, by calling them in a sandboxed child at points all over the run.
 
-The child has no data, so each hook is given None for its batch. One that fails on that has shown nothing.
+The child has no data, so each hook is given None for its batch. A hook that fails on that counts as untried.
 """
 
 import time
@@ -32,7 +32,7 @@ _HOOKS = ("on_train_start", *_EPOCH_START_HOOKS, *_BATCH_HOOKS, *_EPOCH_END_HOOK
 _SAMPLED_BATCHES = 64  # in the whole run; every epoch also gets its first and its last
 _MAX_EPOCHS = 1000  # Lightning's own limit for a run that sets none
 _ASSUMED_EPOCH_BATCHES = 100_000  # for a loader without a length
-_MARKER_LR = 0.0123456  # no hook sets just this, so that one which sets the usual LR is noticed too
+_MARKER_LR = 0.0123456  # set before each hook, so that even a hook which sets the usual LR is noticed
 
 
 @dataclass
@@ -62,7 +62,7 @@ def try_hooks(trainer: Trainer, plan: Plan, seconds: float) -> HookEffects:
 
 
 def pretend_position(trainer: Trainer, epoch: int, global_step: int) -> None:
-    """Make the Trainer report this position. It changes the Trainer's class, so it is only for a child."""
+    """Make the Trainer report this epoch and step. It changes the Trainer's class, so call it only in a child."""
     kind: Any = type(trainer)
     kind.current_epoch = epoch
     kind.global_step = global_step
@@ -197,6 +197,7 @@ class _HookTrial:
 
 
 def _is_zero(owner: Any, name: str) -> bool:
+    """Tell whether an attribute that is known to be None, empty or 0 is the integer 0."""
     return type(state_of(owner).get(name)) is int
 
 

@@ -1,4 +1,7 @@
-"""Under manual optimization only the run itself shows how a scheduler is driven."""
+"""Infers a scheduler's cadence, or how often it is stepped, by watching a run under manual optimization.
+
+The user's own code steps the scheduler there, so no configuration says. A position is a count of scheduler steps.
+"""
 
 from itertools import pairwise
 from typing import NamedTuple

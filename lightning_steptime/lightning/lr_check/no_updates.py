@@ -13,13 +13,13 @@ from lightning_steptime.schedule.replay.schedulers import position_of
 MIN_BATCHES = 256
 """Before the run's end, fewer batches without an update may just be a long accumulation."""
 BATCHES_WITHIN_AN_EPOCH = 4096
-"""More than anyone accumulates, so that a run of one long epoch need not end before it is told."""
+"""More than anyone accumulates, so that a run of one long epoch need not end before it is reported."""
 _SAMPLED_PARAMETERS = 64
 _SAMPLED_VALUES = 16
 
 
 class NoUpdatesCheck:
-    """Reports a module that trains and whose weights stand still. Its user drops it at the first update."""
+    """Reports a module that runs training steps while its weights never change. Drop it at the first update."""
 
     def __init__(self, trainer: Trainer, report: Callable[[Finding], object]) -> None:
         self._trainer = trainer

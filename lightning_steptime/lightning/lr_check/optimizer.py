@@ -1,4 +1,9 @@
-"""Predicts one optimizer's LRs, and compares them with the real ones at each update."""
+"""Predicts one optimizer's LRs, and compares them with the real ("live") ones at each update.
+
+The prediction is a replay: a copy of the scheduler is run ahead over the plan, which is what is left of the run. A
+position is a count of scheduler steps, the cadence is how often they are made, and ``expect`` is the user's intended
+schedule. ``is_preflight`` is true under ``check-lr``.
+"""
 
 import weakref
 from collections.abc import Callable
@@ -53,7 +58,7 @@ class OptimizerCheck:
         hook_effects: Callable[[], HookEffects],
     ) -> None:
         self._hook_effects = hook_effects
-        """It costs a child process, so it is asked only where the answer changes a finding."""
+        """Tries the user's hooks in a child process, so call it only where the answer changes a finding."""
         self.takes_turns = False
         """Whether one of the run's optimizers has been left out for a time."""
         self._trainer = trainer
@@ -163,6 +168,7 @@ class OptimizerCheck:
         self._position = self.count.position()
 
     def _use(self, table: LRTable) -> None:
+        """Compare the updates with this replayed table from now on, or raise ``NotReplayable``."""
         if not self._has_begun:
             self._begin(table.counts_its_steps)
         if not (self.count.automatic or table.counts_its_steps or is_timm(self.schedulers[0])):
@@ -187,7 +193,7 @@ class OptimizerCheck:
             elif mismatch and (mismatch.serious or not findings):
                 findings = [mismatch]
         if any(finding.code == "lr-shape" for finding in findings) and self._is_set_by_hand():
-            findings = [finding for finding in findings if finding.code != "lr-shape"]  # the used curve is another
+            findings = [finding for finding in findings if finding.code != "lr-shape"]  # hooks change the curve
         ends_early = next((finding for finding in findings if finding.code == "lr-ends-early"), None)
         if ends_early and cadence.times == 1:
             others = [finding for finding in findings if finding is not ends_early]

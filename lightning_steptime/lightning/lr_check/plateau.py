@@ -1,4 +1,7 @@
-"""ReduceLROnPlateau follows a metric and cannot be replayed, so it is judged by its settings and its input."""
+"""Checks a ``ReduceLROnPlateau`` by its settings and the values it is given, since its LRs cannot be predicted.
+
+The plan is the run's batches and epochs, and the cadence is how often the scheduler is stepped.
+"""
 
 import re
 from collections.abc import Callable
@@ -97,6 +100,7 @@ class PlateauCheck:
         """Whether its patience was compared with the run's length."""
 
     def predict(self, plan: Plan, cadence: Cadence) -> None:
+        """Report the problems that the settings show in advance: a wrong mode, or a patience that is too long."""
         trainer = self._trainer
         patience = self._state["patience"]
         mode = self._state["mode"]
@@ -167,7 +171,7 @@ class PlateauCheck:
                 self._report_problem(
                     "mode", f'{message} {type(witness).__name__} has "{usual}" too.', f'Set mode="{usual}".'
                 )
-            elif self._is_preflight:  # the run itself waits for the values
+            elif self._is_preflight:  # `check-lr` cannot wait for the metric's values, as a real run does
                 self._report_problem("mode", message, f'Unless you log its negative, set mode="{usual}".', "note")
 
     def notice_step(self) -> None:
@@ -246,7 +250,7 @@ class PlateauCheck:
             self._worsenings += 1
         usual = usual_mode(self._metric)
         changes = self._values - 1
-        if usual is None:  # it may as well be a loss that diverges, so more is asked
+        if usual is None:  # it may as well be a loss that diverges, so more evidence is needed
             is_wrong = self._values >= max(_VALUES_WITHOUT, self._state["patience"] + 2) and self._worsenings == changes
         else:
             keeps_worsening = self._worsenings > _MOSTLY_WORSE * changes and sign * (value - self._first) > 0

@@ -1,6 +1,7 @@
-"""Notices when code reads a value that changes as a fit goes on.
+"""Notices when code reads a value that changes as a fit goes on, such as ``global_step``.
 
-The functions that watch reads change classes permanently, so they are for a process that will not go on to train.
+A schedule that does cannot be replayed, that is, run ahead of the training to predict its LRs. The functions that watch
+reads change classes permanently, so they are for a process that will not go on to train.
 """
 
 from collections.abc import Callable

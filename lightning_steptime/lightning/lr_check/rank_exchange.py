@@ -1,4 +1,8 @@
-"""Compares the ranks' LRs, and lets all ranks stop at the same step."""
+"""Compares the ranks' LRs, and lets all ranks stop at the same step.
+
+The ranks talk through a mailbox in ``torch.distributed``'s key-value store, since a collective could hang. A "check" is
+one of the numbered points, the same on every rank, at which they look for a request to stop.
+"""
 
 import math
 from collections import deque

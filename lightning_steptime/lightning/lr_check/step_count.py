@@ -1,4 +1,8 @@
-"""Counts the steps of one optimizer's schedulers, and checks that they are as many as planned."""
+"""Counts the steps of one optimizer's schedulers, and checks that they are as many as planned.
+
+A position is a count of scheduler steps. The cadence is how often they are made: Lightning's configuration gives it,
+and under manual optimization it is observed. The plan is the batches and epochs that are left of the run.
+"""
 
 import math
 import sys
@@ -16,7 +20,7 @@ from lightning_steptime.schedule.plan.counts import Cadence, Plan
 from lightning_steptime.schedule.predict.notices import not_checked
 from lightning_steptime.schedule.replay.schedulers import drives, is_timm, position_of, state_of
 
-_IDLE_UPDATES = 1000  # so that a run of one long epoch need not end before it is told
+_IDLE_UPDATES = 1000  # so that a run of one long epoch need not end before it is reported
 _LAST_STEPS = 2  # many hooks leave out the run's last steps, which no update uses
 _HOOK_SECONDS = 2.0  # for two calls of lr_scheduler_step in a child; nearly all of it is to spare
 
@@ -153,6 +157,7 @@ class StepCount:
         return manual.observe(self.position(), self._trainer.current_epoch, self._trainer.global_step)
 
     def _adopt_cadence(self, manual: ManualSteps) -> bool:
+        """Stop observing once the manual steps prove regular or irregular, and tell whether a cadence was found."""
         if pattern := manual.pattern():
             self._manual = None
             self.cadence, self._ticks_per_batch = pattern

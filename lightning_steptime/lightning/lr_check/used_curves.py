@@ -40,7 +40,7 @@ class UsedCurves:
         self._with_lost_scheduler: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def note_configuration(self) -> None:
-        """Find optimizers that a scheduler was built for and that Lightning knows none of. Call it before a restore."""
+        """Find optimizers whose scheduler was never given to Lightning. Call it before a checkpoint is restored."""
         trainer = self._trainer
         if not trainer.lr_scheduler_configs and not trainer.fast_dev_run:
             self._with_lost_scheduler.update(
@@ -117,7 +117,7 @@ class UsedCurves:
                 self._report(replace(finding, message=message), check.optimizer)
 
     def _with_author(self, known: Circumstances, check: OptimizerCheck) -> Circumstances:
-        """Trying the hooks takes a child process, so it is done only for a curve that has a flaw."""
+        """Add the hook or scheduler that sets the LR. It may take a child process, so it is only for flawed curves."""
         if not check.follows_prediction and (methods := self._hook_effects().lr_setters):
             return replace(known, author=" or ".join(methods[:3]), by_hand=True)
         return replace(known, author=" and ".join(type(each).__name__ for each in check.schedulers))

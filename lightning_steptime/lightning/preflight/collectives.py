@@ -1,4 +1,7 @@
-"""Makes the collectives of a fake process group act as if every rank held the same values as this one."""
+"""Makes the collectives of a fake process group act as if every rank held the same values as this one.
+
+``check-lr`` uses such a group to run one process as rank 0 of a distributed job.
+"""
 
 import inspect
 from collections.abc import Callable

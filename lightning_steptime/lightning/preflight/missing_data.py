@@ -18,7 +18,7 @@ _COMPUTED_FROM_PARTS = (Subset, ConcatDataset)
 
 
 def assume_length(length: int) -> None:
-    """Give every data set this length. It changes classes for good, so this process must not go on to train."""
+    """Give every data set this length. It changes classes permanently, so this process must not train."""
 
     def change(kind: Any) -> None:
         if issubclass(kind, _COMPUTED_FROM_PARTS) or kind is IterableDataset or "datapipes" in kind.__module__:
@@ -88,6 +88,8 @@ def _without_errors(function: Function) -> Function:
 
 
 def _or_a_placeholder(iterate: Function) -> Function:
+    """Wrap a stream's ``__iter__`` to ignore errors, and to yield placeholders if it gives no sample."""
+
     def samples(dataset: Any) -> Iterator[Any]:
         has_any = False
         with suppress(Exception):
@@ -101,6 +103,8 @@ def _or_a_placeholder(iterate: Function) -> Function:
 
 
 def _wrapping_around(get: Function, real_length: Function, length: int) -> Function:
+    """Wrap ``__getitem__`` so that the samples which exist repeat up to the assumed length."""
+
     def item(dataset: Any, index: Any) -> Any:
         return get(dataset, index % real_length(dataset) if isinstance(index, int) and index < length else index)
 

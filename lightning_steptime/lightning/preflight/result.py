@@ -1,4 +1,4 @@
-"""Sums up the check of a Lightning fit for ``check-lr``."""
+"""Builds the result of ``check-lr`` (a ``Preflight``) from the LR check of a fit, and notes what it left unchecked."""
 
 from lightning_steptime.findings import Finding
 from lightning_steptime.lightning.lr_check.fit import CheckedFit
@@ -62,7 +62,7 @@ def _what_was_not_checked(check: OptimizerCheck, hooks: HookEffects) -> Finding 
 
 
 def _was_judged(check: OptimizerCheck) -> bool:
-    """Tell whether the schedule was replayed over the whole run, or is a plateau scheduler with its settings."""
+    """Tell whether the whole run's LRs were predicted, or a plateau scheduler's settings were checked."""
     if check.prediction:
         return check.prediction.is_complete
     return any(plateau.was_judged for plateau in check.plateaus) and len(check.plateaus) == len(check.schedulers)

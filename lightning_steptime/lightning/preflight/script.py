@@ -1,4 +1,7 @@
-"""Runs the user's script up to its first step, in a simulated world, and judges the schedule there."""
+"""Runs the user's script for ``check-lr``, as rank 0 of a simulated job, until its LR schedule can be judged.
+
+That is before the first step, or after a few trial steps under manual optimization.
+"""
 
 import os
 import re

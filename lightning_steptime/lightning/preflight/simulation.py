@@ -1,4 +1,4 @@
-"""Runs a script's Trainers on the CPU as rank 0 of a simulated job, and keeps no logs or checkpoints."""
+"""Runs a script's Trainers on the CPU as rank 0 of a simulated job, without logs or checkpoints, for ``check-lr``."""
 
 import copy
 import json
@@ -28,7 +28,7 @@ _RANK_ZERO = {"RANK": "0", "LOCAL_RANK": "0", "NODE_RANK": "0"}
 
 
 class Simulation:
-    """A simulation is a set of patches that make this one process act as rank 0 of a distributed job.
+    """A set of patches that make this one process act as rank 0 of a distributed job.
 
     The patches to torch, Lightning and the environment are never undone. ``devices`` and ``num_nodes`` override the
     script's own. Local loggers write to the folder ``scratch``. ``on_fit(trainer)`` is called before each fit; the
@@ -153,7 +153,7 @@ class Simulation:
         init_fake_group = self._init_fake_group
 
         class Simulated(import_module(f"{package.__name__}.strategies").DDPStrategy):  # type: ignore[misc]
-            """This strategy shards the data as DDP does, but starts no processes and does not wrap the model."""
+            """Shards the data as DDP does, but starts no processes and does not wrap the model."""
 
             handles_gradient_accumulation = is_deepspeed
             config = getattr(replaced, "config", None)

@@ -1,4 +1,7 @@
-"""Under manual optimization only training shows how the schedulers are stepped, so ``check-lr`` trains a little."""
+"""Trains a little for ``check-lr`` under manual optimization, to learn each scheduler's cadence.
+
+The cadence is how often a scheduler is stepped. The user's own code decides that, so only training shows it.
+"""
 
 import copy
 import time

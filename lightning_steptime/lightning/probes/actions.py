@@ -1,4 +1,8 @@
-"""Lightning names nearly all that it does to its profiler. This turns those names into marks."""
+"""Times the phases of a step and the user's hooks, by wrapping the Trainer's profiler.
+
+Lightning names nearly all that it does to its profiler, as "actions". Each action of interest becomes a span: a stretch
+of time that counts towards one bucket, such as `forward` or `callbacks`. Marks are the timestamps at its ends.
+"""
 
 import re
 from collections.abc import Iterator
@@ -119,7 +123,7 @@ _KINDS: dict[str, type[_Marked]] = {"forward": _MarkedStep, "backward": _MarkedB
 
 
 class _Actions(dict[str, AbstractContextManager[Any] | None]):
-    """Has a context manager for each of Lightning's actions, made at its first use, and None for any other action."""
+    """Maps each of Lightning's actions to a context manager, made at its first use, and any other action to None."""
 
     def __init__(self, run: RunContext, trainer: Trainer) -> None:
         self._run = run
@@ -159,6 +163,7 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
         return IN_LOOP if is_in_update or (is_after_unscaling and has_scaler) else ON_HOST, IN_LOOP
 
     def _span(self, action: str) -> Span | None:
+        """Return the span that an action counts as, or None if it is not timed separately."""
         if action == internals.EPOCH_ACTION:
             return STEP_LOOP
         if not (match := _ACTION.fullmatch(str(action))):
@@ -203,7 +208,7 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
                 return Span("setup")  # their trial steps are not the run's
             method = getattr(callback, hook)
             if isinstance(callback, Callback) and method.__module__.startswith("lightning_steptime"):
-                # The timer marks its own work, and at the end the check waits for the other ranks.
+                # StepTimeCallback marks its own work, and at the end the LR check waits for the other ranks.
                 return OUR_WORK if callback.is_lr_check and hook != "on_train_end" else None
             if is_a(callback, *_WITHOUT_KERNELS) and not is_users(method):
                 self._without_kernels.add(action)

@@ -19,7 +19,7 @@ _VALUES = 8
 
 
 class Checkpoints(TrainerProbe):
-    """Gives the facts by which the attempts of a job are joined. It puts nothing into a checkpoint."""
+    """Records the checkpoints by which a resumed run is linked to the one before. It puts nothing into them."""
 
     name = "the record of checkpoints"
 
@@ -72,7 +72,7 @@ def _describe(checkpoint: Mapping[str, Any], path: Any) -> Checkpoint:
 
 
 def _hash(checkpoint: Mapping[str, Any]) -> str:
-    """Return a hash of a few weights, by which a moved checkpoint is known. A sharded one has none."""
+    """Return a hash of a few weights, which identifies a moved checkpoint. A sharded one has none."""
     tensors = [
         value
         for value in checkpoint.get("state_dict", {}).values()

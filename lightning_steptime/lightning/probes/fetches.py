@@ -1,4 +1,8 @@
-"""Times the wait for each batch and the start-up of each data loader."""
+"""Times the wait for each batch and the start-up of each data loader.
+
+Each is a span: a stretch of time that counts towards one bucket of the step's time, here `data` or `loader_start`.
+Marks are the timestamps at its ends.
+"""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -16,7 +20,7 @@ _MAX_LOADERS = 64
 
 
 class _Fetch:
-    """This class holds the marks that begin and end one kind of batch fetch.
+    """The marks that begin and end one kind of batch fetch.
 
     ``enter`` and ``leave`` are indexed by ``timeline.in_step``: the first mark is for a fetch by Lightning's loop, and
     the second for a fetch inside a step that takes ``dataloader_iter``.
@@ -33,7 +37,7 @@ _LOADER_START = _Fetch(Span("loader_start"))
 
 
 class Fetches(TrainerProbe):
-    """This probe counts the wait for a batch as `data`, and an iterator's creation and first batch as `loader_start`.
+    """Counts the wait for a batch as `data`, and an iterator's creation and first batch as `loader_start`.
 
     Lightning has no hook around a fetch, so the probe wraps the profiler's ``start`` and ``stop``.
     """

@@ -1,4 +1,7 @@
-"""The hyperparameters that tell one run of a sweep from another. A record gets passed around, so it has no secrets."""
+"""Records the hyperparameters that tell one run of a sweep from another.
+
+A run's record gets shared, so anything that might be a secret is left out.
+"""
 
 import math
 import re
@@ -57,12 +60,13 @@ class Hyperparameters(TrainerProbe):
 
 
 def _may_be_logged(owner: object) -> bool:
-    """Tell whether it has ``hparams``, and has not said ``save_hyperparameters(logger=False)``."""
+    """Tell whether the owner has ``hparams``, and has not called ``save_hyperparameters(logger=False)``."""
     has_opted_out = hasattr(owner, internals.SAVED_HPARAMS) and not internals.LOGS_HPARAMS.of(owner)
     return hasattr(owner, "hparams") and not has_opted_out
 
 
 def _flattened(name: str, value: object, depth: int = 0) -> Iterator[tuple[str, Value]]:
+    """Yield the values that are safe to record, with dotted names for those in nested dictionaries."""
     omegaconf = sys.modules.get("omegaconf")
     if omegaconf and isinstance(value, omegaconf.DictConfig):  # reading a value would run its resolvers
         value = omegaconf.OmegaConf.to_container(value, resolve=False)

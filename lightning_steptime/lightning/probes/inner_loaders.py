@@ -14,7 +14,7 @@ from lightning_steptime.measure.probes.loader_starts import INNER_LOADER, Loader
 
 
 class InnerLoaders(LoaderStarts):
-    """Counts their time as `data`, whether the step itself reads them or its data set does."""
+    """Counts the time in inner loaders as `data`, whether the step itself reads them or its data set does."""
 
     def on_start(self) -> None:
         self._enter = span_observer(self.timeline, INNER_LOADER)

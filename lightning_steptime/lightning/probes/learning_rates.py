@@ -1,4 +1,7 @@
-"""Notes each update with its LRs, and what an LRScheduleCheck in the same Trainer expects and has found."""
+"""Notes each update with its LRs, and what an LRScheduleCheck in the same Trainer expects and has found.
+
+The LRs go into the step's row, which holds its measurements. Facts are what is recorded about the whole run.
+"""
 
 from functools import partial
 from threading import get_native_id
@@ -25,7 +28,7 @@ _CLOSURE = Span("forward")
 
 
 class _ManualStepTimer:
-    """Marks the steps that the user's code makes under manual optimization. A closure is `forward`."""
+    """Times the user's optimizer steps under manual optimization. A closure's time counts as `forward`."""
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
@@ -57,7 +60,7 @@ class _ManualStepTimer:
 
 
 class Updates(LearningRates):
-    """Is told of the Trainer's updates, notes whether ``global_step`` follows them, and reads the user's own x."""
+    """Records the Trainer's updates, whether ``global_step`` follows them, and any ``step`` that the user logs."""
 
     def __init__(self, run: RunContext, trainer: Trainer) -> None:
         super().__init__(run)

@@ -1,4 +1,4 @@
-"""The base of the probes that read or wrap a Trainer."""
+"""The base of the probes that read or wrap a Trainer. A probe takes one kind of measurement of a run."""
 
 from lightning_steptime.lightning.namespaces import Trainer
 from lightning_steptime.measure.probe import Probe, RunContext

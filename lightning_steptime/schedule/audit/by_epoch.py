@@ -1,4 +1,7 @@
-"""Recognizes the intended schedule where it is stepped, or logged, once an epoch."""
+"""Recognizes the intended schedule in a log where it is stepped, or logged, only once an epoch.
+
+Such a curve looks like stairs. The epoch's length is not given, so each plausible length is tried.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -31,10 +34,10 @@ def follows_by_epoch(points: LRPoints, schedule: Schedule, is_logged_by_epoch: b
 
 
 def _candidates(points: LRPoints, schedule: Schedule) -> Iterator[tuple[int, int]]:
-    """Yield lengths of an epoch, each with the schedule's steps in one."""
+    """Yield possible epoch lengths in updates, each with how far the schedule advances in one epoch."""
     total = schedule.total_steps
     last = int(points.updates[-1])
-    if last > _LEAST_EPOCH_LENGTH * total / 2:  # the log is far longer than the schedule, which so counts epochs
+    if last > _LEAST_EPOCH_LENGTH * total / 2:  # the log is far longer than the schedule, which must count epochs
         changes = np.flatnonzero(np.diff(points.lrs))
         longest = int(points.updates[changes[0] + 1]) + 1 if len(changes) else 0
         shortest = max(_LEAST_EPOCH_LENGTH, last // (total + 1))

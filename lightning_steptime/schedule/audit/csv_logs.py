@@ -40,7 +40,7 @@ class LoggedSeries:
     """What the reader could not be sure of."""
     digits: int = 7
     """Significant digits: float32's, unless the text has fewer."""
-    last_place: float = 0.0
+    last_place: float = 0.0  # the finest decimal place written, such as 1e-5; 0 if not known
     counts_rows: bool = False
     """Whether the steps count logging calls rather than updates, as W&B's own `Step` does."""
     counts_epochs: bool = False
@@ -49,6 +49,7 @@ class LoggedSeries:
 
 
 def read_csv(path: Path, wanted: Callable[[str], bool]) -> list[LoggedSeries]:
+    """Return a series for each column but the step's. Only the ``wanted`` ones have their points read."""
     with path.open("rb") as raw:
         is_utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig", errors="replace", newline="") as file:
@@ -116,7 +117,7 @@ def _fill(series: LoggedSeries, cells: list[tuple[int, str, str]], path: Path) -
             f"{path}, line {cells[0][0]}: step {steps[0]} may or may not have a thousands separator. Remove it."
         )
     has_decimals = any(re.fullmatch(r"(0|\d{4,})[.,]000", step) for step in steps)
-    # Few digits may be rounding, or just round numbers: some are taken for granted.
+    # Few digits may be rounding, or just round numbers: assume at least this many.
     digits = 2 if all("e" in value.casefold() for _, _, value in cells) else 3
     last_place = math.inf
     for line, step, value in cells:

@@ -52,6 +52,7 @@ def read_lrs(location: str, tag: str | None) -> LoggedSeries:
 
 
 def _files(path: Path) -> list[Path]:
+    """Return the files of the one run at this path, or raise ``InputError`` if it holds none or several."""
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     if path.is_file():

@@ -1,4 +1,7 @@
-"""Holds a logged LR curve against the intended schedule, or judges its shape alone."""
+"""The rules of ``audit-lr``: they compare a logged LR curve with the intended schedule, or judge its shape alone.
+
+A "speed" of 2 means that the log runs through the intended curve in half as many updates.
+"""
 
 import math
 from dataclasses import replace
@@ -21,7 +24,7 @@ TOO_FEW_POINTS = "too_few_points"
 _MAX_POINTS_FOR_A_SPEED = 100_000
 _MIN_POINTS_FOR_A_SHAPE = 5
 _REACHED = 0.8  # of the intended peak; a sparse log may miss the very top
-_SHOWS_THE_FLOOR = 0.2  # of the decay; a log that ends before could as well have another length
+_SHOWS_THE_FLOOR = 0.2  # of the decay; a log that ends sooner could as well have another length
 _MOST_ROUNDING = 0.03  # of the highest LR
 _SAME_SPEED = 0.02  # a smaller difference comes from rounding the warm-up or the length
 _WELL_PAST = 1.1  # times the schedule's length
@@ -29,6 +32,7 @@ _MOST_RANKS_OF_ANY_NUMBER = 8  # a larger world size is usually a power of two
 
 
 def points_of(series: LoggedSeries) -> LRPoints:
+    """Return the series' finite points, with tolerances for the digits that the log has rounded away."""
     steps = np.array(sorted(step for step, lr in series.points.items() if math.isfinite(lr)), dtype=float)
     if not len(steps):
         raise InputError(f"{series.name} has no finite values.")
@@ -40,6 +44,7 @@ def points_of(series: LoggedSeries) -> LRPoints:
 
 
 def audit(series: LoggedSeries, schedule: Schedule, world_size: int | None) -> list[Finding]:
+    """Return the findings from comparing a logged series with the intended schedule."""
     points = points_of(series)
     variants = schedule.variants()
     findings = [_not_checked(f"{remark}.", "") for remark in series.remarks]
@@ -103,6 +108,7 @@ def _undecided(points: LRPoints, schedule: Schedule) -> list[Finding]:
 
 
 def _outlived(points: LRPoints, schedule: Schedule) -> list[Finding]:
+    """Return a note if the log goes on well past the schedule's end."""
     if schedule.name == "constant" or points.updates[-1] <= _WELL_PAST * schedule.total_steps:
         return []
     message = f"It is the intended curve, but the log goes on to step {points.updates[-1]:,.0f}, well past its end."
@@ -110,6 +116,7 @@ def _outlived(points: LRPoints, schedule: Schedule) -> list[Finding]:
 
 
 def _mismatch(series: LoggedSeries, points: LRPoints, variants: list[Schedule], world_size: int | None) -> Finding:
+    """Return the finding for a log that is off the intended curve, with the speed, length or scale that fits it."""
     update, lr, expected = points.first_difference(variants[0])
     digits = next(count for count in range(4, 18) if f"{lr:.{count}g}" != f"{expected:.{count}g}" or count == 17)
     message = f"At step {update:,} {series.name} is {lr:.{digits}g}, where the intended schedule has "

@@ -1,4 +1,8 @@
-"""Finds which of the usual mistakes explain why a schedule's length is not the run's."""
+"""Finds which of the usual mistakes explain why a schedule's length is not the run's.
+
+The ratio of the two lengths is compared with the run's own numbers, such as the world size or the gradient
+accumulation. ``Plan`` holds those numbers, and ``Cadence`` says how often the scheduler is stepped.
+"""
 
 import math
 from collections.abc import Iterator
@@ -59,6 +63,7 @@ def fix_for(cause: str, too_long: bool) -> str:
 
 
 def interval_fix(plan: Plan, too_long: bool) -> str:
+    """Return the fix for a schedule that is stepped per epoch but counts updates, or the reverse."""
     if not plan.is_manual:
         return fix_for("interval", too_long)
     if too_long:
@@ -126,6 +131,8 @@ def _products(small: float, large: float, plan: Plan, cadence: Cadence, too_long
 
 
 def _factors(plan: Plan, cadence: Cadence, too_long: bool) -> Iterator[_Factor]:
+    """Yield the numbers of this run by which a mistake could have multiplied or divided the schedule's length."""
+
     def factor(cause: str, value: float, name: str, fix: str = "") -> _Factor:
         return _Factor(cause, value, name, fix or fix_for(cause, too_long))
 

@@ -74,7 +74,7 @@ class Plan:
         )
 
     def real_updates(self, counted: int) -> int:
-        """Return how many updates the optimizer has really made when Lightning has counted so many in all.
+        """Return how many updates the optimizer has really made when Lightning has counted this many in all.
 
         DeepSpeed's engine counts batches across epochs. It carries an epoch's leftover batches over into its next
         update, while Lightning starts each epoch's count anew, and never counts them.
@@ -102,7 +102,7 @@ class Plan:
                 if stop == self._length:
                     steps += (first_epoch + epochs) // every - first_epoch // every
             else:
-                # Lightning holds `frequency` against the batch's number in its epoch, and only when it updates.
+                # Lightning compares `frequency` with the batch's number in its epoch, and only when it updates.
                 period = math.lcm(every, accumulation)
                 steps_per_epoch = stop // period - start // period
                 if self._ends_in_short_window(stop, accumulation) and stop % every == 0:
@@ -114,7 +114,7 @@ class Plan:
         return max(change for change in self.accumulation if change[0] <= epoch)[1]
 
     def after(self, updates: int) -> "Plan":
-        """Return the same run, stopped after so many more updates."""
+        """Return the same run, stopped after this many more updates."""
         limit = self.updates_done + updates
         return replace(self, max_steps=limit if self.max_steps is None else min(limit, self.max_steps))
 
@@ -132,9 +132,11 @@ class Plan:
         return whole_windows + 1 if self._ends_in_short_window(stop, accumulation) else whole_windows
 
     def _ends_in_short_window(self, stop: int, accumulation: int) -> bool:
+        """Tell whether the epoch ends with an update made from fewer batches than the accumulation asks for."""
         return self.updates_on_short_window and stop == self._length and stop % accumulation != 0
 
     def _epoch_ranges(self) -> Iterator[_EpochRange]:
+        """Yield the rest of the run as ranges of identical epochs, so that counting need not visit each epoch."""
         if self.max_epochs is None and self.max_steps is None:
             raise ValueError("the run has no end")
         epoch = self.epoch

@@ -1,4 +1,7 @@
-"""Holds LR points against an intended curve: the same, the same at another speed, or something else."""
+"""Compares LR points with an intended curve: they are the same, the same at another speed, or something else.
+
+A speed of 2 means that the points run through the intended curve in half as many updates.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,1 +1,1 @@
-"""Judges the run that lies ahead from its plan and its replayed schedule."""
+"""Predicts a run's LR problems from its planned length and a copy of its scheduler that is stepped ahead of time."""

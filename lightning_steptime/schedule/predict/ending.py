@@ -1,4 +1,7 @@
-"""Finds where a schedule means to end: by its attributes where they say, and otherwise by the shape of its curve."""
+"""Finds where a schedule is meant to end: by the scheduler's attributes, or else by the shape of its curve.
+
+A position is a count of scheduler steps. The floor is the LR at which a decay ends.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""Rules that compare a schedule's length with the run's."""
+"""Rules that compare a schedule's length with the run's.
+
+A position is a count of scheduler steps, and the cadence says whether those are made per update or per epoch.
+"""
 
 from bisect import bisect_left
 from dataclasses import replace
@@ -111,6 +114,7 @@ def if_it_counts_updates(run: ScheduledRun) -> str:
 
 
 def _ends_early(run: ScheduledRun, end: ScheduleEnd) -> Finding | None:
+    """Return a finding if the schedule is over before the run is."""
     update = run.update_at(end.position)
     share = 1 - update / run.updates
     if run.last_position - end.position <= 1 or share < _NOTED_SHARE or end.then == "has only warmed up":
@@ -136,6 +140,7 @@ def _ends_early(run: ScheduledRun, end: ScheduleEnd) -> Finding | None:
 
 
 def _never_finishes(run: ScheduledRun, end: ScheduleEnd) -> Finding | None:
+    """Return a finding if the run is over before the schedule is."""
     share = 1 - run.max_position / max(1, end.position)
     if end.position - run.max_position <= 1 or share < _NOTED_SHARE:
         return None
@@ -171,6 +176,7 @@ def _harm_of_stopping_short(run: ScheduledRun, end: ScheduleEnd, last_lr: float)
 
 
 def shorten_the_warmup(run: ScheduledRun, steps: int) -> str:
+    """Return the fix for a warm-up of ``steps`` scheduler steps that is too long for the run."""
     if run.cadence.interval == "step" or steps <= run.max_position // 2:
         return f"Shorten the warm-up to {counted(max(1, run.max_position // 10), 'step')} or so."
     fix = f"The scheduler is stepped once an epoch. {if_it_counts_updates(run)}"

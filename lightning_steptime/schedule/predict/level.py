@@ -1,4 +1,7 @@
-"""Rules for a predicted LR that is 0, is not finite, is far too low, never drops, or warms up for too long."""
+"""Rules for a predicted LR that is 0, is not finite, is far too low, never drops, or warms up for too long.
+
+A position is a count of scheduler steps. The LRs come from a replay: a copy of the scheduler, run ahead of time.
+"""
 
 import math
 from bisect import bisect_left
@@ -67,7 +70,7 @@ def zero_updates(run: ScheduledRun, length: Finding | None) -> Finding | None:
 
 
 def _count_where(holds: Callable[[int], bool], sampled: list[int]) -> int | None:
-    """Count the updates in the sample's range for which this holds. It is None if that changes too often to follow."""
+    """Count the updates in the sample's range for which ``holds`` is true, or return None if it flips too often."""
     spans = [range(start, stop) for start, stop in pairwise(sampled)]
     if sum(holds(span.start) != holds(span.stop) for span in spans) > _MOST_EDGES_TO_FIND:
         return None
@@ -199,6 +202,7 @@ def low_peak(run: ScheduledRun) -> Finding | None:
 
 
 def long_warmup(run: ScheduledRun) -> Finding | None:
+    """Return a note if the warm-up takes more than half of the run."""
     warmup = run.warmup_updates
     if warmup <= _LONG_WARMUP_SHARE * run.updates:
         return None

@@ -1,4 +1,7 @@
-"""Holds replayed LRs as plain data, for the running fit to look up."""
+"""Holds replayed LRs as plain data, for the running fit to look up.
+
+To replay is to run a copy of the scheduler ahead of the training. A position is a count of scheduler steps.
+"""
 
 import time
 from array import array
@@ -15,7 +18,7 @@ from lightning_steptime.schedule.replay.replayer import Replay
 from lightning_steptime.schedule.replay.schedulers import LRs
 
 MAX_TABLE_STEPS = 50_000
-CHILD_TABLE_S = 0.1
+CHILD_TABLE_S = 0.1  # the time that a child process may spend on filling a table
 _PURE_TABLE_STEPS = 256  # about a millisecond
 
 
@@ -39,7 +42,7 @@ class LRTable:
 
 
 def next_steps(position_if_uncounted: int, replay: Replay) -> Iterator[LRTable]:
-    """Yield ever longer tables that start where the scheduler stands now."""
+    """Yield tables of growing length that start at the scheduler's current position."""
     curve = Curve(replay.schedulers[0], position_if_uncounted)
     curve.step(3, replay.deadline)
     if curve.failure and not curve.steps and not replay.is_pure:

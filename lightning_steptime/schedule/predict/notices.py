@@ -1,4 +1,4 @@
-"""Builds the findings that both the prediction and the live check give."""
+"""Builds the LR findings that are given both by the prediction before training and by the check of each update."""
 
 from lightning_steptime.findings import Finding, Severity
 
@@ -12,6 +12,7 @@ def not_checked(what: str, reason: str, fix: str = "", causes: tuple[str, ...] =
 
 
 def detached(scheduler: str, lr: float, is_inner: bool) -> Finding:
+    """Return the finding for a scheduler that sets the LR of another optimizer than the one that trains."""
     if is_inner:
         fact = f"The scheduler inside {scheduler} no longer drives this optimizer"
         fix = (

@@ -1,4 +1,9 @@
-"""Replays one scheduler over the rest of the plan, and judges that. The result is plain data."""
+"""Predicts one scheduler's LRs for the rest of a run, and applies the rules to them.
+
+A copy of the scheduler is run ahead ("replayed"), by stepping it or by jumping straight to a position, which is a count
+of steps. The user's code is replayed in a child process, so the result is plain data; "pure" schedulers, which have
+only a library's code, are replayed in this one.
+"""
 
 import time
 from collections.abc import Iterator
@@ -39,7 +44,7 @@ class PlannedRun:
 
     plan: Plan
     cadence: Cadence
-    position_if_uncounted: int
+    position_if_uncounted: int  # the steps made so far, for a scheduler that does not count them itself
     is_resumed: bool = False
 
 
@@ -135,11 +140,13 @@ def _by_stepping(planned: PlannedRun, replay: Replay) -> Iterator[Prediction]:
 
 
 def _too_long(curve: Curve) -> Prediction:
+    """Return the prediction for a schedule that could not be stepped through in time."""
     reason = f"it has to be replayed step by step, and there was time for {curve.steps:,} steps"
     return Prediction(LRTable.of(curve), [not_checked("The schedule's length", reason)])
 
 
 def _judge(curve: Curve, planned: PlannedRun, replay: Replay) -> Prediction:
+    """Apply the rules to as much of the curve as has been replayed."""
     plan = planned.plan
     scheduler = curve.scheduler
     prediction = Prediction(LRTable.of(curve), unset_read=frozenset(replay.unset_read))
@@ -203,6 +210,7 @@ def _judge_shapes(run: ScheduledRun, planned: PlannedRun) -> Finding | None:
 
 
 def _judge_open_ended(curve: Curve, plan: Plan, prediction: Prediction) -> Prediction:
+    """Judge a schedule whose run has no known length, and note its end for the running fit to watch."""
     if dead := level.dead_schedule(curve, plan):
         return replace(prediction, findings=[dead])
     end = find_end(curve, 0, curve.start + _OPEN_ENDED_STEPS)

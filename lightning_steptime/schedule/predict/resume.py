@@ -1,4 +1,7 @@
-"""Finds what a checkpoint did to the schedule that the script configured."""
+"""Finds how resuming from a checkpoint has changed the LR schedule that the script configured.
+
+A position is a count of scheduler steps.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -104,6 +107,7 @@ def after_resume(run: ScheduledRun, finding: Finding | None, restored_lr: float 
 
 
 def _starts_again(run: ScheduledRun, finding: Finding | None, due: int) -> Finding:
+    """Return the finding for a scheduler that is back at step 0 after a resume, and should be at step ``due``."""
     first = run.curve.at(1) or (0,)  # at position 0 the curve has the checkpoint's LR
     second = run.curve.at(2) or (0,)
     again = "its warm-up repeats" if first[0] < second[0] else "it starts again"

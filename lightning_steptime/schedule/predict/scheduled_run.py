@@ -1,4 +1,8 @@
-"""Lays a replayed curve over a plan, to give the scheduler's position and LR at each update."""
+"""Gives a scheduler's position (its count of steps) and its LR at each update of a run.
+
+It combines the ``Curve`` (the LR at each position), the ``Plan`` (the batches and epochs that are left) and the
+``Cadence`` (how often the scheduler is stepped).
+"""
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
@@ -94,7 +98,7 @@ class ScheduledRun:
 
     @cached_property
     def group_curves(self) -> list[LRCurve]:
-        """Return each group's curve: every level at its start and at its warm-up's end, and some of the rest."""
+        """Return each group's curve, sampled at every step near its start and its warm-up's end, and sparsely after."""
         first = self.plan.updates_done
         last = self.position_at(self.updates - 1)
         peak = self.position_at(first + self.warmup_updates)

@@ -1,1 +1,1 @@
-"""Runs a scheduler ahead of the training, where it cannot affect it."""
+"""Replays a scheduler: runs a copy of it ahead of the training, in a way that cannot affect the training."""

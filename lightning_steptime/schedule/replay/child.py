@@ -1,4 +1,7 @@
-"""Runs a generator in a forked, sandboxed child under a deadline, and returns the last thing that it yielded."""
+"""Runs a generator in a forked, sandboxed child under a deadline, and returns the last thing that it yielded.
+
+The user's schedule code is tried in this way, so that a side effect, crash or hang cannot reach the training.
+"""
 
 import ctypes
 import os
@@ -60,7 +63,7 @@ def _run_once(work: Callable[[], Iterator[T]], start_deadline: float, deadline: 
 
 def _last_result(reader: Connection, deadline: float) -> Any:
     results = []
-    # Not the exception itself, whose traceback would hold this frame, and so keep the callers' until a collection.
+    # Not an exception, whose traceback would keep this frame and its callers alive until a garbage collection.
     error_class = NotReplayable
     why_none = "it takes too long, or never returns"
     while reader.poll(max(0, deadline - time.monotonic())):
@@ -104,7 +107,7 @@ def _child_main(work: Callable[[], Iterator[Any]], writer: Connection) -> NoRetu
         writer.send(("stop", str(reason)))
     except MemoryError:
         writer.send(("stop", "it takes too much memory"))
-    except Exception as error:  # noqa: BLE001  (ours, to be raised under the parent's guard)
+    except Exception as error:  # noqa: BLE001  (a bug of ours, which the parent raises)
         writer.send(("fault", f"{describe(error)} in {traceback.extract_tb(error.__traceback__)[-1].name}"))
     finally:
         os._exit(0)

@@ -113,7 +113,7 @@ class Curve:
     def start_jumping(self, reach: int) -> bool:
         """Allow jumps as far as ``reach`` if they give the same LRs as stepping did, and tell whether they do.
 
-        The trial goes to ``reach`` and back, which gives away any state.
+        The trial goes to ``reach`` and back, which exposes a scheduler that keeps state.
         """
         failure = self.failure
         every = self.steps // _JUMPS_TO_PROVE + 1
@@ -140,7 +140,7 @@ class Curve:
             try:
                 _jump_to(self.scheduler, position)
             except BaseException as error:  # noqa: BLE001
-                ended = time.perf_counter()  # our look at the error is no part of the function's time
+                ended = time.perf_counter()  # examining the error is no part of the function's time
                 self._fail(error)
                 return ended - began
             return time.perf_counter() - began
@@ -217,7 +217,7 @@ def _jump_to(scheduler: Any, position: int) -> LRs:
         links = zip(*(_jump_to(link, position) for link in internals.INNER_SCHEDULERS.of(scheduler)), strict=True)
         return tuple(base and base * math.prod(lr / base for lr in lrs) for base, lrs in zip(bases, links, strict=True))
     else:
-        for group in groups:  # a scheduler that builds on the last LR gives itself away
+        for group in groups:  # NaN exposes a scheduler that builds on the last LR
             if isinstance(group["lr"], torch.Tensor):
                 group["lr"].fill_(math.nan)
             else:

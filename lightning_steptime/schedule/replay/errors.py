@@ -1,4 +1,7 @@
-"""Errors that say why a schedule could not be replayed, and helpers that sort what its code raised."""
+"""Errors that say why a schedule could not be replayed, and helpers that sort what its code raised.
+
+To replay a schedule is to run a copy of it ahead of the training.
+"""
 
 from lightning_steptime.base.signals import from_signal_handler
 
@@ -12,7 +15,7 @@ class NotReplayable(Exception):
 
 
 class NoIsolation(NotReplayable):
-    """No sandboxed child can be had here."""
+    """A sandboxed child process cannot be started here."""
 
     def __init__(self, cause: object) -> None:
         super().__init__(f"it runs code of yours, and that cannot be isolated here ({cause})")
@@ -23,7 +26,7 @@ def reads_progress(name: str) -> NotReplayable:
 
 
 def raise_if_interruption(error: BaseException) -> None:
-    """Raise a Ctrl-C, or what a signal handler raised, again: it is the user's, and only happened to strike here."""
+    """Re-raise a Ctrl-C or a signal handler's exception, which is not a failure of the schedule."""
     if isinstance(error, KeyboardInterrupt) or from_signal_handler(error):
         raise error
 

@@ -64,7 +64,7 @@ def _clone(main: Callable[[], NoReturn], pids: list[int]) -> None:
         gc.freeze,  # the parent's garbage may have finalizers
         _imp.acquire_lock,  # the repair releases it
         partial(sys.settrace, None),  # a debugger's breakpoint is not meant for this copy
-        # The repair ends by calling Python's fork handlers. At the first such call `main` takes over, for good.
+        # The repair ends by calling Python's fork handlers. At the first such call `main` takes over permanently.
         partial(sys.setprofile, lambda frame, event, argument: main()),
         repair_interpreter,
         main,  # if there is no such handler

@@ -1,6 +1,7 @@
-"""Schedulers that are pure by construction: a library's own classes and functions, holding plain numbers.
+"""Recognizes and copies "pure" schedulers: those made only of a known library's code and plain values.
 
-A copy of one can be run in the training process. Anything that is not recognised here counts as the user's code.
+A copy of one has no side effects, so it can be run ahead ("replayed") in the training process. Anything that is not
+recognized here counts as the user's code.
 """
 
 import copy

@@ -1,4 +1,8 @@
-"""Replays the libraries' schedulers in this process, and the user's code in a child with a budget of time."""
+"""Replays schedulers: runs copies of them ahead of the training, to learn their future LRs.
+
+"Pure" schedulers, which have only a library's code, run in this process. The user's code may have side effects, so it
+runs in a sandboxed child process with a budget of time.
+"""
 
 import random
 import time
@@ -50,7 +54,7 @@ class Replay:
 class Replayer:
     """Replays pure schedulers here, on a copy, and all others in a child.
 
-    Children get ``seconds`` in all, which come back at a hundredth of the time that passes. Where there can be no
+    Children share a budget of ``seconds``, which refills by a hundredth of the time that passes. Where there can be no
     child, only ``check-lr``, which has no training to protect, replays the user's code.
     """
 
@@ -61,7 +65,7 @@ class Replayer:
         watch: Callable[[Replay], None] = lambda replay: None,
         shared: Sequence[object] = (),
     ) -> None:
-        """``watch`` makes a replay notice reads of the loop's progress. A copy of a scheduler keeps ``shared``."""
+        """``watch`` makes a replay notice reads of the loop's progress. Objects in ``shared`` are never copied."""
         self._watch = watch
         self._shared = shared
         self.is_preflight = is_preflight
@@ -109,6 +113,7 @@ class Replayer:
 
 
 def _checked(work: Work[T], replay: Replay) -> Iterator[T]:
+    """Yield the results of ``work``, checking before each that the real run would go the same way."""
     try:
         for result in work(replay):
             replay.check()

@@ -15,6 +15,7 @@ _INNER = internals.INNER_SCHEDULERS.name
 
 
 def state_of(thing: object) -> dict[str, Any]:
+    """Return an object's ``__dict__``, or an empty one, without running its own attribute lookup."""
     try:
         return object.__getattribute__(thing, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:
@@ -89,6 +90,7 @@ def last_lrs(scheduler: Any) -> LRs:
 
 
 def groups_known_to(scheduler: Any) -> int | None:
+    """Return how many parameter groups the scheduler was made for, or None if it does not say."""
     state = state_of(scheduler)
     if state.get(_INNER):
         return groups_known_to(state[_INNER][0])
