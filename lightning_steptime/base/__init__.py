@@ -1,1 +1,1 @@
-"""What every other part uses: the guard, signals, patches, the device, and other libraries' private names."""
+"""Foundations: error containment, signal safety, patching, the device, messages between ranks, and private APIs."""

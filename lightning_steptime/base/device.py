@@ -1,4 +1,4 @@
-"""The only caller of ``torch.cuda``."""
+"""Wraps the device that a rank trains on. No other file of the package calls ``torch.cuda``."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -95,7 +95,7 @@ class Device:
         return torch.cuda.device(self.torch_device)
 
     def spin(self, cycles: int) -> None:
-        """Queue a kernel that takes so many cycles."""
+        """Queue a kernel that takes this many cycles."""
         with self.selected():
             internals.CUDA_SPIN.get()(cycles)
 

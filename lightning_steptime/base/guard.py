@@ -1,4 +1,8 @@
-"""The guard that keeps a fault of ours out of the user's training, and the ways in which we tell the user."""
+"""Keeps this package's own errors out of the user's training, and prints its warnings and messages.
+
+The guard runs our code in named parts, such as "the measuring of memory". A part that raises is switched off, and the
+other parts and the training go on.
+"""
 
 import io
 import logging
@@ -17,10 +21,12 @@ T = TypeVar("T")
 
 
 class ignoring_errors:
-    """Suppresses these kinds of error, or all, unless a signal handler raised it: a ``TimeoutError`` is an OSError.
+    """Suppresses the given kinds of error (by default all), except one that a signal handler raised.
 
-    From Python 3.12 on, a ``contextmanager`` that suppresses an error leaves a reference cycle through every calling
-    frame, which would keep the user's tensors and loaders until the next garbage collection.
+    A handler's ``TimeoutError``, for example, is an OSError and would otherwise be lost.
+
+    This is a class because, from Python 3.12 on, a ``contextmanager`` that suppresses an error leaves a reference cycle
+    through every calling frame, which would keep the user's tensors and loaders until the next garbage collection.
     """
 
     def __init__(self, *kinds: type[Exception]) -> None:
@@ -34,6 +40,7 @@ class ignoring_errors:
 
 
 def warn(message: str) -> None:
+    """Issue a ``StepTimeWarning``, or log the message if warnings are set to raise."""
     message = with_public_urls(message)
     with ignoring_errors():
         try:
@@ -62,7 +69,7 @@ def write_out(stream: TextIO, text: str) -> None:
 
 
 def is_device_failure(error: BaseException) -> bool:
-    """Such an error is sticky: after a kernel of the user's has failed, any later call raises it, ours too."""
+    """Tell whether this is a CUDA or HIP error. After a user's kernel has failed, our calls raise that error too."""
     return isinstance(error, RuntimeError) and ("CUDA error" in str(error) or "HIP error" in str(error))
 
 
@@ -76,10 +83,11 @@ class Guard:
     def __init__(self) -> None:
         self.failed: dict[str, str] = {}
         self.on_failure: dict[str, Callable[[], object]] = {}
-        """For a part that must not stay in place until the next epoch, such as a tracer."""
+        """By part, a clean-up to run as soon as it fails. A tracer, for one, must not stay until the next epoch."""
         self._told: dict[str, str] = {}
 
     def run(self, part: str, function: Callable[..., T], *args: Any) -> T | None:
+        """Return the function's result, or None if it raises or its part has already been switched off."""
         if part in self.failed:
             return None
         try:
@@ -89,7 +97,7 @@ class Guard:
             return None
 
     def attempt(self, what: str, function: Callable[..., object], *args: Any) -> bool:
-        """For a write that may work the next time. It tells whether it did, and warns of the first failure only."""
+        """Try a write, and tell whether it worked. A failure switches nothing off, and only the first is reported."""
         try:
             function(*args)
         except Exception as error:  # noqa: BLE001
@@ -103,6 +111,7 @@ class Guard:
             self.on_failure.pop(part, lambda: None)()
 
     def _tell(self, part: str, error: Exception, message: str) -> str:
+        """Warn of a new failure, and return its description. Raise the error again if a signal handler raised it."""
         if from_signal_handler(error):
             raise error
         cause = printable(with_public_urls(f"{type(error).__name__}: {error}"))

@@ -1,7 +1,7 @@
 """Every name of torch and torchmetrics that we rely on and that is not their public API.
 
-Each is read under the guard, so one that has gone switches off only the part that needs it. `tests/test_internals.py`
-looks each up in a running fit, and fails on a private name anywhere else in the package.
+Each is looked up only when it is used, so a name that a release removes switches off only the feature that needs it.
+`tests/test_internals.py` looks each up in a running fit, and fails on a private name anywhere else in the package.
 """
 
 import sys
@@ -12,7 +12,7 @@ from typing import Any
 
 
 class Private:
-    """An attribute, by its path from a kind of object or from a module."""
+    """A private attribute, given by its dotted path from a module (read by ``get``) or an object (read by ``of``)."""
 
     def __init__(self, root: str, path: str) -> None:
         self.root = root
@@ -22,7 +22,7 @@ class Private:
         self.owner: Callable[[Any], Any] = attrgetter(parents) if parents else lambda root: root
 
     def module(self) -> Any:
-        # A collection can call us in the middle of an import, and before Python 3.12 a second can break its lock.
+        # A garbage collection can call us during an import. Before Python 3.12, a second import can break its lock.
         return sys.modules.get(self.root) or import_module(self.root)
 
     def get(self) -> Any:
@@ -69,7 +69,7 @@ SCHEDULER_MILESTONES = Private("SequentialLR", "_milestones")
 LAST_LRS = Private("SequentialLR", "_last_lr")
 GLOBAL_FORWARD_PRE_HOOKS = Private("torch.nn.modules.module", "_global_forward_pre_hooks")
 COMPILED_MODULE = Private("torch._dynamo.eval_frame", "OptimizedModule")
-# `torch.save` calls it, also under a name that was imported before we came.
+# `torch.save` calls it, also under a name that was imported before our patch.
 WRITE_CHECKPOINT = Private("torch.serialization", "_save")
 RUN_SPAWNED = Private("torch.multiprocessing.spawn", "_wrap")
 # `Module.compile` sets it, and a copy or a pickle of the module leaves it out.

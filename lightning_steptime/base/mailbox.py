@@ -1,6 +1,6 @@
 """Messages between ranks, through the key-value store of ``torch.distributed``.
 
-A collective hangs when one rank does not join it. Nothing here waits for another rank beyond a stated time.
+A collective would hang if one rank did not join it. Nothing here waits for another rank beyond a stated time.
 """
 
 import json
@@ -49,6 +49,7 @@ class Mailbox:
 
     @cached_property
     def _store(self) -> Any:
+        """This run's part of the store. The first use registers this rank as a member."""
         whole = self._whole_store
         token = self._token or (whole.get(self._topic).decode() if whole.check([self._topic]) else "none")
         store = torch.distributed.PrefixStore(f"{self._topic}/{token}", whole)  # type: ignore[attr-defined]
@@ -64,7 +65,10 @@ class Mailbox:
         self._store.set(key, json.dumps(message))
 
     def update(self, key: str, change: Callable[[Any], Any]) -> Any:
-        """Replace the message (at first None) by ``change`` of it, atomically, and return the new one."""
+        """Replace the message (at first None) by ``change`` of it, atomically, and return the new one.
+
+        ``change`` is applied until it changes nothing more, so it must be idempotent.
+        """
         current = self._store.compare_set(key, "", "null").decode()
         while (wanted := json.dumps(change(json.loads(current)))) != current:
             current = self._store.compare_set(key, current, wanted).decode()
@@ -96,7 +100,7 @@ class Mailbox:
         wait_until(lambda: self.count(key) >= members, seconds)
 
     def wait_at_the_end(self, key: str, seconds: float = END_PATIENCE_S) -> None:
-        """Wait for all ranks, unless they have kept either callback waiting in vain before in this run."""
+        """Wait for all ranks, unless such a wait has already timed out in this run, on any topic."""
         store = self._whole_store
         run = store.add(_RUNS, 0)
         late = f"steptime/late/{run}"

@@ -1,4 +1,8 @@
-"""Wraps that can always be undone, and that a copy or a pickle of their owner does not carry along."""
+"""Monkey-patches functions and methods in a way that can always be undone.
+
+A wrap replaces a function by a wrapper. A copy or a pickle of the patched object does not carry it along. An observer
+is a function that is told of each call, and does not change the graphs that ``torch.compile`` builds.
+"""
 
 import functools
 import inspect
@@ -15,11 +19,11 @@ from lightning_steptime.base.internals import DYNAMO_SKIP_CODE, Private
 Function = Callable[..., Any]
 AfterCall = Callable[[], object] | None
 Observer = Callable[..., AfterCall]
-"""It is given a call's arguments before the call. It may return a function, which runs however the call ends."""
+"""A function that gets a call's arguments before the call. It may return a function, which runs however that ends."""
 
 
 class WithResult(functools.partial[object]):
-    """What an observer returns if its function also wants the call's result. That is None if the call has raised."""
+    """An observer's after-call function that is also given the call's result, or None if the call has raised."""
 
 
 def never_compiled(function: Function) -> Function:
@@ -98,13 +102,13 @@ def preceded_by(before: Function, *arguments: Any) -> Callable[[Function], Funct
 
 
 def patch_permanently(owner: object, name: str, make_wrapper: Callable[[Function], Function]) -> None:
-    """Wrap in a process that will not train. The wrap keeps the signature, which LightningCLI reads."""
+    """Wrap a function with no undo, in a process that will not train. Keep its signature, which LightningCLI reads."""
     original = getattr(owner, name)
     setattr(owner, name, functools.wraps(original)(make_wrapper(original)))
 
 
 class _Wrap(functools.partial[Any]):
-    """Stands in for a function or a method."""
+    """The callable that replaces a function or a method. It is copied and pickled as the original."""
 
     __wrapped__: Function
     owner: object
@@ -144,9 +148,10 @@ class _ExceptInSubclasses:
 
 
 class Patches(ExitStack):
-    """Undoes its wraps, and runs its callbacks, on ``close``."""
+    """A set of wraps and clean-up callbacks. ``close`` undoes the wraps and runs the callbacks."""
 
     def wrap(self, owner: object, name: str, make_wrapper: Callable[[Function], Function]) -> None:
+        """Replace the owner's function by ``make_wrapper(original)`` until ``close``."""
         original = getattr(owner, name)
         if isinstance(owner, type):  # as the class holds it: a native method looked up on its class no longer binds
             original = vars(owner).get(name, original)
@@ -187,6 +192,7 @@ class Patches(ExitStack):
 
 
 def _undo(owner: object, name: str, wrap: _Wrap) -> None:
+    """Disarm the wrap, and remove all disarmed wraps that no other wrapper has been put around."""
     wrap.disarm()
     while isinstance(top := vars(owner).get(name), _Wrap) and top.func is top.__wrapped__:
         if top.owned:

@@ -1,4 +1,8 @@
-"""A signal handler of the user's may run between any two of our statements, and may raise or call us again."""
+"""Keeps our code safe from the user's signal handlers.
+
+A handler may run between any two of our statements, and may raise or call us again. Its exception must reach the user,
+and must not leave our state half updated.
+"""
 
 import signal
 import traceback
@@ -26,7 +30,10 @@ def _code_of(handler: Any) -> CodeType | None:
 
 
 def _was_given_its_caller(frame: FrameType) -> bool:
-    """Recognise a handler that has since been replaced by its arguments: a number, and the interrupted frame."""
+    """Tell whether the frame has a handler's arguments: a number and the interrupted frame.
+
+    This recognizes a handler that has been replaced since it ran.
+    """
     arguments: list[object] = []
     for value in frame.f_locals.values():
         arguments += value if type(value) is tuple else [value]

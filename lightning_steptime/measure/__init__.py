@@ -1,1 +1,1 @@
-"""Measures a training loop. It knows torch and the description in ``loop.py``, and no framework."""
+"""Measures a training loop. It depends on torch and on the protocols in ``loop.py``, and not on any framework."""

@@ -1,4 +1,8 @@
-"""Raises each serious finding once, as a Python warning, as soon as it can be trusted."""
+"""Raises each serious finding once, as a Python warning, as soon as it can be trusted.
+
+A finding is a problem that the diagnosis reports. A review is a diagnosis of the run so far, made during training at
+growing intervals.
+"""
 
 from typing import Any
 
@@ -28,6 +32,7 @@ class Alerts:
         return self.next_review(now)
 
     def next_review(self, now: int) -> int:
+        """Return the time of the next review. The wait grows with the length of the run."""
         return now + min(_LONGEST_WAIT_NS, max(_FIRST_REVIEW_NS, (now - self._started) // 3))
 
     def review(self, findings: list[Finding], totals: RankTotals) -> bool:
@@ -49,10 +54,11 @@ class Alerts:
         return is_new
 
     def announce_rest(self, findings: list[Finding]) -> None:
+        """Warn of the serious timing findings that have not been announced yet."""
         self._announce(_serious(findings))
 
     def announced(self, findings: list[Finding]) -> dict[str, Finding]:
-        """Return those of the findings that either callback has told the user of."""
+        """Return the serious findings that this class or LRScheduleCheck has told the user of, by subject."""
         serious = {finding.subject: finding for finding in findings if finding.serious}
         return {
             key: finding for key, finding in serious.items() if key in self._announced or not finding.traits.is_timing

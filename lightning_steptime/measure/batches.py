@@ -1,4 +1,4 @@
-"""Reads a batch through Python's built-in types alone.
+"""Finds the tensors, the shape and the padding of a batch, through Python's built-in types alone.
 
 No method, property or ``__torch_function__`` of the user's runs: it could load data or draw random numbers.
 """

@@ -1,4 +1,4 @@
-"""What a rank remembers of its collective calls, for the report of a hang."""
+"""Names the collectives of ``torch.distributed``, and keeps what a rank last did with them for the report of a hang."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,7 @@
-"""Says where a rank hangs, in the terminal and in the record, and compares that with where the other ranks stand."""
+"""Reports where a rank hangs, in the terminal and in the record (the run's saved file), and where the others are.
+
+The watchdog thread detects the hang. Ranks compare their locations through the mailbox, which needs no collective.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -63,7 +66,7 @@ class HangReports:
                 self._post("hang", None)
 
     def tell_of_skipped_exchange(self) -> None:
-        """Tell the other ranks at once, since their hang may come much later, when this rank has finished."""
+        """Tell the other ranks that this one skipped a gradient exchange. They may hang only after it has finished."""
         step = self._run.collectives.first_skipped
         if self.mailbox and step is not None and not self._has_told_of_skip:
             self._has_told_of_skip = True

@@ -1,4 +1,8 @@
-"""What the measuring needs to know about a training loop. Each adapter provides a ``Loop`` and its ``Logs``."""
+"""The protocols through which the measuring code sees a training loop.
+
+An adapter (the Lightning callback, or the timer for a plain loop) provides a ``Loop`` and its ``Logs``. A bucket is a
+phase that time is charged to, such as ``data``. A point is one write of metrics to a logger, and x is its step axis.
+"""
 
 from collections.abc import Sequence
 from types import FrameType
@@ -72,7 +76,7 @@ class Loop(Protocol):
         """Tell whether a fit is evaluating its model right now."""
 
     def expects_progress(self) -> bool:
-        """Tell whether a long time without a mark would be a hang. A script may do anything around its training."""
+        """Tell whether a long time without progress would be a hang. A script may do anything around its training."""
 
     def validation_batches(self) -> int | None:
         """Return the length of the validation that is starting, if it is known."""

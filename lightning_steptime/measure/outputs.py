@@ -1,4 +1,9 @@
-"""Decides when a run's measurements go to the loggers, the record and the other ranks, and when they are diagnosed."""
+"""Decides when a run's measurements go to the loggers, the record and the other ranks, and when they are diagnosed.
+
+A row holds the timings of one step, and is computed from the timeline's marks (timestamped events). Facts describe the
+whole run. The record is the saved file of both, and the digest is their summary in memory. A point is one write of
+metrics to the loggers. A review is a diagnosis of the run so far.
+"""
 
 import os
 import sys
@@ -45,7 +50,7 @@ class Outputs:
     ) -> None:
         self.points = LoggedPoints(run, logs)
         self.due_steps = 0
-        """The count of steps after which ``after_step`` next has work, unless its time is due before."""
+        """The count of steps after which ``after_step`` next has work, unless ``is_time_due`` is true earlier."""
         self._due_ns = 0
         self._run = run
         self._rank = run.loop.rank
@@ -91,7 +96,7 @@ class Outputs:
         self._is_busy = True
 
     def open(self) -> None:
-        """Begin the record and the logs. That waits for the first epoch, so that a run without one leaves no file."""
+        """Begin the record and the logs. Call it at the first epoch, so that a run without one leaves no file."""
         self._exclusively(self._open)
 
     def _open(self) -> None:
@@ -156,6 +161,7 @@ class Outputs:
             self._owed_point = None if owed_step <= self.points.last_step else (owed_step, last_stamp)
 
     def _exchange(self, ranks: peers.Peers, steps: int, is_reviewing: bool) -> None:
+        """Post this rank's totals to the other ranks, and on rank 0 read theirs, if either is due."""
         if peers.posts_at(steps):
             self._guard.run(mailbox.PART, ranks.post, self._recorder.digest)
         if self._rank == 0 and (is_reviewing or peers.reads_at(steps) or ranks.is_reading):
@@ -214,7 +220,7 @@ class Outputs:
         self.points.add(self._recorder.collect(wait))
 
     def catch_up(self) -> None:
-        """Bring the loggers up to date, and the record if that is due. It is for the times outside steps."""
+        """Bring the loggers up to date, and the record if that is due. Call it outside steps."""
         self.due_steps = 0
         self._exclusively(self.collect)
         if self.is_save_due():
@@ -258,7 +264,7 @@ class Outputs:
         recorder.update_facts({"peers": [dict(vars(totals)) for totals in ranks.others]})
 
     def present(self, report: Report) -> None:
-        """Raise the warnings that are still owed, and print the summary."""
+        """Raise the warnings that have not been raised yet, and print the summary."""
         self._alerts.announce_rest(report.findings)
         if report.steps > 1:
             self.points.show_picture(self._draw)

@@ -1,4 +1,7 @@
-"""What ranks tell each other: where the record goes, and each one's totals and findings."""
+"""Exchanges each rank's timing totals and findings, and the name of the run's files, between the ranks.
+
+Every rank posts to the mailbox (a key-value store) after fixed counts of steps, and rank 0 reads a little later.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -33,12 +36,12 @@ def next_exchange(steps: int) -> int:
 
 
 class Peers:
-    """This rank's posts, and on rank 0 the latest of every rank."""
+    """Posts this rank's totals and, on rank 0, keeps the latest totals of every rank."""
 
     def __init__(self, mailbox: Mailbox) -> None:
         self.mailbox = mailbox
         self.diagnosed: RankTotals | None = None
-        """This rank's totals at its last review, for their findings and lines."""
+        """This rank's totals at its last diagnosis, whose findings and costliest lines go into each post."""
         self._posts: dict[int, tuple[RankTotals, float | None]] = {}
         self._name = ""
         self._next_rank = 0
@@ -60,6 +63,7 @@ class Peers:
         return str(name)
 
     def post(self, digest: Digest) -> None:
+        """Post this rank's totals, and its mean step time without ``comm`` since the last post."""
         busy_us = sum(digest.in_steps.get(name, 0) for name in STEP_BUCKETS if name != "comm")
         steps_before, before_us = self._posted
         steps = digest.steps - steps_before
@@ -96,6 +100,7 @@ class Peers:
         return {"steptime/slowest_rank": slowest, "steptime/rank_spread_ms": busy[slowest] - min(busy.values())}
 
     def finish(self, totals: RankTotals, failed: bool) -> None:
+        """Post this rank's final totals. Rank 0 then waits briefly for the others, and reads theirs."""
         self.mailbox.share({"totals": vars(totals), "busy_ms": None})
         self.mailbox.count("finished", 1)
         if self.mailbox.rank == 0:

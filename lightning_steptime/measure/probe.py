@@ -1,4 +1,8 @@
-"""A probe is one measurement. It is told of a run's events, and adds marks, columns or facts."""
+"""The base class of probes. A probe makes one kind of measurement, and is told of a run's events.
+
+It adds marks (timestamped events) to the timeline, columns to a step's row of numbers, or facts (values that describe
+the whole run). The guard catches its errors. A review is a diagnosis of the run so far.
+"""
 
 import math
 from collections.abc import Callable
@@ -35,11 +39,11 @@ class RunContext:
     record_now: Callable[[SomeFacts], None]
     """Writes facts at once, for those that must be on disk even if the process is killed in this step."""
     request_review: Callable[[], None]
-    """Has the run diagnosed after this step, for a problem that cannot wait for the next review."""
+    """Asks for a review after this step, for a problem that cannot wait for the next review."""
 
 
 class Probe:
-    """One measurement of a run, which installs its wraps through ``patches``.
+    """One measurement of a run, which patches functions only through ``patches``.
 
     Each method runs under the guard. If one fails, this probe's patches are undone and the other probes go on.
     """

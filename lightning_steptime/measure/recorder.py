@@ -1,6 +1,7 @@
 """Keeps one rank's measurements: in a digest for the live report, and through a writer thread in the record.
 
-A row holds the timings of a step, or of the time outside steps. Facts are values that describe the whole run.
+A row holds the timings of a step, or of the time outside steps. Facts are values that describe the whole run. The
+record is the saved file of both, and the digest is their summary in bounded memory.
 """
 
 import time
@@ -25,7 +26,7 @@ class Recorder:
 
     def __init__(self, timeline: Timeline, guard: Guard) -> None:
         self.digest = Digest()
-        """It is replaced at each save and never changed, so any thread can read it without a lock."""
+        """Replaced at each save and never changed, so any thread can read it without a lock."""
         self.saved_at = time.monotonic()
         self._timeline = timeline
         self._guard = guard

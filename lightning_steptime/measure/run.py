@@ -1,4 +1,9 @@
-"""One timed run on one rank. An adapter tells it of the loop's events, and it passes them on to the probes."""
+"""Coordinates the measuring of one run on one rank.
+
+An adapter (the Lightning callback, or the timer for a plain loop) reports the loop's events, and they are passed on to
+the probes, each of which makes one kind of measurement. Marks (timestamped events) on the timeline become a row of
+timings for each step. Facts describe the whole run. The guard switches off any part of our code that raises.
+"""
 
 import os
 import socket
@@ -161,7 +166,7 @@ class TimedRun:
         self.wants_batches = self._first_batches.wants_more or self._tokens.wants_more
 
     def forget_batches(self) -> None:
-        """Begin anew with the batches of the loop's current loader, since those before were no training."""
+        """Begin anew with the batches of the loop's current loader, since the earlier ones were not training."""
         self._first_batches.restart()
         self._tokens.restart()
         self.wants_batches = True
@@ -297,6 +302,7 @@ class TimedRun:
             say(f"rank {self.loop.rank}: {in_one_line(out_of_memory[0])}")
 
     def _tell(self, probes: Sequence[Probe], event: str, *args: Any) -> None:
+        """Call the method named ``event`` on each probe, and undo the patches of any probe that has failed."""
         for probe in probes:
             self._guard.run(probe.name, getattr(probe, event), *args)
             if probe.name in self._guard.failed:  # a bucket that is measured only in part would be a wrong number

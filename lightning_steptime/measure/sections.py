@@ -1,4 +1,8 @@
-"""``with section("name"):`` around a part of the user's own code."""
+"""Implements ``with section("name"):``, which times a block of the user's own code.
+
+A section is reported in addition to the buckets (the phases of a step, such as ``forward``), and takes no time from
+them.
+"""
 
 from contextlib import AbstractContextManager, nullcontext
 from threading import get_native_id
@@ -15,11 +19,11 @@ MAX_NAMES = 100
 
 
 _of_thread: dict[int, list["Sections"]] = {}
-"""By the training thread's native id. A stage that runs inside another comes last."""
+"""The active probes, by the training thread's native id. A stage that runs inside another comes last."""
 
 
 class _Section:
-    """Marks a section. On a side stream it has events of its own, and is no boundary of the buckets."""
+    """Marks a section's start and end on the timeline. On a side CUDA stream it uses events of its own instead."""
 
     def __init__(self, timeline: Timeline, name: str, guard: Guard) -> None:
         self._timeline = timeline
@@ -60,7 +64,7 @@ def section(name: str) -> AbstractContextManager[None]:
 
 
 class Sections(Probe):
-    """Sends ``section`` to this run's timeline."""
+    """Connects calls of ``section`` to this run's timeline."""
 
     name = "the timing of sections"
 

@@ -1,4 +1,7 @@
-"""Counts a run's steps, and the batches and samples in each."""
+"""Counts a run's steps, and the batches and samples in each.
+
+A step is one batch. With gradient accumulation, it is all the batches of one update.
+"""
 
 import math
 
@@ -20,7 +23,7 @@ class StepCounter:
         self._loop = loop
 
     def logging_step(self) -> int:
-        """Return the x of the current step. A stage other than a fit counts its batches from 0."""
+        """Return the number at which the current step is logged. A stage other than a fit counts its batches from 0."""
         return self._loop.logging_step() if self._loop.stage == "fit" else self.steps
 
     def add_batch(self, shape: Shape | None) -> None:

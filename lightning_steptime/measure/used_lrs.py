@@ -1,4 +1,4 @@
-"""Records the LRs that each update really used."""
+"""Records the learning rates (LRs) that each optimizer update really used, without synchronizing with a GPU."""
 
 import weakref
 from collections import Counter, deque
@@ -153,6 +153,7 @@ class UsedLRs:
         return read_lr(lr)
 
     def _take_in(self, wait: bool = False) -> None:
+        """Add the buffered LR changes to the curves, as far as their copies from a GPU have finished."""
         if self._device and self._device.is_capturing():
             return
         if self._changes:
@@ -163,6 +164,7 @@ class UsedLRs:
         self._end = self._copying[0][1][0][0] if self._copying else self.updates
 
     def _record(self, changes: list[_Change]) -> None:
+        """Extend each group's curve. Groups share a recorder for as long as their LRs are equal."""
         updates = np.array([update for update, _ in changes], dtype=float)
         recorders: list[CurveRecorder] = []
         continued: dict[tuple[CurveRecorder | None, tuple[Any, ...]], CurveRecorder] = {}

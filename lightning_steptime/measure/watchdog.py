@@ -1,4 +1,8 @@
-"""A thread that looks at the run from outside. It notes where long waits are, notices hangs, and does slow readings."""
+"""A background thread that finds the lines of long waits, notices hangs, and does slow readings.
+
+The training thread adds a mark (a timestamped event) to the timeline at each change of bucket (a phase, such as
+``data``). If no new mark appears, the run is waiting.
+"""
 
 import time
 from collections import Counter
@@ -17,10 +21,10 @@ from lightning_steptime.record.schema import DescribedHang as Hang
 
 POLL_S = 0.1
 STALL_S = 3.0
-"""After so long without a save, this thread writes what the training thread has measured since."""
+"""After this many seconds without a save, this thread writes what the training thread has measured since."""
 _JOIN_S = 3.0
 _MOST_POLLS_IN_A_WAIT = 5  # after a longer sleep the process was suspended, and has not been waiting all that time
-# A wait is long once it has lasted so many usual steps or, before there are steps, so many seconds.
+# A wait is long once it has lasted this many usual steps or, before there are steps, this many seconds.
 _LONG_WAIT_STEPS = 3
 _LONG_START_S = 0.3
 _LOOK_AGAIN_AFTER = 1.2  # times the wait at the last look, since reading a stack is costly
@@ -85,7 +89,7 @@ class Watchdog:
             guard.run("the saving of a stalled run", self._save_if_stalled)
 
     def _save_if_stalled(self) -> None:
-        """Save what is new. The record says where the run stands only for as long as it stands there."""
+        """Save the new measurements if a save is overdue, or if the run has just stalled or resumed."""
         is_stalled = self._still_s >= STALL_S or self.hangs.current is not None
         is_overdue = time.monotonic() - self._recorder.saved_at > STALL_S and self._marks != self._saved_marks
         if is_overdue or is_stalled != self._was_stalled:
@@ -94,6 +98,7 @@ class Watchdog:
             self._recorder.save_preview(is_stalled)
 
     def _look(self, waited: float, has_time_passed: bool) -> None:
+        """Check for new marks. If there are none, note a long wait or report a hang once either is due."""
         run = self._run
         steps = run.counter.steps
         marks_before = self._marks
@@ -124,7 +129,7 @@ class Watchdog:
         self._bucket = ""
 
     def _where(self) -> tuple[str, str] | None:
-        """Return the user's line and its call. It is None at a debugger's prompt, or if the run has just moved on."""
+        """Return the user's line and its call, or None at a debugger's prompt or if the run has just moved on."""
         if not self._bucket:
             self._bucket = self._run.timeline.preview().progress.position.bucket
         line = line_of_thread(self._training_thread, self._user_code)

@@ -1,1 +1,1 @@
-"""The clocks, the timeline of marks, and the reducer that turns marks into rows."""
+"""Times a run: clocks, the timeline of marks (timestamped events), and their reduction to a row of timings per step."""

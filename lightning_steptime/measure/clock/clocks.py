@@ -1,4 +1,7 @@
-"""The host's clock, alone or after waiting for the device, and the choice of a clock."""
+"""The clocks that read the host's time, and the choice between them and the clock that uses CUDA events.
+
+A stamp is one reading of a clock. A clock has three ``stampers``, one for each way of stamping in ``marks.py``.
+"""
 
 import time
 from collections.abc import Callable, Sequence

@@ -1,4 +1,8 @@
-"""A GPU's own clock, read through events without waiting for it."""
+"""Times work on a GPU with CUDA events, without synchronizing.
+
+Each mark (a moment of the run, such as the start of ``forward``) gets a stamp: the host's time and, usually, an event.
+The event's time is read later, once the GPU has passed it.
+"""
 
 import os
 import time
@@ -35,9 +39,9 @@ class EventClock:
         self.stampers: list[Callable[[], Any]] = [now, self.stamp, self.stamp]
         """The functions that stamp each kind of mark."""
         self.is_busy = False
-        """It is in the middle of a call, which a tracer or a signal handler must not interrupt with another."""
+        """Whether a call is in progress, which a tracer or a signal handler must not interrupt with another."""
         self.fallback: str | None = None
-        """Why it has gone over to the host's times, if it has."""
+        """Why the clock has fallen back to the host's times, if it has."""
         self._device = device
         self._stream = device.stream()
         self._changed_stream_at_us = -1
@@ -55,13 +59,13 @@ class EventClock:
         self.stampers[IN_LOOP] = partial(self.stamp, False)
 
     def follow_stream(self) -> None:
-        """Take the current stream for the loop's. Call it between steps."""
+        """Record events on the current stream from now on. Call it between steps."""
         if not self.fallback and (stream := self._device.stream()) != self._stream:
             self._stream = stream
             self._changed_stream_at_us = self.now() // 1000
 
     def is_short_of_events(self) -> bool:
-        """Tell whether the events that are left, once the finished ones are freed, must be kept for the marks."""
+        """Tell whether so few events are free that a tracer must leave the rest for the marks."""
         if len(self._in_flight) > _EVENTS_OF_A_TRACE and not self.is_busy:
             with self._calling_device():
                 self._catch_up(0)
@@ -83,7 +87,7 @@ class EventClock:
         return stamp
 
     def stamp_again(self, stamp: Stamp | None) -> Stamp:
-        """Move the latest stamp to now, with the event that it has. Any other is left, and a new one made."""
+        """Return a new stamp. If ``stamp`` is the latest one, discard it and reuse its event."""
         if self._in_flight and self._in_flight[-1] is stamp:
             self._free.append(self._in_flight.pop().event)
         return self.stamp()
@@ -134,13 +138,16 @@ class EventClock:
             return event is not None and not event.query()
 
     def read(self, stamps: Sequence[Stamp | int], wait_s: float) -> Readings:
-        """Return the times of as many leading stamps as are known; of all, after waiting up to ``wait_s``."""
+        """Return the times of the leading stamps that the device has passed, after waiting up to ``wait_s`` for all."""
         with self._calling_device():
             self._catch_up(wait_s)
         return device_readings(stamps[: self._count_known(stamps)], round(self._offset_us or 0))
 
     def _count_known(self, stamps: Sequence[Stamp | int]) -> int:
-        """A mark without an event is known only with the next that has one: until then, copies may be unfinished."""
+        """Count the leading stamps whose times are known.
+
+        One without an event counts only with the next that has one: until then, copies may be unfinished.
+        """
         if self.fallback:
             return len(stamps)
         first_unread = min((stamp.host_us for stamp in self._on_side_streams), default=float("inf"))
@@ -159,6 +166,7 @@ class EventClock:
 
     @contextmanager
     def _calling_device(self) -> Iterator[None]:
+        """Set ``is_busy`` during the block, and fall back to the host's times if the device fails in it."""
         try:
             self.is_busy = True
             yield
@@ -168,7 +176,7 @@ class EventClock:
             self.is_busy = False
 
     def _catch_up(self, wait_s: float) -> None:
-        """Poll, since a synchronization would never return from behind a collective whose peer has gone."""
+        """Poll the events for up to ``wait_s``. A synchronization could hang behind a collective whose peer is gone."""
         deadline = self.now() + min(wait_s, self._longest_wait_s) * 1e9
         while (self._in_flight or self._on_side_streams) and not self._device.is_capturing():
             self._poll()
@@ -179,7 +187,7 @@ class EventClock:
             time.sleep(_POLL_S)
 
     def _poll(self) -> None:
-        """Events on one stream finish in order, so a few queries find the first that has not."""
+        """Read the events that have finished. On one stream they finish in order, so a binary search finds them."""
         stamps = self._in_flight
         asked_at = self.now() // 1000
         finished = len(stamps)
@@ -190,7 +198,7 @@ class EventClock:
             if not self._place(stamps[0]):
                 break
             stamps.popleft().event = None
-        if self._offset_us is not None:  # what has finished did so before now. That follows the two clocks' drift.
+        if self._offset_us is not None:  # follow the clocks' drift: a finished event cannot lie in the future
             self._offset_us = max(self._offset_us, self._last[1] * 1000 - self.now() // 1000)
         for stamp in self._on_side_streams:
             if stamp.event is not None and stamp.event.query():
@@ -199,7 +207,7 @@ class EventClock:
         self._on_side_streams = [stamp for stamp in self._on_side_streams if stamp.event is not None]
 
     def _place(self, stamp: Stamp) -> bool:
-        """Give a stamp its time on the device. False if it is unfinished after all, on a stream that the loop left."""
+        """Give a stamp its device time. Return False if its event is still unfinished on a stream the loop has left."""
         previous, device_ms = self._last
         if stamp.host_us <= self._changed_stream_at_us and not stamp.event.query():
             return False
@@ -229,7 +237,7 @@ class EventClock:
         self.close()
 
     def close(self) -> None:
-        """Free all events. Left to the collector, one might be destroyed in a worker forked later, which aborts it."""
+        """Free all events now. Python's garbage collector might free one in a forked worker, which would abort it."""
         for stamp in (*self._in_flight, *self._on_side_streams):
             stamp.event = stamp.since = None
         self._in_flight.clear()

@@ -1,7 +1,8 @@
-"""What the lag of the device behind the host says about each stretch between two marks.
+"""Works out when the GPU was idle, from how far it lagged behind the host.
 
-A stretch that ends with the device caught up was paced by the host. Where the bucket queues no work, the device was
-idle all through it. Elsewhere it may have run short kernels, or been waited for; traced steps tell those two apart.
+A stretch is the time between two marks (timestamped events), and belongs to one bucket (a phase, such as ``data``). If
+it ends with the GPU caught up, the host set its pace. In a bucket that queues no work, the GPU was then idle
+throughout. Elsewhere it may have run short kernels, or been waited for; steps traced line by line tell those apart.
 """
 
 from collections import defaultdict

@@ -1,4 +1,8 @@
-"""A mark says what happened at one moment of a run. Probes make marks, and the reducer turns them into rows."""
+"""Defines marks. A mark says what happened at one moment of a run, such as "backward begins".
+
+Most marks enter or leave a span, whose time goes to a bucket (a phase, such as ``data``). The others time a metric, or
+are notes that carry a value. ``reducer.py`` turns marks into rows, each with the timings of one step.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,12 +18,12 @@ loop needs an event. Anywhere else the user may also be capturing a CUDA graph."
 
 @dataclass(eq=False, frozen=True, slots=True)
 class Span:
-    """A kind of stretch that probes enter and leave. Its time also goes to the ``detail`` column, if it has one."""
+    """A kind of work that marks enter and leave. Its time also goes to the ``detail`` column, if it has one."""
 
     bucket: str
     detail: str | None = None
     is_validations: bool = False
-    """It names a part of a fit's validation, and changes nothing anywhere else."""
+    """Whether the span counts only as a part of a fit's validation, and changes nothing anywhere else."""
 
 
 class Mark(NamedTuple):
@@ -38,7 +42,7 @@ LEAVE_OUR_WORK = Mark(LEAVE, OUR_WORK, ON_HOST)
 
 # Notes change no bucket. Each comes with the value that its comment names.
 START = Mark(NOTE, "start")
-STEP_END = Mark(NOTE, "step end", IN_LOOP)  # the step's columns that are no durations
+STEP_END = Mark(NOTE, "step end", IN_LOOP)  # the step's columns that are not durations
 ROW_END = Mark(NOTE, "row end")  # the same for the end of an epoch or of the run
 COUNT = Mark(NOTE, "count", ON_HOST)  # a column to add 1 to
 SECTION_START = Mark(NOTE, "section start")  # its name

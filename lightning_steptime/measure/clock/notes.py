@@ -1,4 +1,8 @@
-"""Adds to rows what is too rare to be worth doing in bulk: sections, pauses, counts and a tracer's samples."""
+"""Adds to rows what is too rare to be worth doing in bulk: sections, pauses, counts and a tracer's samples.
+
+A row holds the timings of one step. A mark is a timestamped event, a note is a mark that carries a value, and a stretch
+is the time between two marks. A position says which bucket (a phase, such as ``data``) a stretch belongs to.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -38,7 +42,7 @@ class Pause(NamedTuple):
 
 @dataclass(frozen=True)
 class OpenNotes:
-    """What one batch of marks leaves for the next."""
+    """The state that is carried over from one batch of marks to the next."""
 
     sections: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """When each open section was entered. One may be inside itself."""
@@ -81,6 +85,7 @@ class Notes:
                 self._move(index, int(elapsed[index]), ("other", "unplaced"))
 
     def add(self, index: int, mark: marks.Mark, value: Any) -> None:
+        """Add the note at this index to its row."""
         position = self._positions[index]
         row = self.additions[int(self._rows[index])]
         if mark is marks.SECTION_START:
@@ -105,7 +110,7 @@ class Notes:
             self.additions[first_row + STEP].update(idle.traced_step_columns(stretches))
 
     def add_pauses(self, pauses: Sequence[Pause], host: Integers, since: int | None) -> None:
-        """Add those that ended within these stretches. On a GPU only what outlasted the queued work counts."""
+        """Add the pauses that ended within these stretches. On a GPU only what outlasted the queued work counts."""
         indices = np.searchsorted(host, [pause.end for pause in pauses]).tolist() if pauses else []
         for index, pause in zip(indices, pauses, strict=True):
             if index == len(host) or (since is not None and pause.end <= since):
@@ -130,7 +135,7 @@ class Notes:
         return OpenNotes(self._sections, traced, int(self._lags[-1]), (self._positions, self._measured))
 
     def _usual(self, index: int, paused: set[int]) -> int | None:
-        """Return the most that such a stretch usually takes of the device. None if unknown, or if it queues no work."""
+        """Return the 90th percentile of such a stretch's device time, or None if it is unknown or queues no work."""
         position = self._positions[index]
         if position.work in idle.QUEUE_NO_WORK:
             return None
@@ -140,7 +145,7 @@ class Notes:
         return int(np.percentile(lengths, 90, method="higher")) if lengths else None
 
     def _add_samples(self, index: int, samples: list[Sample]) -> None:
-        """What the tracing itself took goes to our own logging, so that the step's buckets are as in any other."""
+        """Add a tracer's samples. The tracing's own cost moves to ``logging``, so the other buckets stay as usual."""
         position = self._positions[index]
         row = self.additions[int(self._rows[index])]
         has_parts = position.details and position.bucket in ("callbacks", "validation")
@@ -155,6 +160,7 @@ class Notes:
         self._move(index, tracing, ("logging", OWN_LOGGING, OWN_TRACING))
 
     def _move(self, index: int, microseconds: int, columns: tuple[str, ...]) -> None:
+        """Take time out of a stretch, and charge it to these columns instead."""
         if microseconds:
             self.elapsed[index] -= microseconds
             for column in columns:

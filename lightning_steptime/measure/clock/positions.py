@@ -1,7 +1,8 @@
-"""Where a run stands after each mark, and so which columns the time up to the next mark goes to.
+"""Tracks a run's position: the spans (kinds of work) that are open, and so the columns that time is charged to.
 
-A run passes through the same few positions in every step. Each remembers where a mark leads from it, so following a
-mark is one lookup in a dictionary.
+Marks (timestamped events) enter and leave spans. Each span has a bucket, which is a phase such as ``data``. A run
+passes through the same few positions in every step. Each caches where a mark leads from it, so following a mark is one
+lookup in a dictionary.
 """
 
 from typing import NamedTuple
@@ -13,7 +14,8 @@ BEFORE, STEP, AFTER = range(3)
 """The rows around one step, in the order in which their time passes."""
 ROWS_PER_STEP = 3
 
-# What a bucket absorbs: a callback's own update is not `optimizer`, and validation's fetches are not `data`.
+# The inner buckets whose time each bucket keeps: a callback's own update is not `optimizer`, and validation's fetches
+# are not `data`.
 _TRAINING = frozenset({"data", "transfer", "forward", "backward", "comm", "optimizer"})
 _ABSORBS = {
     "setup": frozenset(BUCKETS),
@@ -79,7 +81,7 @@ class Position(dict[Mark, "Position"]):
         return following
 
     def _as_metric(self, name: str, part: str) -> tuple[str, str]:
-        """Return whose time a metric's work is. What one asks of another, as a wrapper does, is the outer one's."""
+        """Return the metric and the part to charge. When one metric calls another, the outer one is charged."""
         if self._metrics:
             name, outer = self._metrics[-1]
             return name, outer if part == "compute" or outer in ("update", "sync") else part
@@ -88,6 +90,7 @@ class Position(dict[Mark, "Position"]):
 
 
 def _entered(spans: _Spans, span: Span) -> _Spans:
+    """Return the open spans after entering this one."""
     outer = spans[-1]
     is_absorbed = span.is_validations or span.bucket in outer.absorbs
     details = (span.detail,) if span.detail else ()

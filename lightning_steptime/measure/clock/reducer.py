@@ -1,4 +1,8 @@
-"""Turns marks into rows, in bulk. Each mark ends a stretch and starts the next, so no time is lost or counted twice."""
+"""Turns marks (timestamped events) into rows (the timings of a step, or of the time between steps), in bulk.
+
+Each mark ends one stretch of time and starts the next, so no time is lost or counted twice. The run's position during a
+stretch says which columns it is added to. Notes are marks that carry a value.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,7 +26,7 @@ from lightning_steptime.record.table import Floats, Table
 
 @dataclass(frozen=True)
 class Progress:
-    """What the marks so far have left open. ``reduce`` never changes one, so an interruption can do no harm."""
+    """The state between two calls of ``reduce``. It is never changed, so an interruption can do no harm."""
 
     position: Position = field(default_factory=Position.first)
     host_us: int | None = None
@@ -67,7 +71,7 @@ def reduce(
     for index in sorted(noted + [index for index in ends if values[index].get("traced")]):
         notes.add(index, marks[index], values[index])
 
-    # What the loop did after its last step ticked no axis, and so is time between steps.
+    # What the loop did after its last step belongs to no step, and so is time between steps.
     merged = [ROWS_PER_STEP * number for number, index in enumerate(ends) if marks[index] is ROW_END]
     target = np.arange(ROWS_PER_STEP * (len(ends) + 1))
     for first in merged:
@@ -166,6 +170,7 @@ def _with_columns(table: Table, rows: list[int], columns: list[Row]) -> Table:
 
 
 def _with_additions(table: Table, target: Integers, additions: dict[int, Row]) -> Table:
+    """Return the table with the notes' values added. ``target`` maps each row to the one it is merged into."""
     if not additions:
         return table
     names = tuple(dict.fromkeys([*table.names, *(name for row in additions.values() for name in row)]))

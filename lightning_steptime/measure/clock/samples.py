@@ -1,4 +1,7 @@
-"""What a tracer has seen, and the columns of a row that follow from it."""
+"""Defines the line tracer's samples, and sums them into columns for the costliest lines, submodules and stacks.
+
+On a GPU, a sample has stamps (CUDA events with the host's time) that show whether the host waited for the device.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -31,9 +34,9 @@ class DeviceUse(NamedTuple):
     """What the device did during one sample, in microseconds."""
 
     waited: int = 0
-    """The host waited for the device to finish all its work."""
+    """The time that the host waited for the device to finish all its work."""
     paced: int = 0
-    """The device had caught up, and so went at the host's pace."""
+    """The time in which the device had caught up, and so went at the host's pace."""
     queued: int = 0
     """The work that the sample is sure to have queued."""
 
@@ -44,7 +47,7 @@ class Sample:
 
     line: Line
     host_ns: int
-    """Without ``tracing_ns``, which is what the tracing is estimated to have added."""
+    """The host's time without ``tracing_ns``, which is what the tracing is estimated to have added."""
     tracing_ns: int
     collections: int
     start: Stamp | None = None
@@ -59,7 +62,7 @@ class Sample:
     is_large_operation: bool = False
 
     def device_ns(self) -> int | None:
-        """Return its time by the device's clock, without the tracing that the device had to wait for."""
+        """Return the sample's time by the device's clock, without the tracing that the device had to wait for."""
         if not (self.start and self.end) or self.start.device_us is None or self.end.device_us is None:
             return None
         elapsed = 1000 * (self.end.device_us - self.start.device_us)

@@ -1,4 +1,7 @@
-"""When the host and the device passed each mark."""
+"""Defines stamps, which hold the times at which the host and the GPU passed a mark (a moment of the run).
+
+The GPU runs queued work later than the host issues it. That delay is the lag. A stretch is the time between two marks.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -28,7 +31,7 @@ class Stamp:
         self.device_us: int | None = None
         self.lag_us: int | None = None
         self.is_unplaced = False
-        """It has no event, since all were in use."""
+        """Whether the stamp has no event because all were in use."""
 
 
 class Readings(NamedTuple):

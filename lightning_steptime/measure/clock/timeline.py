@@ -1,4 +1,8 @@
-"""The hot path: a list of marks, turned into rows later and in bulk."""
+"""Collects a run's marks: events such as "backward begins", each with a stamp (a reading of the clock).
+
+This is the hot path, so making a mark only appends to a list. Later, and in bulk, the marks are turned into rows, each
+with the timings of one step. A span is a kind of work that marks enter and leave.
+"""
 
 import os
 from collections import deque
@@ -24,10 +28,10 @@ from lightning_steptime.record.table import EMPTY, Table
 T = TypeVar("T")
 
 TIMING = "step timing"
-"""The guarded part without which nothing else of a timed run goes on."""
+"""The name under which the guard runs the core timing. If that fails, all measuring of the run stops."""
 
 IN_BACKWARD: list["Timeline"] = []
-"""Those whose training thread is inside a backward pass, which on a GPU runs in a thread of autograd's."""
+"""The timelines whose training thread is inside a backward pass, which on a GPU runs in a thread of autograd's."""
 
 _WAIT_FOR_THE_DEVICE_S = 120.0
 _SHORTEST_PAUSE_US = 1000
@@ -53,7 +57,7 @@ class Preview(NamedTuple):
 
 
 class Timeline:
-    """One run's marks, from the training thread."""
+    """The list of one run's marks, which the training thread adds to."""
 
     def __init__(self, clock: HostClock | EventClock, guard: Guard) -> None:
         self.clock = clock
@@ -225,6 +229,7 @@ class Timeline:
         return rows
 
     def _note_pauses(self, since_us: int) -> None:
+        """Pair the starts and ends in ``pause_edges`` into pauses, and drop those that ended by ``since_us``."""
         self._pauses = [pause for pause in self._pauses if pause.end > since_us]
         while self.pause_edges:
             cause, begins, now = self.pause_edges.popleft()
@@ -262,7 +267,7 @@ def _after(first: Callable[[], None], stamper: Callable[[], T]) -> T:
 
 
 def _count_worth_reading(entries: list[Any]) -> int:
-    """Leave a few marks after the last end of a row, such as those of the collecting itself, for the next time."""
+    """Count the marks to read now. A few after a row's end, such as those of the collecting itself, are left."""
     count = len(entries) // _ENTRIES_PER_MARK
     for index in range(count - 1, max(-1, count - 1 - _MARKS_LEFT_PENDING), -1):
         if entries[_ENTRIES_PER_MARK * index] in (marks.STEP_END, marks.ROW_END):

@@ -1,1 +1,1 @@
-"""Turns measured steps into the points and charts that loggers get."""
+"""Turns measured steps into the metrics and charts that loggers get."""

@@ -1,4 +1,8 @@
-"""Sends a run's rows to its loggers and its progress bar."""
+"""Sends a run's timings to its loggers and its progress bar.
+
+Rows (the timings of single steps) are averaged into points. A point is one write of metrics to a logger, and its x is
+its place on the logger's step axis.
+"""
 
 from collections.abc import Callable, Iterable
 
@@ -81,7 +85,7 @@ class LoggedPoints:
         self._plan_again_at = steps + min(steps, _STEPS_BETWEEN_PLANS)
 
     def _keep_x_of_last_epoch(self, points: Points) -> None:
-        """On a GPU the epoch's last rows are yet to come, and by then the user may have logged at another x."""
+        """Remember the x of the last epoch's results. On a GPU its last rows come later, when x may have changed."""
         if (x := self._logs.x_of_last_epoch()) is not None:
             points.users_epoch_steps[self._run.loop.logging_step() - 1] = x
 

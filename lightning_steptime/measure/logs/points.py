@@ -1,4 +1,8 @@
-"""Turns rows into the points that loggers get."""
+"""Averages rows (the timings of single steps) into points (the metrics that a logger gets in one write).
+
+A window is the steps between two points. A point's x is its place on the logger's step axis. A bucket is a phase that
+time is charged to, such as ``data``.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
@@ -31,7 +35,7 @@ _PER_EPOCH = frozenset({*BUCKETS, *(VALIDATION + name for name in BUCKETS)})
 
 
 class _Columns:
-    """The places of the columns that points are made from, in a table with these names."""
+    """The indices of the columns that points are made from, in a table with these names."""
 
     def __init__(self, names: tuple[str, ...]) -> None:
         def places(exactly: Container[str], *prefixes: str) -> list[tuple[int, str]]:
@@ -54,7 +58,7 @@ class Points:
     """Averages the steps of each window, and adds up each epoch."""
 
     def __init__(self, every_n_steps: int, replicas: int, has_time: Callable[[], bool] | None) -> None:
-        """With an interval of 0 the window is the whole epoch. It also stays open until ``has_time``."""
+        """With an interval of 0 the window is the whole epoch. A window stays open while ``has_time`` is false."""
         self._every = every_n_steps
         self._replicas = replicas
         self._has_time = has_time or (lambda: True)
@@ -92,6 +96,7 @@ class Points:
             self._add_up(columns, rows.values[:, start:], steps[start:])
 
     def _add_up(self, columns: _Columns, values: Floats, steps: Floats) -> None:
+        """Add these rows to the sums of the window and of the epoch, and to the estimate of the time left."""
         is_present = values == values
         filled = np.where(is_present, values, 0)
         totals = filled.sum(axis=1).tolist()

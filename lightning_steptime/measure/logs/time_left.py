@@ -8,7 +8,7 @@ _RECENT_WINDOWS = 20  # of logged points; enough to smooth the estimate, and few
 
 
 class TimeLeft:
-    """Extends the recent steps, and each kind of work between steps at the rate at which it has come so far."""
+    """Extrapolates from the recent step time, and from the rate so far of work between steps, such as validation."""
 
     def __init__(self) -> None:
         self._steps = 0

@@ -1,4 +1,4 @@
-"""Writes points to loggers that may fail or be slow. A point is a step with its metrics."""
+"""Writes points to loggers that may fail or be slow. A point is a step number with its metrics."""
 
 from collections import deque
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Reads an out-of-memory error: where it struck, for which batch, and what the allocator said. It keeps no frame."""
+"""Reads an out-of-memory error: where it arose, for which batch, and what the allocator said. It keeps no frame."""
 
 import re
 import traceback
@@ -49,7 +49,7 @@ def _place_of(error: BaseException) -> str | None:
 
 
 def _figures(message: str) -> dict[str, int]:
-    """The message has the figures of the very moment. By now, some tensors have been freed."""
+    """Return the sizes in the allocator's message. A new reading would miss the tensors freed since the error."""
     matches = {name: re.search(pattern, message) for name, pattern in _FIGURES.items()}
     return {name: round(float(match[1]) * _UNITS[match[2]]) for name, match in matches.items() if match}
 

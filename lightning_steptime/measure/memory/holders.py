@@ -1,4 +1,7 @@
-"""Names what holds a growth of memory, from the difference between two walks over the user's objects."""
+"""Finds the holder of a memory leak: the attribute or global variable that keeps the growing data.
+
+It compares two walks, each of which measures what the user's objects hold. A place is ``host`` or ``device``.
+"""
 
 import sys
 from dataclasses import dataclass
@@ -25,6 +28,7 @@ class Census:
 
 
 def take_census(loop: Loop, sample: MemorySample) -> Census:
+    """Walk the loop's objects and the globals of the user's modules."""
     user_code = UserCode(loop.user_objects())
     verdicts: dict[str, bool] = {}
 
@@ -80,7 +84,7 @@ def was_cleared(before: Census, after: Census, name: str) -> bool:
 
 
 def _gains_graphs(then: Holding, now: Holding, steps: float) -> bool:
-    """Tell whether it keeps ever more tensors with a graph, or one whose graph takes in each step's."""
+    """Tell whether a holder keeps more tensors with an autograd graph, or one whose graph grows with each step."""
     is_deeper = now.graph_depth == sys.maxsize or (0 < then.graph_depth <= now.graph_depth - steps / 2)
     return now.graphs >= then.graphs + 2 or is_deeper
 

@@ -1,4 +1,4 @@
-"""The current use of memory by a rank's process, its loader workers and its device."""
+"""Measures the memory that a rank's process, its loader workers and its device use, with the peaks and limits."""
 
 import os
 import time
@@ -63,7 +63,7 @@ class MemoryMeter:
             self._host_free_and_used = min(limit.free for limit in limits) + self._used(sizes) + (self._workers or 0)
 
     def _read_workers(self) -> None:
-        """Pages that workers share with this process count as its own, and those that only they share count once."""
+        """Measure what the workers add. Pages shared with this process count as its own, and other pages once."""
         self.worker_pids -= {pid for pid in self.worker_pids.copy() if not host.allocated_by(pid)}
         workers = [pages for pid in self.worker_pids.copy() if (pages := host.pages_of(pid))]
         before = host.held(host.status())
@@ -112,6 +112,7 @@ class MemoryMeter:
         return self._device_peak > _NEW_PEAK * self._named_peak
 
     def name_device_peak(self, bucket: str | None) -> None:
+        """Note the phase in which the device's peak was reached, or None if that is unknown."""
         self._peak_bucket = bucket
         self._named_peak = self._device_peak
 

@@ -1,4 +1,8 @@
-"""Samples memory over the run, and looks for the holder once it grows."""
+"""Samples memory over the run and, once it grows, looks for the holder: the attribute or global that keeps it.
+
+A census is one walk over the user's objects, and comparing two shows the holder. A place is ``host``, ``device`` or
+``workers``.
+"""
 
 import math
 from itertools import accumulate
@@ -98,6 +102,7 @@ class Memory(Probe):
         return {**self._facts, "memory": self._meter.peaks(), "memory_holders": dict(self._holders)}
 
     def _watch_phases(self, is_on: bool) -> None:
+        """Turn on or off the reading of the GPU's peak at each change of phase, which shows the phase that set it."""
         if self.run.device.is_cuda:
             self.timeline.call_before_marks(self._before_mark if is_on else None)
 

@@ -1,4 +1,4 @@
-"""Measures what the user's objects hold, by the name of each attribute.
+"""Measures the memory that the user's objects hold, by the name of each attribute, to help find a leak.
 
 It runs none of their code: every attribute and item is read through a built-in type's own method. Its result has names
 and sizes only.
@@ -49,27 +49,29 @@ class Holding:
     sizes: Counter[str] = field(default_factory=Counter)
     """The bytes on the ``host`` and on the ``device``."""
     objects: float = 0
-    """This counts the plain Python values, which a forked worker copies when it reads them."""
+    """The number of plain Python values, which a forked worker copies when it reads them."""
     items: int = 0
     graphs: float = 0
-    """This counts the tensors that have an autograd graph."""
+    """The number of tensors that have an autograd graph."""
     graph_depth: int = 0
     kind: str = "container"
-    """It is also "tensor", "metric" or "dataset"."""
+    """One of "container", "tensor", "metric" and "dataset"."""
     bounded_sizes: Counter[str] = field(default_factory=Counter)
     """The part of ``sizes`` in containers that have a maximum length: a ``deque`` or an ``lru_cache``."""
     sizes_to_come: Counter[str] = field(default_factory=Counter)
-    """Those containers will have gained these bytes when they are full."""
+    """The bytes that those containers will have gained when they are full."""
 
 
 class _Visit(NamedTuple):
+    """An object in the walk's queue, with the name that its memory counts under."""
+
     thing: object
     name: str
     depth: int = 0
     weight: float = 1
     """How many items of a large container this one stands for."""
     is_named: bool = False
-    """Whatever lies below counts under the same name."""
+    """Whether everything inside the object counts under the same name."""
     is_in_dataset: bool = False
     filled: float | None = None
     """How full the container with a maximum length is, if it lies in one."""
@@ -192,7 +194,7 @@ class Walk:
     def _add_container(self, visit: _Visit, base: Any) -> None:
         if not (length := base.__len__(visit.thing)):
             return
-        # A list that gains ever more deques has no maximum length, though each of them has.
+        # A list that keeps gaining deques has no maximum length, though each of them has.
         if base is deque and visit.weight == 1 and (maxlen := deque.maxlen.__get__(visit.thing)):
             visit = visit._replace(filled=length / maxlen)
         self._holding(visit).items += round(visit.weight * length)
@@ -246,7 +248,7 @@ class Walk:
 
 
 def _graph_depth(node: Any) -> int:
-    """Return the length of the path to ever older nodes, which grows with each step that a running sum takes in."""
+    """Return the length of the path through each node's oldest input. It grows with each step in a running sum."""
     for depth in range(1, _MAX_GRAPH_DEPTH):
         earlier = [following for following, _ in node.next_functions if following is not None]
         if not earlier:

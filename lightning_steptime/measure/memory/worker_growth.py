@@ -1,4 +1,4 @@
-"""Follows how much the loader workers allocate while they live."""
+"""Tracks how much memory the DataLoader workers allocate while they live, to find a leak inside them."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,7 @@ from lightning_steptime.record.memory import MIN_GROWTH_BYTES, MemorySample, wit
 class WorkerGrowth:
     """Keeps the samples of the set of workers that grew most.
 
-    Most loaders start new workers in each epoch, so the run's own samples show a saw tooth, and no steady growth.
+    Most loaders start new workers in each epoch, so the run's own samples rise and fall, and show no steady growth.
     In these samples, ``workers`` and ``address_space`` are what the workers have added since they were first seen.
     """
 

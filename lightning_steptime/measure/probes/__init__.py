@@ -1,1 +1,1 @@
-"""The measurements that any training loop gets."""
+"""The probes that work in any training loop. Each makes one kind of measurement."""

@@ -64,7 +64,7 @@ class BackwardTimer:
         return after_pass
 
     def _can_see_exchange(self) -> bool:
-        """Compiled autograd would compile our hook into its graph. DDP's exchange is then a part of that graph too."""
+        """Tell whether DDP's exchange can be timed. Compiled autograd would take it and our hook into its graph."""
         if self._queue_callback is None:
             return False
         return self._run.guard.run(PART, internals.USES_COMPILED_AUTOGRAD.get) is False
@@ -82,7 +82,7 @@ class BackwardTimer:
             self._run.collectives.last = GRADIENT_EXCHANGE
 
     def _count_collectives(self) -> int | None:
-        """DDP's own collectives are made in C++, and show only in the process group's count."""
+        """Return the process group's count of collectives. DDP's own are made in C++, and show only there."""
         return self._run.guard.run("the counting of collectives", self._read_count)
 
     def _read_count(self) -> int | None:
@@ -90,7 +90,7 @@ class BackwardTimer:
         return int(internals.COLLECTIVE_COUNT.get()(ddp.process_group)) if ddp else None
 
     def _note_if_exchange_was_skipped(self) -> None:
-        """A loss that reaches no parameter starts no exchange, and the other ranks will wait for it forever."""
+        """Note the first step whose loss started no gradient exchange. The other ranks will wait for it forever."""
         collectives = self._run.collectives
         ddp = self._run.loop.ddp()
         was_expected = ddp is not None and ddp.require_backward_grad_sync

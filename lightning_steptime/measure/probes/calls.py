@@ -1,4 +1,8 @@
-"""Counts the time in given functions as a bucket."""
+"""Charges the time in given functions, such as collectives, to a bucket (a phase of the step, such as ``comm``).
+
+An observer runs before each call. It marks the start of a span (a kind of work) on the timeline, and returns the
+function that marks its end.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import partial

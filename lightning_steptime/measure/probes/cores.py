@@ -1,4 +1,4 @@
-"""Which processor a rank runs on, and how many of its cores it really has."""
+"""Finds the processor's model, and the cores that a rank really has under affinity masks and cgroup quotas."""
 
 import math
 import os
@@ -42,7 +42,7 @@ def cores_per_rank(local_ranks: int, world_size: int) -> int:
 
 
 def _has_own_mask(allowed: int, local_ranks: int, world_size: int) -> bool:
-    """As when srun starts a task for each rank, or a launcher binds each to a part of its own cores."""
+    """Tell whether this rank has its allowed cores to itself, as when srun or a launcher binds each rank."""
     shared_out = 0
     if os.environ.get("SLURM_NTASKS") == str(world_size):
         shared_out = int(os.environ.get("SLURM_CPUS_ON_NODE") or os.cpu_count() or 0)

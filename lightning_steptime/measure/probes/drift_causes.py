@@ -1,4 +1,7 @@
-"""Read-only samples of what may explain a drift. They are taken at growing intervals: about 20 in a million steps."""
+"""Samples what may explain a drift (a step time that changes over the run), without changing the model.
+
+The samples are taken at growing intervals: about 20 in a million steps.
+"""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -88,7 +91,7 @@ def _hooks(module: torch.nn.Module) -> int:
 
 
 def _subnormal_share(optimizers: Sequence[Any]) -> float:
-    """Return the share in the optimizers' state on the CPU. A GPU takes subnormals at full speed."""
+    """Estimate the share of subnormal floats in the optimizers' state on the CPU. They do not slow a GPU."""
     tensors = [
         value
         for optimizer in optimizers
@@ -101,7 +104,7 @@ def _subnormal_share(optimizers: Sequence[Any]) -> float:
     subnormal = 0.0
     total = 0
     for tensor in islice(sorted(tensors, key=torch.numel, reverse=True), _MAX_TENSORS):
-        # An odd stride does not fall in with the rows of a matrix.
+        # An odd stride does not line up with the rows of a matrix.
         values = tensor.detach().view(-1)[:: tensor.numel() // _VALUES_PER_TENSOR | 1].abs()
         share = ((values > 0) & (values < torch.finfo(tensor.dtype).tiny)).sum().item() / len(values)
         subnormal = subnormal + share * tensor.numel()

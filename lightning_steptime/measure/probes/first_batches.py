@@ -19,7 +19,7 @@ _CHECKED_VALUES = 1024
 
 
 class FirstBatches(Probe):
-    """Reads only tensors that are on the CPU, and keeps only shares and checksums."""
+    """Inspects the first batches. It reads only tensors on the CPU, and keeps only shares and checksums."""
 
     name = "the look at the first batches"
     wants_more = False
@@ -50,7 +50,7 @@ class FirstBatches(Probe):
         return self._facts
 
     def look_at(self, batch: Any) -> None:
-        """An adapter calls it with each training batch, before its transfer to the device."""
+        """Inspect a training batch if more are wanted. An adapter calls this before its transfer to the device."""
         if not self.wants_more:
             return
         self._count += 1
@@ -79,7 +79,10 @@ class FirstBatches(Probe):
         self._facts["padding"] = {**shares, "batches": self._count}
 
     def _compare_batches(self) -> None:
-        """Workers take turns. Data that is constant, or has no tensor, is not repeated data."""
+        """Note whether all workers yield the same batches, and keep checksums for comparing the ranks.
+
+        Workers take turns. Data that is constant, or has no tensor, does not count as repeated.
+        """
         if len(self._checksums) != _ROUNDS * self._workers:
             return
         rounds = [self._checksums[at : at + self._workers] for at in range(0, len(self._checksums), self._workers)]

@@ -1,4 +1,7 @@
-"""The FLOPs of each step and the card's peak, for the model FLOPs utilization (MFU)."""
+"""Collects what the model FLOPs utilization (MFU) needs: the FLOPs of each step, and the GPU's peak rate.
+
+A step's ``at_peak`` column is the microseconds that its FLOPs would take at that peak.
+"""
 
 import math
 import os
@@ -82,7 +85,7 @@ def peak_flops(run: RunContext) -> int | None:
 
 
 def _flops_per_batch(module: nn.Module) -> float | None:
-    """Return it if it is a number of Python's or numpy's. Reading a tensor could wait for the device."""
+    """Return ``flops_per_batch`` if it is a positive plain number. Reading a tensor could wait for the device."""
     flops = getattr(module, "flops_per_batch", None)
     return float(flops) if isinstance(flops, Real) and 0 < float(flops) < math.inf else None
 

@@ -13,7 +13,7 @@ from lightning_steptime.record.schema import MachineFacts
 POLL_S = 0.5  # the driver's own sample period is between a sixth of a second and a second
 _JOIN_S = 0.5
 _RECENT_READINGS = 1200
-# The bits of NVML's clock event reasons that mean a slowdown. Being idle, or set to certain clocks, is none.
+# The bits of NVML's clock event reasons that mean a slowdown. Being idle, or set to certain clocks, is not one.
 _SLOWDOWNS = {0x8: "a hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "the power supply"}
 _POWER_CAP = 0x4
 _LOWERED_POWER_LIMIT = 0.9  # of the default; a busy card is often held at its default limit, and that is normal
@@ -21,7 +21,7 @@ _ACTIVE_PERCENT = 10  # a process with less has only a context on the card
 
 
 class _Reading(NamedTuple):
-    """One look at the card. The first two are shares of the time."""
+    """One reading of the GPU's status. The first two fields are shares of the time."""
 
     utilization: float
     lost_to_throttling: float
@@ -31,7 +31,7 @@ class _Reading(NamedTuple):
 
 
 class GpuStatus(Probe):
-    """Reads in a thread of its own, since a call to the driver can block for as long as the card is in trouble."""
+    """Polls the GPU's status in its own thread, since a driver call can block for as long as the card is in trouble."""
 
     name = "the reading of the GPU's status"
 

@@ -1,4 +1,4 @@
-"""Counts the loaders that are started inside a step, by the line that starts them."""
+"""Counts the DataLoaders that are started inside a step, by the line that calls ``iter(loader)``."""
 
 import traceback
 from collections import Counter

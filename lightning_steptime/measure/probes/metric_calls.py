@@ -1,4 +1,4 @@
-"""Times a model's torchmetrics metrics. Their time also stays in the enclosing bucket."""
+"""Times a model's torchmetrics metrics. Their time also stays in the enclosing phase, such as ``forward``."""
 
 import sys
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _MAX_ITEMS = 256  # of a plain list or dict that may hold metrics
 
 
 class Metrics(Probe):
-    """This probe wraps each metric's ``update`` and ``compute``, which torchmetrics omits from pickles and copies."""
+    """Wraps each metric's ``update`` and ``compute``, which torchmetrics omits from pickles and copies."""
 
     name = "the timing of metrics"
 

@@ -1,4 +1,4 @@
-"""Things that stop the whole process, whichever bucket it is in: the collector and the compiler."""
+"""Times the pauses that can stop the process in any phase: Python's garbage collector, and ``torch.compile``."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ class GarbageCollections(Probe):
 
     def on_setup(self) -> None:
         # The callback is made of built-ins alone. A Ctrl-C during a collection is raised in the first Python code that
-        # runs after it, and the collector drops what its callbacks raise. `getattr(phases, phase, info)` runs none.
+        # runs after it, and Python drops what a `gc` callback raises. `getattr(phases, phase, info)` runs no Python.
         starts, stops = (partial(next, _edges(self.timeline, "gc", begins)) for begins in (True, False))
         on_collection = partial(getattr, type("Phases", (), {"start": property(starts), "stop": property(stops)})())
         gc.callbacks.append(on_collection)
@@ -47,7 +47,7 @@ class CompilerPauses(Probe):
 
 
 def _edges(timeline: Timeline, cause: str, begins: bool) -> Iterator[None]:
-    """Each ``next`` notes that a pause begins, or ends, now."""
+    """Return an iterator whose every ``next`` notes that a pause begins, or ends, now."""
     return map(timeline.pause_edges.append, zip(repeat(cause), repeat(begins), iter(timeline.clock.now, None)))
 
 

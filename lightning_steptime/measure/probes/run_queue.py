@@ -1,4 +1,4 @@
-"""How long the training thread was ready to run and had no core."""
+"""Measures how long the training thread and the loader workers were ready to run but had no CPU core, on Linux."""
 
 import time
 from pathlib import Path
@@ -75,7 +75,7 @@ class RunQueue(Probe):
 
 
 def _thinned(samples: list[CoreWait]) -> list[CoreWait]:
-    """Return at most ``MAX_SAMPLES``. They are running totals, so dropping one only joins two stretches."""
+    """Return at most ``MAX_SAMPLES``. They are running totals, so dropping one only joins two intervals."""
     if len(samples) <= MAX_SAMPLES:
         return samples
     inner = range(1, len(samples) - 1)

@@ -1,4 +1,4 @@
-"""The settings of a run as plain data, so that advice can fit them."""
+"""Records a run's versions and settings as plain data, so that the advice can fit them."""
 
 import os
 import platform
@@ -79,7 +79,7 @@ def _describe(loop: Loop, device: Device) -> Settings:
 
 
 def _script() -> str | None:
-    """Return what follows ``python`` in the command that runs the user's script. Its arguments may hold a secret."""
+    """Return the user's script as it follows ``python`` in the command, without arguments: they may hold a secret."""
     main = sys.modules["__main__"]
     path = getattr(main, "__file__", None)
     if not path or not UserCode([]).owns("__main__", path) or not path.endswith(".py"):

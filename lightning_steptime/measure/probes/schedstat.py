@@ -1,4 +1,4 @@
-"""Linux's count of the time for which a thread ran, and for which it was ready to run and had no core."""
+"""Reads Linux's counts of how long a thread ran, and how long it was ready to run but had no core."""
 
 import time
 from pathlib import Path
@@ -20,7 +20,7 @@ def ran_and_waited_ns(schedstat: Path) -> tuple[int, int] | None:
 
 
 class BusyShare:
-    """Tells any thread whether the one that made it is spinning or waiting."""
+    """Lets any thread ask whether the thread that created this object is spinning (busy) or waiting."""
 
     def __init__(self) -> None:
         self._schedstat = Path(f"/proc/self/task/{get_native_id()}/schedstat")

@@ -1,4 +1,4 @@
-"""Measures the CPU time of the process's threads, and sees where a busy one is."""
+"""Measures the CPU time of the process's threads, and finds the line that a busy one is running."""
 
 import threading
 import time

@@ -24,12 +24,12 @@ class Tokens(Probe):
         self._tokens = 0
 
     def restart(self) -> None:
-        """Forget the batches so far, which turned out to be no training."""
+        """Forget the batches so far, which turned out not to be training."""
         self.on_setup()
         self.wants_more = True
 
     def look_at(self, batch: Any) -> None:
-        """An adapter calls it with each training batch, before its transfer to the device."""
+        """Count a training batch's tokens. An adapter calls this before the batch's transfer to the device."""
         if self.wants_more:
             self.guarded(self._count, batch)
 

@@ -1,4 +1,4 @@
-"""The wall clock, which no duration of ours comes from."""
+"""Detects jumps of the wall clock. They affect timestamps only, since our durations come from other clocks."""
 
 import time
 
@@ -10,7 +10,7 @@ _JUMP_S = 0.5
 
 
 class ClockJumps(Probe):
-    """Notes the largest step that the wall clock makes against the monotonic one."""
+    """Notes the largest jump of the wall clock, compared with the monotonic clock."""
 
     name = "the watch on the wall clock"
 

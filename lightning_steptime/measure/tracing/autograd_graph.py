@@ -1,4 +1,7 @@
-"""Walks the graph of a backward pass, and lets a tracer follow the pass node by node."""
+"""Walks the graph of a backward pass, and lets a tracer follow the pass node by node.
+
+Each node's time is charged to the user's line and the submodule that created the node in the forward pass.
+"""
 
 import math
 import sys
@@ -25,7 +28,7 @@ _NS_PER_NODE = 8_000  # to find it, and to add and remove its hook
 _NS_PER_HOOK = 30_000  # with its sample
 _NODES_OF_A_LOOP = 100  # from one line and one submodule
 _HOOKS_IN_LOOPS = 200
-_GOLDEN_RATIO = 0.6180339887498949  # its multiples fall in with no period of a loop
+_GOLDEN_RATIO = 0.6180339887498949  # sampling by its multiples aliases with no period of a loop
 _RUNS_OF_A_LOOP = 8
 _LOOPED_LINES = 8
 _LARGE_TABLE = 500_000
@@ -98,7 +101,7 @@ class BackwardPass:
         }
 
     def _has_only_lookups(self, table: Any) -> bool:
-        """A table that is tied to an output layer gets a dense gradient anyway."""
+        """Tell whether only lookups use the table. One that is tied to an output layer gets a dense gradient anyway."""
         users = (node for node, _ in self._nodes if any(each is table for each, _ in node.next_functions))
         return all(node.name() == "EmbeddingBackward0" for node in users)
 
@@ -135,6 +138,7 @@ class BackwardPass:
             tracer.node_hooks.callback(node.register_prehook(partial(before_node, described)).remove)
 
     def _chosen(self) -> Iterator[tuple[Any, tuple[CodeLine | None, int]]]:
+        """Yield the nodes to hook: all outside long loops, and a sample of those inside."""
         counts = Counter(origin for _, origin in self._nodes)
         looped = sum(count for count in counts.values() if count >= _NODES_OF_A_LOOP)
         share = min(_HOOKS_IN_LOOPS, self._most_hooks / 2) / max(1, looped)

@@ -1,4 +1,4 @@
-"""How much time the tracing may take."""
+"""Limits the time that tracing the user's lines may add to a run."""
 
 _FIRST_NS = 30_000_000
 _SHARE_OF_RUN = 0.001
@@ -12,7 +12,7 @@ _AFTER_A_CUT_TRACE = 2
 
 
 class Budget:
-    """A fixed amount, so that a short run is traced too, and a small share of the time that has passed."""
+    """The tracing's allowance: a fixed amount, so that a short run is traced too, plus a share of the elapsed time."""
 
     def __init__(self, now: int, scale: float = 1) -> None:
         self._began = now
@@ -23,7 +23,7 @@ class Budget:
         self._has_lent = False
 
     def allow(self, now: int, is_needed: bool = False) -> float:
-        """Return what a trace may cost now. It is 0 if that would not do for a whole one, unless one is needed."""
+        """Return what a trace may cost now, or 0 if too little is left for a whole one and none is needed."""
         elapsed = now - self._began
         left = self._first_ns + min(_MOST_EARLY_NS, _EARLY_SHARE * elapsed) + _SHARE_OF_RUN * elapsed - self._spent_ns
         if lent_ns := self._lent_ns:
@@ -34,7 +34,7 @@ class Budget:
         return self._first_ns / 2 if is_needed else 0
 
     def lend_for_a_step(self, now: int, steps: int) -> None:
-        """Let the first traced step run into debt, so that a large model is seen whole. Later ones repay it."""
+        """Let the first traced step exceed the budget, so that a large model is seen whole. Later ones get less."""
         if not self._has_lent:
             self._has_lent = True
             self._lent_ns = min(_MOST_FOR_ONE_NS, max(LEAST_LOAN_NS, (now - self._began) / steps / 2))

@@ -1,4 +1,4 @@
-"""Keeps the stacks that traces have seen, without the functions that would tell a user nothing."""
+"""Caches the call stacks that the tracer has seen, without the functions that would tell a user nothing."""
 
 from types import FrameType
 
@@ -24,7 +24,7 @@ class CallTree(dict[int, "CallTree"]):
         self._root = self if root is None else root
 
     def add(self, frame: FrameType, user_code: UserCode) -> None:
-        """Learn what this frame's function makes of the stack. ``user_code`` keeps its code, and so its id."""
+        """Cache the stack that a call of this frame's function gives. ``user_code`` keeps its code's id valid."""
         function = user_code.function_of(frame)
         call = Call(f"{function.path}:{frame.f_code.co_firstlineno}", function.name, function.is_users)
         tree = self
@@ -41,7 +41,7 @@ class CallTree(dict[int, "CallTree"]):
         if call.is_users:
             return True
         caller = self.stack[-1] if self.stack else None
-        if caller and not (caller.is_users or caller.is_composing):  # how a library does its work is its own affair
+        if caller and not (caller.is_users or caller.is_composing):  # leave out a library's inner calls
             return False
         is_private = call.method.startswith("_") and not call.method.endswith("__")
         is_plumbing = module.startswith(_PLUMBING) and call.name not in _LOGGING

@@ -1,4 +1,4 @@
-"""Finds the user's own line in a stack of frames."""
+"""Tells the user's code from libraries and frameworks, and finds the user's own line in a stack of frames."""
 
 import os
 import sys
@@ -40,7 +40,7 @@ class Function(NamedTuple):
 
     is_users: bool
     is_loop: bool
-    """It belongs to a Trainer's or a loader's own loop. The line that called it explains nothing."""
+    """Whether it belongs to a Trainer's or a loader's own loop. The line that called it explains nothing."""
     path: str
     name: str
     call: str
@@ -69,6 +69,7 @@ class UserCode:
             self._folders.insert(0, os.getcwd())
 
     def owns(self, module: str, path: str) -> bool:
+        """Tell whether this module, with this file, is the user's own code."""
         if path == "<string>":  # generated, as for a dataclass, unless it is `python -c`
             return module == "__main__" and sys.argv[:1] == ["-c"]
         package = module.partition(".")[0]
@@ -86,6 +87,7 @@ class UserCode:
         return Function(self.owns(module, path), is_loop, self.shortened(path), name, call)
 
     def classify(self, frame: FrameType) -> None:
+        """Store the kind of this frame's function in ``kinds``."""
         code = frame.f_code
         module = str(frame.f_globals.get("__name__"))
         kind = FRAMEWORK if module.partition(".")[0] in _FRAMEWORKS else LIBRARY

@@ -32,7 +32,7 @@ def _repeated(children: dict[str, torch.nn.Module]) -> set[str]:
 
 
 def _kind(module: torch.nn.Module) -> object:
-    """A block of a model's own class is a repeated layer at any width. One of torch's needs equal shapes too."""
+    """Return a key that is equal for repeated layers: a custom block's class, or else the classes and shapes inside."""
     is_block = next(module.children(), None) is not None and not type(module).__module__.startswith("torch.nn")
     if is_block:
         return type(module)

@@ -1,4 +1,4 @@
-"""Times the calls that were running when a trace ended, at no cost to them.
+"""Times the calls that were still running when the line tracer used up its budget, without slowing them.
 
 Each such frame gets a marker as its ``f_trace``. Python frees the marker when the call ends, and a weak reference
 notes the time. That is enough to name a long loop, though not to tell it from the later lines of its function.
@@ -30,7 +30,7 @@ class RunningCall(NamedTuple):
 
     line: Line
     is_in_loop: bool
-    """That line had run before in this trace."""
+    """Whether that line had run before in this trace."""
     stack: Stack = ()
 
 

@@ -1,4 +1,7 @@
-"""Charges the traced thread's time to lines, less what the tracing itself takes."""
+"""Turns the line tracer's events into samples: intervals of time, each charged to one of the user's lines.
+
+The estimated cost of the tracing itself is subtracted from each sample.
+"""
 
 import gc
 from collections.abc import Callable
@@ -11,7 +14,7 @@ from lightning_steptime.record.stacks import Stack
 
 LONG_CALL_NS = 500_000
 _LARGE_OPERATION_NS = 50_000  # a longer one is mostly arithmetic, and not the cost of calling it
-_LONGEST_OWN_WORK_NS = 150_000  # beyond that the thread has had no core, which is not to end the trace
+_LONGEST_OWN_WORK_NS = 150_000  # any longer means that the thread was descheduled, which must not end the trace
 _MOST_TRACING_SHARE = 0.97  # the tightest loops run some 30 times slower under the tracer
 # The cost of an event is an estimate, and the budget must hold where that is too low. Plain Python varies most.
 _MARGIN_IN_TENSOR_WORK = 1.25
@@ -19,7 +22,7 @@ MARGIN_IN_PYTHON = 3
 
 
 class Sampler:
-    """Collects one trace's samples. With a device's clock, each has stamps that show what the device did in it."""
+    """Collects one trace's samples. On a GPU, each has stamps (CUDA events) that show what the device did in it."""
 
     def __init__(self, now: Callable[[], int], event_ns: float, clock: EventClock | None) -> None:
         self._now = now

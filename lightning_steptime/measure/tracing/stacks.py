@@ -1,7 +1,7 @@
-"""Reads where another thread is.
+"""Finds the line of the user's code that another thread is running.
 
-Walking its frames from Python can crash the interpreter: a collection may let that thread run on in the middle of the
-walk. ``faulthandler`` writes all stacks in one go, without letting go of the GIL, and we read its text.
+Walking its frames from Python can crash the interpreter: a garbage collection may let that thread run on during the
+walk. ``faulthandler`` writes all stacks at once, without releasing the GIL, and we read its text.
 """
 
 import faulthandler

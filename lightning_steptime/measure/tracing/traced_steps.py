@@ -1,4 +1,7 @@
-"""Chooses the steps and validations that are traced."""
+"""Chooses the steps and validations that are traced line by line, and starts and stops the tracer for each.
+
+Tracing slows Python down, so only a few are traced, within a time budget.
+"""
 
 from functools import partial
 from typing import Any
@@ -95,7 +98,7 @@ class TracedSteps(Probe):
             self._stop()
 
     def before_validation_batch(self) -> None:
-        """An adapter calls it before each batch of a fit's validation."""
+        """Start or stop the trace of a fit's validation. An adapter calls this before each of its batches."""
         if self._is_on:
             self.guarded(self._trace_middle_of_validation)
 
@@ -129,6 +132,7 @@ class TracedSteps(Probe):
         return self._facts | {"unseen": sorted(self._unseen)} if self.run.options.lines else {}
 
     def _start(self, is_needed: bool, least_ns: float = 0) -> bool:
+        """Start a trace if the budget allows one and no other tracer is active, and tell whether it has started."""
         now = self.timeline.clock.now
         if not is_thread_free():
             if not self._has_traced:
@@ -171,6 +175,7 @@ class TracedSteps(Probe):
         return tracer.take()
 
     def _on_loss(self, loss: Any) -> None:
+        """Hook the backward pass of this loss, and count the time for that as the tracing's own."""
         if (tracer := self._tracer) and not tracer.is_stopped:
             tracer.leave_thread()
             began = self.timeline.clock.now()

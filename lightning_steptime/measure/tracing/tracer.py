@@ -1,7 +1,7 @@
-"""Divides the calling thread's time among the user's lines, and among the functions on its stack.
+"""A line tracer, built on ``sys.settrace`` and ``sys.setprofile``, that divides time among the user's lines.
 
 It samples at calls, returns and line events, since an operator or a plain loop makes no call. A sampling thread would
-get the GIL only when torch lets go of it, and so blame the tensor operation after slow Python.
+get the GIL only when torch releases it, and so blame the tensor operation after slow Python.
 
 Python runs slower while any trace function is set. So every frame gets line events, a library's too, and no loop can
 run on without the tracer checking its budget.
@@ -60,7 +60,7 @@ class Node(NamedTuple):
     module: str
     stack: Stack
     is_in_python: bool
-    """It is a custom function, whose own lines count as the node."""
+    """Whether it is a custom autograd function, whose own lines count as the node."""
 
 
 class Tracer:
@@ -106,7 +106,7 @@ class Tracer:
         self.runs: dict[CodeLine, int] = {}
         """How often each of the user's lines has run."""
         self.node_hooks = Patches()
-        """They are removed when the trace stops, and before compiled autograd could take them into its graph."""
+        """The hooks on autograd nodes. They are removed when the trace stops, or before compiled autograd runs."""
         self.has_met_compiled_autograd = False
         self.module_paths = module_paths or {}
         self._module_code = internals.MODULE_RUN.get().__code__ if module_paths else None
@@ -148,7 +148,7 @@ class Tracer:
             sys.setprofile(self._profile)
 
     def adopt_running_calls(self) -> None:
-        """Follow the lines of the user's functions that are running already, as the one with a plain loop is."""
+        """Follow the lines of the user's functions that are running already, such as a plain training loop."""
         frames = []
         for frame, _ in traceback.walk_stack(None):
             function = self._user_code.function_of(frame)
@@ -164,7 +164,7 @@ class Tracer:
                 self._adopted.add(id(frame))
 
     def release_running_calls(self) -> None:
-        """Leave nothing in the frames that were adopted. They may run for as long as the script does."""
+        """Remove our handler from the adopted frames, which may run for as long as the script does."""
         for frame, _ in traceback.walk_stack(None) if self._adopted else ():
             if id(frame) in self._adopted and getattr(frame.f_trace, "__module__", "").startswith(__package__):
                 frame.f_trace = None
@@ -200,6 +200,7 @@ class Tracer:
         return samples
 
     def _after_the_end(self) -> list[Sample]:
+        """Return the samples for the time since the trace stopped."""
         self._remainder = self._remainder or Remainder(self._now, self._sampler.began)
         samples = self._remainder.take()
         if self._clock:  # the host's time says nothing of what tensor work takes on a device
@@ -227,6 +228,7 @@ class Tracer:
         self._frames_around_node = len(self._running)
 
     def _pass_module(self, frame: FrameType, event: str) -> None:
+        """Note that a submodule's call begins or ends."""
         began = self._now()
         self._end_launch()
         if event == "call":
@@ -244,6 +246,7 @@ class Tracer:
             self._charge(self._launched, self._now())
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> None:
+        """Handle a call or a return, as the ``sys.setprofile`` function."""
         self.events += 1
         at = self._now()
         if at >= self._next_sample or (
@@ -313,6 +316,7 @@ class Tracer:
         return self._library_trace
 
     def _enter_function(self, frame: FrameType) -> None:
+        """Classify a function at its first call, and stop or adjust the trace if its kind requires that."""
         code = frame.f_code
         if id(code) not in self._kinds:
             began = self._now()
@@ -354,19 +358,20 @@ class Tracer:
             self._remainder.watch(frame, call._replace(stack=self._stacks.get(id(frame), self._root).stack))
 
     def _module_path(self) -> str:
-        """Within a backward pass, a submodule runs only if activation checkpointing computes it again."""
+        """Return the submodule to charge. In backward it is the node's, unless checkpointing runs one again."""
         if self._node and len(self._modules) == 1:
             return self._node.module
         return self.module_paths.get(self._modules[-1], "")
 
     def _may_go_on(self) -> bool:
-        """Stop if a debugger has come, or if this is a forked child, which must not use the GPU."""
+        """Tell whether to keep tracing. Stop under a debugger, in a forked child, or when CUDA events run short."""
         must_stop = self.is_stopped or os.getpid() != self._pid or sys.gettrace() is not self._trace
         if must_stop or (self._clock and self._clock.is_short_of_events()):
             self.stop()
         return not self.is_stopped
 
     def _sample(self, frame: FrameType, event: str, argument: Any, at: int) -> None:
+        """End the sample if it is due. Otherwise only note the line that may have queued a kernel."""
         if self.is_stopped:
             self.leave_thread()
         if self.is_stopped or not self._may_go_on():
@@ -421,7 +426,7 @@ def _package_of(function: Any) -> str:
 
 
 def cost_of_an_event(now: Callable[[], int]) -> float:
-    """Return nanoseconds, from running library code with a tracer and without. A bare call would cost too little."""
+    """Measure the nanoseconds that one tracer event costs, on library code. A bare call would cost too little."""
 
     def calls() -> int:
         began = now()

@@ -1,6 +1,6 @@
-"""What runs inside a loader's worker: it traces a few batches, and says where one is stuck.
+"""Runs inside a DataLoader worker, where it traces a few batches line by line and reports where a worker is stuck.
 
-It stands around torch's own loop and touches neither ``worker_init_fn`` nor a seed, so that the batches stay the same.
+It wraps torch's own loop and touches neither ``worker_init_fn`` nor a seed, so that the batches stay the same.
 """
 
 import json
@@ -53,7 +53,7 @@ class Messages:
 
 
 class WorkerLoop:
-    """Takes the place of torch's function while a loader starts its workers."""
+    """The wrapper that replaces torch's ``_worker_loop`` while a loader starts its workers."""
 
     def __init__(
         self, messages: Messages, traces: bool, stuck_after: float | None, loop: Function | None = None
@@ -124,6 +124,7 @@ class WorkerLoop:
         return Tracer(now, UserCode([worker.dataset]), self._event_ns, allowed_ns, lambda error: None)
 
     def _finish(self, tracer: Tracer) -> None:
+        """Stop the trace, and send the costliest lines and stacks so far to the training process."""
         with ignoring_errors():
             was_cut_short = tracer.is_stopped
             try:
@@ -141,6 +142,7 @@ class WorkerLoop:
             self._messages.write(worker.id, STACKS, {stack_key("", stack): us for stack, us in stacks.items()})
 
     def _count(self, seconds: float) -> None:
+        """Add an untraced batch's time, and occasionally send the mean."""
         self._untraced_batches += 1
         self._untraced_seconds += seconds
         if self._untraced_batches.bit_count() == 1 or self._untraced_batches % 64 == 0:
@@ -149,6 +151,7 @@ class WorkerLoop:
                 self._messages.write(worker.id, BATCH_SECONDS, self._untraced_seconds / self._untraced_batches)
 
     def _watch(self, thread: int, stuck_after: float, busy: BusyShare) -> None:
+        """Report, from a background thread, the line at which the worker is stuck, if it is."""
         seen = -1
         with ignoring_errors():
             while True:

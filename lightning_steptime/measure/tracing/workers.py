@@ -1,4 +1,4 @@
-"""Traces the workers of the run's loaders, from the training process."""
+"""Sets up the tracing of DataLoader workers, and reads their results through shared memory in the training process."""
 
 import statistics
 from collections import Counter
@@ -29,6 +29,7 @@ class WorkerLines(Probe):
         self.patches.wrap_private(internals.START_WORKERS, internals.START_WORKERS.module(), self._starting)
 
     def _starting(self, start: Function) -> Function:
+        """Wrap the start of a loader's workers, so that they run a ``WorkerLoop`` around torch's loop."""
         module = internals.WORKER_LOOP.module()
         name = internals.WORKER_LOOP.name
 
