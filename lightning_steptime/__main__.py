@@ -1,3 +1,5 @@
+"""Runs the command line as ``python -m lightning_steptime``."""
+
 import sys
 
 from lightning_steptime.cli import main

@@ -1,4 +1,7 @@
-"""What a finding is, and the table of all the codes that one can have."""
+"""Defines a finding, which is one diagnosed problem with its fix, and lists every finding's code.
+
+A bucket is a phase that time is charged to, such as `data` or `forward`. The verdict is the summary's first sentences.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,23 +19,23 @@ class Traits:
     gain: str = ""
     """Completes the sentence "Most time can be won". Braces stand for the finding's ``name`` or first ``line``."""
     is_timing: bool = True
-    """StepTimeCallback announces it. Otherwise LRScheduleCheck does."""
+    """Whether StepTimeCallback announces the finding. Otherwise LRScheduleCheck does."""
     in_verdict: bool = True
-    """The verdict points to a timing finding even if it is only a note."""
+    """Whether the verdict mentions this timing finding even if it is only a note."""
     overstated_early: bool = False
-    """Its cost is paid now and then, and so looks too large early in a run. Its warning waits."""
+    """Whether the cost is occasional, and so looks too large early in a run. The warning is then delayed."""
     is_urgent: bool = False
-    """It is raised as soon as one review has found it, since the run may not live to see another."""
+    """Whether to warn the first time that it is diagnosed, since the run may fail before the next diagnosis."""
     of_the_job: bool = False
-    """It compares the ranks, so it belongs to the whole job and to no single rank."""
+    """Whether the finding compares the ranks, and so belongs to the whole job."""
     bucket: str | None = None
-    """Its cost lies steadily in this bucket, so it can explain a rank that straggles there."""
+    """The bucket that the cost always falls in. The finding can explain a rank that is slow there."""
     irregular: bool = False
-    """It makes a rank slow at times. That is the rank's problem, and being a straggler only its effect."""
+    """Whether it slows a rank only at times. A straggler finding on that rank is then only a symptom."""
     can_grow: bool = False
-    """Its cost can rise during a run, which the ranks that wait for it see as drift."""
+    """Whether the cost can rise during a run. The ranks that wait for this one see that as drift."""
     can_be_a_wait: bool = False
-    """Without a `comm` bucket, it may show only that this rank waits for another."""
+    """Whether it may only be a wait for another rank, where communication has no `comm` bucket of its own."""
 
 
 _LR = Traits(is_timing=False)

@@ -1,4 +1,4 @@
-"""Numbers and users' text, as a person reads them."""
+"""Formats durations, sizes, source lines, ranks and LR curves for people to read."""
 
 import sys
 import textwrap
@@ -40,10 +40,12 @@ def _three_digits(value: float) -> str:
 
 
 def moment(unix_time: float) -> str:
+    """Format a Unix time as a date and time in UTC."""
     return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(unix_time))
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, as in "1 step" or "2,000 steps"."""
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 

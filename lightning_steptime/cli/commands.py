@@ -1,4 +1,7 @@
-"""What each command does. Each imports only what it needs, since torch takes seconds to load."""
+"""The commands `demo`, `selftest`, `report`, `runs` and `compare`. Each returns its exit status.
+
+Each imports only what it needs, since torch takes seconds to load. A record is the files that a timed run has written.
+"""
 
 import io
 import json
@@ -38,7 +41,7 @@ def selftest(arguments: Namespace) -> int:
     with redirect_stderr(io.StringIO()):
         from lightning_steptime.cli.selftest import run
 
-    os.environ.pop(VARIABLE, None)  # some of its fits must be without us
+    os.environ.pop(VARIABLE, None)  # some of its fits must run without our callbacks
     result = run(arguments.device)
     print(json.dumps(result.to_dict()) if arguments.json else result)
     return EXIT_STATUS[result.verdict]
@@ -59,7 +62,7 @@ def report(arguments: Namespace) -> int:
             return 0
     result = read_report(record)
     job = read_job(arguments.path, record) if arguments.job else None
-    with reading(record):  # a fact of the wrong type fails here
+    with reading(record):  # a stored value of the wrong type fails here
         text = job_text(job) if job else str(result)
     if arguments.html:
         from lightning_steptime.report.render.page import render_page

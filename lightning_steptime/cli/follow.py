@@ -1,4 +1,7 @@
-"""Shows a running job as its record grows, until the run ends."""
+"""Implements `report --follow`: shows a running job's progress by polling its record, the files that it writes.
+
+The lead is the file of the lowest rank. Facts are the record's values for the whole run, such as its last write's time.
+"""
 
 import math
 import os
@@ -26,7 +29,7 @@ _FOLLOWED_RANKS = 16  # the others count with the totals that they send to rank 
 
 
 class _Terminal:
-    """This display draws over its last picture."""
+    """A display for a terminal, which redraws the progress in place."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -52,7 +55,7 @@ class _Terminal:
 
 
 class _Log:
-    """This display adds a line for each update, and each finding once."""
+    """A display for a file or pipe, which adds a line for each update and prints each finding once."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -74,7 +77,7 @@ class _Log:
 
 
 def follow(record: Record, stream: TextIO) -> Record:
-    """Show the run until it ends, and return its record. What has been read of that is not read again."""
+    """Show the run until it ends, and return its record, which keeps what has already been read."""
     display = _Terminal(stream) if stream.isatty() and os.environ.get("TERM") != "dumb" else _Log(stream)
     lead = GrowingFile(record.lead)
     files = {min(record.ranks): lead}

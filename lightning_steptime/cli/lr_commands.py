@@ -1,4 +1,4 @@
-"""The commands `check-lr` and `audit-lr`."""
+"""The commands `check-lr`, which checks a script's LR schedule before training, and `audit-lr`, for a logged one."""
 
 import io
 import json

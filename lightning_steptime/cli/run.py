@@ -45,7 +45,10 @@ def run(arguments: Namespace) -> int:
 
 
 def _through_us(command: Any, script: Script, path: str, timing: "_Timing") -> dict[str, Any]:
-    """Have a rank that the script starts as a new program, as Lightning and Fabric do, run under this command too."""
+    """Return the ``Popen`` arguments that make a new rank of the script run under this command too.
+
+    Lightning and Fabric start their ranks as new programs. Any other program is left as it is.
+    """
     own = ["-m", script.name] if script.is_module else [path]
     is_a_rank = isinstance(command, list) and command[: 1 + len(own)] == [sys.executable, *own]
     if not is_a_rank:

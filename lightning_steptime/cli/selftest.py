@@ -1,4 +1,7 @@
-"""Shows on the user's own device whether we measure truly. Each check compares our result with an independent one."""
+"""The `selftest` command: trains with known costs on the user's device, and checks our timings of them.
+
+Each check compares our result with an independent one, such as synchronized timing or ``torch.profiler``.
+"""
 
 import logging
 import platform
@@ -36,7 +39,7 @@ _OVERHEAD_ON_A_CPU = 0.05
 
 @dataclass(frozen=True)
 class Check:
-    """A check is one row of the table: our value beside an independent one."""
+    """One row of the table: our value beside an independent one."""
 
     name: str
     ours: str
@@ -47,7 +50,7 @@ class Check:
 
     @property
     def verdict(self) -> str:
-        """A busy machine can make a number wrong, but it cannot make one go missing."""
+        """Pass, fail, or undecided if a busy machine may explain the difference. A missing value always fails."""
         if self.passed:
             return "pass"
         was_busy = (self.core_wait_share or 0) >= _BUSY_SHARE
@@ -59,7 +62,7 @@ _Part = Callable[[Workload], Iterator[Check]]
 
 @dataclass(frozen=True)
 class Result:
-    """The result holds the checks, and the versions that a bug report needs."""
+    """All the checks, and the versions that a bug report needs."""
 
     versions: dict[str, str]
     checks: list[Check]
@@ -100,6 +103,7 @@ class Result:
 
 
 def run(name: str | None) -> Result:
+    """Run all checks on the named device."""
     try:
         device = Device.named(name)
     except RuntimeError as error:
@@ -130,7 +134,7 @@ def _parts(device: Device) -> list[_Part]:
 
 
 def _with_core_waits(part: _Part, workload: Workload) -> list[Check]:
-    """Run one part, and note in its checks for how much of that time the thread had no core."""
+    """Run one group of checks, and note in each for how much of that time the thread waited for a core."""
     now = clocks.host_time()
     began = now()
     waited_before = run_queue.waited_ns()
@@ -232,7 +236,7 @@ def _host_bound(workload: Workload) -> Iterator[Check]:
 
 
 def _overhead(workload: Workload) -> Iterator[Check]:
-    """Check our cost, in runs with and without us by turns. On a CPU it cannot hide behind kernels."""
+    """Check our overhead, in alternating runs with and without timing. On a CPU no kernels hide it."""
     costs = Costs(6, 12, 2)
     limit = _OVERHEAD_ON_A_GPU if workload.device.is_cuda else _OVERHEAD_ON_A_CPU
     middle = statistics.mean if workload.device.is_cuda else statistics.median  # a GPU's host runs ahead in bursts

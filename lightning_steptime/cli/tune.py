@@ -1,4 +1,4 @@
-"""The `tune` command."""
+"""The `tune` command: tries faster settings in short runs of a script, and prints the measured gains."""
 
 import json
 import sys

@@ -1,4 +1,8 @@
-"""Applies the rules to a run's digest, and gives their findings."""
+"""Applies the rules to one rank's measurements, and returns their findings.
+
+A rule is a function that looks for one kind of problem: see ``accounting.py``. The digest is a bounded summary of the
+rank's step times, and a bucket is a phase that time is charged to, such as `data` or `forward`.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -84,7 +88,7 @@ _SETTING_RULES = (hangs.hangs, settings.anomaly_mode, settings.frozen_global_ste
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """What the rules make of a run."""
+    """The result of applying all rules to a run."""
 
     findings: list[Finding]
     """The findings of all ranks and of the LR check, the worst first."""

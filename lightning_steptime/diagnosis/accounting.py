@@ -1,7 +1,8 @@
 """What a rule is given, what it returns, and the scale on which all rules judge a cost.
 
 A rule is a function from a ``Run`` to a list of ``Result``. Each result says which seconds it explains, and later rules
-get a run without those. That is how one cause gives one finding.
+get a run without those, so that one cause gives one finding. Times come from the digest, a bounded summary of a rank's
+steps. A column is any timed quantity, such as a hook or a bucket (a phase such as `data` or `forward`).
 """
 
 import copy
@@ -97,7 +98,10 @@ class Run:
         return self.seconds(column) - once / MICROSECONDS
 
     def recurring(self, column: str) -> float:
-        """Return a column's seconds without pauses. Its first time counts as no longer than an average one."""
+        """Return a column's seconds without pauses for garbage collection or compiling.
+
+        Warm-up counts as no more than one average occurrence, and not at all in a bucket between steps.
+        """
         later = self.after_warm_up(column) - self.after_warm_up(PAUSED + column)
         if column in BETWEEN_BUCKETS:
             return later
@@ -128,7 +132,9 @@ class Run:
         return seconds >= max(_MIN_NOTED_SECONDS, MIN_SHARE_OF_RUN * self.wall)
 
     def share(self, seconds: float) -> str:
+        """Format seconds as a share of the run, as in "12% of the run"."""
         return f"{min(1, seconds / self.wall):.0%} of the run"
 
     def per_step(self, seconds: float) -> str:
+        """Format seconds as the mean duration in a step."""
         return duration(seconds / self.steps)

@@ -1,4 +1,7 @@
-"""Finds avoidable time inside the step and its set-up: slow lines, a slow optimizer, and too many threads."""
+"""Finds avoidable time inside the step and its set-up: slow lines, a slow optimizer, and too many threads.
+
+A bucket is a phase that time is charged to, such as `forward`. A place is a source line, as "path:line function".
+"""
 
 from typing import Any
 
@@ -38,7 +41,7 @@ def slow_lines(run: Run) -> list[Result]:
 
 
 def _python_lines(run: Run, bucket: str, looped: set[str]) -> list[tuple[float, dict[str, Any]]]:
-    """Return a bucket's notable lines that no other finding has explained, each after its seconds."""
+    """Return (seconds, line) for each notable non-tensor line of a bucket that no other finding has explained."""
     times = {
         line: seconds
         for line, seconds in run.lines.of(bucket).items()

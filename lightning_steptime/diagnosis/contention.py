@@ -12,7 +12,7 @@ from lightning_steptime.record.core_waits import core_wait_share, waited_in
 _LEAST_SHARE = 0.1
 _LEAST_SECONDS = 0.5
 _LEAST_SHARE_IN_WORKERS = 0.2
-_ALL_CORES = 0.85  # a run that uses this much of its cores is waiting for itself
+_ALL_CORES = 0.85  # a run that uses this much of its cores competes with its own threads and workers
 _WAITING_FOR_WORKERS = ("data", "loader_start")
 
 
@@ -22,7 +22,7 @@ def cpu_contention(run: Run) -> list[Result]:
     cores = run.settings.get("cores_per_rank", 1)
     if share is None or not (use := run.facts.get("core_use")) or run.settings.get("threads", 0) > cores:
         return []  # too many threads have a finding of their own
-    if busy_thread(run):  # it is what takes the core
+    if busy_thread(run):  # that thread takes the core, and has its own finding
         return []
     measured = run.facts["core_waits"][-1]["seconds"]
     is_own_doing = use["ran"] + use["workers_ran"] >= _ALL_CORES * cores * measured

@@ -1,4 +1,7 @@
-"""Finds a bucket that gets slower as the run goes on, while the others do not."""
+"""Finds drift: a bucket (a phase of the step, such as `backward`) that gets slower during the run while others do not.
+
+It then looks for a cause among the quantities sampled during the run, such as the size of the autograd graph.
+"""
 
 from collections.abc import Iterator
 from statistics import median
@@ -66,7 +69,7 @@ def _costs(run: Run, trends: dict[str, Trend]) -> dict[str, float]:
         if trend.late - trend.early > _MIN_SHARE_OF_STEP * step and _outgrows(trend, others):
             costs[name] = min(trend.mean_excess() * steps, run.unexplained[name])
     if "data" in costs and numbers[trends["data"].onset()] - numbers[0] < 2 * run.settings.get("prefetched_batches", 0):
-        del costs["data"]  # the loader was never fast enough; its queue has run dry
+        del costs["data"]  # the loader was never fast enough; its prefetched batches only hid that at first
     if sum(costs.values()) < _MIN_SECONDS or _follows_the_core_wait(run, [trends[name] for name in costs]):
         return {}
     return costs

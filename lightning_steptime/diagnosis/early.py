@@ -1,4 +1,4 @@
-"""What cannot yet be trusted early in a run."""
+"""Tells which findings cannot be trusted yet, because the run has only just begun."""
 
 from collections.abc import Mapping
 
@@ -9,6 +9,6 @@ _YOUNG_RUN_S = 30  # by then a cost that is paid once no longer looks like most 
 
 
 def is_premature(finding: Finding, seconds: Mapping[str, float]) -> bool:
-    """Tell whether a cost is paid now and then in a young run, where it looks large and may come to nothing."""
+    """Tell whether a finding is about an occasional cost, in a run still too short to put that cost in proportion."""
     is_young = sum(seconds.values()) - seconds.get("setup", 0) < _YOUNG_RUN_S
     return is_young and (finding.traits.overstated_early or finding.is_per_epoch)

@@ -11,7 +11,7 @@ from lightning_steptime.record.schema import LoaderSettings
 
 _NAMES = {"fit": "validation", "validate": "validation", "test": "test", "predict": "prediction"}
 _USUAL_SHARE = 0.32  # a healthy run may validate for this much of its time, so only the rest counts as a cost
-_WHOLLY = 0.95  # with less of validation left, other findings have explained a part
+_WHOLLY = 0.95  # if less of validation than this is unexplained, other findings have explained a part
 
 
 def loaders(run: Run) -> list[Result]:

@@ -1,4 +1,8 @@
-"""Estimates each function's seconds in the whole run, with all that it calls, and picks those that explain most."""
+"""Estimates each function's seconds in the whole run, with all that it calls, and picks those that explain most.
+
+The times come from the call stacks of a few traced steps. A bucket is a phase such as `data` or `forward`, and a part
+is a bucket, a hook, or a bucket within validation. The digest is a bounded summary of a rank's measurements.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -19,7 +23,7 @@ _MOST_FUNCTIONS = 12
 _MOST_OF_BUCKET = 0.6  # a function with more says little that its bucket does not
 _EXPLAINED_BY_CALLS = 0.6  # of a function's time; then its calls are shown in its place
 _LEAST_SHARE_OF_CALLER = 0.05
-_ONLY_A_WRAPPER = 0.75  # of a function's time in a single call
+_ONLY_A_WRAPPER = 0.75  # of a function's time; with this much in one callee, that is shown instead
 _WHOLE_MODEL = 0.75  # of forward and backward
 _NAMED_SHARE = 0.15  # a function with less of its bucket does not explain a finding
 _NAMED_FUNCTIONS = 2
@@ -75,6 +79,7 @@ class _Tree:
         return [stack for stack in self._inclusive if stack and stack[:-1] == caller]
 
     def _is_whole_model(self, stack: Stack) -> bool:
+        """Tell whether a stack ends in the step's hook or the whole model, which is too general to be worth naming."""
         call = stack[-1]
         if call.method in STEP_HOOKS.values() or call.name == f"{self._model}.forward":
             return True
@@ -88,6 +93,7 @@ class _Tree:
         return self._bucket in ("forward", "validation") and is_most and 2 * in_modules >= seconds
 
     def _is_explained_by_calls(self, stack: Stack) -> bool:
+        """Tell whether a function's callees take so much of its time that they should be shown instead."""
         call = stack[-1]
         seconds = self._inclusive[stack]
         callees = self._callees(stack)
@@ -102,7 +108,7 @@ class _Tree:
 
 
 def _by_part(digest: Digest, lines: LineTimes) -> dict[str, _Times]:
-    """Return the seconds of each stack itself, in each bucket, hook and bucket of validation."""
+    """Return each part's stacks with their own seconds, which leave out their callees'."""
     traced: dict[str, list[tuple[int, _Times]]] = defaultdict(list)
     for step, columns in digest.traced_stacks:
         for part, times in _parsed(columns).items():
@@ -122,7 +128,7 @@ def _by_part(digest: Digest, lines: LineTimes) -> dict[str, _Times]:
 
 
 def _over_all_steps(traced: list[tuple[int, _Times]], steps: int) -> _Times:
-    """Let each traced step stand for the steps around it, unless it was a stall."""
+    """Estimate the stacks' seconds in the run. Each traced step stands for those around it, unless it stalled."""
     usual = [traced[row] for row in rows_without_stalls([sum(times.values()) for _, times in traced])]
     total: _Times = defaultdict(float)
     for (_, times), count in zip(usual, steps_around([step for step, _ in usual], steps), strict=True):

@@ -1,4 +1,7 @@
-"""Finds why the GPU is idle: the host keeps waiting for it, or cannot queue work fast enough."""
+"""Finds why the GPU is idle: the host keeps waiting for it, or cannot queue work fast enough.
+
+A bucket is a phase of the step, such as `forward`. Waits are measured in a few traced steps, and scaled to the run.
+"""
 
 from collections import defaultdict
 
@@ -61,7 +64,7 @@ def host_sync(run: Run) -> list[Result]:
 
 
 def _allocator_churn(run: Run, lines: Entries, severity: Severity, seconds: float) -> Finding | None:
-    """Explain the waits, if torch's cache gives memory back in most steps. The host then waits for the GPU."""
+    """Return a finding if the waits come from torch's allocator releasing its cache in many steps."""
     samples = [sample for sample in samples_of(run.facts) if "releases" in sample and sample["steps"] > 1]
     if len(samples) < 2:
         return None
@@ -119,6 +122,7 @@ def _waits_for_copies(run: Run) -> float:
 
 
 def _pageable_batches(run: Run) -> Result | None:
+    """Find GPU idling that is caused by copying batches from memory that is not pinned."""
     wait = _waits_for_copies(run)
     idle = {bucket: _paced_by_host(run, bucket) for bucket in _LAUNCHING}
     seconds = min(wait, sum(idle.values()))

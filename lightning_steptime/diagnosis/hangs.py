@@ -1,4 +1,7 @@
-"""Describes the times at which a run made no progress for ``hang_after`` seconds."""
+"""Describes the times at which a run made no progress for ``hang_after`` seconds.
+
+A hang holds the bucket (the phase, such as `data` or `comm`) and the source line at which each process was stuck.
+"""
 
 from lightning_steptime.diagnosis.accounting import Result, Run
 from lightning_steptime.findings import Finding

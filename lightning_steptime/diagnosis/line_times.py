@@ -1,4 +1,9 @@
-"""Estimates each line's seconds in the whole run, from the few traced steps, the workers and the long waits."""
+"""Estimates the seconds that each of the user's source lines takes in the whole run.
+
+The sources are a few traced steps, the loader workers, and the lines at which long waits were seen. A bucket is a phase
+such as `data` or `forward`, and a part is a bucket, a hook, or a bucket within validation. A place is a line as
+"path:line function". The digest is a bounded summary of a rank's measurements.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -34,7 +39,7 @@ Entries = list[dict[str, Any]]
 
 _SHOWN = 5
 _MIN_SHARE = 0.02  # of a bucket; less is within the error of a few traced steps
-_STALL_FACTOR = 5  # a traced step that is so many times longer than its neighbours does not stand for them
+_STALL_FACTOR = 5  # a traced step that is this many times longer than its neighbours does not stand for them
 _TRACING_ERROR = 0.4  # the tracer's estimate of its own cost may be too low by this share
 _MANY_COLLECTIONS = 5  # in each traced step; fewer do not show which lines set them off
 _NAMED_SHARE = 0.2  # a line with less does not explain a finding
@@ -175,7 +180,7 @@ class LineTimes:
 
 
 def with_lines(finding: Finding, lines: Entries, what: str = "it") -> Finding:
-    """Return the finding with the user's lines, if the costliest has a fair share of ``what`` it is about."""
+    """Return the finding with the user's lines added, if the costliest has a fair share. ``what`` names the whole."""
     if not lines or lines[0]["share"] < _NAMED_SHARE:
         return finding
     message = f"{finding.message} {lines[0]['share']:.0%} of {what} is at {name_line(lines[0])}."

@@ -1,4 +1,7 @@
-"""Finds time lost to loading the training data, and chooses the fix that gains most."""
+"""Finds time lost to loading the training data, and chooses the fix that gains most.
+
+The `loader_start` bucket is the time until an epoch's first batch, and `data` is the wait for all other batches.
+"""
 
 from lightning_steptime.diagnosis.accounting import Result, Run
 from lightning_steptime.diagnosis.advice import in_users_terms, loader_option

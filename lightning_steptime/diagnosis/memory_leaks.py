@@ -1,7 +1,8 @@
 """Finds memory that grows without bound, and tells it from buffers and caches by how it grows.
 
 A buffer that is still filling looks just like a leak. So growth is a warning only if it was still going on when the run
-ended, or if it is about to use up the memory. Until then it is a note.
+ended, or if it is about to use up the memory. Until then it is a note. A place is the host process, the loader
+workers or the device, and a holder is the Python object that was found to keep the memory.
 """
 
 import math
@@ -69,7 +70,7 @@ def _in_workers(run: Run, copied: Holder | None) -> Leak | None:
 
 
 def _worker_samples(run: Run) -> list[MemorySample]:
-    """Workers read ahead, so they are idle in the last steps of their life. Those are left out."""
+    """Return the workers' memory samples without the last steps, in which they are idle since they read ahead."""
     samples = run.facts.get("worker_samples", [])
     ahead = run.settings.get("prefetched_batches", 0) / run.settings.get("accumulate_grad_batches", 1)
     return [sample for sample in samples if sample["steps"] <= samples[-1]["steps"] - ahead]
@@ -85,7 +86,7 @@ def _room(run: Run, growth: Growth) -> float:
 
 
 def _steps_left(run: Run, growth: Growth) -> float:
-    """The ranks of a machine share its memory, so the room may shrink faster than this rank grows."""
+    """Return the steps until memory runs out. The ranks of a machine share its memory, so their growth counts too."""
     rate = growth.bytes_per_step
     if growth.place != "device" and "host_ceiling" in growth.samples[0]:
         rate += min(max(0.0, -slope(growth.samples, "host_ceiling")), rate * (run.facts.get("world_size", 1) - 1))
@@ -130,7 +131,7 @@ def _has_a_harmless_reason(run: Run, growth: Growth, holder: Holder) -> bool:
 
 
 def _fills_what_was_allocated(growth: Growth) -> bool:
-    """An array that is allocated whole, as a replay buffer often is, takes memory only as it is written to."""
+    """Tell whether the growth is a preallocated array, such as a replay buffer, being written to for the first time."""
     if growth.place == "device" or "address_space" not in growth.samples[0]:
         return False
     return growth.change_of("address_space") < growth.size / 2
@@ -234,7 +235,10 @@ def _fix(holder: Holder, place: str) -> str:
 
 
 def _copies_in_workers(run: Run, holder: Holder) -> Leak | None:
-    """Reading a Python object changes its reference count, and so copies its page into a forked worker."""
+    """Return a leak if forked workers are copying a large collection of Python objects.
+
+    Reading a Python object changes its reference count, and so copies its page into the worker.
+    """
     samples = [sample for sample in samples_of(run.facts) if "workers" in sample]
     use = run.facts.get("memory", {}).get("host", {})
     size = holder.get("size_bytes", 0)

@@ -1,4 +1,8 @@
-"""Merges the ranks' findings into the job's, so that each is said once, with the ranks that have it."""
+"""Merges the ranks' findings into the job's, so that each is said once, with the ranks that have it.
+
+A bucket is a phase such as `forward`. Under some strategies communication has no `comm` bucket of its own, so a rank's
+wait for the others shows as slowness in another bucket.
+"""
 
 import re
 from collections import defaultdict
@@ -78,7 +82,7 @@ def _may_be_a_wait(each: _Seen) -> bool:
 
 
 def _group(seen: list[_Seen]) -> list[list[_Seen]]:
-    """Group the ranks that have one finding about as badly. The lowest rank comes first, or a far worse one."""
+    """Group the ranks that have the same finding at a similar cost. The first of a group represents it."""
     by_subject: dict[tuple[Any, ...], list[_Seen]] = defaultdict(list)
     for each in seen:
         finding = each.finding

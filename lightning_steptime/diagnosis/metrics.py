@@ -1,4 +1,4 @@
-"""Finds time spent in torchmetrics' metrics, in whichever bucket they were called."""
+"""Finds time spent in torchmetrics' metrics, in whichever bucket (phase of the run) they were called."""
 
 from collections import defaultdict
 
@@ -37,7 +37,7 @@ def slow_metrics(run: Run) -> list[Result]:
         if is_costly:
             severity: Severity = "warning"
             explained = seconds
-        elif place == 0 and overall:  # the costliest speaks for all of them
+        elif place == 0 and overall:  # the costliest is reported for all of them
             severity = overall
             explained = together
         else:
@@ -55,6 +55,7 @@ def slow_metrics(run: Run) -> list[Result]:
 
 
 def _first_use(run: Run, name: str) -> float:
+    """Return a metric's seconds up to the end of the first step."""
     columns = [METRIC + column for column in under(METRIC, run.digest.totals) if column.rpartition("/")[0] == name]
     return sum(run.seconds(column) - run.after_warm_up(column) for column in columns)
 
@@ -68,7 +69,7 @@ def _in_buckets(run: Run, seconds: float) -> dict[str, float]:
 
 def _seconds_by_metric(run: Run) -> dict[str, dict[str, float]]:
     """Return each metric's seconds after warm-up, by the part of its work."""
-    # Of a sync, what the last rank to arrive did not have to wait is the price of that rank, and not of the metric.
+    # Only the shortest sync among the ranks is the metric's cost. The rest is waiting for a slower rank.
     syncs = [rank.metric_sync for rank in run.ranks]
     own_part = min(syncs) / syncs[0] if syncs[0] and len(syncs) == run.facts["world_size"] else 0
     by_name: dict[str, dict[str, float]] = defaultdict(dict)

@@ -1,4 +1,4 @@
-"""Explains why a run ran out of memory, from its error, or from its last samples if it was killed."""
+"""Explains why a run ran out of memory, from its error, or from its last memory samples if it was killed."""
 
 import math
 
@@ -56,6 +56,7 @@ def _explain(run: Run, error: OutOfMemory) -> Finding:
 
 
 def _causes(run: Run, error: OutOfMemory) -> list[tuple[str, str]]:
+    """Return the name and a sentence for each likely cause of the error."""
     causes = []
     if leak := _leak_in(run, error["where"]):
         causes.append(("leak", leak))

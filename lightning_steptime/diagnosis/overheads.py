@@ -12,7 +12,7 @@ from lightning_steptime.formatting import duration, times
 from lightning_steptime.record.buckets import HOOK, OWN_LOGGING, OWN_TRACING
 
 _WRITE_FILES = {"CSVLogger", "TensorBoardLogger"}
-_MENTIONED_SHARE = 0.01  # of the run; from here on we own up to our part of the logging
+_MENTIONED_SHARE = 0.01  # of the run; our own part of the logging is mentioned if it is this large
 # Writes count as growing if each third of the run is clearly slower than the one before.
 _GROWTH_IN_A_THIRD = 1.3
 _STEPS_TO_SEE_GROWTH = 30

@@ -1,4 +1,7 @@
-"""Finds time spent waiting for other ranks. The rank that waits least is the one that the others wait for."""
+"""Finds time spent waiting for other ranks. The rank that waits least is the one that the others wait for.
+
+A bucket is a phase such as `data` or `forward`. The `comm` bucket is the time in communication, waiting included.
+"""
 
 import numpy as np
 

@@ -1,4 +1,7 @@
-"""Finds tensor work that has a known cheaper form."""
+"""Finds tensor work that has a known cheaper form: loops of tiny operations, and dense embedding gradients.
+
+A place is one of the user's source lines, as "path:line function".
+"""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -72,7 +75,7 @@ def _times_at(run: Run, bucket: str, places: list[str]) -> Times:
 
 
 def _operations(run: Run, place: str, forward: Times) -> int:
-    """Return a line's operations in a step. A loop over layers or time steps has no batched form, so it has none."""
+    """Return a line's operations in a step, or 0 for a loop over layers or time steps, which cannot be batched."""
     counts = run.facts["looped_lines"][place]
     calls = {line.call for line in forward if line.place == place}
     samples = round(run.digest.in_steps.get("samples", 0) / run.steps)

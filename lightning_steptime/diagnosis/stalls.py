@@ -1,4 +1,7 @@
-"""Finds single steps that took far longer than usual, for no reason that an earlier rule knows."""
+"""Finds single steps that took far longer than usual, for no reason that an earlier rule knows.
+
+A bucket is a phase of the step, such as `data`. Only the slowest steps and an even sample of all steps are available.
+"""
 
 from itertools import pairwise
 
@@ -21,7 +24,7 @@ _STEPS_PER_DATA_STALL = 50
 _FEW_DATA_STALLS = 3
 _MOST_DATA_STALLS = 10
 _LONGEST_TRACE_S = 1.0  # no trace has a larger budget
-_TRACING_ERROR = 3  # on a busy machine, tracing takes up to so many times its estimate
+_TRACING_ERROR = 3  # on a busy machine, tracing takes up to this many times its estimate
 _NEARLY_ALL = 0.9
 _MOSTLY = 0.6
 _LISTED_STEPS = 5

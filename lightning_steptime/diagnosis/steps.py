@@ -1,4 +1,7 @@
-"""Picks, from the steps that a digest has kept, those that can be compared with each other."""
+"""Picks the steps that can be compared with each other, from those kept in the digest (a run's bounded summary).
+
+A row is one step's measurements, and a bucket is a phase of the step, such as `forward`.
+"""
 
 from dataclasses import dataclass
 

@@ -13,7 +13,7 @@ _CAP_QUANTILE = 0.85  # keeps a wait in every fourth step, and cuts off one that
 
 
 class Trend:
-    """The course of one bucket's seconds over the sampled steps, which it divides into windows.
+    """The course of one quantity, such as a phase's seconds, over the sampled steps, divided into windows.
 
     A window's level is its mean, since a median hides every fourth step's wait. The values are capped first, so that
     a stall is not a trend.
@@ -54,7 +54,7 @@ class Trend:
         return float(np.maximum(means - max(0.0, start), 0).mean())
 
     def onset(self) -> int:
-        """Return the last position at which the bucket was still as fast as in the beginning."""
+        """Return the last position at which the values were still as low as in the beginning."""
         rise = self.late - self.early
         halfway = int(np.argmax(self.levels > self.early + rise / 2)) + 1
         before = self.values[: len(self.values) * halfway // len(self.levels)]

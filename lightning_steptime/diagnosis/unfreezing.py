@@ -1,4 +1,7 @@
-"""The part of a slowdown that comes from parameters being unfrozen during the run."""
+"""Removes from the step times the slowdown that unfreezing parameters explains, so that it is not taken for drift.
+
+A bucket is a phase of the step, such as `backward`. The ``vitals`` samples count the trainable parameters over the run.
+"""
 
 import math
 from itertools import pairwise
@@ -38,7 +41,7 @@ def as_if_unfrozen_from_the_start(run: Run) -> dict[str, Floats]:
 
 
 def _position_after(run: Run, steps: float) -> int:
-    """Return the position in the sample of the first step after so many. A resumed run does not number from 0."""
+    """Return the position in the sample of the first step after this many. A resumed run does not number from 0."""
     columns = run.digest.step_sample
     numbers = columns["step"][columns["index"] >= steps]
     return int(np.searchsorted(run.sample.numbers, numbers[0] if len(numbers) else math.inf))
@@ -49,7 +52,7 @@ def _median_from(values: Floats, position: int) -> float:
 
 
 def _growth_of_parameters(earlier: dict[str, float], later: dict[str, float]) -> float:
-    """Return the factor by which the trainable tensors, or the values in them, became more."""
+    """Return the factor by which the trainable tensors, or the values in them, have grown in number."""
     return max(later[key] / max(1, earlier[key]) for key in ("trainable", "trainable_values") if key in earlier)
 
 

@@ -1,4 +1,7 @@
-"""Connects torch's own functions to the ``StepFinder``. Every process-wide hook and wrap of a plain loop is here."""
+"""Hooks and wraps torch's own functions, so that the ``StepFinder`` can find the steps of a plain training loop.
+
+The ``Guard`` keeps a failure of our code out of the user's training, and closing the ``Patches`` undoes the wraps.
+"""
 
 from functools import partial
 from threading import get_native_id

@@ -1,4 +1,8 @@
-"""Tells what each DataLoader of a plain loop is for: the epoch's batches, a validation, or a single step."""
+"""Tells what each DataLoader of a plain loop is for: the epoch's batches, a validation, or a single step.
+
+It also times the loaders with marks: timestamped events that enter or leave a span, such as the wait for a batch. The
+main pass is the one that gives the epoch's batches. A pass is unsettled until its first batch shows its purpose.
+"""
 
 import sys
 import weakref
@@ -18,7 +22,7 @@ _DATA = Span("data")
 _START = Span("loader_start")
 _VALIDATION_DATA = Span("data", f"{LOADER}0/data", is_validations=True)
 _VALIDATION_START = Span("loader_start", f"{LOADER}0/loader_start", is_validations=True)
-_STARTS_IN_A_ROW = 2  # a loader that is dropped after one step so often is started in each step, and has no epochs
+_STARTS_IN_A_ROW = 2  # a loader that is dropped after one step this often is started in each step, without epochs
 
 
 @dataclass

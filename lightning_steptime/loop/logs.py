@@ -25,7 +25,7 @@ _UPLOAD_EVERY_S = 300.0  # an object store cannot append, so each upload is a fi
 
 
 class PlainLogs:
-    """The core's ``Logs`` for a plain loop."""
+    """The loggers of a plain loop. It implements the ``Logs`` protocol of ``measure/loop.py``."""
 
     def __init__(self, log: LogFunction | None, guard: Guard) -> None:
         self.dirpath: str | None = None

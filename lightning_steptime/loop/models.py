@@ -85,6 +85,7 @@ class Models:
         return any(model is each for each in self.trained())
 
     def note_backward(self) -> None:
+        """Note whether the script trains in eval mode, in which case that mode does not indicate a validation."""
         self._trains_in_eval_mode = not any(model.training for model in self.trained())
 
     def are_in_eval_mode(self) -> bool:

@@ -1,4 +1,4 @@
-"""Notices the first module that a phase calls, at no cost for the modules inside it."""
+"""Notices the first module call of a forward pass in a plain loop, at no cost for the modules inside it."""
 
 from contextlib import suppress
 
@@ -49,7 +49,10 @@ class ModuleHook:
         self._hooks.pop(id(self), None)
 
     def _before_compiling(self, *arguments: object) -> None:
-        """Give the hook up if a phase begins with a compiled function, whose guards would fail at its return."""
+        """Remove the hook before compiling, and permanently if the forward pass begins with a compiled function.
+
+        That function's guards would fail once the hook was registered again.
+        """
         if self._is_optional:
             self.remove()
         elif self.is_awaited:

@@ -1,7 +1,7 @@
-"""Marks set-up, the forward pass and validation, none of which is one call in a plain loop.
+"""Marks where set-up, the forward pass and validation begin and end, none of which is one call in a plain loop.
 
-What a moment meant often shows only later: a batch was the first of training once a backward pass follows it. Such a
-moment gets a provisional mark, which changes nothing unless it is replaced.
+A mark is a timestamped event. Its meaning often shows only later: a batch was the first of training once a backward
+pass follows it. Such a moment gets a provisional mark, which changes nothing unless it is replaced.
 """
 
 from typing import Any
@@ -29,7 +29,7 @@ _LONGEST_PAUSE_NS = 1_000_000_000  # with more between a batch and its use, that
 
 
 class Phases:
-    """Knows which of these phases one run is in."""
+    """Tracks whether a run is in set-up, a forward pass or a validation, and marks each change."""
 
     def __init__(self, timeline: Timeline) -> None:
         self.is_training = False

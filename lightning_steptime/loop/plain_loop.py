@@ -1,4 +1,7 @@
-"""Describes a plain training loop to the core, from what has been seen of it so far."""
+"""Describes a plain training loop (its device, models, loaders and length) from what has been seen of it so far.
+
+The timing code in ``measure/`` reads this through the ``Loop`` protocol, as it reads a Lightning Trainer.
+"""
 
 import math
 import os
@@ -41,7 +44,7 @@ class RunLength:
 
 
 class PlainLoop:
-    """A loop that the user has written, or that a library runs, as the core's ``Loop``. It keeps nothing alive."""
+    """A loop that the user has written, or that a library runs. It refers to the user's objects only weakly."""
 
     stage = "fit"
     is_manual = True
@@ -214,7 +217,7 @@ class PlainLoop:
 
 
 def _length_of(loader: Any) -> int | None:
-    """Return a loader's number of batches. Asking a stream for its length would make the loader check it later."""
+    """Return a loader's number of batches, or None. A stream is not asked: the loader would then check its length."""
     if not isinstance(loader.dataset, torch.utils.data.IterableDataset):
         with ignoring_errors(TypeError, NotImplementedError):
             return len(loader)

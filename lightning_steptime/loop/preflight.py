@@ -1,4 +1,7 @@
-"""Lets ``check-lr`` judge a plain loop. The script makes a few updates, until they show how it steps its scheduler."""
+"""Lets ``check-lr`` judge a plain loop. The script makes a few updates, until they show how it steps its scheduler.
+
+This runs in a throwaway process: a child process whose file writes are discarded, and which ends with the result.
+"""
 
 import copy
 import time

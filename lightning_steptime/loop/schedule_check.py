@@ -1,4 +1,8 @@
-"""Checks one optimizer's LR schedule in a plain loop, where only the run shows how the scheduler is stepped."""
+"""Checks one optimizer's LR schedule in a plain loop, where only the run shows how the scheduler is stepped.
+
+The cadence is how often the scheduler is stepped, and its position is its count of steps. To replay a schedule is to
+simulate the scheduler over the rest of the run.
+"""
 
 import gc
 import math
@@ -34,7 +38,7 @@ from lightning_steptime.schedule.shape import JUDGED_CURVES, Circumstances, base
 REPLAY_SECONDS = 4.0
 _FIRST_LOOK = 6  # updates; a warm-up that starts at its peak shows by then
 _MOST_BETWEEN_LOOKS = 1000
-_IDLE_UPDATES = 100  # without epochs, a scheduler that has not moved for so long has been forgotten
+_IDLE_UPDATES = 100  # without epochs, a scheduler that has not moved for this many updates has been forgotten
 _TOLERANCE = 1e-6
 
 
@@ -56,7 +60,7 @@ class ScheduleCheck:
         report: Callable[[Finding], object],
         our_work: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """Make it at the optimizer's first update."""
+        """Start the check. Call this at the optimizer's first update."""
         optimizer = used.optimizer
         self.optimizer = weakref.ref(optimizer)
         self.name = used.names[0]
@@ -222,6 +226,7 @@ class ScheduleCheck:
         self._judge_curves(has_ended=True)
 
     def _misfit(self) -> Finding | None:
+        """Return a finding if the schedule's length does not fit the run as it turned out."""
         end = self._end
         cadence = self.cadence
         if not (end and cadence):

@@ -2,6 +2,7 @@
 
 A step is the batches of one update, or of one update of each optimizer. It ends at the first fetch after an update.
 Without a loader, it ends once each optimizer of the step before has made its update.
+Phases are timed with marks, which are timestamped events on the run's timeline.
 """
 
 import traceback
@@ -34,7 +35,7 @@ _PHASES_BETWEEN_SAVES = 1000  # so that the marks of a script that ends no step 
 
 
 class StepFinder:
-    """Is told of the training thread's calls into torch, and marks and counts the steps of a ``TimedRun``."""
+    """Receives the training thread's calls into torch, and marks and counts the steps of a ``TimedRun``."""
 
     def __init__(self, loop: PlainLoop, new_run: Callable[[], tuple[TimedRun, Schedules, LoaderStarts]]) -> None:
         self.loop = loop
@@ -83,6 +84,7 @@ class StepFinder:
             self.phases.may_begin_training(afresh)
 
     def _follow_device(self) -> None:
+        """Start the timing anew if the script's device or rank has changed."""
         if self.loop.locate():
             self.run.remove_probes()
             self._begin_run()

@@ -1,4 +1,4 @@
-"""Drives the core's ``TimedRun`` from a plain loop, from the start of a block or script to its report."""
+"""Sets up, ends and presents the timing (a ``TimedRun``) of a plain training loop."""
 
 import os
 from dataclasses import replace

@@ -1,4 +1,8 @@
-"""The buckets, and the names of a row's other columns. docs/record.md describes each."""
+"""The names of the buckets and of a row's other columns. docs/record.md describes each.
+
+A bucket is a phase that time is charged to; every moment of a run is in exactly one. A row holds the measurements of
+one step, or of a stretch between steps. A name that ends in "/" is the prefix of a family of columns.
+"""
 
 STEP_BUCKETS = ("data", "transfer", "forward", "backward", "comm", "optimizer", "callbacks", "logging", "other")
 BETWEEN_BUCKETS = ("setup", "loader_start", "validation", "checkpoint")

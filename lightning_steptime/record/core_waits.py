@@ -1,4 +1,7 @@
-"""Reads the ``core_waits`` fact: the share of a stretch in which the training thread had no core."""
+"""Computes how long the training thread was ready to run and had no CPU core, over a range of steps.
+
+It reads the running totals in ``core_waits``, one of the facts: the values that are recorded for a whole run.
+"""
 
 import math
 
@@ -15,7 +18,7 @@ def core_wait_share(facts: Facts, from_step: int = 0, to_step: float = math.inf)
 
 
 def waited_in(facts: Facts, from_step: float = 0, to_step: float = math.inf) -> float:
-    """Return the seconds of waiting in that same stretch, and 0 if it was not measured."""
+    """Return the seconds of waiting in the shortest sampled stretch that holds these steps, or 0 if not measured."""
     stretch = _stretch(facts, from_step, to_step)
     return stretch["waited"] if stretch else 0.0
 

@@ -1,4 +1,8 @@
-"""Turns one rank's bytes into rows and facts, a piece at a time and within limits."""
+"""Decodes one rank's record file a piece at a time, with limits that keep a bad file from using up time or memory.
+
+The file is gzipped JSON lines. After the header, each line is a chunk with rows (the times of steps, and of the
+stretches between them) and facts (values for the whole run).
+"""
 
 import json
 import zlib
@@ -23,15 +27,15 @@ _ROWS_AT_ONCE = 1 << 15
 
 
 class Decoder:
-    """A decoder keeps its place in a file, so that it can go on when the file has grown."""
+    """An incremental decoder of one file, which can continue when the file has grown."""
 
     def __init__(self, path: str) -> None:
         self.facts: Facts = {}
         self.saved: list[Checkpoint] = []
         self.unsaved: Columns = {}
-        """These rows count only if no further chunk follows."""
+        """The last chunk's provisional rows, which count only if no further chunk follows."""
         self.flaw: str | None = NO_END
-        """Once it is anything else, there is no more to read."""
+        """What is wrong with the file, or None if it has ended properly. Only ``NO_END`` means that more may come."""
         self.size = 0
         self._path = path
         self._stream = zlib.decompressobj(GZIP)
@@ -69,7 +73,7 @@ class Decoder:
             raise InputError(f"{self._path} is not a lightning-steptime record, or ends before its first line.")
 
     def _take(self, line: bytearray) -> Columns | None:
-        """Return a line's rows and keep its facts. None means that it is no chunk."""
+        """Keep a line's facts and return its rows, or return None if the line is not a valid chunk."""
         if len(line) > _MAX_OBJECTS and sum(map(line.count, b'[{"')) > _MAX_OBJECTS:
             self._refuse("a line of millions of lists or names")
         chunk = _parse(line)

@@ -1,4 +1,8 @@
-"""All that a report needs from a rank's rows, in bounded memory. It does not depend on how the rows were chunked."""
+"""The digest: all that a report needs from one rank's rows, in bounded memory, however the rows were chunked.
+
+A row holds the times of one step, or of a gap between steps, with a column for each bucket (a phase such as `data`).
+Facts are values for the whole run. In a traced step, the user's source lines were timed too.
+"""
 
 import copy
 from collections import Counter, defaultdict
@@ -62,7 +66,7 @@ class KeptRows:
         self._order: NDArray[np.int_] | None = None
 
     def offer(self, columns: Floats, scores: Floats) -> None:
-        """Keep those of the rows that score low enough. They take others' places, so the rest is never copied."""
+        """Keep those of the rows that score low enough. They overwrite others, so the rest is never copied."""
         free = min(self._size - self._count, len(scores))
         self._put(np.arange(self._count, self._count + free), columns[:, :free], scores[:free])
         self._count += free
@@ -109,9 +113,9 @@ class Digest:
         self.gap_sample = KeptRows(SAMPLED_ROWS)
         self.slowest = KeptRows(SLOWEST_STEPS)
         self.traced_steps: list[tuple[int, Row]] = []
-        """The count of steps so far, and the lines' columns."""
+        """For each traced step: the count of steps so far, and the microseconds of each line."""
         self.traced_stacks: list[tuple[int, Row]] = []
-        """The same for the stacks' columns."""
+        """The same, with the microseconds of each call stack."""
         self.last_step = -1
         self._gaps = 0
 
@@ -154,7 +158,7 @@ class Digest:
             self.last_step = int(arrays["step"][is_step][-1])
 
         table = np.array([arrays.get(name, absent) for name in _KEPT])
-        # Multiples of the golden ratio spread evenly over the run, and fall in with no period of it.
+        # Multiples of the golden ratio spread evenly over the run, and align with no periodic work.
         scores = (arrays["index"] * _GOLDEN_RATIO) % 1
         self.step_sample.offer(table[:, is_step & ~is_traced], scores[is_step & ~is_traced])
         self.gap_sample.offer(table[:, ~is_step], scores[~is_step])
@@ -184,6 +188,7 @@ class Digest:
         self.rows_with.update(dict(zip(names, later, strict=True)))
 
     def rank_totals(self, final: bool = False, file_bytes: int = 0) -> RankTotals:
+        """Return the totals that this rank sends to rank 0."""
         seconds = {name: self.totals[name] / MICROSECONDS for name in BUCKETS if name in self.totals}
         warm_up = {
             name: (self.before_first_step.get(name, 0) + self.first_step.get(name, 0)) / MICROSECONDS

@@ -1,4 +1,4 @@
-"""How a run ended, as a report and a job's attempt name it."""
+"""Works out how a run ended, from the facts (values for the whole run) in its record, and puts that into words."""
 
 from lightning_steptime.record.process import is_alive
 from lightning_steptime.record.schema import Facts
@@ -19,7 +19,7 @@ _PHRASES = {
 
 
 def ending_of(facts: Facts) -> str:
-    """Return one of the constants here, or else "SIGTERM" or an exception's name."""
+    """Return how the run ended: one of the constants here, "SIGTERM", or an exception's name."""
     if ending := facts.get("ending"):
         return "SIGTERM" if ending == "SIGTERMException" else ending
     alive = is_alive(facts["process"]) if "process" in facts else None
@@ -29,5 +29,5 @@ def ending_of(facts: Facts) -> str:
 
 
 def describe_ending(ending: str) -> str:
-    """Return words that can follow "it"."""
+    """Return the ending as words that can follow "it", such as "was killed"."""
     return _PHRASES.get(ending, f"ended with {ending}")

@@ -1,4 +1,7 @@
-"""How a record's files are named. docs/record.md gives the format."""
+"""Builds and parses the file names of a record, which is a run's stored measurements. See docs/record.md.
+
+Each rank has one file. An object store cannot append, so there the file is split into numbered parts.
+"""
 
 import re
 from dataclasses import dataclass
@@ -13,7 +16,7 @@ _NAME = re.compile(rf"(({'|'.join(STAGES)})(\d+)-[0-9a-f]+)-rank(\d+)\.jsonl\.gz
 
 @dataclass(frozen=True, order=True)
 class FileName:
-    """A record file's name in its parts. ``run`` is what the files of all ranks have in common."""
+    """A parsed name of a record's file. ``run`` is what the files of all ranks have in common."""
 
     number: int
     run: str

@@ -1,4 +1,7 @@
-"""Reads the record of a running job again and again, each time only what is new."""
+"""Reads the record file of a running job repeatedly, each time only what is new.
+
+The digest is a bounded summary of the file's rows, which hold the times of steps and of the stretches between them.
+"""
 
 from collections.abc import Iterator
 from copy import deepcopy
@@ -17,7 +20,7 @@ RECENT_STEPS = 50
 
 
 class GrowingFile(RankFile):
-    """This file keeps its digest and its latest steps from one reading to the next."""
+    """A rank's file that keeps its digest and its latest steps from one reading to the next."""
 
     def __init__(self, file: RankFile) -> None:
         super().__init__(file.filesystem, list(file.paths))

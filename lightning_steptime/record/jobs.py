@@ -1,4 +1,7 @@
-"""Finds the attempts of one job: the fits that resumed from each other's checkpoints."""
+"""Finds the attempts of one job: the fits that resumed from each other's checkpoints.
+
+A fit is one training run, and its record is the files that it wrote, with facts (values for the whole run) and times.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -66,7 +69,7 @@ class Fit:
 
     @property
     def seconds(self) -> float:
-        """This is its length up to the record's last write, which after a hang is later than its last row."""
+        """The fit's length up to the record's last write, which after a hang is later than its last timed step."""
         has_jumped = "clock_jump" in self.facts
         return max(self.measured, 0 if has_jumped else self.facts.get("written", 0) - self.started)
 
@@ -150,7 +153,7 @@ def _parent(fit: Fit, previous: PreviousFits) -> tuple[Fit, int] | None:
 
 
 def _parent_by_steps(fit: Fit, previous: PreviousFits) -> tuple[Fit, int] | None:
-    """Find the parent without checkpoints' names: the one fit of that module which saved where this goes on."""
+    """Return what ``_parent`` does, by step numbers: the only fit of the same module that saved where this begins."""
     found = []
     for other in previous.before(fit):
         if fit.first_step is None or other.first_step is None or (other.names_checkpoints and fit.names_checkpoints):

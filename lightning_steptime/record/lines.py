@@ -1,17 +1,17 @@
-"""A line of the user's, as the record names it."""
+"""Identifies one of the user's source lines, and encodes it as the key under which its time is recorded."""
 
 from typing import NamedTuple
 
 
 class Line(NamedTuple):
-    """``place`` is "path:line function", and ``call`` the library function that it called, where that is known."""
+    """A source line. ``place`` is "path:line function", and ``call`` the library function that it called, if known."""
 
     place: str
     call: str
     is_tensor_work: bool
 
     def key(self, part: str) -> str:
-        """``part`` is the column that the time went to: a bucket, a hook, or a bucket of validation."""
+        """Return the key for this line's time in ``part``: a bucket (a phase), a hook, or a bucket of validation."""
         return f"{part}\t{'tensor' if self.is_tensor_work else 'python'}\t{self.call}\t{self.place}"
 
     @classmethod

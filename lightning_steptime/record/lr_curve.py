@@ -1,4 +1,7 @@
-"""A learning rate's curve over the updates, in bounded memory."""
+"""A learning rate's curve over the updates, in bounded memory.
+
+A level is a stretch of updates with the same LR.
+"""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -24,11 +27,11 @@ class LRCurve:
     starts: tuple[int, ...]
     lrs: tuple[float, ...]
     follows: tuple[bool, ...]
-    """For each level, this tells whether the one before it here is really the one before it. Some may be left out."""
+    """For each level, whether it directly follows the previous one here, with no level left out between them."""
     end: int
     """The index after the last update."""
     resolution: int = 1
-    """A log has only every so many updates."""
+    """The number of updates between two points, for a curve read from a log."""
 
     @classmethod
     def of(cls, updates: Floats, lrs: Floats, follows: Floats | None = None, end: int | None = None) -> "LRCurve":
@@ -138,7 +141,7 @@ class CurveRecorder:
 
 
 def _jumps_in(levels: Floats) -> list[int]:
-    """Return the places of the levels that differ much from the one before, and break its trend."""
+    """Return the indices of the levels that differ much from the one before, and break its trend."""
     with np.errstate(all="ignore"):
         changes = np.diff(levels)
         is_large = np.abs(changes) >= _LARGE_CHANGE * np.maximum(levels[1:], levels[:-1])

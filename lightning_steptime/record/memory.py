@@ -1,4 +1,7 @@
-"""A run's samples of memory: which of them are kept, and the steady growth in them."""
+"""Chooses which of a run's memory samples to keep, and finds steady growth in them.
+
+A place is where memory is used: the device, the host process, or its loader workers.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -122,7 +125,7 @@ def find_growth(samples: Sequence[MemorySample], place: str, least: float = MIN_
 
 
 def _rises_steadily(samples: Sequence[MemorySample], place: str, least: float) -> bool:
-    """A window counts with its lowest sample, so that neither a spike nor what is freed again looks like growth."""
+    """Tell whether memory rises in every window. Each counts with its lowest sample, so a spike is not growth."""
     first = samples[0]["steps"]
     length = samples[-1]["steps"] - first
     lowest = [np.inf] * _WINDOWS

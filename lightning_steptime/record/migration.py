@@ -1,6 +1,6 @@
 """Brings what earlier releases stored up to date. No other module knows about earlier releases.
 
-Records need nothing here, since later releases have only added optional facts and columns to format 1. Pickles do:
+Run records need nothing here, since later releases have only added optional fields to format 1. Pickles do:
 they name each class by its module, and hold its attributes as they were.
 """
 

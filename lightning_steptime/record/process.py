@@ -1,4 +1,4 @@
-"""Says when a process began, and names it so that a reader of its record can tell whether it is still running."""
+"""Says when a process began, and names it so that a reader of a run's files can tell whether it still runs."""
 
 import os
 import socket
@@ -52,7 +52,7 @@ def _start_of(process: psutil.Process) -> int:
 
 
 def _machine() -> str:
-    """Return a name for the only place where a process's number means something: on Linux, one boot of a container."""
+    """Return a name for the scope in which a pid is valid: on Linux, one boot and one pid namespace."""
     if not psutil.LINUX:
         return socket.gethostname().replace(" ", "_")
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()

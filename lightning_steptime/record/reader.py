@@ -1,4 +1,8 @@
-"""Reads a record's files as far as they go."""
+"""Reads a record (the files of one run, one for each rank) as far as it goes, even if it is damaged or unfinished.
+
+A file has rows (the times of steps, and of the stretches between them) and facts (values for the whole run). Its digest
+is a summary of the rows in bounded memory.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -71,7 +75,7 @@ class RankFile:
 
 @dataclass
 class Record:
-    """A record is the files of one run, by rank."""
+    """The files of one run, by rank."""
 
     location: str
     ranks: dict[int, RankFile]
@@ -86,7 +90,7 @@ class Record:
 
 
 def in_blocks(chunks: Iterable[Columns]) -> Iterator[Columns]:
-    """Join small chunks, since array work has a price for each call."""
+    """Join small chunks of rows into larger blocks, since each numpy call has a fixed cost."""
     block: dict[str, list[float | None]] = {}
     length = 0
     for columns in chunks:

@@ -1,6 +1,8 @@
-"""What a record holds, as types. docs/record.md describes it for readers of the file.
+"""The types of what a record (a run's stored measurements) holds. docs/record.md describes the file.
 
-A reader leaves out whatever it does not know, so later versions can add facts, columns and fields to this format.
+Rows hold the times of steps by bucket (a phase such as `data`). Facts are values for the whole run, mostly written by
+probes, each of which measures one thing. A reader ignores what it does not know, so later versions can add facts,
+columns and fields to this format.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,7 +18,7 @@ FORMAT = 1
 HEADER = {"record": MAGIC, "format": FORMAT, "version": __version__}
 
 Columns = Mapping[str, Sequence[float | None] | Floats]
-"""Rows, turned on their side. None or NaN stands where a row lacks the column."""
+"""Several rows, stored by column. None or NaN stands where a row lacks the column."""
 
 _COLUMNS = {
     *("step", "epoch", "batches", "samples", "tokens", "epoch_end", *buckets.BUCKETS),
@@ -138,7 +140,7 @@ class CoreUse(TypedDict):
 
 
 class ThreadUse(TypedDict):
-    """The CPU seconds of the process's threads, in so many ``seconds`` of the run.
+    """The CPU seconds of the process's threads, measured over ``seconds`` of the run.
 
     ``others`` has the busiest Python threads by name, and ``lines`` the line and the call at which each mostly was.
     """
@@ -181,7 +183,7 @@ class Holder(TypedDict, total=False):
     """What holds a growth of memory. Where none was found, ``lengthening`` may name a container that gains items.
 
     ``bound`` is "cleared" if the holder has been seen to shrink, and "trimmed" if its type has a maximum length.
-    Then ``full_at_bytes`` is what the place will use once it has that length.
+    Then ``full_at_bytes`` is the memory that will be in use once it has that length.
     """
 
     name: str
@@ -301,7 +303,7 @@ class WatchdogFacts(TypedDict, total=False):
 
 
 class MachineFacts(TypedDict, total=False):
-    """What the machine has done to the run."""
+    """How the machine has affected the run: waits for a core, other threads, the GPU's state and clock changes."""
 
     core_waits: list[CoreWait]
     core_use: CoreUse
@@ -357,7 +359,7 @@ class RankTotals:
     """Seconds in which metrics gathered their state."""
     host: str = ""
     findings: list[dict[str, Any]] | None = None
-    """What its own rows show. None if they have not been diagnosed."""
+    """The rank's own findings, or None if it has not been diagnosed."""
     lines: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     memory: dict[str, MemoryUse] = field(default_factory=dict)
     batch_checksums: list[int] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Finds records under a folder or URL."""
+"""Finds records under a folder or URL. A record is the files that one timed run has written, one for each rank."""
 
 import os
 from collections import Counter, defaultdict
@@ -57,7 +57,7 @@ def find_fits(location: str | os.PathLike[str]) -> list[tuple[float, Record]]:
 
 
 def ranks_beside(file: RankFile) -> dict[int, RankFile]:
-    """Return the files that a file's run has by now."""
+    """Return the files of all ranks that now exist for the same run as this file."""
     name = FileName.parse(file.paths[0])
     runs = _run_of(file.filesystem, file.paths[0], name) if name else {}
     return next(iter(runs.values()), {})

@@ -1,4 +1,4 @@
-"""A stack of function calls, as the record names it."""
+"""Represents a stack of function calls, and encodes it as the key under which its time is recorded."""
 
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ Stack = tuple[Call, ...]
 
 
 def stack_key(part: str, stack: Stack) -> str:
-    """Return the name of a stack's column. ``part`` is a bucket, a hook, or a bucket of validation."""
+    """Return the name of a stack's column. ``part`` is a bucket (a phase), a hook, or a bucket of validation."""
     calls = (f"{'user' if call.is_users else 'library'} {call.location} {call.name}" for call in stack)
     return "\t".join([part, *calls])
 

@@ -1,4 +1,4 @@
-"""Where a record's bytes go: one local file, or numbered parts in an object store."""
+"""Stores the bytes of one rank's run record: in one local file, or as numbered parts in an object store."""
 
 import os
 import time
@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_steptime.record.files import file_name
 
-# A folder that has vanished may be a network share that comes back. After so long it is made anew.
+# A folder that has vanished may be a network share that comes back. After this long it is made anew.
 _WAIT_FOR_THE_FOLDER_S = 600
 
 

@@ -1,4 +1,7 @@
-"""Rows in bulk, as they go from the reducer to the loggers, the record and the digest."""
+"""A table of rows in one numpy array, the form in which measurements go to the loggers, the files and the report.
+
+A row holds the measurements of one step, or of a stretch between steps.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

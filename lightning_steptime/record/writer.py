@@ -1,4 +1,7 @@
-"""Writes one rank's record: a gzip stream of JSON lines, flushed after each so that a kill loses only the last."""
+"""Writes one rank's record: a gzip stream of JSON lines, flushed after each so that a kill loses only the last.
+
+Each line after the header is a chunk, with new rows (the times of steps) and changed facts (values for the whole run).
+"""
 
 import json
 import secrets
@@ -17,7 +20,7 @@ from lightning_steptime.record.storage import LocalFile, RemoteParts
 from lightning_steptime.record.table import Floats
 
 MAX_BACKLOG_BYTES = 16 << 20
-"""So much is kept while the storage fails. Beyond that the oldest chunks are dropped."""
+"""This much is kept while the storage fails. Beyond that the oldest chunks are dropped."""
 
 
 def name_next_run(folder: str, stage: str = "fit") -> str:

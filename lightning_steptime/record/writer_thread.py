@@ -1,4 +1,7 @@
-"""The one thread that touches a record's storage, so that training never waits for a disk or an object store."""
+"""Writes the run's record (its stored measurements) in a thread, so that training never waits for the storage.
+
+A chunk is one write: rows (the times of steps) and facts (values for the whole run). The guard catches our failures.
+"""
 
 import time
 from collections.abc import Callable
@@ -17,9 +20,9 @@ RECORD = "the run record"
 """The guard uses this name in its warning when writing the record fails."""
 
 END_WAIT_S = 8.0
-"""The end of a run waits so long for the storage. That allows a few slow writes, and is less than a job's grace."""
+"""How long a run's end waits for the storage: enough for a few slow writes, and less than a job's grace period."""
 MAX_QUEUED_BYTES = 32 << 20
-"""So much may wait behind a write that does not return. Later chunks are dropped."""
+"""This much may wait behind a write that does not return. Later chunks are dropped."""
 _BYTES_OF_FACTS = 32 << 10  # a generous estimate, since measuring them would mean encoding them
 _RETRY_S = 2.5
 
@@ -37,7 +40,7 @@ class Chunk(NamedTuple):
     facts: Facts
     rows: Table
     unsaved: Table
-    """These rows count only if no further chunk follows, because a later one repeats them."""
+    """Provisional rows, which count only if no further chunk follows, because a later one repeats them."""
     is_urgent: bool = False
     is_last: bool = False
 

@@ -1,4 +1,8 @@
-"""Builds the report from a digest, in the same way for a live fit and for its record."""
+"""Builds the report from a digest, in the same way for a live run and for one read from its files.
+
+A digest is a bounded summary of one rank's times, by bucket (a phase such as `data`), with the run's facts (its values
+such as the settings). Peers are the other ranks' totals.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -95,7 +99,7 @@ def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequen
 
 
 def _median_and_p95(values: Floats) -> Floats:
-    """Return what np.percentile does, whose price for a call would be a sixth of a short run's report."""
+    """Return the median and the 95th percentile. Calls of np.percentile would take a sixth of a short run's report."""
     places = np.arange(len(values))
     return np.asarray(np.interp(np.multiply((0.5, 0.95), places[-1]), places, np.sort(values)))
 
@@ -106,7 +110,7 @@ def _rank(totals: RankTotals) -> dict[str, Any]:
 
 
 def _memory(digest: Digest) -> dict[str, dict[str, Any]]:
-    """Return each place's peak and limit, and its growth in a step over the later half of the run."""
+    """Return the host's and device's peak and limit, and their growth in a step over the later half of the run."""
     samples = samples_of(digest.facts)
     later = [sample for sample in samples if sample["steps"] >= max(2, samples[-1]["steps"] / 2)]
     memory = {place: dict(use) for place, use in digest.facts.get("memory", {}).items()}

@@ -1,4 +1,7 @@
-"""Compares two runs bucket by bucket, and tells real changes from noise."""
+"""Compares two recorded runs bucket by bucket, and tells real changes from noise.
+
+A bucket is a phase that time is charged to, such as `data` or `forward`.
+"""
 
 import copy
 import math
@@ -42,7 +45,7 @@ _MOST_WARM_UP = 50
 
 @dataclass(frozen=True)
 class Change:
-    """A change is one row of the table, in milliseconds a step or a sample."""
+    """One row of the comparison's table, in milliseconds a step or a sample."""
 
     before: float | None
     after: float | None
@@ -72,7 +75,7 @@ class Slowdown:
 
 @dataclass(frozen=True)
 class Breakdown:
-    """A breakdown holds the changes in time, all in one unit: milliseconds a step, or milliseconds a sample."""
+    """The changes in time, all in one unit: milliseconds a step, or milliseconds a sample."""
 
     total: Change
     buckets: dict[str, Change]
@@ -84,13 +87,13 @@ class Breakdown:
 
 @dataclass(frozen=True)
 class Comparison(Breakdown):
-    """A comparison says what changed from one run to another. Its own breakdown is by the step."""
+    """What changed from one run to another. The inherited breakdown is in milliseconds a step."""
 
     per_sample: Breakdown | None
-    """It is given where the runs' steps hold different numbers of samples, and the text then shows it."""
+    """The breakdown by the sample, if the runs' steps hold different numbers of samples."""
     samples_per_s: dict[str, float | None]
     slowdown: Slowdown
-    """It is in time a sample where both runs know their batch size, and else in time a step."""
+    """The overall change: by the sample if both runs know their batch size, and otherwise by the step."""
     without_stalls: Slowdown | None
     """The same without the rare steps that stalled, if those take a notable part of either run."""
     incomplete: list[str]
@@ -308,7 +311,7 @@ def _change(before: _RunTimes, after: _RunTimes, name: str, allowance: float) ->
     faster, slower = sorted((side.ms.get(name, 0), side.errors.get(name, 0)) for side in (before, after))
     fast, fast_error = faster
     _, slow_error = slower
-    # A slowdown in part of a run makes that run look noisy, and must not excuse itself by it.
+    # A slowdown in part of a run makes that run look noisy, which could hide the slowdown. So its error is capped.
     error = math.hypot(fast_error, min(slow_error, max(2 * fast_error, _MOST_NOISE * fast)))
     difference = (new or 0) - (old or 0)
     uncertainty = _STANDARD_ERRORS * error + (BETWEEN_RUNS + allowance) * fast
@@ -318,7 +321,7 @@ def _change(before: _RunTimes, after: _RunTimes, name: str, allowance: float) ->
 
 
 def _changed_lines(before: _RunTimes, after: _RunTimes, buckets: dict[str, Change]) -> list[dict[str, Any]]:
-    """Return the lines that explain much of a bucket's change. They come from a few steps, so no less counts."""
+    """Return the lines that explain much of a bucket's change. Few steps are traced, so a small share is noise."""
     if not (before.report.lines and after.report.lines):
         return []
     changed = []

@@ -48,7 +48,10 @@ def undecided(incomplete: list[str]) -> Gate:
 
 
 def _is_within(slowdown: Slowdown, limit_percent: float) -> bool:
-    """What any two runs differ by counts in their favour here too, or no limit below it could ever be passed."""
+    """Tell whether a slowdown is confidently within the limit.
+
+    The usual difference between two runs is allowed for, or no limit below it could ever be passed.
+    """
     measured = slowdown.percent - slowdown.excused_percent
     highest = measured + _STANDARD_ERRORS_OF_A_PASS * slowdown.error_percent - 100 * BETWEEN_RUNS
     return max(measured, highest) <= limit_percent

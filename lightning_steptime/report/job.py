@@ -26,7 +26,7 @@ _NO_FAILURE = (COMPLETE, "KeyboardInterrupt", UNKNOWN)
 
 @dataclass(frozen=True)
 class Attempt:
-    """An attempt is one fit of a job.
+    """One training run of a job, from a start or restart to its end.
 
     ``seconds["down"]`` is the gap before it, which ``wall_seconds`` leaves out. ``repeated_steps`` are its own steps
     that the job lost at a restart. docs/reference.md describes all the fields.
@@ -49,7 +49,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Job:
-    """A job is a training run with its restarts. Its goodput is the share of its wall time spent in kept steps."""
+    """A training run with its restarts. Its goodput is the share of its wall time spent in kept steps."""
 
     attempts: list[Attempt]
     wall_seconds: float

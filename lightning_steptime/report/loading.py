@@ -1,4 +1,4 @@
-"""From a record's files to its report, with what is damaged or missing noted."""
+"""Reads a record (the files that a timed run has written) into its report, and notes what is damaged or missing."""
 
 import os
 from collections.abc import Iterator
@@ -44,7 +44,7 @@ def read_report(record: Record) -> Report:
         peers = _read_peers(record, digest.facts)
         report = build_report(digest, list(peers.values()), _flaws(record, digest.facts, peers))
         report.record = record.location
-        str(report)  # a fact of the wrong type fails here, rather than in the caller
+        str(report)  # a stored value of the wrong type fails here, rather than in the caller
         return report
 
 

@@ -1,4 +1,8 @@
-"""Whether the machine, and not the code, made two runs differ. It is blamed only on evidence about itself."""
+"""Tells whether the machine, and not the code, made two runs differ.
+
+It is blamed only on direct evidence: waits for a CPU core, or another host or processor together with a shift, which is
+all buckets (the phases of a step) changing in the same direction.
+"""
 
 import math
 from dataclasses import dataclass
@@ -19,7 +23,7 @@ _LOOP_TOLERANCE = 1.1  # the framework's own loop is the same code in both runs,
 
 @dataclass(frozen=True)
 class Conditions:
-    """Conditions are what one run shows of the machine that it ran on."""
+    """What one run shows of the machine that it ran on."""
 
     report: Report
     core_wait_share: float | None

@@ -1,4 +1,7 @@
-"""How a running job is doing now."""
+"""Computes a running job's progress: its recent step times, LRs, memory and remaining time.
+
+A bucket is a phase of the step, such as `data`. The digest is a bounded summary of all steps so far.
+"""
 
 from dataclasses import dataclass
 
@@ -15,13 +18,13 @@ from lightning_steptime.report.model import Report
 
 @dataclass(frozen=True)
 class Progress:
-    """Progress is a running job's report so far, with its latest steps and what is still to come."""
+    """A running job's report so far, with its latest steps and what is still to come."""
 
     report: Report
     findings: list[Finding]
     """The serious ones that can be trusted already."""
     whole_run: dict[str, float]
-    """This has each bucket's mean seconds in a step. The first step is left out, as it is from ``recent``."""
+    """Each bucket's mean seconds in a step. The first step is left out, as it is from ``recent``."""
     recent: dict[str, float]
     recent_steps: int
     epoch: int | None

@@ -1,4 +1,4 @@
-"""Every run under a folder, what sets them apart, and the causes that cost most over all of them."""
+"""Loads every run under a folder, and finds what sets them apart and the causes that cost most over all of them."""
 
 import os
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ def load_reports(path: str | os.PathLike[str], stage: str | None = None) -> list
 def _report_or_reason(record: Record) -> Report:
     try:
         report = read_report(record)
-        with reading(record):  # a fact of the wrong type fails here, and not in the table of all runs
+        with reading(record):  # a stored value of the wrong type fails here, and not in the table of all runs
             moment(report.started or 0)
         return report
     except InputError as error:
@@ -83,7 +83,7 @@ def differing_settings(reports: Sequence[Report]) -> list[str]:
 
 
 def causes_of(reports: Sequence[Report]) -> list[Cause]:
-    """Return the causes, the costliest first, and then those without a price by their number of runs."""
+    """Return the causes, the costliest first, and then those without a cost in seconds by their number of runs."""
     found: dict[str, list[tuple[Report, Finding]]] = {}
     for report in reports:
         for finding in report.findings:

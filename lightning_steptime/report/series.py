@@ -1,4 +1,7 @@
-"""Every row of a record as arrays, for what a digest cannot show: charts and comparisons."""
+"""Reads every step of a recorded run into arrays, for charts and comparisons, which need more than totals.
+
+A row is one step, or a gap between steps. A bucket is a phase that time is charged to, such as `data`.
+"""
 
 from dataclasses import dataclass, field
 
@@ -16,7 +19,7 @@ MAX_LR_GROUPS = 4
 
 @dataclass(frozen=True)
 class Series:
-    """A series holds all of one rank's rows, as an array for each column."""
+    """All of one rank's rows, as an array for each column."""
 
     steps: dict[str, Floats]
     """A value for each step, NaN where it has none. Durations are seconds."""

@@ -1,4 +1,7 @@
-"""A run's steps as plain columns, for pandas, polars or a spreadsheet."""
+"""A run's steps as plain columns, for pandas, polars or a spreadsheet.
+
+A bucket is a phase of the step, such as `data`, and a record is the files that a timed run has written.
+"""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""The time of the model's submodules, and the few of them that say where it goes."""
+"""Estimates the time of each of the model's submodules, and picks the few that explain most of it."""
 
 from collections.abc import Mapping
 from itertools import accumulate
@@ -18,7 +18,10 @@ _MOST_SHOWN = 5
 
 
 def module_seconds(totals: dict[str, float]) -> Modules:
-    """Share out each bucket's seconds as the traced steps shared theirs. Parents come before their children."""
+    """Divide the run's forward and backward seconds among the submodules, in the proportions of the traced steps.
+
+    Parents come before their children.
+    """
     modules: Modules = {}
     for bucket in COMPUTE_BUCKETS:
         traced = under(f"{MODULE}{bucket}/", totals)
@@ -48,7 +51,7 @@ def by_share(modules: Modules) -> Modules:
 
 
 def leading(times: Mapping[str, float], whole: float) -> list[str]:
-    """Return the largest submodules that do not contain each other. A large one gives way to its parts."""
+    """Return the largest submodules that do not contain each other. Children that explain a parent replace it."""
 
     def parts_of(parent: str) -> list[str]:
         return [path for path in times if path.rpartition(".")[0] == parent]

@@ -1,1 +1,4 @@
-"""Runs a script of the user's, as ``python`` would or in a throwaway process. Nothing here knows Lightning."""
+"""Runs a user's script, as ``python`` would or in a throwaway process, whose file writes are discarded.
+
+Nothing here depends on Lightning.
+"""

@@ -1,4 +1,7 @@
-"""Has Linux refuse the writes that the overlay cannot see: those of native code and of other programs."""
+"""Uses Linux's Landlock to refuse all writes outside one folder.
+
+``overlay.py`` redirects a script's writes from Python, but cannot see those of native code and of other programs.
+"""
 
 import ctypes
 import os

@@ -1,4 +1,4 @@
-"""Sends this process's file operations through an ``Overlay``.
+"""Sends this process's file operations through an ``Overlay``, a copy-on-write view that spares the user's files.
 
 ``pathlib``, ``shutil``, ``tempfile``, NumPy and most other libraries end in ``open`` and the functions of ``os``, which
 are replaced here. Native code opens files itself, so it is reached only if it is listed in ``_NATIVE_FUNCTIONS``.

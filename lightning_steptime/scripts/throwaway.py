@@ -29,7 +29,7 @@ from lightning_steptime.scripts.trackers import disable_trackers
 
 
 class Throwaway:
-    """The throwaway process, as the function that runs in it sees it. ``scratch`` is a folder that goes with it."""
+    """The throwaway process, as the function that runs in it sees it. ``scratch`` is its temporary folder."""
 
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch

@@ -1,4 +1,4 @@
-"""Keeps a script from starting a run in an experiment tracker."""
+"""Keeps a script that is only being checked or tuned from starting a run in a tracker such as W&B or MLflow."""
 
 import os
 from pathlib import Path

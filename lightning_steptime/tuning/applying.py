@@ -21,7 +21,7 @@ _WITHOUT_WORKERS = {"persistent_workers": False, "prefetch_factor": None, "timeo
 
 
 def apply(settings: Settings) -> None:
-    """Call it before the script has made its loaders, its optimizer and its Trainer."""
+    """Apply the settings. Call this before the script has made its loaders, its optimizer and its Trainer."""
     owners = {SETTINGS[name].owner for name in settings}
     if "loader" in owners:
         change_arguments(DataLoader, partial(_loader_arguments, settings))
@@ -88,7 +88,7 @@ class _ModelChanges:
             _override_call(module, partial(_under_autocast, weight.device.type))
 
     def _after_first_update(self, *args: Any) -> None:
-        """Compile only now, since a global hook would be compiled too."""
+        """Remove the global forward hook, and only then compile, since the hook would be compiled too."""
         self._hooks[0].remove()
         if self._settings.get("compile"):
             for model in self._models:

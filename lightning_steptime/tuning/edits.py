@@ -1,4 +1,7 @@
-"""Turns settings into the edits that make them a part of the script."""
+"""Describes the edits to the user's script that would apply the tuned settings.
+
+The baseline is a measurement of the unchanged script. Its places are the lines that make a loader or an optimizer.
+"""
 
 from collections import defaultdict
 
@@ -42,7 +45,7 @@ def edits(settings: Settings, baseline: Measurement) -> list[dict[str, str | Non
 
 
 def _as_argument(name: str, value: Value, baseline: Measurement) -> tuple[str, str] | None:
-    """Return what is given the setting as an argument, and that argument."""
+    """Return the kind of object that takes the setting as an argument, and that argument's text, or None."""
     owner = SETTINGS[name].owner
     if baseline.framework == "transformers" and owner != "torch" and name != "channels_last":
         special = {

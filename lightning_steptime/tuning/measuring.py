@@ -1,4 +1,8 @@
-"""Times the steps of one trial from inside its process, and ends that process once it has seen enough."""
+"""Times the steps of one trial from inside its process, and ends that process once it has seen enough.
+
+A trial is a short run of the user's script with some settings changed. It runs in a throwaway process, whose file
+writes are discarded. A place is the user's line that makes a loader, an optimizer or a Trainer.
+"""
 
 import copy
 import sys
@@ -109,6 +113,8 @@ class TrialProcess:
         return {}
 
     def _keep_to_one_device(self) -> None:
+        """Make a distributed script run as a single rank in this process."""
+
         def on_several() -> None:
             self.has_several_devices = True
 
@@ -129,6 +135,7 @@ class TrialProcess:
 
 
 def _repeating_first_batch(fetch: Function) -> Function:
+    """Wrap a fetch so that it repeats each data set's first batch, to time the script without loading."""
     batches: dict[int, tuple[Any, Any]] = {}  # by the data set's id, with the data set to keep that id its own
 
     def repeat(fetcher: Any, indices: Any) -> Any:

@@ -1,4 +1,8 @@
-"""Shows what `tune` has found, as text and as JSON."""
+"""Shows what `tune` has found, as text and as JSON.
+
+A trial is some settings, timed in short runs of the script; the baseline is the script unchanged. A limit is a trial
+that shows the most that could be gained, such as with free data.
+"""
 
 import shlex
 from statistics import fmean

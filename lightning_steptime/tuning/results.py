@@ -1,4 +1,4 @@
-"""What trials give, as plain data."""
+"""The results of `tune` as plain data. A trial is some settings, timed in one or more short runs of the script."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ class Measurement:
     step_seconds: float
     """The mean after the warm-up, with the time between steps."""
     one_off_seconds: float
-    """What the warm-up took beyond as many later steps."""
+    """How much longer the warm-up took than the same number of later steps."""
     planned_steps: int | None
     samples_per_step: float | None
     has_whole_epochs: bool
@@ -79,7 +79,7 @@ class Measurement:
 
 
 class Gain(NamedTuple):
-    """How many times as fast something is, with the interval that holds that in 19 of 20 cases."""
+    """How many times as fast something is, with its 95% confidence interval."""
 
     speedup: float
     low: float
@@ -112,6 +112,6 @@ class Tuning:
     """The combination, once fresh runs have confirmed it."""
     planned_steps: int | None = None
     startup_seconds: float = 0.0
-    """That of the first run, which alone has imported everything itself."""
+    """The start-up time of the first run, the only one that imported everything itself."""
     flops_per_step: float | None = None
     notes: list[str] = field(default_factory=list)

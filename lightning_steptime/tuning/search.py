@@ -1,7 +1,8 @@
-"""Decides what is tried, in which order, and what counts as a gain.
+"""Decides which settings `tune` tries, in which order, and what counts as a gain.
 
 Each change is tried on top of those that have helped, the likeliest first. It is kept only if runs with and without it,
 in turn, show a gain beyond the noise. The figure for all of them together comes from fresh runs at the end.
+A trial is some settings with their short runs of the script, and the baseline is the script unchanged.
 """
 
 import math
@@ -29,7 +30,7 @@ _NARROW_INTERVAL = 1.1
 _RUNS_FOR_THE_REST = 4  # the limits, the FLOPs and a batch size
 _COMPILING_S = 90.0
 _NEGLIGIBLE_ONE_OFF_S = 2.0
-# A trial has hung if it takes so many times as long as the script's slowest run, and so many seconds more.
+# A trial has hung if it takes this many times as long as the script's slowest run, plus this many seconds.
 _HANG_FACTOR = 3
 _HANG_S = 10.0
 _OF_WORKERS = ("persistent_workers", "prefetch_factor")
@@ -192,7 +193,7 @@ class Search:
                 return trial.reason
 
     def _confirm(self) -> None:
-        """Time the best settings against the baseline in fresh runs, since the earlier ones may have been lucky."""
+        """Compare the best settings with the baseline in fresh runs, since the earlier ones may have been lucky."""
         if self._current is self.tuning.baseline:
             return
         self._show(f"confirming {as_text(self._current.settings)}")
@@ -225,6 +226,7 @@ class Search:
         return Gain(*(confirmed * each for each in self._gain(self._current.runs, runs)))
 
     def _find_limits(self) -> None:
+        """Measure the most that free data, or no callbacks, could gain, and count a step's FLOPs."""
         first = self.tuning.baseline.runs[0]
         experiments = {FREE_DATA: bool(first.num_workers), NO_CALLBACKS: first.framework == "lightning"}
         for experiment in [name for name, applies in experiments.items() if applies]:

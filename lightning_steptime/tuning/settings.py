@@ -1,4 +1,7 @@
-"""The table of settings: what each one changes, where it is written, and when it is worth a trial."""
+"""The settings that `tune` can try: what each one changes, what it is given to, and when it is worth trying.
+
+Each setting has a function that proposes values, given the measurement of a short run of the script.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +17,7 @@ EFFECTS = (SPEED, RANDOM_ORDER, ROUNDING, TRAINING)
 """What a setting may change, from the least to the most."""
 
 Proposals = Iterator[tuple[float, Settings]]
-"""Changes to try, each after a rough guess at the share of the time that it could save. The guess only orders them."""
+"""Changes to try, each paired with a rough guess at the share of time that it could save."""
 
 _MOST_WORKERS_PER_CORE = 4  # more workers than cores help only while they wait for storage or a network
 _FIRST_WORKERS = 8
@@ -23,7 +26,7 @@ _WORTH_COMPILING_S = 60.0  # a shorter run cannot win back the compiling
 
 @dataclass(frozen=True)
 class Setting:
-    """One row of the table."""
+    """One tunable setting, with its allowed values and the function that proposes some."""
 
     effect: str
     owner: str

@@ -1,4 +1,4 @@
-"""Tells a gain from the noise of a machine, and a loss that has strayed from one that only wanders."""
+"""The statistics of `tune`: tells a speed-up from timing noise, and a changed loss from its random variation."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from lightning_steptime.tuning.results import Gain
 _T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13, 2.12, 2.11, 2.10)
 _LEAST_NOISE = 0.015  # two runs differ by this much on any machine, even if a few happen to agree better
 _NOISE_OF_ONE_RUN = 0.1  # assumed until there are repeats
-# A mean loss has strayed if it is off by this share of itself, beyond so many standard errors.
+# A mean loss has strayed if it is off by this share of itself, plus this many standard errors.
 _LOSS_TOLERANCE = 0.1
 _LOSS_ERRORS = 4
 

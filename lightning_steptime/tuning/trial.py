@@ -1,4 +1,4 @@
-"""Runs the script once, for a short time, in a throwaway process."""
+"""Runs the script once for `tune`, for a short time, in a throwaway process, whose file writes are discarded."""
 
 import os
 import random
@@ -33,7 +33,7 @@ class Request:
     """How long its steps are timed, after the warm-up."""
     settings: Settings = field(default_factory=dict)
     experiment: str = ""
-    """One of the three constants above, or nothing."""
+    """``FREE_DATA`` (one batch repeated), ``NO_CALLBACKS``, ``COUNT_FLOPS``, or empty for an ordinary run."""
     updates: int | None = None
     epochs: int | None = None
     variables: dict[str, str] = field(default_factory=dict)

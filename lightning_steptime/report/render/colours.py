@@ -1,4 +1,4 @@
-"""The colour of each bucket, and of each part of a restarted job, in all pictures."""
+"""The colour of each bucket (a phase of the run), and of each kind of time in a restarted job, in all pictures."""
 
 # Paul Tol's "muted" scheme for the step's buckets, which stays distinct under the common kinds of colour blindness.
 COLOURS = {

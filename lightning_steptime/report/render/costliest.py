@@ -1,4 +1,7 @@
-"""Picks the few submodules, functions and lines that a summary shows. Each comes after its share of the run."""
+"""Picks the few submodules, functions and lines that a summary shows, each paired with its share of the run.
+
+A bucket is the phase that the time was spent in, such as `data` or `forward`.
+"""
 
 from typing import TYPE_CHECKING, Any
 

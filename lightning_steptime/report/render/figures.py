@@ -1,4 +1,7 @@
-"""The charts, drawn with matplotlib (the ``plot`` extra)."""
+"""Draws the charts of the HTML page and the LR commands with matplotlib (the ``plot`` extra).
+
+A bucket is a phase that time is charged to, such as `data` or `forward`.
+"""
 
 import io
 import math

@@ -1,4 +1,4 @@
-"""A job and its attempts, in words."""
+"""Formats the summary of a restarted job and its attempts (the runs between restarts) as text."""
 
 from lightning_steptime.formatting import counted, duration, moment, wrap
 from lightning_steptime.record.endings import describe_ending

@@ -1,6 +1,7 @@
 """Draws where a run's time goes as one PNG, for TensorBoard, whose own charts give all curves of a run one colour.
 
-It uses Pillow, since matplotlib would hold the training up for a second.
+It uses Pillow, since matplotlib would hold the training up for a second. A bucket is a phase such as `data`, and the
+digest is a bounded summary of the run's steps.
 """
 
 import io

@@ -1,4 +1,4 @@
-"""A running job, for a terminal and for a log."""
+"""Formats a running job's progress for `report --follow`: as a screen for a terminal, or as one line for a log."""
 
 from lightning_steptime.formatting import byte_size, counted, duration, printable, wrap
 from lightning_steptime.report.progress import Progress
@@ -18,7 +18,7 @@ def screen_text(progress: Progress) -> str:
 
 
 def update_line(progress: Progress) -> str:
-    """Return the same in one line, without the buckets and findings."""
+    """Return the progress in one line, without the table of phases and the findings."""
     parts = [_position(progress)]
     if progress.recent:
         recent = duration(sum(progress.recent.values()))

@@ -1,4 +1,4 @@
-"""The table of many runs, for a terminal."""
+"""Formats the `runs` command's output: a table of many runs, and the causes that cost most over all of them."""
 
 import posixpath
 import shutil
@@ -146,7 +146,7 @@ def _cut(text: str, width: int) -> str:
 
 
 def _causes(causes: list[Cause], names: dict[str, str]) -> list[str]:
-    """Return the costliest causes, and every serious one that has no price, such as a leak or a wrong LR."""
+    """Return the costliest causes, and every serious one that has no cost in seconds, such as a leak or a wrong LR."""
     shown = [cause for cause in causes if cause.seconds_lost][:_SHOWN_CAUSES]
     shown += [cause for cause in causes if cause.is_serious and not cause.seconds_lost]
     lines = ["What to fix first" if shown else "No problem found."]

@@ -1,4 +1,4 @@
-"""The summary for a terminal, within 80 columns."""
+"""Formats a report as the summary for a terminal, within 80 columns. A bucket is a phase, such as `data`."""
 
 from typing import TYPE_CHECKING, Any
 

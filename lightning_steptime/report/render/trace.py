@@ -1,4 +1,7 @@
-"""The record as a Chrome trace, which Perfetto opens."""
+"""Converts a run's record (its stored measurements) to a Chrome trace, which Perfetto opens.
+
+Each row of the record, which is a step or a stretch between steps, gets a slice for each bucket (phase) in it.
+"""
 
 import json
 from collections.abc import Iterator

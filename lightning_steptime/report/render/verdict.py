@@ -1,4 +1,4 @@
-"""Says in a sentence or two what a run comes to."""
+"""Writes the opening of a summary: the headline, and a verdict on the run's problems and its largest gain."""
 
 from typing import TYPE_CHECKING
 
@@ -61,6 +61,7 @@ def _largest_gain(report: "Report") -> str:
 
 
 def _bound_by(report: "Report") -> str:
+    """Return a phrase, "bound by ...", that names what takes most of the run's time."""
     seconds = {name: each - report.paused_seconds.get(name, 0) for name, each in report.seconds.items()}
     seconds["logging"] = seconds.get("logging", 0) - report.own_seconds
     parts = {f"`{name}`": each for name, each in seconds.items() if name not in COMPUTE_BUCKETS}
