@@ -23,7 +23,7 @@ from lightning_steptime.report.runs import Cause
 from harness import Model, loader, make_trainer, pl, spend
 from launch import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(language):
@@ -49,7 +49,7 @@ def test_python_examples(code, capsys):
     names = {name: getattr(lightning_steptime, name) for name in lightning_steptime.__all__}
     given = {**names, "Trainer": lambda **options: pl.Trainer(**{"accelerator": "cpu", "max_epochs": 1, **options})}
     exec(code, {**given, "Model": Model, "model": Model(), "loader": loader()})
-    assert ("lightning-steptime: 4 steps" in capsys.readouterr().out) == ("StepTimeCallback" in code)
+    assert ("lightning-steptime: 4 steps" in capsys.readouterr().out) == ("StepTime" in code)
 
 
 @pytest.mark.parametrize(
@@ -66,6 +66,7 @@ def test_a_command_prints_what_is_shown(block, cli, monkeypatch):
     """test_preflight.py does the same for check-lr. A last line of three dots stands for the rest."""
     command, _, shown = block.partition("\n")
     monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.setattr("lightning_steptime.record.process._machine", lambda: "not where the records were made")
     status, out, err = cli(*shlex.split(command)[2:])
     if shown.endswith("\n...\n"):
@@ -75,9 +76,9 @@ def test_a_command_prints_what_is_shown(block, cli, monkeypatch):
 
 def test_the_reference_has_every_field_option_and_flag(cli, capsys):
     names = [field.name for kind in (Report, Job, Attempt, Comparison, Cause) for field in dataclasses.fields(kind)]
-    for callback in (lightning_steptime.StepTimeCallback, lightning_steptime.LRScheduleCheck):
+    for callback in (lightning_steptime.StepTimeCallback, lightning_steptime.LRScheduleCheck, lightning_steptime.StepTimer):
         names += inspect.signature(callback).parameters
-    for command in ("demo", "report", "runs", "compare", "selftest", "check-lr", "audit-lr"):
+    for command in ("demo", "run", "tune", "report", "runs", "compare", "selftest", "check-lr", "audit-lr"):
         with pytest.raises(SystemExit):
             cli(command, "--help")
         names += set(re.findall(r"--[a-z-]+", capsys.readouterr().out.partition("\n\n")[0]))
