@@ -24,13 +24,7 @@ const all = root => [...root.querySelectorAll('*')].flatMap(e => [e, ...(e.shado
 const everything = all(document);
 """
 TEXT = DEEP + "return everything.filter(e => e.offsetParent).map(e => e.innerText).join(' ')"
-LINES = (
-    DEEP
-    + """
-return everything.filter(e => e.localName == 'tf-custom-scalar-multi-line-chart-card').map(
-    card => [card.title, all(card.shadowRoot).filter(e => e.matches('path.line') && e.getAttribute('d')).length])
-"""
-)
+IMAGE_WIDTHS = DEEP + "return everything.filter(e => e.localName == 'img').map(e => e.naturalWidth)"
 
 
 @pytest.fixture
@@ -74,17 +68,13 @@ def serves(url):
         return False
 
 
-def test_tensorboard_shows_our_charts_and_summary(browser):
+def test_tensorboard_shows_our_picture_and_summary(browser):
     def shows(dashboard, is_ready):
         browser.get("about:blank")
         browser.get(f"{address}/#{dashboard}")
         wait_until(is_ready, 90)
         browser.save_screenshot(f"{dashboard}.png")
         return is_ready()
-
-    def charts_are_drawn():
-        lines = dict(browser.execute_script(LINES))
-        return lines.get("Step time by bucket (ms)", 0) >= 7 and lines.get("Learning rate: live and expected", 0) >= 2
 
     train()
     port = free_port()
@@ -94,7 +84,7 @@ def test_tensorboard_shows_our_charts_and_summary(browser):
     )
     try:
         wait_until(lambda: serves(f"{address}/data/plugin/text/tags"), 90)
-        assert shows("custom_scalars", charts_are_drawn), browser.execute_script(LINES)
+        assert shows("images", lambda: 960 in browser.execute_script(IMAGE_WIDTHS))
         assert shows(
             "text", lambda: all(text in browser.execute_script(TEXT) for text in ("WARNING input-bound", "<b>a_long"))
         )

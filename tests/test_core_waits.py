@@ -117,7 +117,8 @@ def test_a_real_neighbour_on_our_core():
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
             try:
-                print(*codes(timed(Model(forward=compute), loader(60)).findings))
+                timer = StepTimeCallback(summary=False, lines=False)  # or the loop above would be a slow line
+                print(*codes(timed(Model(forward=compute), loader(60), timer=timer).findings))
             finally:
                 neighbour.kill()
 

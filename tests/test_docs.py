@@ -76,7 +76,11 @@ def test_a_command_prints_what_is_shown(block, cli, monkeypatch):
 
 def test_the_reference_has_every_field_option_and_flag(cli, capsys):
     names = [field.name for kind in (Report, Job, Attempt, Comparison, Cause) for field in dataclasses.fields(kind)]
-    for callback in (lightning_steptime.StepTimeCallback, lightning_steptime.LRScheduleCheck, lightning_steptime.StepTimer):
+    for callback in (
+        lightning_steptime.StepTimeCallback,
+        lightning_steptime.LRScheduleCheck,
+        lightning_steptime.StepTimer,
+    ):
         names += inspect.signature(callback).parameters
     for command in ("demo", "run", "tune", "report", "runs", "compare", "selftest", "check-lr", "audit-lr"):
         with pytest.raises(SystemExit):

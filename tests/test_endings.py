@@ -91,8 +91,9 @@ def test_the_record_says_where_a_run_stands_only_while_it_stands_there(monkeypat
 @pytest.mark.parametrize(("ms", "data_ms", "is_one_line"), [(10, 0, True), (100, 0, False), (10, 20, False)])
 def test_a_short_stage_with_nothing_to_say_gets_one_line(ms, data_ms, is_one_line, capsys):
     report = timed(Model(forward=ms), loader(40, ms=data_ms), timer=StepTimeCallback())
+    record = "No record was kept: give the Trainer a logger, or StepTimeCallback a dirpath."
     line = "lightning-steptime: 40 steps in 400 ms. No problem found. LR of CostlySGD: 0.1 throughout."
-    assert capsys.readouterr().out.strip() == (line if is_one_line else str(report))
+    assert capsys.readouterr().out.strip() == (f"{line} {record}" if is_one_line else f"{report}\n{record}")
 
 
 @pytest.mark.parametrize(("forward", "bound_by"), [(50, "the model's compute"), (1, "garbage collection or compiling")])

@@ -114,7 +114,7 @@ def test_the_events_of_our_own_hook_are_not_taken_from_a_small_node():
             super()._on_call(*arguments)
 
     tracer = Paying(partial(getattr, CLOCK, "ns"), UserCode([]), event_ns, math.inf, pytest.fail)
-    node = Node(Line("model.py:1 loss", "AddBackward0", True), "", False)
+    node = Node(Line("model.py:1 loss", "AddBackward0", True), "", (), False)
     tracer.start()
     for _ in range(10):
         tracer.enter_node(node)

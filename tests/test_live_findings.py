@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from lightning_steptime import StepTimeCallback, section
-from lightning_steptime.report.render.description import memory_use
+from lightning_steptime.formatting import wrap
+from lightning_steptime.report.render.description import describe_run, memory_use
 
 from fake_cuda import MEMORY_STATS
 from harness import CostlySGD, Manual, Model, Recording, Samples, SlowToStart, codes, loader, only, pl, spend, timed
@@ -218,7 +219,8 @@ def test_the_summary(capsys):
     timed(Model(forward=10, backward=30), loader(100, ms=40), timer=(timer := StepTimeCallback(lines=False)))
     assert capsys.readouterr().out.splitlines()[1:] == [
         "lightning-steptime: 100 steps in 8.00 s",
-        "1 problem found: input-bound.",
+        "Most time can be won in loading the data: about 3.96 s, 50% of the run, which",
+        "could be up to 2.0 times as fast. 1 problem found: input-bound.",
         "",
         *str(timer.report().findings[0]).splitlines(),
         "",
@@ -235,10 +237,12 @@ def test_the_summary(capsys):
         "  setup                     0.00 ms       0.0%    0.00 ms    0.00 ms",
         "  loader_start              40.0 ms       0.5%    40.0 ms    40.0 ms",
         "",
+        *wrap(describe_run(timer.report())[0]).splitlines(),
         "LR of CostlySGD: 0.1 throughout.",
         "25.0 samples/s over the whole run, set-up included.",
         *memory_use(timer.report()),
-        "Clock: host (monotonic).",
+        "To try faster settings: lightning-steptime tune SCRIPT",
+        "No record was kept: give the Trainer a logger, or StepTimeCallback a dirpath.",
     ]
 
 

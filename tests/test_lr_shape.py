@@ -148,6 +148,7 @@ def test_one_set_of_rules_for_a_callbacks_curve_and_for_its_log(flaw, cli):
 
 
 def test_audit_lr_names_what_a_schedule_lacks(refused):
+    Path("lr.csv").write_text("step,lr\n0,0.1")
     assert "also needs --lr and --total-steps" in refused("audit-lr", "lr.csv", "--schedule", "linear")
 
 

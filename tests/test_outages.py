@@ -298,5 +298,5 @@ def test_tensorboardx_without_tensorboard(monkeypatch):
     timed(Model(), logger=logger)
     assert type(logger.experiment).__module__.startswith("tensorboardX")
     logger.experiment.close()
-    assert "custom_scalars__config__" in EventAccumulator(logger.log_dir).Reload().Tags()["tensors"]
+    assert EventAccumulator(logger.log_dir).Reload().Tags()["images"] == ["steptime/where_the_time_goes"]
     assert "steptime/summary/text_summary" in EventAccumulator(logger.log_dir).Reload().Tags()["tensors"]

@@ -43,12 +43,14 @@ def test_the_newest_run_is_found_however_deep_it_lies(sweep):
     assert load_report(sweep).started == 400
 
 
-def test_the_table_and_its_causes(sweep, cli):
+def test_the_table_and_its_causes(sweep, cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
     status, out, err = cli("runs", sweep)
-    _, table, causes = out.split("\n\n")
+    _, table, differences, causes = out.split("\n\n")
     header, *rows = table.splitlines()
     assert (status, err, "\x1b" in out) == (0, "", False)
-    assert header.split()[-7:] == ["steps", "step", "samples/s", "lost", "finding", "workers", "tag"]
+    assert header.split()[:7] == ["run", "ending", "steps", "step", "samples/s", "lost", "finding"]
+    assert differences.splitlines()[0].split() == ["run", "workers", "tag"]
     assert [(row.split()[0], "input-bound" in row) for row in rows] == [
         ("c/1/2/3/4/5/6", False),
         ("b", True),
@@ -69,8 +71,8 @@ def test_a_damaged_record_is_one_row(facts, sweep, cli):
     if facts is None:
         next(Path("sweep/d").iterdir()).write_bytes(b"no gzip")
     status, out, _ = cli("runs", sweep)
-    (row,) = [line for line in out.splitlines() if line.startswith("d ")]
-    assert (status, row.split()[1], "The record is" in row) == (0, "unreadable", True)
+    row = next(line for line in out.splitlines() if line.startswith("d "))
+    assert (status, row.split()[1], "The record of d is" in out) == (0, "unreadable", True)
     assert [report.ending for report in load_reports(sweep)] == ["unreadable", *["complete"] * 3]
 
 

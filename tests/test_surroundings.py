@@ -263,7 +263,7 @@ def test_in_a_real_notebook_kernel(has_rich, monkeypatch):
     outputs = notebook.cells[1].outputs
     text = "".join(each.get("text") or each.get("data", {}).get("text/plain", "") for each in outputs)
     fits = 3 if has_rich else 1
-    assert (text.count("lightning-steptime: 10 steps"), text.count("Clock: host"), "StepTimeWarning" in text) == (
+    assert (text.count("lightning-steptime: 10 steps"), text.count("Peak memory"), "StepTimeWarning" in text) == (
         fits,
         fits,
         False,

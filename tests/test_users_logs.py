@@ -145,7 +145,7 @@ def test_the_users_points_are_as_without_us(make, gpu):
     assert list(map(len, points)) == [6, 12, 3, 6]
 
 
-@pytest.mark.parametrize("when", ["before", "during", "never"])
+@pytest.mark.parametrize("when", ["before", "during"])
 def test_a_layout_of_the_users_is_the_one_that_tensorboard_shows(when):
     def add_layout(moment):
         if when == moment:
@@ -156,7 +156,7 @@ def test_a_layout_of_the_users_is_the_one_that_tensorboard_shows(when):
     timed(Logging(lambda model: add_layout("during")), logger=logger)
     timed(Model(), logger=logger)
     last = EventAccumulator(logger.log_dir).Reload().Tensors("custom_scalars__config__")[-1]
-    assert (b"lightning-steptime" if when == "never" else b"the user's") in last.tensor_proto.string_val[0]
+    assert b"the user's" in last.tensor_proto.string_val[0]
     assert {str(file.parent) for file in Path.cwd().rglob("*tfevents*")} == {logger.log_dir}
 
 

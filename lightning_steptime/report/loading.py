@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_steptime.diagnosis import diagnose
 from lightning_steptime.errors import InputError
-from lightning_steptime.formatting import name_ranks
+from lightning_steptime.formatting import counted, name_ranks
 from lightning_steptime.record.decoder import NO_END
 from lightning_steptime.record.endings import KILLED, RUNNING, ending_of
 from lightning_steptime.record.reader import UNREADABLE, Record
@@ -71,7 +71,7 @@ def _flaws(record: Record, facts: Facts, peers: dict[int, RankTotals]) -> list[s
     by_rank = {rank: no_end if file.flaw == NO_END else file.flaw for rank, file in record.ranks.items()}
     flaws = [f"The record of rank {rank} {flaw}." for rank, flaw in by_rank.items() if flaw]
     if len(flaws) > _SHOWN_FLAWS:
-        flaws = [*flaws[:_SHOWN_FLAWS], f"So do the records of {len(flaws) - _SHOWN_FLAWS} more ranks."]
+        flaws = [*flaws[:_SHOWN_FLAWS], f"So it is with {counted(len(flaws) - _SHOWN_FLAWS, 'more rank')}."]
     if missing := sorted(peers.keys() - record.ranks.keys()):
         flaws.append(f"The record of {name_ranks(missing)} is missing here; the totals are those sent to rank 0.")
     return flaws

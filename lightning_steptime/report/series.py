@@ -42,7 +42,7 @@ class Series:
 
 def read_series(record: Record) -> Series:
     """Read the rows of a record's lowest rank."""
-    names = ["step", "epoch", "samples", "compile", *BUCKETS]
+    names = ["step", "epoch", "samples", *BUCKETS]
     groups: list[str] = []
     steps: list[dict[str, Floats]] = []
     gaps: list[dict[str, Floats]] = []

@@ -24,7 +24,7 @@ _LONG_RUN = 200  # updates; a shorter run may be a trial, whose schedule need no
 _FEW_TURNS = 2  # a warm-up and a decay turn once, and a cycle often
 _MADE_BY_SPARSE_POINTS = {"starts_high", "jump", "climbs_late"}  # in the log of a fast cycle
 # A wrong length cannot cause these flaws, so they are reported beside it.
-_APART_FROM_LENGTH = {"starts_high", "jump", "spike", "repeated_warmup"}
+_APART_FROM_LENGTH = {"starts_high", "spike", "repeated_warmup"}
 _NOTHING = 1e-6  # of the peak
 _CALM = 1.25  # LRs within this factor of each other count as about the same
 _NEAR_THE_TOP = 0.95  # of the highest LR so far

@@ -1,6 +1,5 @@
 """Notes which of the user's hooks changes an LR, by reading the LRs before and after each."""
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import is_
@@ -8,13 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lightning_steptime.base import internals
 from lightning_steptime.base.patches import Function, Patches
 from lightning_steptime.lightning.base_callback import Callback
 from lightning_steptime.lightning.namespaces import Trainer, is_users
-from lightning_steptime.schedule.replay.schedulers import position_of
-
-_ACTION = re.compile(r"\[(Strategy|LightningModule|Callback)\](.*)\.(\w+)", re.DOTALL)
-_MAX_ACTIONS = 4096  # users may profile names of their own making
+from lightning_steptime.lightning.probes.actions import HOOK_ACTION, MAX_ACTIONS
+from lightning_steptime.schedule.replay.schedulers import state_of
 
 
 class Change(NamedTuple):
@@ -38,7 +36,7 @@ class Authors:
         self._hooks: dict[str, str] = {}  # by Lightning's name for the action; empty if it is no hook of the user's
         self._running: list[str] = []
         self._lrs: list[Any] = []
-        self._positions: list[int | None] = []
+        self._set_by_schedulers: list[Any] = []
 
     def watch(self, patches: Patches) -> None:
         patches.wrap(self._trainer.profiler, "profile", self._around_hooks)
@@ -58,17 +56,19 @@ class Authors:
     def _name_hook(self, action: str) -> str:
         """Return "Class.method" if this profiler action is a hook of the user's, and otherwise an empty string."""
         name = ""
-        if match := _ACTION.fullmatch(str(action)):
+        if match := HOOK_ACTION.fullmatch(str(action)):
             kind, state_key, hook = match.groups()
             owners: list[Any] = [self._trainer.lightning_module]
             if kind == "Callback":
                 owners = [each for each in self._trainer.callbacks if each.state_key == state_key]
+            elif kind == "LightningDataModule":
+                owners = []
             is_hook = hook.startswith("on_") or hook in ("training_step", "validation_step", "optimizer_step")
             for owner in owners if is_hook else ():
                 method = getattr(owner, hook, None)
                 if method and is_users(method) and not isinstance(owner, Callback):
                     name = f"{type(owner).__name__}.{hook}"
-        if len(self._hooks) < _MAX_ACTIONS:
+        if len(self._hooks) < MAX_ACTIONS:
             self._hooks[action] = name
         return name
 
@@ -88,11 +88,13 @@ class Authors:
         optimizers = self._strategy.optimizers
         before = self._lrs
         self._lrs = [group.get("lr") for optimizer in optimizers for group in optimizer.param_groups]
-        positions = self._positions
-        self._positions = [position_of(config.scheduler) for config in self._strategy.lr_scheduler_configs]
+        # Each step of a scheduler makes a new list of the LRs that it has set. One without that list cannot be watched.
+        earlier = self._set_by_schedulers
+        schedulers = [config.scheduler for config in self._strategy.lr_scheduler_configs]
+        self._set_by_schedulers = [state_of(each).get(internals.LAST_LRS.name) for each in schedulers]
         if not self._running or len(before) != len(self._lrs) or all(map(is_, before, self._lrs)):
             return
-        if positions != self._positions or None in positions:
+        if not (all(self._set_by_schedulers) and all(map(is_, earlier, self._set_by_schedulers))):
             return
         groups = [(each, number) for each in optimizers for number in range(len(each.param_groups))]
         for (optimizer, group), old, new in zip(groups, before, self._lrs, strict=True):

@@ -29,7 +29,7 @@ from lightning_steptime.lightning.lr_check.progress import watch_replay
 from lightning_steptime.lightning.lr_check.step_count import configs_of
 from lightning_steptime.lightning.lr_check.used_curves import UsedCurves
 from lightning_steptime.lightning.namespaces import Trainer
-from lightning_steptime.lightning.updates import watch_updates
+from lightning_steptime.lightning.updates import update_index, watch_updates
 from lightning_steptime.measure.logs.writer import PointWriter
 from lightning_steptime.measure.lr_summary import summarized
 from lightning_steptime.measure.used_lrs import UsedLRs, optimizer_name
@@ -220,7 +220,7 @@ class CheckedFit:
         for index, optimizer in enumerate(optimizers):
             old = known.get(id(optimizer))
             if old is None:
-                check = self._make_check(index, optimizer, plan, self._updates_so_far())
+                check = self._make_check(index, optimizer, plan, update_index(self.trainer))
             elif afresh or not old.is_current():
                 check = self._make_check(index, optimizer, plan, old.count.updates)
             else:
@@ -260,11 +260,6 @@ class CheckedFit:
             self._watches_plateaus = True
             watch_plateau_steps(self.patches, partial(self._guard.run, PART, self._after_plateau_step))
         return check
-
-    def _updates_so_far(self) -> int:
-        trainer = self.trainer
-        has_one = len(trainer.optimizers) == 1
-        return trainer.global_step if has_one and trainer.global_step else loops.logging_step(trainer)
 
     def add(self, finding: Finding, optimizer: Any = None) -> bool:
         """Record a finding, about one optimizer if given. Return False if its code is ignored."""

@@ -192,10 +192,10 @@ class StepCount:
         message = f"{self._name} has been stepped {counted(made, 'time')} where the plan says {planned:,}."
         self._report(Finding(code, "warning", message, fix, {"causes": [], "speed": made / planned}))
 
-    def check_idle(self) -> bool:
-        """Report a scheduler that is the user's to step and has never moved, and tell whether it was reported."""
+    def check_idle(self) -> None:
+        """Report a scheduler that is the user's to step and has never moved."""
         if not (self._manual and self._manual.never_moved and self.constant_lr is not None):
-            return False
+            return
         message = (
             f"{self._name} has not been stepped in {self._manual.batches - 1:,} batches, so the LR has stayed at "
             f"{self.constant_lr:.3g}. Under manual optimization Lightning steps no scheduler."
@@ -209,7 +209,6 @@ class StepCount:
         fix = f"Call {call} after the optimizer's step if it counts updates, or in on_train_epoch_end if epochs."
         self._report(Finding("lr-not-stepped", "warning", message, fix, {"causes": []}))
         self.is_idle = True
-        return True
 
     @property
     def _name(self) -> str:

@@ -30,11 +30,11 @@ from lightning_steptime.measure.clock.timeline import TIMING, Timeline
 from lightning_steptime.measure.probe import RunContext
 from lightning_steptime.record.buckets import HOOK, STEP_HOOKS
 
-_ACTION = re.compile(r"\[(Strategy|LightningModule|LightningDataModule|Callback)\](.*)\.(\w+)", re.DOTALL)
+HOOK_ACTION = re.compile(r"\[(Strategy|LightningModule|LightningDataModule|Callback)\](.*)\.(\w+)", re.DOTALL)
 _STRATEGY_BUCKETS = {"backward": "backward", "batch_to_device": "transfer"}
 _PART_OF_TRANSFER = ("on_before_batch_transfer", "on_after_batch_transfer")
 _WITHOUT_KERNELS = ("ProgressBar", "Checkpoint", "Timer", "EarlyStopping", "LearningRateMonitor", "ModelSummary")
-_MAX_ACTIONS = 4096  # users may profile names of their own making
+MAX_ACTIONS = 4096  # users may profile names of their own making
 
 
 class Actions(TrainerProbe):
@@ -136,7 +136,7 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
         span = self._run.guard.run("the naming of hooks", self._span, action)
         context: AbstractContextManager[Any] | None
         if span is None:
-            is_lightnings = _ACTION.fullmatch(str(action)) or action == internals.BATCH_ACTION
+            is_lightnings = HOOK_ACTION.fullmatch(str(action)) or action == internals.BATCH_ACTION
             context = nullcontext(action) if is_lightnings else None
         elif self._timeline.in_step and (span.bucket != "forward" or span.is_validations):
             context = _MarkedInStep(self._timeline, span, action, (ANYWHERE, ANYWHERE))
@@ -144,7 +144,7 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
             kind = _Marked if span.is_validations else _KINDS.get(span.bucket, _Marked)
             stamping = self._run.guard.run("the naming of hooks", self._stamping, action, span)
             context = kind(self._timeline, span, action, stamping or (ANYWHERE, ANYWHERE))
-        if len(self) < _MAX_ACTIONS:
+        if len(self) < MAX_ACTIONS:
             self[action] = context
         return context
 
@@ -166,7 +166,7 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
         """Return the span that an action counts as, or None if it is not timed separately."""
         if action == internals.EPOCH_ACTION:
             return STEP_LOOP
-        if not (match := _ACTION.fullmatch(str(action))):
+        if not (match := HOOK_ACTION.fullmatch(str(action))):
             return None
         kind, owner_name, hook = match.groups()
         if kind == "Callback":

@@ -10,6 +10,7 @@ from lightning_steptime.report.render.costliest import costliest_functions, cost
 if TYPE_CHECKING:
     from lightning_steptime.report.model import Report
 
+_WHOLE_MODEL = 0.75  # of the compute; a submodule or a function with more says little
 _LINE_OVER_MODULE = 1.5  # a line that calls the submodule has a little more time, and says less
 # Between these shares of the run, a gain is also given as a speed-up. Above, a small error would change that greatly.
 _LEAST_SHARE_FOR_SPEED_UP = 0.15
@@ -71,10 +72,13 @@ def _bound_by(report: "Report") -> str:
     text = f"bound by {largest}: {parts[largest] / report.wall_seconds:.0%} of its time"
     if largest != "the model's compute":
         return text
-    places = [(share, f"in `{path}`") for share, path in costliest_modules(report)[:1]]
-    for share, row in costliest_functions(report):
-        if row["bucket"] == "forward":
-            places.append((share, f"in {row['function']}"))
+    whole = _WHOLE_MODEL * parts[largest] / report.wall_seconds
+    places = [
+        (share, f"in {row['function']}")
+        for share, row in costliest_functions(report)
+        if row["bucket"] == "forward" and share < whole
+    ]
+    places += [(share, f"in `{path}`") for share, path in costliest_modules(report)[:1] if share < whole or not places]
     for share, bucket, line in costliest_lines(report):
         if bucket.startswith(COMPUTE_BUCKETS) and not line.get("and_after"):
             places.append((share / _LINE_OVER_MODULE, f"at {line['location']}"))
