@@ -21,7 +21,7 @@ lint: .venv/.tools
 test-cuda:
 	PYTHON=$(PYTHON) tests/cuda_stand_in/run pytest -p no:cacheprovider tests/cuda_stand_in
 
-# With whatever torch, Lightning and pytest that Python has: it installs nothing.
+# With whatever torch, Lightning, psutil and pytest that Python has: it installs nothing.
 test-gpu:
 	$(PYTHON) benchmarks/gpu.py gpu-results.json
 

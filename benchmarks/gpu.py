@@ -1,6 +1,6 @@
 """All that needs a GPU, straight from a checkout: the self-test, the hardware tests and the benchmark.
 
-Usage: gpu.py RESULT_FILE. It needs torch, Lightning and pytest, and no network.
+Usage: gpu.py RESULT_FILE. It needs torch, Lightning, psutil and pytest, and no network.
 """
 
 import json

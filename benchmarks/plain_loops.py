@@ -1,7 +1,7 @@
 """Runs a script under StepTimer and torch.profiler at once, and compares their phases and the total.
 
-Usage: plain_loops.py SCRIPT [ARGS]. The profiler gets a range around each outermost module, each backward pass and
-each update that is made with gradients on, from wraps that share no code with ours.
+Usage: plain_loops.py SCRIPT [ARGS]. Besides torch's own ranges for updates and fetches, the profiler gets one around
+each training pass of a model, each backward pass and each clipping, from wraps that share no code with ours.
 """
 
 import runpy
@@ -19,7 +19,8 @@ from lightning_steptime import StepTimer
 
 def outermost(name, function):
     def wrapper(*args, **kwargs):
-        if open_ranges or (name == "forward" and not torch.is_grad_enabled()):
+        is_no_training = name == "forward" and (not torch.is_grad_enabled() or next(args[0].parameters(), None) is None)
+        if open_ranges or is_no_training:
             return function(*args, **kwargs)
         open_ranges.append(name)
         try:
@@ -37,6 +38,7 @@ RANGES = {"forward": "forward", "backward": "backward", "Optimizer.": "optimizer
 if __name__ == "__main__":
     torch.nn.Module.__call__ = outermost("forward", torch.nn.Module.__call__)
     torch.Tensor.backward = outermost("backward", torch.Tensor.backward)
+    torch.nn.utils.clip_grad_norm_ = outermost("Optimizer.clip", torch.nn.utils.clip_grad_norm_)
     sys.argv = sys.argv[1:]
     sys.path.insert(0, str(Path(sys.argv[0]).resolve().parent))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

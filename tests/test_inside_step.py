@@ -284,3 +284,17 @@ def test_a_hang_that_spins_is_told_from_one_that_waits(is_spinning, capsys):
     timer = StepTimeCallback(hang_after=1, summary=False)
     [hang] = timed(Model(forward=stuck), timer=timer).findings
     assert (hang.evidence["is_spinning"], "spinning" in hang.message) == (is_spinning, is_spinning)
+
+
+def test_a_stack_of_layers_under_accumulation_is_no_python_loop():
+    class Layer(torch.nn.Module):
+        def forward(self, value):
+            return setattr(CLOCK, "ns", CLOCK.ns + 200_000) or ((value + 1) * 2 - 1) / 2 + value.sin().cos().tanh()
+
+    class Deep(Model):
+        def loss(self, batch):
+            return self.layers(self.layer(batch)).sum()
+
+    model = Deep()
+    model.layers = torch.nn.Sequential(*(Layer() for _ in range(12)))
+    assert notes(timed(model, loader(320), accumulate_grad_batches=8), "slow-op") == []

@@ -19,6 +19,7 @@ _SAVED_BY_FUSING = 0.5  # of the update's time; measured on a CPU, it is between
 _MIN_UPDATE_S = 0.001  # a shorter update is mostly Python, which fusing does not shorten
 # Every run has some set-up. It is mentioned only if it is long, and one line has a fair part of it.
 _SETUP_SHARE = 0.2
+_SETUP_LINE_SHARE = 0.1
 _MIN_SETUP_S = 1.0
 _BUSY_THREADS = 0.2  # with less of the CPU time in other threads, the operations are too small to use them
 
@@ -69,16 +70,17 @@ def _fix_for(call: str) -> str:
 
 
 def slow_setup(run: Run) -> list[Result]:
-    """Find the line that makes set-up slow. Set-up here includes logging the hyperparameters."""
+    """Find the line that makes set-up slow. That includes logging the hyperparameters, and leaves out imports."""
     before = run.digest.before_first_step
     seconds = run.seconds("setup") + (before.get("logging", 0) - before.get(OWN_LOGGING, 0)) / MICROSECONDS
     logged = {line: each for line, each in run.lines.of("logging").items() if "hyperparam" in line.call}
-    times = run.lines.of("setup") | logged
+    in_setup = {line: each for line, each in run.lines.of("setup").items() if not line.call.startswith("importlib")}
+    times = in_setup | logged
     if seconds < max(_MIN_SETUP_S, _SETUP_SHARE * run.wall) or not times:
         return []
     costliest = max(times, key=times.__getitem__)
     lines = entries(times, seconds)
-    if times[costliest] < _SETUP_SHARE * seconds:
+    if times[costliest] < max(_SETUP_SHARE * seconds, _SETUP_LINE_SHARE * run.wall):
         return []
     where = name_line(lines[0]) if costliest.place and lines else costliest.call
     fix = "That is paid once. If it matters, keep its result between runs."

@@ -45,7 +45,10 @@ def test_a_leak_is_raised_before_the_error_which_points_to_it(recwarn):
     leak = finding(report, "memory-leak").evidence
     assert (leak["where"], leak["holder"]) == ("device", "Planted.kept")
     assert leak["bytes_per_step"] == pytest.approx(100 * MB, rel=0.05)
-    assert (raised.index(True) < 20, finding(report, "out-of-memory").evidence["causes"]) == (True, ["leak"])
+    assert (raised.index(True) < len(raised) / 2, finding(report, "out-of-memory").evidence["causes"]) == (
+        True,
+        ["leak"],
+    )
 
 
 def test_one_long_batch():

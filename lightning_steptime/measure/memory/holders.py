@@ -17,6 +17,7 @@ _LEAST_SHARE = 0.3  # of the growth, which a holder without graphs must have
 _MANY_OBJECTS = 200_000  # fewer take too little memory for their copies to matter
 _MAX_MODULES = 200  # the latest imports are searched for globals
 _LEFT_AFTER_CLEARING = 0.5  # a container that keeps less than this share of its items has been cleared
+_LEAST_NEW_ITEMS = 16  # two walks count a container's items a little differently
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def find_holder(before: Census, after: Census, place: str) -> Holder:
         return holder
     items = {name: now.items - then.items for name, (then, now) in pairs.items()}
     longest = max(items, key=items.__getitem__, default="")
-    return {"lengthening": longest} if items.get(longest, 0) >= steps / 2 else {}
+    return {"lengthening": longest} if items.get(longest, 0) >= max(_LEAST_NEW_ITEMS, steps / 2) else {}
 
 
 def was_cleared(before: Census, after: Census, name: str) -> bool:

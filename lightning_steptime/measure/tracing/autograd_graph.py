@@ -150,15 +150,19 @@ class BackwardPass:
             was_in_loop = is_in_loop
 
 
-def looped_lines(tracer: Tracer, user_code: UserCode) -> dict[str, Operations]:
-    """Return the user's lines that ran many times in a trace, with the autograd nodes that they made."""
-    runs: Counter[CodeLine | None] = Counter(tracer.runs)
+def looped_lines(tracer: Tracer, user_code: UserCode, batches: float) -> dict[str, Operations]:
+    """Return the user's lines that ran in a loop, with the autograd nodes that they made.
+
+    A line that runs once for each layer of a stack, or for each of a step's ``batches``, is in no such loop.
+    """
+    in_loops = {line for (line, _), count in tracer.runs.items() if count >= _RUNS_OF_A_LOOP * batches}
+    runs: Counter[CodeLine | None] = Counter(tracer.runs_by_line())
     nodes: Counter[CodeLine | None] = Counter()
     for (number, (line, _)), (following, _) in pairwise(sorted(tracer.origins.items())):
         nodes[line] += following - number
     most = [line for line, _ in nodes.most_common(_LOOPED_LINES) + runs.most_common(_LOOPED_LINES)]
     looped: dict[str, Operations] = {}
     for line in filter(None, most):
-        if runs[line] >= _RUNS_OF_A_LOOP:
+        if line in in_loops:
             looped[user_code.place_of(line)] = {"runs": runs[line], "nodes": nodes[line]}
     return looped

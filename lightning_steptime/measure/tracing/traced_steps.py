@@ -66,7 +66,7 @@ class TracedSteps(Probe):
             self._has_whole_step |= not self._tracer.is_stopped
             self._tracer.leave_thread()
             has_better_counts = self._tracer.is_stopped and "looped_lines" in self._facts
-            if not has_better_counts and (looped := looped_lines(self._tracer, self._user_code)):
+            if not has_better_counts and (looped := looped_lines(self._tracer, self._user_code, row["batches"])):
                 self._facts["looped_lines"] = looped
             if self._tracer.has_met_compiled_autograd:
                 self._unseen.add("backward")

@@ -13,6 +13,7 @@ import os
 import pprint
 import sys
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
@@ -103,8 +104,8 @@ class Tracer:
         self._stacks: dict[int, CallTree] = {}  # by the id of each frame that has begun during the trace
         self._current = self._root
         self._launched_in = self._root
-        self.runs: dict[CodeLine, int] = {}
-        """How often each of the user's lines has run."""
+        self.runs: dict[tuple[CodeLine, int], int] = {}
+        """How often each of the user's lines has run within each submodule, which is given by its id."""
         self.node_hooks = Patches()
         """The hooks on autograd nodes. They are removed when the trace stops, or before compiled autograd runs."""
         self.has_met_compiled_autograd = False
@@ -140,6 +141,12 @@ class Tracer:
     def spent_ns(self) -> float:
         """The most that the tracing can have cost so far."""
         return self._sampler.spent_ns
+
+    def runs_by_line(self) -> Counter[CodeLine]:
+        runs: Counter[CodeLine] = Counter()
+        for (line, _), count in self.runs.items():
+            runs[line] += count
+        return runs
 
     def start(self) -> None:
         """Trace the calling thread too. Autograd's thread may join, since the first one waits for it."""
@@ -300,8 +307,8 @@ class Tracer:
             if self._launched is not None:
                 self._slowly(Tracer._end_launch)
         self._running[id(frame)] = line = (id(frame.f_code), frame.f_lineno or 0)  # some instructions have no line
-        self.origins[self._next_node_number()] = (line, self._modules[-1])
-        self.runs[line] = self.runs.get(line, 0) + 1
+        self.origins[self._next_node_number()] = origin = (line, self._modules[-1])
+        self.runs[origin] = self.runs.get(origin, 0) + 1
 
     def _on_library_line(self, frame: FrameType, event: str, argument: Any) -> None:
         self.events += _COST_OF_A_LIBRARYS_LINE
@@ -350,7 +357,7 @@ class Tracer:
         """Stop, and let the calls that are running be timed to their ends."""
         self.stop()
         latest = self._sampler.samples[-_LATEST_SAMPLES:]
-        calls = list(running_calls(inspect.currentframe(), self._user_code, self.runs, latest))
+        calls = list(running_calls(inspect.currentframe(), self._user_code, self.runs_by_line(), latest))
         now = self._now()
         latest[-1].tracing_ns += now - self._sampler.began
         self._remainder = Remainder(self._now, now)
