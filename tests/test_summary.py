@@ -173,25 +173,16 @@ def test_a_function_counts_whole_with_its_backward_and_the_model_is_no_function(
     assert by_name["likelihood"]["seconds"] == pytest.approx(20 * 0.027)
     assert by_name["likelihood"]["location"].endswith(f"test_summary.py:{likelihood.__code__.co_firstlineno}")
     assert [name for name in by_name if re.search("Autoencoder|Wrapping|step", name)] == []
-    assert "27% forward and backward: likelihood" in text(report)
-
-
-class InDouble(Model):
-    def __init__(self):
-        super().__init__()
-        self.double()
-
-    def loss(self, batch):
-        return self.layer(batch.double()).sum() + batch.to(torch.float64).sum()
+    assert "27% forward: likelihood" in text(report)
 
 
 @pytest.mark.real_clock
 def test_the_slowdown_of_a_format_is_measured_without_a_random_number(monkeypatch):
     seen = []
     monkeypatch.setattr(precision.Precision, "on_stop", lambda self: seen.append(self.facts()))
-    model, data = InDouble(), loader(4)
+    model, data = Model(), loader(4)
     torch.manual_seed(0)
-    timed(model, data)
+    timed(model, data, precision="bf16-mixed")
     state = torch.get_rng_state()
     torch.manual_seed(0)
     iter(data)  # it draws the one number that a fit without us would
@@ -215,7 +206,7 @@ def test_a_slow_precision_has_its_cost(kind, options, slowdown, cause, monkeypat
     monkeypatch.setattr(precision.Precision, "_time_product", lambda _, of: 1 if of is torch.float32 else slowdown)
     report = timed(Large().to(kind), loader(40), **options)
     found = [(each.evidence["causes"], each.severity, each.seconds_lost) for each in report.findings]
-    assert found == ([([cause], "warning", pytest.approx(2 * (1 - 1 / slowdown)))] if cause else [])
+    assert found == ([([cause], "warning", pytest.approx(2 * (1 - 1 / slowdown), rel=0.01))] if cause else [])
     assert ("by computing in 32 bits" in verdict(report)) == bool(cause)
 
 

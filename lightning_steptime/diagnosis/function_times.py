@@ -23,6 +23,7 @@ _MOST_FUNCTIONS = 12
 _MOST_OF_BUCKET = 0.6  # a function with more says little that its bucket does not
 _EXPLAINED_BY_CALLS = 0.6  # of a function's time; then its calls are shown in its place
 _LEAST_SHARE_OF_CALLER = 0.05
+_LEAST_SHARE_IN_MODULES = 0.2  # a function with this much in modules puts parts together, as a `forward` does
 _ONLY_A_WRAPPER = 0.75  # of a function's time; with this much in one callee, that is shown instead
 _WHOLE_MODEL = 0.75  # of forward and backward
 _NAMED_SHARE = 0.15  # a function with less of its bucket does not explain a finding
@@ -83,14 +84,17 @@ class _Tree:
         call = stack[-1]
         if call.method in STEP_HOOKS.values() or call.name == f"{self._model}.forward":
             return True
-        in_modules = sum(
+        seconds = self._inclusive[stack]
+        is_most = seconds >= _WHOLE_MODEL * self._inclusive[()]
+        return self._bucket in ("forward", "validation") and is_most and 2 * self._in_modules(stack) >= seconds
+
+    def _in_modules(self, stack: Stack) -> float:
+        """Return the seconds that a function spends in the ``forward`` of modules that it calls."""
+        return sum(
             seconds
             for other, seconds in self._times.items()
             if other[: len(stack)] == stack and any(each.method == "forward" for each in other[len(stack) :])
         )
-        seconds = self._inclusive[stack]
-        is_most = seconds >= _WHOLE_MODEL * self._inclusive[()]
-        return self._bucket in ("forward", "validation") and is_most and 2 * in_modules >= seconds
 
     def _is_explained_by_calls(self, stack: Stack) -> bool:
         """Tell whether a function's callees take so much of its time that they should be shown instead."""
@@ -102,7 +106,8 @@ class _Tree:
         elif call.method == "forward":  # and a layer more than the function that does its work
             callees = [each for each in callees if each[-1].is_users or each[-1].is_composing]
         parts = [self._inclusive[each] for each in callees if self._inclusive[each] >= _LEAST_SHARE_OF_CALLER * seconds]
-        if call.is_composing or seconds >= _MOST_OF_BUCKET * self._inclusive[()]:
+        runs_modules = self._in_modules(stack) >= _LEAST_SHARE_IN_MODULES * seconds
+        if call.is_composing or runs_modules or seconds >= _MOST_OF_BUCKET * self._inclusive[()]:
             return sum(parts) >= _EXPLAINED_BY_CALLS * seconds
         return max(parts, default=0) >= _ONLY_A_WRAPPER * seconds
 

@@ -270,4 +270,7 @@ class Outputs:
             self.points.show_picture(self._draw)
         self.points.show_text(str(report), "summary")
         if self._run.options.summary:
-            write_out(sys.stderr if self._run.options.uses_stderr else sys.stdout, closing_text(report, self._folder))
+            write_out(
+                sys.stderr if self._run.options.uses_stderr else sys.stdout,
+                closing_text(report, self._folder, self._recorder.is_stored()),
+            )

@@ -87,6 +87,10 @@ class Recorder:
         """Wait for the last save to be stored. Return the record's bytes, or 0 if it is not complete by then."""
         return self._writer.bytes_written if self._writer and self._writer.wait(seconds) else 0
 
+    def is_stored(self) -> bool:
+        """Tell whether any of the record has reached its storage."""
+        return self._writer is not None and self._writer.bytes_written > 0
+
     def close(self, seconds: float = END_WAIT_S) -> None:
         """End the record, and warn if the storage does not take it in time. It may be called again."""
         self.save(is_last=True)

@@ -39,7 +39,7 @@ _COLUMN_FAMILIES = (
         buckets.TRACING,
         buckets.MODULE,
         buckets.STACK,
-        buckets.LARGE_OPERATIONS,
+        buckets.ARITHMETIC,
     ),
 )
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from lightning_steptime.measure.clock.stamps import Stamp, is_caught_up
 from lightning_steptime.record.buckets import (
+    ARITHMETIC,
     COLLECTIONS,
     COMPUTE_BUCKETS,
-    LARGE_OPERATIONS,
     LINE,
     MODULE,
     STACK,
@@ -59,7 +59,8 @@ class Sample:
     module: str | None = None
     """The path of the submodule whose work it is. It is None if the trace did not cover the whole stretch."""
     stack: Stack = ()
-    is_large_operation: bool = False
+    arithmetic_ns: int = 0
+    """The part of ``host_ns`` that is tensor work itself, and not the cost of calling it."""
 
     def device_ns(self) -> int | None:
         """Return the sample's time by the device's clock, without the tracing that the device had to wait for."""
@@ -101,7 +102,7 @@ def line_columns(samples: list[Sample], part: str) -> Row:
     collections: Counter[Line] = Counter()
     modules: Counter[str] = Counter()
     stacks: Counter[Stack] = Counter()
-    in_large_operations = 0
+    arithmetic = 0
     for sample in samples:
         line = sample.line
         nanoseconds = sample.host_ns
@@ -115,7 +116,7 @@ def line_columns(samples: list[Sample], part: str) -> Row:
             tracing[line] += sample.tracing_ns
         times[line] += nanoseconds
         stacks[sample.stack] += nanoseconds
-        in_large_operations += nanoseconds if sample.is_large_operation else 0
+        arithmetic += sample.arithmetic_ns
         collections[line] += sample.collections
         if sample.module is not None and part in COMPUTE_BUCKETS:
             modules[sample.module] += nanoseconds
@@ -127,8 +128,8 @@ def line_columns(samples: list[Sample], part: str) -> Row:
     if 2 * times[NOT_TRACED] < times.total():
         kept = without_small(stacks, _SMALLEST_STACK_SHARE)
         columns |= {STACK + stack_key(part, stack): ns // 1000 for stack, ns in kept.items() if ns >= 1000}
-    if in_large_operations and part in COMPUTE_BUCKETS:
-        columns[LARGE_OPERATIONS + part] = in_large_operations // 1000
+    if arithmetic and part in (*COMPUTE_BUCKETS, "optimizer"):
+        columns[ARITHMETIC + part] = arithmetic // 1000
     return columns | {COLLECTIONS + line.key(part): count for line, count in collections.items() if count}
 
 

@@ -1,4 +1,4 @@
-"""Measures how much slower than float32 the run's number format is on its CPU."""
+"""Measures how much slower than float32 the run's 16-bit number format is on its CPU."""
 
 import torch
 
@@ -6,10 +6,11 @@ from lightning_steptime.measure.probe import Probe
 from lightning_steptime.record.buckets import Row
 from lightning_steptime.record.schema import SettingFacts
 
-_FORMATS = {"64": torch.float64, "bf16": torch.bfloat16, "16": torch.float16}
+_FORMATS = {"bf16": torch.bfloat16, "16": torch.float16}
 _AFTER_STEPS = 2  # by then torch has started its threads
-_SIZE = 160  # large enough to be arithmetic alone, and only milliseconds even where the format is emulated
-_TRIES = 4
+_SIZE = 256  # large enough to be arithmetic alone, and only milliseconds even where the format is emulated
+_TRIES = 6
+_SLOW_NS = 5_000_000  # a product this slow is not repeated so often
 
 
 class Precision(Probe):
@@ -40,6 +41,8 @@ class Precision(Probe):
             began = now()
             torch.nn.functional.linear(matrix, matrix)
             times.append(now() - began)
+            if len(times) > 1 and min(times) > _SLOW_NS:
+                break
         return min(times)
 
     def facts(self) -> SettingFacts:

@@ -5,7 +5,7 @@ from types import FrameType
 from lightning_steptime.measure.tracing.frames import Function, UserCode
 from lightning_steptime.record.stacks import Call, Stack
 
-_MAX_DEPTH = 12
+_MAX_DEPTH = 16
 # These modules run the loop, or lie between a call and the function that it is meant for.
 _PLUMBING = (
     *("lightning.", "lightning_", "pytorch_lightning", "accelerate", "transformers.modeling_layers"),

@@ -13,7 +13,7 @@ from lightning_steptime.record.lines import Line
 from lightning_steptime.record.stacks import Stack
 
 LONG_CALL_NS = 500_000
-_LARGE_OPERATION_NS = 50_000  # a longer one is mostly arithmetic, and not the cost of calling it
+_OVERHEAD_OF_AN_EVENT_NS = 1_000  # a call into torch makes several events, and costs some microseconds at any size
 _LONGEST_OWN_WORK_NS = 150_000  # any longer means that the thread was descheduled, which must not end the trace
 _MOST_TRACING_SHARE = 0.97  # the tightest loops run some 30 times slower under the tracer
 # The cost of an event is an estimate, and the budget must hold where that is too low. Plain Python varies most.
@@ -62,7 +62,8 @@ class Sampler:
         sample = Sample(
             line, elapsed - added, added + self._own_ns, collections - self._collections, module=module, stack=stack
         )
-        sample.is_large_operation = line.is_tensor_work and call_ns >= _LARGE_OPERATION_NS
+        if line.is_tensor_work:
+            sample.arithmetic_ns = max(0, sample.host_ns - round((events - self._events) * _OVERHEAD_OF_AN_EVENT_NS))
         if self._clock and not self._clock.is_busy:
             sample.start = self._start
             if call_ns >= LONG_CALL_NS:

@@ -30,7 +30,6 @@ def render_page(report: Report, series: Series, job: Job | None = None) -> str:
         headline=headline(report),
         verdict=verdict(report),
         parts_of=text.parts_of,
-        name_bucket=text.name_bucket,
         description=[
             *description.describe_run(report),
             *description.throughput(report),

@@ -1,6 +1,6 @@
 """Formats a report as the summary for a terminal, within 80 columns. A bucket is a phase, such as `data`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lightning_steptime.base.urls import public_url
 from lightning_steptime.formatting import duration, lr_lines, name_function, name_line, printable, wrap
@@ -24,13 +24,13 @@ _PATH_WIDTH = 45
 _SHORT_STAGE_S = 2.0
 
 
-def closing_text(report: "Report", folder: str | None) -> str:
+def closing_text(report: "Report", folder: str | None, is_stored: bool) -> str:
     """Return what is printed when a stage ends: the summary, or one line if the stage was short and has no news.
 
     ``folder`` is where the record is.
     """
     if folder:
-        record = f"The record is in {printable(public_url(folder))}"
+        record = f"The record {'is in' if is_stored else 'could not be written to'} {printable(public_url(folder))}"
     elif "framework" in report.settings:
         record = "No record was kept, since dirpath is None."
     else:
@@ -49,22 +49,15 @@ def summary(report: "Report") -> str:
         blocks.append("\n".join(_table(report)))
     if modules := costliest_modules(report):
         blocks.append("\n".join(_module_table(report, modules)))
-    functions = [
-        f"{share:.0%} {name_bucket(report, row)}: {name_function(row)}" for share, row in costliest_functions(report)
-    ]
+    functions = [f"{share:.0%} {row['bucket']}: {name_function(row)}" for share, row in costliest_functions(report)]
     lines = [f"{share:.0%} {bucket}: {name_line(line)}" for share, bucket, line in costliest_lines(report)]
     for title, rows in (
-        ("The costliest functions, with all that they call", functions),
+        ("The costliest functions, with all that they call and their backward", functions),
         ("Your costliest lines, as shares of the run", lines),
     ):
         if rows:
             blocks.append("\n".join([title, *(wrap(row, "  ") for row in rows)]))
     return "\n\n".join(filter(None, [*blocks, "\n".join(map(wrap, footer(report)))]))
-
-
-def name_bucket(report: "Report", function: dict[str, Any]) -> str:
-    has_backward = function["bucket"] == "forward" and "backward" in report.seconds
-    return "forward and backward" if has_backward else str(function["bucket"])
 
 
 def _module_table(report: "Report", modules: list[tuple[float, str]]) -> list[str]:
