@@ -17,7 +17,7 @@ import torch
 from workloads import random_batches, steptime
 
 STEPS = 25
-ROUNDS = 400
+ROUNDS = 1200
 BATCHES = 20
 UNDER_TRACEML = any(name.startswith("TRACEML_") for name in os.environ)
 
@@ -33,7 +33,11 @@ def train(variant, submodules, pipe):
         traceml.init(mode="auto")
         around_step = lambda: traceml.trace_step(model)  # noqa: E731
     with tempfile.TemporaryDirectory() as folder:
-        timer = steptime.StepTimer(folder, summary=False) if variant == "StepTimer" else nullcontext()
+        timer = (
+            steptime.StepTimer(folder, log=lambda metrics, step: None, summary=False)
+            if variant == "StepTimer"
+            else nullcontext()
+        )
         with timer:
             for step, (batch,) in enumerate(random_batches(STEPS * (ROUNDS + 1) + 1)):
                 if step % STEPS == 0:

@@ -34,7 +34,7 @@ def entries(value):
 VALUES = [*vars(internals).values(), *vars(lightnings).values()]
 TABLE = [entry for value in VALUES for entry in entries(value) if isinstance(entry, Private)]
 LOOPS = {"fit_loop", "epoch_loop", "val_loop", "validate_loop", "test_loop", "predict_loop"}
-SINCE_TORCH_2_5 = [internals.NODE_INPUTS, internals.IS_SPARSE_LOOKUP]
+SINCE_TORCH_2_5 = [internals.NODE_INPUTS, internals.IS_SPARSE_LOOKUP, internals.FRAME_CALLBACK]
 SOURCES = [
     path for path in (ROOT / "lightning_steptime").rglob("*.py") if path.name not in ("internals.py", "migration.py")
 ]

@@ -54,6 +54,7 @@ DEFAULT_STORE = Private("torch.distributed.distributed_c10d", "_get_default_stor
 FAKE_STORE = Private("torch.testing._internal.distributed.fake_pg", "FakeStore")
 DYNAMO_CALLBACKS = Private("torch._dynamo.callback", "callback_handler")
 DYNAMO_SKIP_CODE = Private("torch._dynamo.eval_frame", "skip_code")
+FRAME_CALLBACK = Private("torch", "_C._dynamo.eval_frame.get_eval_frame_callback")
 MODULE_HOOKS = [Private("Module", f"_{kind}_hooks") for kind in ("forward", "forward_pre", "backward", "backward_pre")]
 MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
 WITHOUT_TORCH_FUNCTIONS = Private("torch", "_C.DisableTorchFunction")

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from lightning_steptime.base.internals import DYNAMO_SKIP_CODE, Private
+from lightning_steptime.base.internals import DYNAMO_SKIP_CODE, FRAME_CALLBACK, Private
 
 Function = Callable[..., Any]
 AfterCall = Callable[[], object] | None
@@ -36,12 +36,18 @@ def passed_through(function: Function) -> Function:
     return torch.compiler.disable(function, recursive=False)  # type: ignore[no-any-return]
 
 
+def _finish(after: Function, result: object) -> object:
+    return after(result) if type(after) is WithResult else after()
+
+
 class _Observation:
     """Holds the observer of a wrapper. A copy is empty, so that a class which is pickled by value leaves it behind."""
 
     def __init__(self, observer: Observer) -> None:
-        self.before = never_compiled(observer)
-        self.finish = never_compiled(lambda after, result: after(result) if type(after) is WithResult else after())
+        self.directly = (observer, _finish)
+        self.outside_the_compiler = (never_compiled(observer), never_compiled(_finish))
+        # It gives None unless a compiled function is running. Older torch lacks it, and always takes the slower way.
+        self.frame_callback = getattr(FRAME_CALLBACK.owner(torch), FRAME_CALLBACK.name, object)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SimpleNamespace, ()
@@ -59,15 +65,18 @@ def observed(original: Function, observer: Observer) -> Function:
 def _with_observation(original: Function, observation: _Observation) -> Function:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        before = None if torch.compiler.is_dynamo_compiling() else getattr(observation, "before", None)
-        after = before(*args, **kwargs) if before else None
+        frame_callback = None if torch.compiler.is_dynamo_compiling() else getattr(observation, "frame_callback", None)
+        if frame_callback is None:
+            return original(*args, **kwargs)
+        before, finish = observation.directly if frame_callback() is None else observation.outside_the_compiler
+        after = before(*args, **kwargs)
         if after is None:
             return original(*args, **kwargs)
         result = None
         try:
             result = original(*args, **kwargs)
         finally:
-            observation.finish(after, result)
+            finish(after, result)
         return result
 
     DYNAMO_SKIP_CODE.get()(wrapper.__code__)  # type: ignore[attr-defined]
@@ -181,7 +190,7 @@ class Patches(ExitStack):
             wrapper = _ExceptInSubclasses(owner, wrapper)
 
         def undo() -> None:
-            vars(observation).pop("before", None)  # others may keep the wrapper, or have wrapped it in turn
+            vars(observation).clear()  # others may keep the wrapper, or have wrapped it in turn
             wrapper.undone = (wrapper, original)
             # Runs may end in any order. `functools.wraps` copies the attribute, so it has to name its own wrapper.
             while (undone := getattr(top := vars(owner).get(name), "undone", None)) and undone[0] is top:

@@ -27,7 +27,7 @@ def watch_torch(steps: StepFinder, patches: Patches, guard: Guard) -> None:
         def before(*args: Any, **kwargs: Any) -> AfterCall:
             if get_native_id() != thread or steps.stands_aside():
                 return None
-            after = guard.run(TIMING, partial(observer, *args, **kwargs))
+            after = guard.run(TIMING, partial(observer, **kwargs) if kwargs else observer, *args)
             kind = WithResult if type(after) is WithResult else partial
             return after and kind(guard.run, TIMING, after)
 

@@ -35,7 +35,7 @@ class ModuleHook:
         """Have the next call of a module reported. An optional one is within a phase, and only shows another model."""
         self.is_awaited = True
         self._is_optional = is_optional
-        if self._hook:
+        if self._hook and id(self) not in self._hooks:
             self._hooks[id(self)] = self._hook
             if self._before_compiling not in self._dynamo_callbacks.start_callbacks:  # `torch.compiler.reset` clears it
                 self._dynamo_callbacks.register_start_callback(self._before_compiling)

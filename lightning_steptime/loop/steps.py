@@ -121,7 +121,8 @@ class StepFinder:
         """Note a batch of the training loader. Some frameworks read ahead, so it counts only once it is used."""
         self._has_fresh_batch = True
         self._fetched.append(self.run.context.guard.run("samples per second", batch_shape, batch))
-        self.run.look_at(batch)
+        if self.run.wants_batches:
+            self.run.look_at(batch)
 
     def forget_batches(self) -> None:
         self._fetched.clear()

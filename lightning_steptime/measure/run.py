@@ -164,6 +164,8 @@ class TimedRun:
         self._first_batches.look_at(batch)
         self._tokens.look_at(batch)
         self.wants_batches = self._first_batches.wants_more or self._tokens.wants_more
+        if not self.wants_batches:  # so that a run without masks pays nothing for them
+            self._step_probes = [probe for probe in self._step_probes if probe is not self._tokens]
 
     def forget_batches(self) -> None:
         """Begin anew with the batches of the loop's current loader, since the earlier ones were not training."""

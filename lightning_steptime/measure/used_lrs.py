@@ -68,7 +68,7 @@ class LRReader:
 
         ``update`` is its index from 0. Only an optimizer's first one is used; the later ones are counted.
         """
-        name = optimizer_name(optimizer, optimizers)
+        name = type(optimizer).__name__ if len(optimizers) == 1 else optimizer_name(optimizer, optimizers)
         is_summary = len(optimizer.param_groups) > MAX_GROUPS
         used = self._current.get(name)
         if used is None or used.optimizer is not optimizer or used.is_summary != is_summary:

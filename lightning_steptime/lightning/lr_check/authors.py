@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from operator import is_
 from typing import Any, NamedTuple
 
-import torch
+from torch.compiler import is_dynamo_compiling
 
 from lightning_steptime.base import internals
 from lightning_steptime.base.patches import Function, Patches
@@ -42,14 +42,13 @@ class Authors:
         patches.wrap(self._trainer.profiler, "profile", self._around_hooks)
 
     def _around_hooks(self, profile: Function) -> Function:
-        def watched(action_name: str, *args: Any, **kwargs: Any) -> Any:
-            context = profile(action_name, *args, **kwargs)
-            if torch.compiler.is_dynamo_compiling():
-                return context
-            hook = self._hooks.get(action_name)
-            if hook is None:
-                hook = self._guarded(self._name_hook, action_name)
-            return self._in_hook(hook, context) if hook else context
+        hooks = self._hooks
+
+        def watched(action_name: str) -> Any:
+            if is_dynamo_compiling() or hooks.get(action_name) == "":
+                return profile(action_name)
+            hook = hooks.get(action_name) or self._guarded(self._name_hook, action_name)
+            return self._in_hook(hook, profile(action_name)) if hook else profile(action_name)
 
         return watched
 
