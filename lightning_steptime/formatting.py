@@ -1,5 +1,6 @@
 """Formats durations, sizes, source lines, ranks and LR curves for people to read."""
 
+import re
 import sys
 import textwrap
 import time
@@ -8,6 +9,8 @@ from typing import Any
 
 # Each unit is used below its limit in seconds. The second number is how many of the unit make a second.
 _UNITS = ((0.9995, 1e3, "ms"), (599.5, 1, "s"), (7200, 1 / 60, "min"), (1e99, 1 / 3600, "h"))
+_WIDTH = 80
+_SPACE_BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=(ms|s|min|h|[kMGT]?B)\b)")
 _NAMED_RANKS = 4
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _PLAIN_BLOCKS = "_.,-=+*#"
@@ -57,7 +60,9 @@ def printable(text: str) -> str:
 
 
 def wrap(text: str, indent: str = "") -> str:
-    return textwrap.fill(printable(text), 80, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
+    joined = _SPACE_BEFORE_A_UNIT.sub("\0", printable(text))  # no printable text has that character
+    lines = textwrap.fill(joined, _WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
+    return lines.replace("\0", " ")
 
 
 def times(count: int) -> str:

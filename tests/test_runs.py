@@ -44,13 +44,13 @@ def test_the_newest_run_is_found_however_deep_it_lies(sweep):
 
 
 def test_the_table_and_its_causes(sweep, cli, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setenv("COLUMNS", "140")
     status, out, err = cli("runs", sweep)
-    _, table, differences, causes = out.split("\n\n")
+    _, table, causes = out.split("\n\n")
     header, *rows = table.splitlines()
     assert (status, err, "\x1b" in out) == (0, "", False)
     assert header.split()[:7] == ["run", "ending", "steps", "step", "samples/s", "lost", "finding"]
-    assert differences.splitlines()[0].split() == ["run", "workers", "tag"]
+    assert header.split()[-2:] == ["workers", "tag"]
     assert [(row.split()[0], "input-bound" in row) for row in rows] == [
         ("c/1/2/3/4/5/6", False),
         ("b", True),

@@ -369,4 +369,5 @@ def test_runs_fits_the_terminal_and_shows_the_settings_that_differ(columns, cli,
     monkeypatch.setenv("COLUMNS", str(columns))
     out = cli("runs", "sweep")[1]
     assert max(map(len, out.splitlines())) <= columns
-    assert re.search(r"precision +batch_size.*\n.*32-true +2 .*\n.*bf16-mixed +8 ", out), out
+    assert re.search(r"precision.*\n.* 32-true.*\n.* bf16-mixed", out), out
+    assert re.search(r"batch_size.*\n.* 2\b.*\n.* 8\b", out), out

@@ -330,6 +330,9 @@ def _changed_lines(before: _RunTimes, after: _RunTimes, buckets: dict[str, Chang
             continue
         old = before.lines(bucket)
         new = after.lines(bucket)
+        # A line that has not moved is the same line, though another of its calls may now be the costliest.
+        keys_by_location = {line["location"]: key for key, line in new.items() if key not in old}
+        old = {key if key in new else keys_by_location.get(line["location"], key): line for key, line in old.items()}
         for key, line in (old | new).items():
             first = old[key]["ms"] if key in old else 0.0
             second = new[key]["ms"] if key in new else 0.0

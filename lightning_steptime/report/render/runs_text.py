@@ -38,9 +38,8 @@ def runs_text(reports: Sequence[Report]) -> str:
         head += f", of which about {duration(lost)} were lost"
     width = max(_NARROWEST, shutil.get_terminal_size().columns)
     run_names = ["run", *(_cut(names[report.record or ""], width // 3) for report in reports)]
-    table = _tables(run_names, _result_columns(reports), width)
-    if differences := _difference_columns(reports, hparams[:_SHOWN_HPARAMS]):
-        table += ["", *_tables(run_names, differences, width)]
+    columns = [*_result_columns(reports), *_difference_columns(reports, hparams[:_SHOWN_HPARAMS])]
+    table = _tables(run_names, columns, width)
     for report in reports:
         if report.ending == UNREADABLE_RUN:
             table.append(
