@@ -25,7 +25,7 @@ from lightning_steptime.tuning.trial import Request, import_ahead, run_trial  # 
 
 SCRIPTS = str(ROOT / "benchmarks/tune_scripts.py")
 EPOCHS = {"cnn": 1, "mlp": 2, "resnet": 2, "gpt2": 1, "minilm": 1, "lstm": 1}
-MINUTES = 2
+MINUTES = 1.5
 TUNED_RUNS = 20
 FINALISTS = 3
 
@@ -38,7 +38,8 @@ def tune(name, folder, edits, minutes):
     command = [sys.executable, "-m", "lightning_steptime", "tune", SCRIPTS, "--json", f"--minutes={minutes}"]
     command += [] if name == "gpt2" else [f"--epochs={EPOCHS[name]}"]
     done = subprocess.run([*command, "--", name, folder], env=environment(edits), capture_output=True, check=True)
-    return json.loads(done.stdout)["best"]
+    result = json.loads(done.stdout)
+    return result["best"] | {"trials": len([each for each in result["trials"] if "batch_size" not in each["settings"]])}
 
 
 def stopwatch(name, folder, edits):
@@ -100,9 +101,11 @@ def main(names, folder):
         )
     left_alone = 0
     for name in itertools.islice(itertools.cycle(names), TUNED_RUNS):
-        best = tune(name, folder, tuned[name], MINUTES / 2)
+        best = tune(name, folder, tuned[name], 1)
         left_alone += not best["settings"]
-        print(f"{name}, already tuned: {best['settings']} {best['speedup']:.2f}", flush=True)
+        print(
+            f"{name}, already tuned: {best['settings']} {best['speedup']:.2f} after {best['trials']} trials", flush=True
+        )
     print(f"It recommended nothing in {left_alone} of {TUNED_RUNS} runs on tuned scripts.")
 
 
