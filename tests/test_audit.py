@@ -299,3 +299,23 @@ def test_a_cosine_with_a_floor(floor, offset, cli, refused):
         status, out, _ = cli(*command, *wrong)
         assert (status, f"decays to {floor}," in " ".join(out.split()), f"--min-lr {floor}." in out) == (1, True, True)
     assert "less than --lr" in refused(*command, "--min-lr", 1)
+
+
+def test_stairs_are_no_excuse_for_a_schedule_that_stands_still_or_is_too_long(audit):
+    [finding] = audit(dict.fromkeys(range(0, 20_001, 50), 0.1), intended=[*COSINE, 90_000])
+    assert finding["code"] == "lr-mismatch"
+    four_times_as_long = curve(total=4000, warmup=0, steps=range(100, 4000, 100))
+    [finding] = audit(four_times_as_long, intended=["--schedule", "linear", "--lr", 1e-4, "--total-steps", 1000])
+    assert (finding["evidence"]["speed"], finding["evidence"]["causes"]) == (0.25, ["world_size"])
+
+
+@pytest.mark.parametrize(("total", "status"), [(10, 0), (30, 1), (320, 3)])
+def test_the_length_of_a_log_by_epoch_is_checked_in_epochs_only(total, status, cli):
+    assert cli("audit-lr", write_csv("epoch,lr", enumerate(by_epoch())), *COSINE, total, "--strict")[0] == status
+
+
+@pytest.mark.parametrize("intended", [INTENDED, []])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_an_lr_that_is_no_number(value, intended, audit):
+    findings = audit(events(curve() | {54_499: value, 54_449: value}), intended=intended)
+    assert [(each["code"], "step 54,449" in each["message"]) for each in findings] == [("lr-explodes", True)]

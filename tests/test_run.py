@@ -140,6 +140,16 @@ def test_set_changes_what_torch_is_given():
     assert (status, json.loads(out)) == (0, [1, True, 4, True, 2, "high", True, "torch.bfloat16"]), err
 
 
+def test_set_gives_a_stream_no_more_workers():
+    script = write("""
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return iter(range(3))
+        print(len(list(DataLoader(Stream()))))
+    """)
+    assert python(*RUN, script, "--set=num_workers=2", "--set=persistent_workers=True")[:2] == (0, "3\n")
+
+
 def example(name, *arguments):
     status, _, err = python(*RUN, ROOT / f"examples/plain/{name}.py", "--", *arguments)
     assert status == 0, err

@@ -212,3 +212,10 @@ def test_a_report_in_a_notebook():
 
 def test_the_report_of_no_run_in_a_notebook():
     assert "No step was timed." in Report()._repr_html_()
+
+
+def test_a_run_that_crashed_is_not_said_to_have_no_problem(cli):
+    write_record("sweep/a/steptime", made_up_rows())
+    assert cli("runs", "sweep")[1].endswith("No problem found.\n")
+    write_record("sweep/b/steptime", made_up_rows(), ending="ValueError")
+    assert cli("runs", "sweep")[1].endswith("1 run did not finish or cannot be read.\n")

@@ -234,7 +234,7 @@ def test_a_busy_thread_and_its_function(pause):
             return super().loss(batch)
 
     stop, began = threading.Event(), time.monotonic()
-    thread = threading.Thread(target=poll_memory, args=(stop, pause), name="poller")
+    thread = threading.Thread(target=poll_memory, args=(stop, pause), name="poller https://me:secret@host/?key=1")
     thread.start()
     try:
         report = timed(UntilEnough(), loader(50), max_epochs=-1)
@@ -242,7 +242,8 @@ def test_a_busy_thread_and_its_function(pause):
         stop.set()
         thread.join()
     found = [each.evidence for each in report.findings if each.code == "busy-thread"]
-    assert [(each["name"], each["lines"][0]["function"]) for each in found] == [("poller", "poll_memory")] * (not pause)
+    expected = [] if pause else [("poller https://host/", "poll_memory")]
+    assert [(each["name"], each["lines"][0]["function"]) for each in found] == expected
     assert ("CPU time by thread: training" in text(report)) == (not pause)
 
 

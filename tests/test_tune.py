@@ -147,6 +147,29 @@ def test_compiling_counts_against_the_runs_length(planned, is_taken, monkeypatch
     )
 
 
+def test_a_setting_that_fails_while_it_is_confirmed_is_not_recommended(monkeypatch, tuned):
+    script = Script(monkeypatch, data=0.2)
+
+    def run(request, timeout):
+        is_confirming = sum(not each.settings for each in script.requests) > 3
+        if is_confirming and request.settings == script.requests[-1].settings == {"num_workers": 4}:
+            raise InputError("out of memory")  # in the second round, which begins as the first ended
+        return script.run(request, timeout)
+
+    monkeypatch.setattr(search, "run_trial", run)
+    result = tuned()
+    assert (result["best"]["settings"], result["notes"][0]) == (
+        {},
+        "Fresh runs did not confirm num_workers=4: out of memory.",
+    )
+
+
+def test_it_says_what_there_was_no_time_for(monkeypatch, tuned):
+    Script(monkeypatch, data=0.2)
+    note = tuned("--minutes", 0.25)["notes"][0]
+    assert [each in note for each in ("num_workers", "free data", "FLOPs", "batch_size=16")] == [True] * 4
+
+
 def test_ctrl_c_prints_what_is_known(monkeypatch, cli):
     Script(monkeypatch, data=0.2, fused=KeyboardInterrupt())
     status, out, _ = cli("tune", "train.py")

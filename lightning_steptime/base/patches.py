@@ -44,10 +44,10 @@ class _Observation:
     """Holds the observer of a wrapper. A copy is empty, so that a class which is pickled by value leaves it behind."""
 
     def __init__(self, observer: Observer) -> None:
-        self.directly = (observer, _finish)
-        self.outside_the_compiler = (never_compiled(observer), never_compiled(_finish))
         # It gives None unless a compiled function is running. Older torch lacks it, and always takes the slower way.
-        self.frame_callback = getattr(FRAME_CALLBACK.owner(torch), FRAME_CALLBACK.name, object)
+        frame_callback = getattr(FRAME_CALLBACK.owner(torch), FRAME_CALLBACK.name, object)
+        # One attribute, so that another thread gets all or nothing while the wrap is undone.
+        self.parts = (frame_callback, (observer, _finish), (never_compiled(observer), never_compiled(_finish)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SimpleNamespace, ()
@@ -65,10 +65,11 @@ def observed(original: Function, observer: Observer) -> Function:
 def _with_observation(original: Function, observation: _Observation) -> Function:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        frame_callback = None if torch.compiler.is_dynamo_compiling() else getattr(observation, "frame_callback", None)
-        if frame_callback is None:
+        parts = None if torch.compiler.is_dynamo_compiling() else getattr(observation, "parts", None)
+        if parts is None:
             return original(*args, **kwargs)
-        before, finish = observation.directly if frame_callback() is None else observation.outside_the_compiler
+        frame_callback, directly, outside_the_compiler = parts
+        before, finish = directly if frame_callback() is None else outside_the_compiler
         after = before(*args, **kwargs)
         if after is None:
             return original(*args, **kwargs)

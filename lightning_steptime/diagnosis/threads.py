@@ -6,6 +6,7 @@ from lightning_steptime.formatting import duration, line_entry, name_line
 from lightning_steptime.record.buckets import BUCKETS, MICROSECONDS, idle_by_bucket
 
 _BUSY_SHARE = 0.2  # of a core; a thread that logs or uploads takes far less
+_WAITS = ("comm", "checkpoint", "data", "loader_start")  # training may stand still in these for a disk or a process
 
 
 def busy_thread(run: Run) -> list[Result]:
@@ -15,9 +16,7 @@ def busy_thread(run: Run) -> list[Result]:
         return []
     name = max(use["others"], key=use["others"].__getitem__)
     share = min(1.0, use["others"][name] / use["seconds"])
-    has_workers = any(run.settings.get("num_workers", ()))
-    waits = ("comm", "checkpoint", *(("data", "loader_start") if has_workers else ()))  # for other processes
-    stood_still = (1 - use["training"] / use["seconds"]) * run.training - sum(map(run.seconds, waits))
+    stood_still = (1 - use["training"] / use["seconds"]) * run.training - sum(map(run.seconds, _WAITS))
     seconds = min(share * run.training, stood_still)
     if run.facts.get("clock") == "events":  # the host's time costs only while the GPU has nothing to do
         seconds = min(seconds, sum(idle_by_bucket(run.digest.totals).values()) / MICROSECONDS)
@@ -32,4 +31,4 @@ def busy_thread(run: Run) -> list[Result]:
     )
     fix = "If that thread polls, let it sleep between polls. If it does real work, move that into another process."
     finding = Finding("busy-thread", severity, message, fix, {"name": name, "share": share, "lines": lines}, seconds)
-    return [Result(finding, run.shared_out(seconds, [name for name in BUCKETS if name not in ("setup", *waits)]))]
+    return [Result(finding, run.shared_out(seconds, [name for name in BUCKETS if name not in ("setup", *_WAITS)]))]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lightning_steptime.base import internals
 from lightning_steptime.base.patches import never_compiled
@@ -39,6 +39,8 @@ def _loader_arguments(settings: Settings, given: dict[str, Any]) -> dict[str, An
     changes: dict[str, Any] = {name: value for name, value in settings.items() if SETTINGS[name].owner == "loader"}
     if given.get("batch_sampler") is not None or given.get("batch_size") is None:  # it does not make the batches
         changes.pop("batch_size", None)
+    if changes.get("num_workers") and isinstance(given.get("dataset"), IterableDataset):
+        del changes["num_workers"]  # each new worker could repeat the whole stream
     return changes if (given | changes).get("num_workers") else changes | _WITHOUT_WORKERS
 
 

@@ -34,6 +34,8 @@ def edits(settings: Settings, baseline: Measurement) -> list[dict[str, str | Non
     with_places = []
     for owner, given in arguments.items():
         places = baseline.places.get(owner, [])
+        if owner == "loader" and "num_workers" not in settings:  # a stream never gets more workers
+            places = places + baseline.places.get("stream", [])
         own = [place for place in places if not place.through]  # a framework may make a second loader from the first
         change = f"pass {', '.join(given)} to {_MADE[owner]}"
         for place in (own or places)[:_SHOWN_PLACES]:

@@ -84,12 +84,15 @@ class TrialProcess:
         return {"callbacks": [*others, StepTimeCallback(summary=False, lines=False, charts=False, hang_after=None)]}
 
     def _note_places(self) -> None:
-        change_arguments(DataLoader, lambda given: self._note_place("loader"))
+        change_arguments(DataLoader, self._note_loader)
         change_arguments(torch.optim.Optimizer, lambda given: self._note_place("optimizer"))
         when_imported(
             "transformers.training_args",
             lambda module: change_arguments(module.TrainingArguments, lambda given: self._note_place("arguments")),
         )
+
+    def _note_loader(self, given: dict[str, Any]) -> dict[str, Any]:
+        return self._note_place("stream" if isinstance(given.get("dataset"), IterableDataset) else "loader")
 
     def _note_place(self, owner: str) -> dict[str, Any]:
         """Note the user's line that is making something, and change none of its arguments."""
@@ -207,7 +210,8 @@ class _Stopwatch(Probe):
         is_new_epoch = row["epoch"] != self._epoch
         self._epoch = int(row["epoch"])
         if self._trial.request.experiment == COUNT_FLOPS:
-            self._count_flops(steps)
+            if steps >= _WARM_UP_STEPS:  # by then our own probes have done their arithmetic
+                self._count_flops(steps)
         elif self._start is None:
             self._start = self._now() if steps >= self._warm_at else None
         elif is_new_epoch and (not self._epoch_starts or self._elapsed(self._epoch_starts[0]) >= self._seconds):

@@ -33,6 +33,7 @@ _NEGLIGIBLE_ONE_OFF_S = 2.0
 # A trial has hung if it takes this many times as long as the script's slowest run, plus this many seconds.
 _HANG_FACTOR = 3
 _HANG_S = 10.0
+_TIME_WAS_UP = "the time was up"
 _OF_WORKERS = ("persistent_workers", "prefetch_factor")
 _AS_UNDER_TORCHRUN = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 
@@ -47,6 +48,7 @@ class Search:
         self._show = show
         self._current = self.tuning.baseline  # the best settings so far
         self._durations: list[float] = []  # of the baseline's runs, from start to end
+        self._left_out: list[str] = []
         self._repeats: list[list[Measurement]] = [self._current.runs]
 
     def run(self) -> None:
@@ -56,6 +58,8 @@ class Search:
         self._confirm()
         self._find_limits()
         self._try_batch_sizes()
+        if self._left_out:
+            self.tuning.notes.append(f"There was no time for {', '.join(self._left_out)}. Raise --minutes for that.")
 
     def _run_baseline(self) -> None:
         self._show("as it is")
@@ -103,7 +107,7 @@ class Search:
             request = replace(self._request, settings=trial.settings, experiment=experiment)
             measurement = run_trial(request, min(timeout, max(0.0, self._left())))
         except TimeoutError:
-            trial.reason = "the time was up" if is_cut_by_deadline else f"it hung, or took over {duration(timeout)}"
+            trial.reason = _TIME_WAS_UP if is_cut_by_deadline else f"it hung, or took over {duration(timeout)}"
             return False
         except InputError as error:
             trial.reason = str(error)
@@ -142,9 +146,7 @@ class Search:
         reserved = 2 * _CONFIRMING_ROUNDS.start + 2
         if possible and self._has_time_for(reserved):
             return max(possible, key=lambda each: each[0])[1]
-        if untried:
-            names = dict.fromkeys(name for _, change in untried for name in change)
-            self.tuning.notes.append(f"There was no time to try {', '.join(names)}. Raise --minutes for that.")
+        self._left_out += dict.fromkeys(name for _, change in untried for name in change)
         return None
 
     def _try(self, change: Settings) -> None:
@@ -212,7 +214,7 @@ class Search:
                 break
         self.tuning.baseline.runs += before.runs
         del self._repeats[-1]
-        if after.gain and after.gain.low > WORTHWHILE:
+        if after.gain and after.gain.low > WORTHWHILE and after.reason in ("", _TIME_WAS_UP):
             after.reason = ""
             self.tuning.best = self._current = after
         else:
@@ -230,15 +232,20 @@ class Search:
         first = self.tuning.baseline.runs[0]
         experiments = {FREE_DATA: bool(first.num_workers), NO_CALLBACKS: first.framework == "lightning"}
         for experiment in [name for name, applies in experiments.items() if applies]:
-            if self._has_time_for(1):
-                self._show(experiment.replace("_", " "))
-                trial = self.tuning.limits[experiment] = self._new_trial({})
-                trial.reason = "it was interrupted"
-                if self._repeat(trial, experiment):
-                    trial.reason = ""
-                    trial.gain = self._on_top_of_best(trial.runs)
+            name = experiment.replace("_", " ")
+            if not self._has_time_for(1):
+                self._left_out.append(f"the limit with {name}")
+                continue
+            self._show(name)
+            trial = self.tuning.limits[experiment] = self._new_trial({})
+            trial.reason = "it was interrupted"
+            if self._repeat(trial, experiment):
+                trial.reason = ""
+                trial.gain = self._on_top_of_best(trial.runs)
         counting = Trial({}, {})
-        if self._has_time_for(1) and self._repeat(counting, COUNT_FLOPS):
+        if not self._has_time_for(1):
+            self._left_out.append("counting the FLOPs")
+        elif self._repeat(counting, COUNT_FLOPS):
             self.tuning.flops_per_step = counting.runs[0].flops_per_step
 
     def _try_batch_sizes(self) -> None:
@@ -249,6 +256,7 @@ class Search:
         speedup = self._on_top_of_best(self._current.runs).speedup
         for size in (2 * first.batch_size, 4 * first.batch_size, 8 * first.batch_size):
             if not self._has_time_for(2):
+                self._left_out.append(f"batch_size={size}")
                 return
             self._show(f"batch_size={size}")
             trial = self._new_trial({"batch_size": size})

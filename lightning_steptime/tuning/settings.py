@@ -127,7 +127,7 @@ SETTINGS = {
     "matmul_precision": Setting(ROUNDING, "torch", ("highest", "high", "medium"), _matmul_precision),
     "cudnn_benchmark": Setting(ROUNDING, "torch", _SWITCH, _cudnn_benchmark),
     "channels_last": Setting(ROUNDING, "model", _SWITCH, _channels_last),
-    "compile": Setting(ROUNDING, "model", _SWITCH, _compile),
+    "compile": Setting(ROUNDING, "model", (True,), _compile),
     "batch_size": Setting(TRAINING, "loader", _COUNTS, lambda run: iter(())),  # it is tried apart from the others
 }
 

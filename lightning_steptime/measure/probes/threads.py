@@ -7,6 +7,7 @@ from collections import Counter
 import psutil
 
 from lightning_steptime.base.guard import ignoring_errors
+from lightning_steptime.base.urls import with_public_urls
 from lightning_steptime.measure.probe import Probe
 from lightning_steptime.measure.tracing.frames import UserCode
 from lightning_steptime.measure.tracing.stacks import line_of_thread
@@ -18,6 +19,7 @@ _SHORTEST_PAUSE_S = 0.25
 _LONGEST_PAUSE_S = 10.0
 _BUSY_SHARE = 0.1  # of a core; only then is a thread's stack read
 _RECORDED_THREADS = 4
+_MAX_NAME = 60
 _MAX_REMEMBERED = 256  # a script may start a new thread in every step
 
 
@@ -65,11 +67,12 @@ class Threads(Probe):
             seconds = 0 if is_native else used.pop(thread.native_id or 0, 0)
             if not seconds or thread.name.startswith("lightning-steptime") or "_pin_memory_loop" in thread.name:
                 continue
-            if thread.name in self._others or len(self._others) < _MAX_REMEMBERED:
-                self._others[thread.name] = self._others.get(thread.name, 0) + seconds
+            name = with_public_urls(thread.name)[:_MAX_NAME]
+            if name in self._others or len(self._others) < _MAX_REMEMBERED:
+                self._others[name] = self._others.get(name, 0) + seconds
                 is_busy = seconds >= _BUSY_SHARE * elapsed and self.run.options.lines
                 if is_busy and (line := line_of_thread(thread.ident or 0, user_code)):
-                    self._lines[(thread.name, *line)] += 1
+                    self._lines[(name, *line)] += 1
         self._native += sum(used.values())
 
     def _summary(self, elapsed: float) -> ThreadUse:

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 
 from lightning_steptime.formatting import byte_size, counted, duration, moment, printable, wrap
 from lightning_steptime.record.decoder import DAMAGED
-from lightning_steptime.record.endings import UNKNOWN, UNREADABLE_RUN
+from lightning_steptime.record.endings import COMPLETE, RUNNING, UNKNOWN, UNREADABLE_RUN
 from lightning_steptime.record.files import FOLDER
 from lightning_steptime.record.reader import UNREADABLE
 from lightning_steptime.report.model import Report
 from lightning_steptime.report.runs import (
-    Cause,
     causes_of,
     costliest_finding,
     differing_hparams,
@@ -47,7 +46,7 @@ def runs_text(reports: Sequence[Report]) -> str:
             )
     if rest := hparams[_SHOWN_HPARAMS:]:
         table.append(f"{counted(len(rest), 'more hyperparameter')} with differences: see --json.")
-    return "\n\n".join([head, "\n".join(table), "\n".join(_causes(causes_of(reports), names))])
+    return "\n\n".join([head, "\n".join(table), "\n".join(_causes(reports, names))])
 
 
 def _names(records: Sequence[str]) -> dict[str, str]:
@@ -144,11 +143,17 @@ def _cut(text: str, width: int) -> str:
     return text if len(text) <= width else "..." + text[3 - width :]
 
 
-def _causes(causes: list[Cause], names: dict[str, str]) -> list[str]:
+def _causes(reports: Sequence[Report], names: dict[str, str]) -> list[str]:
     """Return the costliest causes, and every serious one that has no cost in seconds, such as a leak or a wrong LR."""
+    causes = causes_of(reports)
     shown = [cause for cause in causes if cause.seconds_lost][:_SHOWN_CAUSES]
     shown += [cause for cause in causes if cause.is_serious and not cause.seconds_lost]
-    lines = ["What to fix first" if shown else "No problem found."]
+    if not shown:
+        unfinished = sum(report.ending not in (COMPLETE, RUNNING) for report in reports)
+        return [
+            f"{counted(unfinished, 'run')} did not finish or cannot be read." if unfinished else "No problem found."
+        ]
+    lines = ["What to fix first"]
     for cause in shown:
         cost = f" about {duration(cause.seconds_lost)}" if cause.seconds_lost else ""
         text = f"{cause.code}{'' if cause.is_serious else ' (note)'}:{cost} in {counted(cause.runs, 'run')}"

@@ -19,18 +19,30 @@ _MOST_CANDIDATES = 5000
 _COMPARED_POINTS = 200  # for each candidate; the one that fits is then compared with all
 
 
-def follows_by_epoch(points: LRPoints, schedule: Schedule, is_logged_by_epoch: bool) -> bool:
-    """Tell whether the points are the whole intended curve in stairs, whichever unit its length was given in."""
-    if is_logged_by_epoch:
-        epochs = points.updates[-1] - min(points.updates[0], 1) + 1
-        in_updates = partial(_scaled, schedule, schedule.total_steps / epochs)
-        return (
-            bool(epochs >= _LEAST_EPOCHS and schedule.total_steps > epochs) and points.shift_to(in_updates) is not None
-        )
+def has_shape_by_epoch(points: LRPoints, schedule: Schedule) -> bool:
+    """Tell whether a log that counts epochs is the whole intended curve, if its length was given in updates."""
+    epochs = points.updates[-1] - min(points.updates[0], 1) + 1
+    if epochs < _LEAST_EPOCHS or schedule.total_steps < _LEAST_EPOCH_LENGTH * epochs:
+        return False
+    return points.shift_to(partial(_scaled, schedule, schedule.total_steps / epochs)) is not None
+
+
+def follows_in_stairs(points: LRPoints, schedule: Schedule) -> bool:
+    """Tell whether a log that counts updates is the intended curve in stairs, whichever unit its length has."""
+    changes = np.diff(points.lrs)
+    if not changes.any():  # a scheduler that is never stepped would fit the first stair
+        return False
     every = len(points.lrs) // _COMPARED_POINTS + 1
     few = replace(points, updates=points.updates[::every], lrs=points.lrs[::every])
-    stairs = (partial(_in_stairs, schedule, *each) for each in _candidates(points, schedule))
-    return any(few.shift_to(each) is not None and points.shift_to(each) is not None for each in stairs)
+    for epoch_length, steps_an_epoch in _candidates(points, schedule):
+        stairs = partial(_in_stairs, schedule, epoch_length, steps_an_epoch)
+        if few.shift_to(stairs) is None or points.shift_to(stairs) is None:
+            continue
+        # Points that lie several epochs apart may as well be from a smooth schedule that is too long.
+        smooth = partial(_scaled, schedule, steps_an_epoch / epoch_length)
+        if np.diff(points.updates).min() <= epoch_length or points.shift_to(smooth) is None:
+            return True
+    return False
 
 
 def _candidates(points: LRPoints, schedule: Schedule) -> Iterator[tuple[int, int]]:

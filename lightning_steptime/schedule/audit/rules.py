@@ -12,7 +12,7 @@ from lightning_steptime.errors import InputError
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import counted
 from lightning_steptime.record.lr_curve import LRCurve
-from lightning_steptime.schedule.audit.by_epoch import follows_by_epoch
+from lightning_steptime.schedule.audit.by_epoch import follows_in_stairs, has_shape_by_epoch
 from lightning_steptime.schedule.audit.csv_logs import LoggedSeries
 from lightning_steptime.schedule.audit.intended import Schedule
 from lightning_steptime.schedule.plan import causes
@@ -47,12 +47,26 @@ def audit(series: LoggedSeries, schedule: Schedule, world_size: int | None) -> l
     """Return the findings from comparing a logged series with the intended schedule."""
     points = points_of(series)
     variants = schedule.variants()
-    findings = [_not_checked(f"{remark}.", "") for remark in series.remarks]
+    findings = _of_the_log(series)
     if any(points.shift_to(variant) is not None for variant in variants):
         return _undecided(points, schedule) + _outlived(points, schedule) + findings
-    if any(follows_by_epoch(points, variant, series.counts_epochs) for variant in variants):
+    if series.counts_epochs and any(has_shape_by_epoch(points, variant) for variant in variants):
+        message = "The log has the intended shape. It counts epochs, so a length in updates could not be checked."
+        return [_not_checked(message, "Give --total-steps and --warmup-steps in epochs."), *findings]
+    if not series.counts_epochs and any(follows_in_stairs(points, variant) for variant in variants):
         return findings
     return [_other_floor(series, points, schedule) or _mismatch(series, points, variants, world_size), *findings]
+
+
+def _of_the_log(series: LoggedSeries) -> list[Finding]:
+    """Return the findings that need no schedule: an LR that is no number, and what the reader was unsure of."""
+    findings = [_not_checked(f"{remark}.", "") for remark in series.remarks]
+    if steps := [step for step, lr in series.points.items() if not math.isfinite(lr)]:
+        first = min(steps)
+        message = f"At step {first:,} {series.name} is {series.points[first]}, which destroys the weights."
+        fix = "Make the schedule give a number there: keep a divisor above 0, and a power's base too."
+        findings.insert(0, Finding("lr-explodes", "error", message, fix, {"causes": []}))
+    return findings
 
 
 def _other_floor(series: LoggedSeries, points: LRPoints, schedule: Schedule) -> Finding | None:
@@ -74,7 +88,7 @@ def _other_floor(series: LoggedSeries, points: LRPoints, schedule: Schedule) -> 
 
 def audit_shape(series: LoggedSeries, curve: LRCurve, peak_lr: float | None, total_steps: int | None) -> list[Finding]:
     """Judge a log whose intended schedule is not known, apart from its peak and its length where those are given."""
-    findings = [_not_checked(f"{remark}.", "") for remark in series.remarks]
+    findings = _of_the_log(series)
     if len(series.points) < _MIN_POINTS_FOR_A_SHAPE:
         message = f"With {counted(len(series.points), 'point')}, the log does not show the curve's shape."
         return [_not_checked(message, "Pass --schedule, --lr and --total-steps.", TOO_FEW_POINTS), *findings]
