@@ -241,13 +241,14 @@ def test_a_warning_in_time_and_the_same_from_the_record_after_a_kill():
     assert found["out-of-memory"].evidence["causes"] == ["leak", "killed_near_limit"]
 
 
-def test_predictions_that_will_not_fit():
+@pytest.mark.parametrize("megabytes", [400, 401, 402, 403])  # one of them leaves next to nothing for the report
+def test_predictions_that_will_not_fit(megabytes):
     class Predicting(Model):
         def predict_step(self, batch, batch_idx):
             return block(4)
 
     def run():
-        limit_memory(400)
+        limit_memory(megabytes)
         timer = StepTimeCallback(summary=False)
         with suppress(RuntimeError):
             make_trainer(timer).predict(Predicting(), loader(500))

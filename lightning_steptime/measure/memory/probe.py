@@ -7,6 +7,8 @@ A census is one walk over the user's objects, and comparing two shows the holder
 import math
 from itertools import accumulate
 
+import numpy as np
+
 from lightning_steptime.measure.memory import meter
 from lightning_steptime.measure.memory.errors import read_error
 from lightning_steptime.measure.memory.holders import Census, find_copied, find_holder, take_census, was_cleared
@@ -31,6 +33,7 @@ _PAUSE_IN_STEPS_SO_FAR = 0.1  # so that a short run has enough samples too
 _PAUSE_IN_STEPS_OF_GROWTH = 0.04  # so that the samples show where the growth ends
 _WATCHED_STEPS = 3  # the device's peak is usually set in these
 _FIRST_CENSUS_BYTES = MIN_GROWTH_BYTES / 2  # a holder takes two walks, and is wanted when the growth is reported
+_RESERVE_BYTES = 8_000_000
 
 
 class Memory(Probe):
@@ -41,6 +44,9 @@ class Memory(Probe):
     def on_setup(self) -> None:
         self._meter = self.run.memory
         self._meter.start()
+        # It is never written to, so it takes no RAM. Freed after a failure, it leaves room to report a lack of memory.
+        self._reserve = [np.empty(_RESERVE_BYTES, np.uint8)]
+        self.patches.callback(self._reserve.clear)
         self._began = self.timeline.clock.now()
         self._facts: MemoryFacts = {"memory_samples": []}
         self._worker_growth = WorkerGrowth()
@@ -83,6 +89,7 @@ class Memory(Probe):
         self._sample(self.run.counter.steps_done(), is_last=True)
 
     def on_failure(self, error: BaseException) -> None:
+        self._reserve.clear()
         run = self.run
         found = read_error(error, run.loop)
         if self.run.device.is_cuda and self._meter.has_new_device_peak():
