@@ -74,6 +74,7 @@ class Decoder:
 
     def _take(self, line: bytearray) -> Columns | None:
         """Keep a line's facts and return its rows, or return None if the line is not a valid chunk."""
+        # Brackets and quotes bound the objects that parsing would make. A short line need not be counted.
         if len(line) > _MAX_OBJECTS and sum(map(line.count, b'[{"')) > _MAX_OBJECTS:
             self._refuse("a line of millions of lists or names")
         chunk = _parse(line)

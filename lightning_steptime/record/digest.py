@@ -1,7 +1,8 @@
 """The digest: all that a report needs from one rank's rows, in bounded memory, however the rows were chunked.
 
 A row holds the times of one step, or of a gap between steps, with a column for each bucket (a phase such as `data`).
-Facts are values for the whole run. In a traced step, the user's source lines were timed too.
+Facts are values for the whole run. In a traced step, the user's source lines were timed too. A pause is time within a
+bucket that went to garbage collection, compiling or recording a graph.
 """
 
 import copy
@@ -67,6 +68,7 @@ class KeptRows:
 
     def offer(self, columns: Floats, scores: Floats) -> None:
         """Keep those of the rows that score low enough. They overwrite others, so the rest is never copied."""
+        # Fill the free places first. The remaining rows then compete with as many of the worst that are kept.
         free = min(self._size - self._count, len(scores))
         self._put(np.arange(self._count, self._count + free), columns[:, :free], scores[:free])
         self._count += free
@@ -122,6 +124,7 @@ class Digest:
     def extended(self, columns: Columns, facts: Facts) -> "Digest":
         """Return a digest with more rows and with these facts, and leave this one as it is."""
         if columns:
+            # As deepcopy's memo, this swaps in the new facts and leaves the traced entries uncopied.
             shared = {id(self.facts): facts} | {id(entry): entry for entry in (*self.traced_steps, *self.traced_stacks)}
             digest = copy.deepcopy(self, shared)
             digest.add(columns)
@@ -136,14 +139,15 @@ class Digest:
             for name, values in columns.items()
             if not name.startswith((LR, LR_EXPECTED, SECTION_AT))
         }
-        if not len(next(iter(arrays.values()), ())):
+        row_count = len(next(iter(arrays.values()), ()))
+        if not row_count:
             return
-        absent = np.full(len(next(iter(arrays.values()))), np.nan)
+        absent = np.full(row_count, np.nan)
         _limit_pauses(arrays, absent)
-        if "loader_restart" in arrays:
+        if "loader_restart" in arrays:  # 1 where training_step started a loader; inner_loader is its wait for data
             arrays["restarted_loader"] = arrays.get("inner_loader", absent) * arrays["loader_restart"]
         is_step = ~np.isnan(arrays.get("step", absent))
-        step_index = self.steps + np.cumsum(is_step)
+        step_index = self.steps + np.cumsum(is_step)  # the steps up to and including each row
         gap_index = self._gaps + np.cumsum(~is_step)
         arrays["index"] = np.where(is_step, step_index, gap_index) - 1.0
         self._sum(arrays, is_step, step_index)
@@ -151,9 +155,8 @@ class Digest:
         for row in np.flatnonzero(is_traced)[: _MAX_TRACED - len(self.traced_steps)]:
             for prefix, kept in ((LINE, self.traced_steps), (STACK, self.traced_stacks)):
                 times = {name: values[row] for name, values in arrays.items() if name.startswith(prefix)}
-                kept.append(
-                    (int(step_index[row]), under(prefix, {name: float(us) for name, us in times.items() if us > 0}))
-                )
+                without_prefix = under(prefix, {name: float(us) for name, us in times.items() if us > 0})
+                kept.append((int(step_index[row]), without_prefix))
         if is_step.any():
             self.last_step = int(arrays["step"][is_step][-1])
 
@@ -163,7 +166,7 @@ class Digest:
         self.step_sample.offer(table[:, is_step & ~is_traced], scores[is_step & ~is_traced])
         self.gap_sample.offer(table[:, ~is_step], scores[~is_step])
         lengths = np.nansum([arrays.get(name, absent) for name in BUCKETS], axis=0)
-        self.slowest.offer(table[:, is_step], -lengths[is_step])
+        self.slowest.offer(table[:, is_step], -lengths[is_step])  # negated, since the lowest scores are kept
         self.steps = int(step_index[-1])
         self._gaps = int(gap_index[-1])
 

@@ -1,6 +1,7 @@
 """Finds the attempts of one job: the fits that resumed from each other's checkpoints.
 
-A fit is one training run, and its record is the files that it wrote, with facts (values for the whole run) and times.
+A fit is one training run, and its record is the files that it wrote, with facts (values for the whole run) and rows.
+A row holds the times of one step, or of a stretch between steps, by bucket (a phase such as `data`).
 """
 
 from collections.abc import Iterator
@@ -27,7 +28,7 @@ class Fit:
     saved: list[Checkpoint]
     first_step: int | None
     step_seconds: Floats
-    measured: float
+    measured: float  # the seconds in all of its rows
     checkpoint_seconds: list[float]
     checkpoints_after: list[int]
     """The number of steps that came before each save."""
@@ -38,17 +39,27 @@ class Fit:
     @classmethod
     def read(cls, record: Record) -> "Fit":
         file = record.lead
-        fit = cls(record, {}, [], None, np.empty(0), 0.0, [], [])
+        fit = cls(
+            record,
+            facts={},
+            saved=[],
+            first_step=None,
+            step_seconds=np.empty(0),
+            measured=0.0,
+            checkpoint_seconds=[],
+            checkpoints_after=[],
+        )
         parts = [fit.step_seconds]
         count = 0
         for block in file.blocks():
             absent = [None] * row_count(block)
             table = np.array([block.get(name, absent) for name in ("step", *BUCKETS)], dtype=float)
-            is_step = ~np.isnan(table[0])
-            seconds = np.nansum(table[1:], axis=0) / MICROSECONDS
+            step_numbers, bucket_times = table[0], table[1:]
+            is_step = ~np.isnan(step_numbers)
+            seconds = np.nansum(bucket_times, axis=0) / MICROSECONDS
             if fit.first_step is None and is_step.any():
-                fit.first_step = int(table[0][is_step][0])
-            saving = table[1 + BUCKETS.index("checkpoint")] / MICROSECONDS
+                fit.first_step = int(step_numbers[is_step][0])
+            saving = bucket_times[BUCKETS.index("checkpoint")] / MICROSECONDS
             fit.checkpoint_seconds += saving[~np.isnan(saving)].tolist()
             fit.checkpoints_after += (count + np.cumsum(is_step))[~np.isnan(saving)].tolist()
             parts.append(seconds[is_step])
@@ -70,13 +81,13 @@ class Fit:
     @property
     def seconds(self) -> float:
         """The fit's length up to the record's last write, which after a hang is later than its last timed step."""
-        has_jumped = "clock_jump" in self.facts
+        has_jumped = "clock_jump" in self.facts  # then the wall clock's times cannot be compared
         return max(self.measured, 0 if has_jumped else self.facts.get("written", 0) - self.started)
 
     @property
     def names_checkpoints(self) -> bool:
         """Tell whether the record names its checkpoints. Only rank 0's does, and none of version 0.1."""
-        return "written" in self.facts and self.facts["rank"] == 0
+        return "written" in self.facts and self.facts["rank"] == 0  # version 0.1 has no "written"
 
     @property
     def has_resumed(self) -> bool:
@@ -109,6 +120,7 @@ class PreviousFits:
     """The fits under a path, the newest first. Each is read only when it is needed."""
 
     def __init__(self, records: list[tuple[float, Record]]) -> None:
+        """Each record comes with the time at which its fit started."""
         self._records = sorted(records, key=lambda each: -each[0])
         self._fits: dict[str, Fit | None] = {}
 
@@ -138,14 +150,15 @@ def _read_if_possible(record: Record) -> Fit | None:
 def _parent(fit: Fit, previous: PreviousFits) -> tuple[Fit, int] | None:
     """Return the fit whose checkpoint this one resumed from, and how many of its steps the checkpoint holds."""
     if source := fit.facts.get("resumed_from"):
-        moved = None
+        moved = None  # the same checkpoint under another path, which counts only if none has the same path
         for other in previous.before(fit):
             for saved in reversed(other.saved):
-                hashes = {saved["hash"], source["hash"]} - {""}
-                if saved["global_step"] == source["global_step"] and len(hashes) <= 1:
+                has_both_hashes = bool(saved["hash"] and source["hash"])
+                has_other_weights = has_both_hashes and saved["hash"] != source["hash"]
+                if saved["global_step"] == source["global_step"] and not has_other_weights:
                     if public_url(saved["path"]) == public_url(source["path"]):  # older records hold whole URLs
                         return other, saved["steps"]
-                    if saved["hash"] and source["hash"]:
+                    if has_both_hashes:
                         moved = moved or (other, saved["steps"])
         if moved:
             return moved

@@ -88,22 +88,23 @@ class CurveRecorder:
 
     def __init__(self) -> None:
         self._jumps: set[int] = set()
-        self._count = 0
+        self._count = 0  # of all levels so far, which are numbered from 0
         self._kept: dict[int, tuple[int, float]] = {}  # by the level's number, its start and its LR
         self._spread: dict[int, tuple[int, float]] = {}
         self._stride = 1
-        self._recent = np.empty((2, 0))
-        self._peak = (0, (0, -np.inf))
+        self._recent = np.empty((2, 0))  # the latest levels: a row of starts, and a row of LRs
+        self._peak = (0, (0, -np.inf))  # an item as in ``_kept``
 
     def add(self, updates: Floats, lrs: Floats) -> None:
         """Take in the next updates. Those whose LR is that of the update before may be left out."""
         before = np.append(self._recent[1, -1:] if self._count else np.inf, lrs[:-1])
         is_new = (lrs != before) & ~(np.isnan(lrs) & np.isnan(before))
-        is_new[0] |= not self._count
+        is_new[0] |= not self._count  # the very first update always begins a level
         if not is_new.any():
             return
-        first = self._count - self._recent.shape[1]
-        starts, levels = both = np.concatenate([self._recent, [updates[is_new], lrs[is_new]]], axis=1)
+        first = self._count - self._recent.shape[1]  # the number of the level at place 0 of the arrays below
+        both = np.concatenate([self._recent, [updates[is_new], lrs[is_new]]], axis=1)
+        starts, levels = both
         self._count = first + len(levels)
         self._recent = both[:, -2 * _AROUND_A_JUMP :]
 
@@ -115,8 +116,10 @@ class CurveRecorder:
             if len(self._jumps) < _MAX_JUMPS or first + place in self._jumps:
                 self._jumps.add(first + place)
                 self._kept |= numbered(range(max(0, place - _AROUND_A_JUMP), min(len(levels), place + _AROUND_A_JUMP)))
-        if (highest := np.nan_to_num(levels, nan=-np.inf)).max() > self._peak[1][1]:
+        _number, (_start, peak_lr) = self._peak
+        if (highest := np.nan_to_num(levels, nan=-np.inf)).max() > peak_lr:
             self._peak = next(iter(numbered([int(highest.argmax())]).items()))
+        # The spread is the levels whose number is a multiple of the stride, a power of two that grows with the count.
         self._stride = max(self._stride, 1 << (self._count // _SPREAD_LEVELS).bit_length())
         self._spread |= numbered(range(-first % self._stride, len(levels), self._stride))
         self._spread = {number: level for number, level in self._spread.items() if number % self._stride == 0}
@@ -146,4 +149,4 @@ def _jumps_in(levels: Floats) -> list[int]:
         changes = np.diff(levels)
         is_large = np.abs(changes) >= _LARGE_CHANGE * np.maximum(levels[1:], levels[:-1])
         is_sudden = (changes[1:] * changes[:-1] < 0) | (np.abs(changes[1:]) > 3 * np.abs(changes[:-1]))
-    return list(map(int, np.flatnonzero(is_large[1:] & is_sudden) + 2))
+    return list(map(int, np.flatnonzero(is_large[1:] & is_sudden) + 2))  # is_sudden begins at the third level

@@ -49,15 +49,16 @@ class Growth:
     def has_levelled_off(self) -> bool:
         """Tell whether the use has lately stayed level for much longer than ever before, as a full buffer's does."""
         noise = max(NOISE_BYTES, _NOISE_SHARE * self.size)
+        # For each sample, the index at which its level stretch began.
         starts = [self._level_since(index, noise) for index in range(len(self.samples))]
         steps = [sample["steps"] for sample in self.samples]
         lengths = [steps[index] - steps[start] for index, start in enumerate(starts)]
+        earlier_starts = starts[: starts[-1]]  # of the samples before the latest level stretch
         # A leak that grows at each validation pauses in between, and a pause may reach up to the next samples.
-        pauses = [
-            steps[index + 1] - steps[start] if index > start else 0 for index, start in enumerate(starts[: starts[-1]])
-        ]
+        pauses = [steps[index + 1] - steps[start] if index > start else 0 for index, start in enumerate(earlier_starts)]
         is_longest = lengths[-1] > _CLEAR_MARGIN * max(pauses, default=0)
-        return is_longest and lengths[-1] * self.bytes_per_step > _CLEAR_MARGIN * noise
+        would_have_grown = lengths[-1] * self.bytes_per_step
+        return is_longest and would_have_grown > _CLEAR_MARGIN * noise
 
     def _level_since(self, index: int, noise: float) -> int:
         """Return the index of the sample from which on the use was that of the sample at ``index``."""
@@ -103,6 +104,7 @@ def _thinned(samples: list[MemorySample]) -> list[MemorySample]:
     steps = [sample["steps"] for sample in samples]
 
     def loss_without(index: int) -> float:
+        """Return the gap that dropping this sample would leave, which counts for less the older it is."""
         return (steps[index + 1] - steps[index - 1]) / math.sqrt(steps[-1] - steps[index])
 
     dropped = min(range(2, len(samples) - 1), key=loss_without)

@@ -49,7 +49,9 @@ class RankFile:
     def started(self) -> float:
         """Return when the run began by the wall clock, or 0 if the file does not say."""
         try:
-            next((rows for rows in self._chunks() if self.facts), None)
+            for _ in self._chunks():  # reading fills in the facts
+                if self.facts:
+                    break
             return float(self.facts["started"])
         except (KeyError, OSError, OverflowError, TypeError, ValueError):  # reading it properly will say why
             return 0.0
@@ -60,11 +62,11 @@ class RankFile:
         self.saved = decoder.saved
         for data in chain.from_iterable(map(self._bytes, self.paths)):
             yield from decoder.feed(data)
-            if decoder.flaw != NO_END:
+            if decoder.flaw != NO_END:  # the file has ended properly, or is damaged
                 break
         decoder.require_header()
         self.flaw = decoder.flaw
-        yield from sliced(decoder.unsaved)
+        yield from sliced(decoder.unsaved)  # the last chunk's provisional rows, which no later chunk has repeated
 
     def _bytes(self, path: str, start: int = 0) -> Iterator[bytes]:
         with self.filesystem.open(path, "rb") as file:

@@ -21,7 +21,7 @@ class _Key(NamedTuple):
     stage: str
 
 
-_Runs = dict[_Key, dict[int, RankFile]]
+_Runs = dict[_Key, dict[int, RankFile]]  # each run's files by rank
 
 
 def find_record(location: str | os.PathLike[str], stage: str | None = None) -> Record:
@@ -35,6 +35,7 @@ def find_record(location: str | os.PathLike[str], stage: str | None = None) -> R
     # numbers repeat, only the wall clock can tell.
     numbers = Counter((key.folder, key.number) for key in runs)
     with_repeats = {folder for (folder, _), count in numbers.items() if count > 1}
+    # Keep the last run of each folder (``chosen`` is sorted), but every run of a folder with repeats.
     latest = {key if key.folder in with_repeats else key.folder: key for key in chosen}
     runs_found = Counter(key.stage for key in chosen)
     candidates = [_record(runs[key], key.stage, runs_found[key.stage]) for key in latest.values()]
@@ -44,7 +45,7 @@ def find_record(location: str | os.PathLike[str], stage: str | None = None) -> R
 def find_records(location: str | os.PathLike[str], stage: str | None = None) -> list[Record]:
     """Return every run under a folder, however deep, in the order of their paths."""
     runs = _runs_at(os.fspath(location), stage)
-    return [_record(runs[key], key.stage, 1) for key in sorted(runs) if stage in (None, key.stage)]
+    return [_record(runs[key], key.stage, runs_found=1) for key in sorted(runs) if stage in (None, key.stage)]
 
 
 def find_fits(location: str | os.PathLike[str]) -> list[tuple[float, Record]]:
@@ -81,7 +82,7 @@ def _runs_at(location: str, stage: str | None) -> _Runs:
     else:  # renamed, perhaps, on its way to a colleague
         file = RankFile(filesystem, [path])
         file.started()  # reads the facts, which name the stage
-        runs = {_Key("", 0, "", str(file.facts.get("stage", "fit"))): {0: file}}
+        runs = {_Key(folder="", number=0, run="", stage=str(file.facts.get("stage", "fit"))): {0: file}}
     stages = dict.fromkeys(key.stage for key in runs)
     if stage and stage not in stages:
         raise InputError(f"{location} holds no record of {stage}, only of {' and '.join(stages)}.")
@@ -108,6 +109,7 @@ def _group(filesystem: Any, paths: list[str]) -> _Runs:
     for name, path in sorted((name, path) for path in paths if (name := FileName.parse(path))):
         key = _Key(path.rpartition("/")[0], name.number, name.run, name.stage)
         file = runs[key].setdefault(name.rank, RankFile(filesystem))
-        if name.part == len(file.paths) or not file.paths:  # nothing after a missing part can be decoded
+        # A remote file is in numbered parts, and nothing after a missing part can be decoded.
+        if name.part == len(file.paths) or not file.paths:
             file.paths.append(path)
     return runs

@@ -69,7 +69,7 @@ class RecordEncoder:
 
     def store(self, storage: LocalFile | RemoteParts, is_last: bool) -> None:
         """Write all waiting chunks at once, and raise if the storage fails. ``is_last`` ends the stream."""
-        if storage.was_lost(is_last):
+        if storage.was_lost(is_last):  # the file was deleted or cut short, so a new stream begins
             self._compressor = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=GZIP)
             self._has_lost_chunks = True
         lines = [] if storage.size else [_line(HEADER)]
@@ -106,6 +106,6 @@ def _as_lists(columns: Columns) -> dict[str, list[float | None]]:
 
 def _six_digits(lrs: Floats) -> Any:
     """Round LRs. Six digits draw the same curve as seventeen, in a third of the bytes."""
-    digits = 5 - np.floor(np.log10(np.abs(lrs) + 1e-290))
-    scale = 10.0 ** np.maximum(digits, 0)
+    decimals = 5 - np.floor(np.log10(np.abs(lrs) + 1e-290))  # the tiny term keeps the logarithm of 0 finite
+    scale = 10.0 ** np.maximum(decimals, 0)
     return np.rint(lrs * scale) / scale

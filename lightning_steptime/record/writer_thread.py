@@ -56,7 +56,10 @@ class WriterThread:
     """
 
     def __init__(self, folder: str, name_run: Callable[[], str], rank: int, guard: Guard, now: Callable[[], int]):
-        """``name_run`` is called in the thread, since it may have to list the folder or wait for another rank."""
+        """``name_run`` is called in the thread, since it may have to list the folder or wait for another rank.
+
+        ``now`` gives the time in nanoseconds.
+        """
         self._folder = folder
         self._name_run = name_run
         self._rank = rank
@@ -77,7 +80,10 @@ class WriterThread:
         return self._storage.size if self._storage else 0
 
     def calls_to_put(self, chunk: Chunk) -> list[Callable[[], object]]:
-        """Return the built-in calls that queue a chunk, for ``atomically``. There are none if the queue is full."""
+        """Return the built-in calls that queue a chunk. There are none if the queue is full.
+
+        The caller makes them with no Python code in between, so that a signal handler never sees only some done.
+        """
         if sum(self._queued_bytes) > MAX_QUEUED_BYTES and not chunk.is_last:
             self._has_dropped = True
             return []

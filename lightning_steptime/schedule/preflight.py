@@ -29,7 +29,8 @@ class ScheduleSummary:
     @classmethod
     def predicted(cls, name: str, prediction: Prediction | None) -> "ScheduleSummary":
         if prediction and prediction.points:
-            return cls(name, prediction.warmup_updates, prediction.peak_lr, prediction.points[-1][1])
+            _, final_lr = prediction.points[-1]
+            return cls(name, prediction.warmup_updates, prediction.peak_lr, final_lr)
         return cls(name)
 
     def __str__(self) -> str:
@@ -55,6 +56,7 @@ class Preflight:
 
     @property
     def _updates(self) -> int | None:
+        """Return the optimizer's updates in the whole run. Under DeepSpeed, Lightning's own count may be lower."""
         plan = self.plan
         return plan.real_updates(plan.updates_done + plan.updates) if plan.is_known() else None
 
@@ -83,20 +85,22 @@ class Preflight:
 
     def describe(self) -> list[str]:
         plan = self.plan
+        is_manual_optimization = plan.is_manual and plan.has_trainer  # Lightning's, where the user makes the updates
         nodes = f" on {plan.num_nodes:,} nodes" if plan.num_nodes > 1 else ""
         batches = "an unknown number of" if plan.batches_per_epoch is None else f"{plan.batches_per_epoch:,}"
         updates = "an unknown number of updates" if self._updates is None else counted(self._updates, "update")
         global_batch = "not known, since the loader has no batch_size"
         if self._global_batch:
             parts = [f"batch size {plan.batch_size:,}", counted(plan.replicas, "rank")]
+            # ``plan.accumulation`` has pairs of an epoch and the batches that make an update from then on.
             if len(plan.accumulation) > 1 or self._accumulation > 1:
                 parts.append(f"accumulation {self._accumulation}")
             global_batch = f"{counted(self._global_batch, 'sample')} ({' x '.join(parts)})"
-            if plan.is_manual and plan.has_trainer:
+            if is_manual_optimization:
                 global_batch += ", if each batch makes an update"
             if len({window for _, window in plan.accumulation}) > 1:
                 global_batch += ", at first"
-        if plan.is_manual and plan.has_trainer:
+        if is_manual_optimization:
             updates += " if each batch makes one"
         elif self._updates and self._updates != (global_steps := plan.updates_done + plan.updates):
             updates += f", of which Lightning counts {global_steps:,} in global_step and for a scheduler"

@@ -1,7 +1,8 @@
 """Judges an LR curve by its shape alone, whether it was predicted, used or logged.
 
 A curve is a series of levels, each a stretch of updates at one LR; some levels may be left out. A rule warns only of
-what no sane schedule does. Restarts, cycles, step drops and plateaus pass them all.
+what no sane schedule does. Restarts, cycles, step drops and plateaus pass them all. ``at`` is the index of a level.
+A curve's ``resolution`` is the number of updates between two points of a log, and 1 if it is not from a log.
 """
 
 from collections.abc import Callable, Iterator
@@ -48,7 +49,7 @@ class Circumstances:
     base_lr: float | None = None
     author: str = ""
     """The scheduler or the hook that sets the LR."""
-    by_hand: bool = False
+    by_hand: bool = False  # whether the author is a hook
     is_resumed: bool = False
     restored_lr: float | None = None
     """The checkpoint's LR, if nothing else checks that the schedule goes on from there."""
@@ -92,7 +93,7 @@ class _Levels:
     def drops(self, share: float) -> list[int]:
         """Return the levels that lie below the one before by at least this share of it."""
         found = np.flatnonzero(self.lrs[1:] <= (1 - share) * self.lrs[:-1]) + 1
-        return [at for at in found.tolist() if self.curve.follows[at]]
+        return [at for at in found.tolist() if self.curve.follows[at]]  # with no level left out before it
 
     def is_sudden(self, at: int) -> bool:
         """Tell whether the change to this level is far larger than the next one, or the level is then held."""
@@ -115,7 +116,8 @@ def judge_shape(curve: LRCurve, known: Circumstances) -> Finding | None:
         return _not_finite(curve, known)
     levels = _Levels(curve, known)
     flaws = [flaw for rule in _RULES for flaw in rule(levels)]
-    if curve.resolution > 1 and np.count_nonzero(levels.changes[1:] * levels.changes[:-1] < 0) > _FEW_TURNS:
+    changes_direction = levels.changes[1:] * levels.changes[:-1] < 0
+    if curve.resolution > 1 and np.count_nonzero(changes_direction) > _FEW_TURNS:
         flaws = [flaw for flaw in flaws if not _MADE_BY_SPARSE_POINTS.intersection(flaw.causes)]
     flaw = next((flaw for flaw in flaws if flaw.severity != "note"), flaws[0] if flaws else None)
     return _finding(flaw, known, levels.peak) if flaw else None
@@ -170,8 +172,10 @@ def _jumps_at_resume(levels: _Levels) -> Iterator[_Flaw]:
     The first update may still have the checkpoint's LR, until the scheduler's first step.
     """
     restored = levels.known.restored_lr
-    at = int(levels.lrs[0] == restored)
-    if not restored or not levels.are_whole(at, at + 2) or (at and levels.lengths[0] > levels.lengths[1] + 1):
+    at = 1 if levels.lrs[0] == restored else 0  # the first level that the resumed schedule has set
+    if not restored or not levels.are_whole(at, at + 2):
+        return
+    if at == 1 and levels.lengths[0] > levels.lengths[1] + 1:  # the checkpoint's LR outlasted the first step
         return
     lr = levels.lrs[at]
     warms_up_again = lr <= restored / 2 and levels.rise(at, at + 2)
@@ -191,7 +195,8 @@ def _starts_high(levels: _Levels) -> Iterator[_Flaw]:
     """Find a high first LR that comes before the warm-up begins."""
     lrs = levels.lrs
     is_brief = len(lrs) > 3 and levels.lengths[0] <= levels.lengths[1] + 1
-    if levels.begins_run and is_brief and levels.rise(1, 3) and lrs[0] >= 2 * lrs[1] and lrs[0] >= 0.9 * lrs[3]:
+    is_above_the_warm_up = is_brief and lrs[0] >= 2 * lrs[1] and lrs[0] >= 0.9 * lrs[3]
+    if levels.begins_run and is_above_the_warm_up and levels.rise(1, 3):
         message = (
             f"Update {levels.starts[0]:,} is at LR {lrs[0]:.3g}. Only then does the warm-up begin, with {lrs[1]:.3g} "
             f"at update {levels.starts[1]:,}."
@@ -247,6 +252,7 @@ def _spikes(levels: _Levels) -> Iterator[_Flaw]:
         if not levels.are_whole(at - 1, at + 1) or levels.lengths[at] > 1 or levels.curve.resolution > 1:
             continue
         around = [at - 1, at + 1]
+        # A neighbour that is held only briefly does not show a steady curve, so the level beyond it must agree too.
         around += [far for near, far in ((at - 1, at - 2), (at + 1, at + 2)) if levels.lengths[near] < 3]
         if levels.are_whole(min(around), max(around)) and 0 < lrs[around].max() <= _CALM * lrs[around].min():
             message = f"Update {levels.starts[at]:,} alone is at LR {lrs[at]:.3g}"
@@ -262,13 +268,12 @@ def _climbs_late(levels: _Levels) -> Iterator[_Flaw]:
     falls = np.flatnonzero(levels.changes < 0)
     updates = levels.known.updates or (levels.curve.end if levels.known.judges_length else np.inf)
     is_flat_for_long = levels.lengths[0] >= max(_LEAST_FLAT_UPDATES, updates / 2)
-    turn = int(falls[1]) if len(falls) > 1 else 0 if is_flat_for_long else None
-    if (
-        turn is None
-        or not levels.begins_run
-        or not (before := lrs[: turn + 1].max()) > 0
-        or levels.peak < _NOTED_CLIMB * before
-    ):
+    has_decay = len(falls) > 1
+    if not levels.begins_run or not (has_decay or is_flat_for_long):
+        return
+    last_early_level = int(falls[1]) if has_decay else 0
+    before = lrs[: last_early_level + 1].max()
+    if before <= 0 or levels.peak < _NOTED_CLIMB * before:
         return
     update = levels.starts[int(np.argmax(lrs > before))]
     message = (
@@ -309,7 +314,7 @@ def _misfits_the_run(levels: _Levels) -> Iterator[_Flaw]:
         message = f"From update {update:,} of {levels.curve.end:,} the LR is under a millionth of its peak."
         fix = "Make the decay as long as the run. Compute each LR from the base LR, and not from the one before."
         yield _Flaw(("collapses",), "warning", update, message, fix)
-    elif (
+    elif (  # it only rises, and does not rest on its last level
         len(lrs) > 4
         and (levels.changes[1:] > 0).all()
         and levels.lengths[-1] <= 2 * levels.lengths[-2]

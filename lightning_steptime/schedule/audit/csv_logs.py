@@ -27,6 +27,7 @@ _STEP_COLUMNS = (
 _HEADER_WITHIN_LINES = 50
 _MAX_LINE = 1 << 20
 _NO_VALUE = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-")
+# A number with thousands separators, such as 12,500 or 12.500.
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,'’\s]\d{3})+")  # noqa: RUF001
 
 
@@ -98,14 +99,16 @@ def _read_rows(
         row = [cell.strip() for cell in row]
         if any(row[len(header) :]):
             raise InputError(f"{path}, line {line}: more cells than the header has. Are decimal commas unquoted?")
-        if len(row) > step_column and row[step_column] and row[: len(header)] != header:
+        repeats_the_header = row[: len(header)] == header
+        if len(row) > step_column and row[step_column] and not repeats_the_header:
             for column in chosen:
                 if column < len(row) and row[column].casefold() not in _NO_VALUE:
                     cells[column].append((line, row[step_column], row[column]))
     for column in chosen:
         found[column].counts_epochs = header[step_column].casefold() == "epoch"
         _fill(found[column], cells[column], path)
-        found[column].counts_rows = header[step_column].casefold() in ("step", "_step") and " - " in header[column]
+        is_from_wandb = " - " in header[column]  # its export names a column "run - metric"
+        found[column].counts_rows = is_from_wandb and header[step_column].casefold() in ("step", "_step")
     return list(found.values())
 
 
@@ -116,6 +119,7 @@ def _fill(series: LoggedSeries, cells: list[tuple[int, str, str]], path: Path) -
         raise InputError(
             f"{path}, line {cells[0][0]}: step {steps[0]} may or may not have a thousands separator. Remove it."
         )
+    # In a step such as 0.000 or 1500.000 the separator can only be a decimal one, so it is that in all steps.
     has_decimals = any(re.fullmatch(r"(0|\d{4,})[.,]000", step) for step in steps)
     # Few digits may be rounding, or just round numbers: assume at least this many.
     digits = 2 if all("e" in value.casefold() for _, _, value in cells) else 3

@@ -66,7 +66,8 @@ def _files(path: Path) -> list[Path]:
         if runs:
             break
     states = [*path.glob(_TRAINER_STATE), *path.glob(f"checkpoint-*/{_TRAINER_STATE}")]
-    if states and path not in runs and (len(runs) != 1 or "tfevents" not in pattern):
+    has_one_tensorboard_run = len(runs) == 1 and "tfevents" in pattern  # the pattern that found the runs
+    if states and path not in runs and not has_one_tensorboard_run:
         return [max(states, key=lambda state: state.stat().st_size)]  # the latest has the whole history
     if not runs:
         raise InputError(f"{path} holds no TensorBoard events, no CSV file and no {_TRAINER_STATE}.")
@@ -94,7 +95,9 @@ def _read_trainer_state(path: Path, wanted: Callable[[str], bool]) -> list[Logge
     found: dict[str, LoggedSeries] = {}
     for entry in history:
         step = entry.get("step") if isinstance(entry, dict) else None
-        for name, value in entry.items() if type(step) is int and 0 <= step < 10**12 else ():
+        if type(step) is not int or not 0 <= step < 10**12:
+            continue
+        for name, value in entry.items():
             if name != "step" and type(value) in (int, float):
                 series = found.setdefault(name, LoggedSeries(name))
                 series.total_steps = planned if type(planned) is int and planned > 0 else None
@@ -112,8 +115,8 @@ def _read_events(files: list[Path], wanted: Callable[[str], bool]) -> list[Logge
     for file in files:  # by name, which is by time: after a restart the later value of a step counts
         for event in _events(file, flaws):
             for value in event.summary.value:
-                is_scalar = value.HasField("simple_value")
-                if not is_scalar and (value.tensor.dtype not in _FLOAT_DTYPES or value.tensor.tensor_shape.dim):
+                is_simple = value.HasField("simple_value")  # otherwise a scalar is a float tensor with no dimensions
+                if not is_simple and (value.tensor.dtype not in _FLOAT_DTYPES or value.tensor.tensor_shape.dim):
                     continue
                 if value.tag not in found:
                     found[value.tag] = LoggedSeries(value.tag, remarks=flaws)
@@ -121,7 +124,7 @@ def _read_events(files: list[Path], wanted: Callable[[str], bool]) -> list[Logge
                         chosen.add(value.tag)
                 if value.tag in chosen:
                     found[value.tag].points[event.step] = (
-                        value.simple_value if is_scalar else float(make_ndarray(value.tensor))
+                        value.simple_value if is_simple else float(make_ndarray(value.tensor))
                     )
     if not found:
         raise InputError(f"{files[0]} holds no scalars{', or is no TensorBoard event file' if flaws else ''}.")
@@ -143,7 +146,7 @@ def _events(file: Path, flaws: list[str]) -> Iterator[Any]:
             try:
                 if not 0 < length <= size - stream.tell() - 4:
                     raise DecodeError
-                if length > _MAX_SCALAR_EVENT_BYTES:
+                if length > _MAX_SCALAR_EVENT_BYTES:  # such as an image: skip it and its 4 bytes of checksum
                     stream.seek(length + 4, 1)
                 else:
                     yield Event.FromString(stream.read(length + 4)[:-4])

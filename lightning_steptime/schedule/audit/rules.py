@@ -1,6 +1,7 @@
 """The rules of ``audit-lr``: they compare a logged LR curve with the intended schedule, or judge its shape alone.
 
-A "speed" of 2 means that the log runs through the intended curve in half as many updates.
+A "speed" of 2 means that the log runs through the intended curve in half as many updates. A schedule's
+"variants" are the slightly different ways in which libraries write it. The floor is the LR at which a decay ends.
 """
 
 import math
@@ -39,7 +40,7 @@ def points_of(series: LoggedSeries) -> LRPoints:
     lrs = np.array([series.points[int(step)] for step in steps])
     # Few decimals may be rounding, or just a round number; only a small part of the LR is put down to rounding.
     absolute_error = min(series.last_place / 2, _MOST_ROUNDING * float(np.abs(lrs).max()))
-    relative_error = 0.6 * 10.0 ** (1 - series.digits)
+    relative_error = 0.6 * 10.0 ** (1 - series.digits)  # a little over half of the last significant digit
     return LRPoints(steps, lrs, relative_error, absolute_error)
 
 
@@ -48,7 +49,7 @@ def audit(series: LoggedSeries, schedule: Schedule, world_size: int | None) -> l
     points = points_of(series)
     variants = schedule.variants()
     findings = _of_the_log(series)
-    if any(points.shift_to(variant) is not None for variant in variants):
+    if any(points.shift_to(variant) is not None for variant in variants):  # the same curve, or one step off
         return _undecided(points, schedule) + _outlived(points, schedule) + findings
     if series.counts_epochs and any(has_shape_by_epoch(points, variant) for variant in variants):
         message = "The log has the intended shape. It counts epochs, so a length in updates could not be checked."
@@ -71,7 +72,9 @@ def _of_the_log(series: LoggedSeries) -> list[Finding]:
 
 def _other_floor(series: LoggedSeries, points: LRPoints, schedule: Schedule) -> Finding | None:
     """Return a finding if the points are the intended curve, apart from the LR to which it decays."""
-    for variant in schedule.variants() if schedule.name != "constant" else ():
+    if schedule.name == "constant":
+        return None
+    for variant in schedule.variants():
         for shift in (0, 1, -1):
             # Each LR is linear in the floor, so two curves give the floor that fits best.
             updates = np.maximum(points.updates + shift, 0)
@@ -94,7 +97,8 @@ def audit_shape(series: LoggedSeries, curve: LRCurve, peak_lr: float | None, tot
         return [_not_checked(message, "Pass --schedule, --lr and --total-steps.", TOO_FEW_POINTS), *findings]
     finding = judge_shape(curve, Circumstances(total_steps, peak_lr, judges_length=True))
     highest = max(curve.lrs)
-    if not finding and peak_lr and highest < _REACHED * peak_lr and curve.starts[0] <= curve.resolution:
+    shows_the_start = curve.starts[0] <= curve.resolution  # its first point is within one logging interval of step 0
+    if not finding and peak_lr and highest < _REACHED * peak_lr and shows_the_start:
         message = f"The LR never reaches {peak_lr:.3g}: its highest point in the log is {highest:.3g}."
         fix = "Compare the warm-up's length with the run's, and the schedule's factor with the base LR."
         finding = Finding("lr-shape", "note", message, fix, {"causes": ["peak_not_reached"], "peak_lr": highest})
@@ -132,6 +136,7 @@ def _outlived(points: LRPoints, schedule: Schedule) -> list[Finding]:
 def _mismatch(series: LoggedSeries, points: LRPoints, variants: list[Schedule], world_size: int | None) -> Finding:
     """Return the finding for a log that is off the intended curve, with the speed, length or scale that fits it."""
     update, lr, expected = points.first_difference(variants[0])
+    # Show the fewest digits that tell the two LRs apart.
     digits = next(count for count in range(4, 18) if f"{lr:.{count}g}" != f"{expected:.{count}g}" or count == 17)
     message = f"At step {update:,} {series.name} is {lr:.{digits}g}, where the intended schedule has "
     message += f"{expected:.{digits}g}."
@@ -185,7 +190,8 @@ def _length_of(points: LRPoints, schedule: Schedule) -> int | None:
 def _cause(points: LRPoints, speed: float, world_size: int | None) -> causes.Explanation | None:
     """Return the usual mistake that would make the schedule run at this speed, if there is one."""
     ratio = max(speed, 1 / speed)
-    if speed < 1 and np.mean(np.diff(points.lrs) == 0) > 0.5 and points.relative_error < 1e-4:
+    is_precise = points.relative_error < 1e-4  # otherwise the log's rounding could make the stairs
+    if speed < 1 and is_precise and np.mean(np.diff(points.lrs) == 0) > 0.5:
         sentence = " It moves in stairs, as when it is stepped once an epoch."
         return causes.Explanation(["interval"], sentence, 'Set "interval": "step".')
     ranks = world_size or round(ratio)

@@ -1,7 +1,9 @@
 """Finds which of the usual mistakes explain why a schedule's length is not the run's.
 
 The ratio of the two lengths is compared with the run's own numbers, such as the world size or the gradient
-accumulation. ``Plan`` holds those numbers, and ``Cadence`` says how often the scheduler is stepped.
+accumulation. ``Plan`` holds those numbers; it ``is_manual`` if the user's own code steps the scheduler. ``Cadence``
+says that the scheduler is stepped ``times`` times in a row at every ``frequency``-th batch or epoch (its ``interval``).
+A window is the batches that make one update.
 """
 
 import math
@@ -81,7 +83,8 @@ def explain(length: float, steps: int, plan: Plan, cadence: Cadence) -> Explanat
     options = _products(small, large, plan, cadence, too_long) if small > 0 else []
     if not options:
         by_batches = cadence.interval == "step" and plan.batches_per_epoch is not None
-        if not (by_batches and 0 < large - small <= plan.epochs * cadence.times):
+        most_from_rounding = plan.epochs * cadence.times  # the scheduler's steps for one update in each epoch
+        if not (by_batches and 0 < large - small <= most_from_rounding):
             return Explanation([], "", resize)
         fix = fix_for("rounding", too_long)
         if too_long and not plan.updates_on_short_window:
@@ -95,10 +98,10 @@ def explain(length: float, steps: int, plan: Plan, cadence: Cadence) -> Explanat
     # Of several explanations only one is true, and the length itself is the fix that is right for any of them.
     chosen = next((option for option in options if "interval" in (f.cause for f in option)), options[0])
     if interval := next((factor for factor in chosen if factor.cause == "interval"), None):
-        steps = round(steps * interval.value if too_long else steps / interval.value)
+        steps_once_fixed = round(steps * interval.value if too_long else steps / interval.value)
         fix = interval.fix
         if len(chosen) > 1:
-            fix += f" Size the schedule to {steps:,} steps."
+            fix += f" Size the schedule to {steps_once_fixed:,} steps."
         return Explanation(causes, sentence, fix)
     fixes = [factor.fix for factor in chosen] if len(names) == 1 else []
     return Explanation(causes, sentence, " ".join([*fixes, resize]))
@@ -109,14 +112,15 @@ def _products(small: float, large: float, plan: Plan, cadence: Cadence, too_long
 
     def fits(factor: float) -> bool:
         exact = large / factor
-        parts = (1, max(1, plan.epochs))
+        parts = (1, max(1, plan.epochs))  # the user may have rounded once for the run, or once for each epoch
         rounded = [count * rounding(exact / count) for count in parts for rounding in (math.floor, math.ceil)]
         return abs(small - exact) <= (_TOLERANCE_IF_ROUNDED if small in rounded else _TOLERANCE) * exact
 
     def is_possible(option: tuple[_Factor, ...]) -> bool:
         kinds = {"world" if factor.cause in _WORLD_SIZE_CAUSES else factor.cause for factor in option}
+        is_each_kind_once = len(kinds) == len(option)
         # Only the interval can change a count of epochs.
-        return len(kinds) == len(option) and (cadence.interval == "step" or "interval" in kinds)
+        return is_each_kind_once and (cadence.interval == "step" or "interval" in kinds)
 
     factors = [factor for factor in dict.fromkeys(_factors(plan, cadence, too_long)) if factor.value > _SMALLEST_FACTOR]
     for count in (1, 2, 3):
@@ -142,13 +146,17 @@ def _factors(plan: Plan, cadence: Cadence, too_long: bool) -> Iterator[_Factor]:
         if plan.replicas != plan.world_size:
             yield factor("world_size", plan.replicas, "the number of data-parallel replicas")
         yield factor("num_nodes", plan.num_nodes, "the number of nodes")
-        if plan.num_nodes > 1 and plan.num_nodes**2 != plan.world_size:
-            yield factor("devices", plan.world_size / plan.num_nodes, "the number of devices on a node")
-        for window in (plan.batches / max(1, plan.updates), plan.accumulation[-1][1]):
+        devices_per_node = plan.world_size / plan.num_nodes
+        # Skip it where it equals the world size or the number of nodes, which are yielded above.
+        if plan.num_nodes > 1 and devices_per_node != plan.num_nodes:
+            yield factor("devices", devices_per_node, "the number of devices on a node")
+        average_window = plan.batches / max(1, plan.updates)
+        _from_epoch, final_window = plan.accumulation[-1]
+        for window in (average_window, final_window):
             if plan.is_manual and plan.has_trainer:
                 name = "the number of batches between the scheduler's steps"
                 yield factor("accumulation", window, name, "Count the scheduler's steps, not the batches.")
-            elif len(plan.accumulation) > 1:
+            elif len(plan.accumulation) > 1:  # it changes during the run
                 yield factor("accumulation", window, "the average gradient accumulation")
             else:
                 yield factor("accumulation", window, "the gradient accumulation")
@@ -157,7 +165,9 @@ def _factors(plan: Plan, cadence: Cadence, too_long: bool) -> Iterator[_Factor]:
         is_stepped_for_each_optimizer = not too_long and cadence.times == plan.optimizers
         if is_limited_by_global_step or is_stepped_for_each_optimizer:
             yield factor("optimizers", plan.optimizers, "the number of optimizers")
-    if plan.batches_per_epoch is not None and too_long == (cadence.interval == "epoch"):
+    # A schedule that counts updates is too long if stepped per epoch; one that counts epochs is too short otherwise.
+    may_count_the_other_unit = too_long if cadence.interval == "epoch" else not too_long
+    if plan.batches_per_epoch is not None and may_count_the_other_unit:
         updates = plan.updates / max(1, plan.epochs)
         yield factor("interval", updates, "the number of updates in an epoch", interval_fix(plan, too_long))
     if too_long and cadence.frequency > 1:

@@ -1,4 +1,7 @@
-"""Counts the updates and scheduler steps that a run will really make. All counts are per rank."""
+"""Counts the updates and scheduler steps that a run will really make. All counts are per rank.
+
+A window is the batches that gradient accumulation turns into one update.
+"""
 
 import math
 from collections.abc import Iterator
@@ -35,7 +38,7 @@ class Plan:
     accumulation: tuple[tuple[int, int], ...] = ((0, 1),)
     """Pairs of an epoch and the number of batches that make an update from that epoch on."""
     epoch: int = 0
-    batch: int = 0
+    batch: int = 0  # the batches of ``epoch`` that are done
     updates_done: int = 0
     world_size: int = 1
     replicas: int = 1
@@ -99,7 +102,7 @@ class Plan:
         every = cadence.frequency
         for first_epoch, epochs, start, stop, accumulation in self._epoch_ranges():
             if cadence.interval == "epoch":
-                if stop == self._length:
+                if stop == self._length:  # an epoch that is cut short does not step the scheduler
                     steps += (first_epoch + epochs) // every - first_epoch // every
             else:
                 # Lightning compares `frequency` with the batch's number in its epoch, and only when it updates.
@@ -111,7 +114,8 @@ class Plan:
         return steps * cadence.times
 
     def accumulation_in(self, epoch: int) -> int:
-        return max(change for change in self.accumulation if change[0] <= epoch)[1]
+        _, window = max(change for change in self.accumulation if change[0] <= epoch)  # the latest change so far
+        return window
 
     def after(self, updates: int) -> "Plan":
         """Return the same run, stopped after this many more updates."""
@@ -123,9 +127,10 @@ class Plan:
 
     @property
     def _length(self) -> int:
+        """Return the batches in an epoch, or a stand-in on which no count that ``is_known`` allows depends."""
         if self.batches_per_epoch is not None:
             return self.batches_per_epoch
-        return 1 if self.max_steps is None else 1 << 62  # what `is_known` allows does not depend on it
+        return 1 if self.max_steps is None else 1 << 62  # under max_steps, one epoch that never ends
 
     def _updates(self, start: int, stop: int, accumulation: int) -> int:
         whole_windows = stop // accumulation - start // accumulation
@@ -142,25 +147,26 @@ class Plan:
         epoch = self.epoch
         start = self.batch
         length = self._length
-        left = math.inf if self.max_steps is None else self.max_steps - self.updates_done
+        updates_left = math.inf if self.max_steps is None else self.max_steps - self.updates_done
         last_epoch = math.inf if self.max_epochs is None else self.max_epochs
-        while epoch < last_epoch and left > 0 and length:
+        while epoch < last_epoch and updates_left > 0 and length:
             if start >= length:
                 epoch = epoch + 1
                 start = 0
                 continue
             accumulation = self.accumulation_in(epoch)
-            each = self._updates(start, length, accumulation)
-            if left < each:
-                yield _EpochRange(epoch, 1, start, (start // accumulation + int(left)) * accumulation, accumulation)
+            updates_per_epoch = self._updates(start, length, accumulation)
+            if updates_left < updates_per_epoch:  # max_steps ends the run within this epoch
+                stop = (start // accumulation + int(updates_left)) * accumulation
+                yield _EpochRange(epoch, 1, start, stop, accumulation)
                 return
             until = min([last_epoch, *(first for first, _ in self.accumulation if first > epoch)])
-            if each and left < math.inf:
-                until = min(until, epoch + left // each)
+            if updates_per_epoch and updates_left < math.inf:
+                until = min(until, epoch + updates_left // updates_per_epoch)
             if until == math.inf:  # no epoch ever completes an update
                 return
-            epochs = 1 if start else int(until - epoch)
+            epochs = 1 if start else int(until - epoch)  # an epoch that has begun is shorter than the next ones
             yield _EpochRange(epoch, epochs, start, length, accumulation)
             epoch = epoch + epochs
             start = 0
-            left = left - epochs * each
+            updates_left -= epochs * updates_per_epoch

@@ -61,22 +61,25 @@ class LRPoints:
 
     def scale_of(self, intended: Intended) -> float | None:
         """Return the factor by which the points are the intended curve made higher or lower, if they are."""
-        for by in (0, 1, -1):
-            expected = intended(np.maximum(self.updates + by, 0))
-            scale = float(self.lrs @ expected / (expected @ expected)) if expected.any() else 0.0
+        for shift in (0, 1, -1):
+            expected = intended(np.maximum(self.updates + shift, 0))
+            scale = float(self.lrs @ expected / (expected @ expected)) if expected.any() else 0.0  # least squares
             tolerance = max(1e-3, 2 * self.relative_error)
             if scale > 0 and np.allclose(self.lrs, scale * expected, rtol=tolerance, atol=self.absolute_error):
                 return scale
         return None
 
     def speed_of(self, intended: Intended, likely: Sequence[float] = ()) -> float | None:
-        """Return how many times faster the points run through the intended curve, if one such speed stands out."""
+        """Return how many times faster the points run through the intended curve, if one such speed stands out.
+
+        The ``likely`` speeds, such as the world size, and their inverses are preferred.
+        """
         if len(self.updates) < 2:
             return None
         best = self._closest_speed(intended)
         whole = max(1, round(max(best, 1 / best)))
-        rounder = [*likely, *(1 / speed for speed in likely), whole if best > 1 else 1 / whole]
-        close_to_best = [speed for speed in rounder if abs(speed / best - 1) < _NEAR_THE_BEST]
+        round_speeds = [*likely, *(1 / speed for speed in likely), whole if best > 1 else 1 / whole]
+        close_to_best = [speed for speed in round_speeds if abs(speed / best - 1) < _NEAR_THE_BEST]
         for speed in [*close_to_best, float(f"{best:.3g}"), best]:
             if self._fits(intended, speed):
                 ambiguous = self._fits(intended, speed * _RIVAL_FACTOR) or self._fits(intended, speed / _RIVAL_FACTOR)

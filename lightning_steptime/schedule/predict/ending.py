@@ -1,6 +1,7 @@
 """Finds where a schedule is meant to end: by the scheduler's attributes, or else by the shape of its curve.
 
-A position is a count of scheduler steps. The floor is the LR at which a decay ends.
+A position is a count of scheduler steps. The floor is the LR at which a decay ends. ``value`` gives the LR at a
+position, and ``values`` has it at each of ``positions``, the grid on which the curve is sampled.
 """
 
 from bisect import bisect_left
@@ -66,13 +67,14 @@ def find_end(curve: Curve, group: int, run_end: int) -> ScheduleEnd | None:
     end = declared_length(curve.scheduler)
     if end is None or end <= 0:
         has_an_end = any(declared_length(inner) for inner in with_inner([curve.scheduler]))  # as a warm-up wrapper has
-        found = _by_shape(value, positions, values, curve.failure != "", has_an_end)
+        found = _by_shape(value, positions, values, gives_out=curve.failure != "", has_an_end=has_an_end)
         if found and has_an_end and found.then != "has only warmed up":
             return replace(found, declared=True)
         return found
     floor = value(max(end, curve.first)) if end <= positions[-1] else min(values[-1], 0.0)
     peak = float(values[np.array(positions) <= max(end, curve.first)].max())
-    if value(curve.first) < floor == peak < value(min(end + 1, positions[-1])):
+    has_risen_to_the_end = value(curve.first) < floor and floor == peak
+    if has_risen_to_the_end and value(min(end + 1, positions[-1])) > peak:
         return ScheduleEnd(end, "is still warming up", value(min(run_end, positions[-1])), peak, declared=True)
     well_past_the_end = min(end + end // 2 + 1, positions[-1])
     climbs = end < positions[-1] and value(well_past_the_end) > floor + _NEGLIGIBLE * (peak - floor)
@@ -98,13 +100,17 @@ def _grid(first: int, run_end: int, last: int) -> list[int]:
 def _by_shape(
     value: _Value, positions: list[int], values: Any, gives_out: bool, has_an_end: bool
 ) -> ScheduleEnd | None:
-    """Return the end of the curve's first decay, or of its warm-up if it only rises."""
+    """Return the end of the curve's first decay, or of its warm-up if it only rises.
+
+    ``gives_out``: the scheduler raises past the grid. ``has_an_end``: a scheduler inside it declares a length.
+    """
     falls = np.flatnonzero(np.diff(values) < 0)
     top = int(falls[0]) if len(falls) else len(values) - 1
     decay = _decay(value, positions, values, top, gives_out, has_an_end) if len(falls) else None
-    if decay or (np.diff(values[top:]) > 0).any():
+    rises_again = (np.diff(values[top:]) > 0).any()
+    if decay or rises_again:
         return decay
-    reached = locate_minimum(value, positions, int(np.argmax(values)), sign=-1)
+    reached = locate_minimum(value, positions, int(np.argmax(values)), sign=-1)  # the first maximum
     is_ramp = reached < positions[-2] and _is_gradual(value, positions[0], reached)
     return ScheduleEnd(reached, "has only warmed up", value(reached), value(reached)) if is_ramp else None
 
@@ -124,12 +130,14 @@ def _decay(
     left_at_halfway = (value((decay_start + end) // 2) - floor) / (peak - floor)
     least_left = _LEFT_AT_HALFWAY if floor else _LEFT_AT_HALFWAY_TO_ZERO
     is_an_end = left_at_halfway >= least_left and floor <= _HIGHEST_FLOOR * peak
-    if (end >= positions[-2] and not gives_out) or not is_an_end or not _is_gradual(value, decay_start, end):
+    falls_past_the_grid = end >= positions[-2] and not gives_out
+    if falls_past_the_grid or not is_an_end or not _is_gradual(value, decay_start, end):
         return None
     if value(end + 1) < 0 or value(end) < 0:
         return ScheduleEnd(end, "goes negative", floor, peak)
     if not len(rises):
         return ScheduleEnd(end, "stays", floor, peak)
+    # The LR rises after the end. That is a cosine run past its length, unless it restarts or is a cycle by design.
     restarts = value(end + 1) - floor > 2 * (value(end - 2) - floor) or value(end + 1) == floor
     rose_as_long_as_it_fell = not has_an_end and decay_start - positions[0] > _RISE_OF_A_CYCLE * (end - positions[0])
     half = max(1, (end - decay_start) // 2)  # a cosine climbs as it fell; noise does not

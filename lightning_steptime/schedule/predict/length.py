@@ -1,6 +1,8 @@
 """Rules that compare a schedule's length with the run's.
 
-A position is a count of scheduler steps, and the cadence says whether those are made per update or per epoch.
+A position is a count of scheduler steps, and the cadence says whether those are made per update or per epoch. A run
+stands at ``position``, is sure to reach ``last_position``, and reaches ``max_position`` at most. A schedule's end is
+``declared`` if the scheduler's attributes give it, and its ``then`` says what the LR does from there on.
 """
 
 from bisect import bisect_left
@@ -68,9 +70,10 @@ def _crash(run: ScheduledRun) -> Finding | None:
     positions = range(run.position + 1, run.last_position + 1)
     if not positions or curve.at(run.last_position) is not None:
         return None
-    length = positions[bisect_left(positions, True, key=lambda position: curve.at(position) is None)] - 1
-    curve.recomputed(length + 1)  # for the text of the failure just there
-    update = run.update_at(length + 1)
+    first_failing = positions[bisect_left(positions, True, key=lambda position: curve.at(position) is None)]
+    length = first_failing - 1
+    curve.recomputed(first_failing)  # for the text of the failure just there
+    update = run.update_at(first_failing)
     epoch = run.plan.epoch + run.plan.after(update - run.plan.updates_done).epochs - 1
     if curve.failure.startswith("TypeError") or not length:
         message = f"Training will crash after update {update:,}: the scheduler raises {curve.failure}."
@@ -83,7 +86,7 @@ def _crash(run: ScheduledRun) -> Finding | None:
     finding = _sized_wrong(run, "lr-ends-early", "error", message, length, crashes=True)
     if declared_length(curve.scheduler) is None and curve.failure.startswith("IndexError"):
         fix = f"The scheduler is also stepped after the last update, so a table needs {run.max_position + 1:,} entries."
-        if length + 1 == run.max_position:
+        if first_failing == run.max_position:  # only that one entry is missing
             finding = replace(finding, fix=fix).with_evidence(causes=[])
         else:
             finding = replace(finding, fix=f"{finding.fix} {fix}")
@@ -150,7 +153,7 @@ def _never_finishes(run: ScheduledRun, end: ScheduleEnd) -> Finding | None:
         f"The run steps the scheduler {counted(run.max_position, 'time')} and "
         f"{'its warm-up' if is_warmup else 'the schedule'} has {end.position:,} steps"
     )
-    if last_lr > 0 and end is run.ends[0]:
+    if last_lr > 0 and end is run.ends[0]:  # last_lr is the first parameter group's, so the end must be too
         message += _harm_of_stopping_short(run, end, last_lr)
     finding = _sized_wrong(run, "lr-never-finishes", "warning", f"{message}.", end.position)
     if is_warmup and "interval" not in finding.causes:
@@ -164,7 +167,7 @@ def _never_finishes(run: ScheduledRun, end: ScheduleEnd) -> Finding | None:
 
 def _harm_of_stopping_short(run: ScheduledRun, end: ScheduleEnd, last_lr: float) -> str:
     """Return the clause that says what an unfinished schedule does to the training."""
-    is_known = end.position <= run.curve.last
+    is_known = end.position <= run.curve.last  # the LRs were worked out that far, so the peak and floor are real
     next_lrs = run.curve.at(run.position_at(run.updates - 1) + 1)
     of_peak = last_lr / end.peak
     if next_lrs and next_lrs[0] > last_lr and of_peak < _NEAR_THE_PEAK:
@@ -193,6 +196,7 @@ def _sized_wrong(run: ScheduledRun, code: str, severity: Severity, message: str,
         fix = causes.interval_fix(run.plan, too_long=True)
         if length != run.updates:
             fix += f" Size the schedule to {run.updates:,} steps."
+    # User code that steps the scheduler may or may not do so for an epoch's leftover batches.
     if run.plan.is_manual and run.last_position < run.max_position and run.plan.swa_epoch is None:
         message = message.replace(
             f"scheduler {run.max_position:,} times", f"scheduler at most {run.max_position:,} times"
@@ -216,7 +220,8 @@ def _is_explained(finding: Finding) -> bool:
 def _unless_stopped_first(run: ScheduledRun, finding: Finding) -> Finding:
     """Turn the finding into a note if the run may end sooner: under early stopping, max_epochs is often just large."""
     is_close = run.max_position < (1 + WASTED_SHARE) * (finding.schedule_steps or 0)
-    may_stop = run.plan.may_stop_early and len(finding.causes) != 1
+    has_one_clear_cause = len(finding.causes) == 1
+    may_stop = run.plan.may_stop_early and not has_one_clear_cause
     if is_close or not (may_stop or run.plan.length_is_a_limit):
         return finding
     if may_stop:

@@ -1,6 +1,7 @@
 """Rules for a predicted LR that is 0, is not finite, is far too low, never drops, or warms up for too long.
 
 A position is a count of scheduler steps. The LRs come from a replay: a copy of the scheduler, run ahead of time.
+``run.ends`` has where the schedule ends for each parameter group, and an end's ``then`` says what the LR does there.
 """
 
 import math
@@ -56,6 +57,7 @@ def zero_updates(run: ScheduledRun, length: Finding | None) -> Finding | None:
         return None
     rises_from_zero = _is_zero(run.curve, run.position) and any(run.curve.at(run.position + 1) or ())
     by_epoch = run.cadence.interval == "epoch" and rises_from_zero
+    # Updates 1, 2, 4 and so on: the even sample could miss a short stretch near the start.
     early = [plan.updates_done + 2**power for power in range((plan.updates - 1).bit_length())]
     exact = _count_where(is_wasted, sorted({*updates, *early}))
     if exact != plan.updates:
@@ -110,14 +112,16 @@ def decays_by_the_wrong_unit(run: ScheduledRun) -> Finding | None:
     curve = run.curve
     epochs = run.plan.epoch + run.plan.epochs
     has_end = any(end and end.then != "has only warmed up" for end in run.ends)
-    if has_end or run.cadence.interval != "step" or curve.first:
+    reaches_back_to_step_0 = curve.first == 0
+    if has_end or run.cadence.interval != "step" or not reaches_back_to_step_0:
         return None
     position = run.last_position // 2
     if run.plan.may_stop_early:  # then max_epochs is often just a large number
         position = min(position, _EPOCHS_BEFORE_EARLY_STOPPING * run.last_position // epochs)
         epochs = min(epochs, 2 * _EPOCHS_BEFORE_EARLY_STOPPING)
-    first, by_epoch, later = (max(curve.at(at) or (np.nan,)) for at in (0, epochs, position))
-    if not (later < _AS_GOOD_AS_ZERO * first and _STILL_USEFUL * first < by_epoch < first):
+    first, final_if_stepped_by_epoch, later = (max(curve.at(at) or (np.nan,)) for at in (0, epochs, position))
+    would_suit_the_epochs = _STILL_USEFUL * first < final_if_stepped_by_epoch < first
+    if not (later < _AS_GOOD_AS_ZERO * first and would_suit_the_epochs):
         return None
     message = (
         f"The LR falls from {first:.3g} to {later:.1g} by update {run.update_at(position):,}, which is as good as 0."
@@ -154,7 +158,7 @@ def dead_schedule(curve: Curve, plan: Plan) -> Finding | None:
         what = f"{zeros:.0%} of the updates will be at LR 0" if zeros else "the LR does not decay"
         finding = stuck_at_zero(f"The schedule was made for {length} steps, so {what}.", plan, curve=curve)
         return finding if zeros else replace(finding, code="lr-never-finishes")
-    end = find_end(curve, 0, curve.start + 1000)
+    end = find_end(curve, group=0, run_end=curve.start + 1000)
     if end and end.then != "has only warmed up":
         return None
     ahead = [min(curve.start + 2**power, curve.last) for power in range(15)]
@@ -190,6 +194,7 @@ def low_peak(run: ScheduledRun) -> Finding | None:
     base = base_lr(run.curve)
     peak = run.peak_lr
     has_peaked = run.position == 0 and run.warmup_updates < _LATEST_PEAK * run.updates and run.max_position > 1
+    # A function that returns the LR itself squares it, which makes a much lower peak only from a small base LR.
     if "lr_lambdas" not in state_of(run.curve.scheduler) or not (has_peaked and 0 < base < 0.5 and peak > 0):
         return None
     is_squared = abs(peak / base**2 - 1) < _SQUARE_TOLERANCE

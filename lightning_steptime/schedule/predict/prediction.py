@@ -67,6 +67,7 @@ class Prediction:
     peak_lr: float = 0.0
     resized: ResizedSchedule | None = None
     needs_stepping: bool = False
+    """Whether jumping did not work, so that a fresh copy should be stepped instead."""
     unset_read: frozenset[str] = frozenset()
     """The user's attributes that the schedule read while they were None, empty or 0."""
 
@@ -97,7 +98,7 @@ def _by_jumping(planned: PlannedRun, replay: Replay) -> Iterator[Prediction]:
 
     The verdict on the run itself comes first, since the user's code may do anything beyond it.
     """
-    if replay.has_shared_state:
+    if replay.has_shared_state:  # it can be replayed only once, and failed jumps would need a second replay
         yield from _by_stepping(planned, replay)
         return
     curve = Curve(replay.schedulers[0], planned.position_if_uncounted)
@@ -115,6 +116,7 @@ def _by_jumping(planned: PlannedRun, replay: Replay) -> Iterator[Prediction]:
     if not replay.is_pure:
         prediction = _judge(curve, planned, replay)
         yield prediction
+    # Look far past the run, to find the end of a schedule that is too long.
     if curve.has_positions and curve.start_jumping(curve.furthest_quick_jump(run_end)):
         yield _judge(curve, planned, replay)
     elif replay.is_pure:
@@ -153,21 +155,24 @@ def _judge(curve: Curve, planned: PlannedRun, replay: Replay) -> Prediction:
     position = planned.position_if_uncounted if is_timm(scheduler) else curve.start
     if not replay.is_pure:
         _refuse_if_it_follows_the_run(curve, position + _steps_in_run(planned), replay.unset_read)
-    if curve.steps_elsewhere > 1:
-        return replace(prediction, findings=[detached(type(scheduler).__name__, curve.stepped[-curve.groups], True)])
+    if curve.steps_elsewhere > 1:  # its steps move only the LR of some other optimizer
+        latest_lr = curve.stepped[-curve.groups]  # a flat array, with each group's LR for each step
+        return replace(prediction, findings=[detached(type(scheduler).__name__, latest_lr, is_inner=True)])
     if not plan.is_known() or not plan.updates:
         return _judge_open_ended(curve, plan, prediction)
     run = ScheduledRun(curve, plan, planned.cadence, position)
     wrong_length = length.wrong_length(run)
     finding = wrong_length
     zeros = level.zero_updates(run, wrong_length)
+    # A run that learns nothing matters more than a wrong length, unless that crashes it.
     if zeros and not any(lr for _, lr in run.points) and not (finding and finding.severity == "error"):
         finding = zeros
     misshapen = _judge_shapes(run, planned)
     explodes = misshapen if misshapen and misshapen.code == "lr-explodes" else None
     finding = length.worst([level.not_finite(run), finding, level.decays_by_the_wrong_unit(run), zeros, explodes])
     if planned.is_resumed:
-        finding = resume.after_resume(run, finding, None if is_timm(scheduler) else curve.stepped[0])
+        restored_lr = None if is_timm(scheduler) else curve.stepped[0]  # for timm that LR is computed, not restored
+        finding = resume.after_resume(run, finding, restored_lr)
     is_serious = finding is not None and finding.serious
     others = [] if is_serious else [level.low_peak(run), level.long_warmup(run), misshapen or level.never_drops(run)]
     if is_serious and misshapen and is_apart_from_length(misshapen):
@@ -195,9 +200,8 @@ def _judge_shapes(run: ScheduledRun, planned: PlannedRun) -> Finding | None:
     scheduler = run.curve.scheduler
     gamma = state_of(scheduler).get("gamma")
     findings = []
-    for curve, group in list(dict(zip(run.group_curves, scheduler.optimizer.param_groups, strict=False)).items())[
-        :JUDGED_CURVES
-    ]:
+    group_by_distinct_curve = dict(zip(run.group_curves, scheduler.optimizer.param_groups, strict=False))
+    for curve, group in list(group_by_distinct_curve.items())[:JUDGED_CURVES]:
         known = Circumstances(
             updates=run.updates,
             base_lr=base_lr_of(group),
@@ -213,7 +217,7 @@ def _judge_open_ended(curve: Curve, plan: Plan, prediction: Prediction) -> Predi
     """Judge a schedule whose run has no known length, and note its end for the running fit to watch."""
     if dead := level.dead_schedule(curve, plan):
         return replace(prediction, findings=[dead])
-    end = find_end(curve, 0, curve.start + _OPEN_ENDED_STEPS)
+    end = find_end(curve, group=0, run_end=curve.start + _OPEN_ENDED_STEPS)
     if end is None:
         return prediction
     reason = "the run has no set end"
@@ -230,7 +234,7 @@ def _refuse_if_it_follows_the_run(curve: Curve, run_end: int, unset_read: list[s
 
     The copy sees the run as it is now, so such code gives a flat curve, or fails.
     """
-    lrs = curve.stepped[:: curve.groups]
+    lrs = curve.stepped[:: curve.groups]  # the first group's
     fails_in_the_run = bool(curve.failure) and curve.start + curve.steps < run_end
     is_flat = len(set(lrs[1:])) <= 1
     if unset_read and is_flat:
@@ -243,6 +247,7 @@ def _refuse_if_it_follows_the_run(curve: Curve, run_end: int, unset_read: list[s
 
 
 def _ignores_its_step(function: Any) -> bool:
+    """Tell whether the function accepts a step that is no number, on which any arithmetic would raise."""
     try:
         function(object())
     except Exception as error:  # noqa: BLE001

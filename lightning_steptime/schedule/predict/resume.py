@@ -80,14 +80,16 @@ def after_resume(run: ScheduledRun, finding: Finding | None, restored_lr: float 
     done = run.plan.updates_done
     fresh_plan = run.plan.from_the_start()
     due = fresh_plan.after(done).scheduler_steps(run.cadence)
-    if run.position == 0 and due > 0 and run.curve.counts_its_steps and len({lr for _, lr in run.points}) > 1:
+    is_back_at_step_0 = run.position == 0 and due > 0 and run.curve.counts_its_steps
+    if is_back_at_step_0 and len({lr for _, lr in run.points}) > 1:  # with a constant LR it does no harm
         return _starts_again(run, finding, due)
     if finding and finding.serious and finding.schedule_steps is not None:
         evidence = {**finding.evidence, "causes": [*finding.causes, "resume"]}
         if run.position >= finding.schedule_steps and not finding.causes:
             message = f"The checkpoint was saved at scheduler step {run.position:,}, when the schedule was over."
             return Finding("lr-resume-changed", finding.severity, f"{message} {finding.message}", _FIX, evidence)
-        fresh = finding if run.curve.first else wrong_length(replace(run, plan=fresh_plan, position=0))
+        can_judge_a_fresh_run = run.curve.first == 0  # the LRs before the checkpoint are known too
+        fresh = wrong_length(replace(run, plan=fresh_plan, position=0)) if can_judge_a_fresh_run else finding
         if fresh and fresh.serious:
             return replace(finding, evidence=evidence)
         message = (
@@ -96,7 +98,7 @@ def after_resume(run: ScheduledRun, finding: Finding | None, restored_lr: float 
         )
         fix = f"Size the schedule to {run.max_position:,} steps, or load only the weights and start a new fit."
         return Finding("lr-resume-changed", finding.severity, message, fix, {**evidence, "causes": ["resume"]})
-    lrs = run.curve.recomputed(run.position)
+    lrs = run.curve.recomputed(run.position)  # by the schedule's formula, whatever LR the optimizer has
     if restored_lr is not None and lrs and abs(lrs[0] - restored_lr) > _JUMP * max(run.peak_lr, restored_lr):
         message = (
             f"The schedule has changed since the checkpoint: at its step {run.position:,} the LR jumps from "

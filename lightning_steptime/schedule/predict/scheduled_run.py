@@ -37,9 +37,10 @@ class ScheduledRun:
         cadence = self.cadence
         if plan.swa_epoch is not None:
             plan = replace(plan, max_epochs=plan.swa_epoch)
-        if plan.is_manual and plan.accumulation[0][1] > 1:  # an epoch's leftover batches may or may not get a step
-            cadence = replace(cadence, frequency=plan.accumulation[0][1])
-            plan = replace(plan, accumulation=((0, 1),))
+        _from_epoch, batches_per_update = plan.accumulation[0]
+        if plan.is_manual and batches_per_update > 1:  # an epoch's leftover batches may or may not get a step
+            cadence = replace(cadence, frequency=batches_per_update)
+            plan = replace(plan, accumulation=((0, 1),))  # none, from epoch 0 on: the frequency now stands for it
         return self.position + plan.scheduler_steps(cadence)
 
     @cached_property
@@ -94,7 +95,8 @@ class ScheduledRun:
         top = int(np.argmax(rising)) if len(rising) else 0
         if not top:
             return 0
-        return locate_minimum(self.lr_at, [update for update, _ in self.points], top, sign=-1) - self.plan.updates_done
+        peak_update = locate_minimum(self.lr_at, [update for update, _ in self.points], top, sign=-1)  # the maximum
+        return peak_update - self.plan.updates_done
 
     @cached_property
     def group_curves(self) -> list[LRCurve]:
@@ -111,7 +113,8 @@ class ScheduledRun:
         is_each_update = last - self.position == self.updates - 1 - first
         updates = positions - self.position + first if is_each_update else np.array(self._updates_at(list(found)))
         is_used = np.append(updates[1:] != updates[:-1], True)  # a scheduler may step twice between two updates
-        follows = np.diff(positions[is_used], prepend=positions[0]) <= self.cadence.times
+        steps_at_once = self.cadence.times
+        follows = np.diff(positions[is_used], prepend=positions[0]) <= steps_at_once  # no LR was left out before it
         table = np.array(list(found.values()))[is_used].T
         return [LRCurve.of(updates[is_used], lrs, follows, self.updates) for lrs in table]
 

@@ -40,11 +40,12 @@ def run_in_child(work: Callable[[], Iterator[T]], seconds: float) -> T:
     deadline = time.monotonic() + seconds
     for _ in range(_RETRIES):
         try:
-            return _run_once(work, min(deadline, time.monotonic() + _WAIT_FOR_THE_START_S), deadline)
+            start_deadline = min(deadline, time.monotonic() + _WAIT_FOR_THE_START_S)
+            return _run_once(work, start_deadline, deadline)
         except _ChildLost:
             if time.monotonic() >= deadline:
                 raise
-    return _run_once(work, deadline, deadline)
+    return _run_once(work, start_deadline=deadline, deadline=deadline)
 
 
 def _run_once(work: Callable[[], Iterator[T]], start_deadline: float, deadline: float) -> T:

@@ -28,6 +28,7 @@ class Curve:
     """
 
     def __init__(self, scheduler: Any, position_if_uncounted: int) -> None:
+        """``position_if_uncounted`` is the steps made so far, for a scheduler that does not count them itself."""
         self.scheduler = scheduler
         self.groups = len(scheduler.optimizer.param_groups)
         self.stepped = array("d", lrs_of(scheduler.optimizer))
@@ -38,7 +39,7 @@ class Curve:
         self.steps_elsewhere = 0
         """How many steps moved only the LR of some other optimizer."""
         self._uncounted = position_if_uncounted
-        self._counter = position_of(scheduler)
+        self._counter = position_of(scheduler)  # its ``last_epoch`` at the start; None once that has missed a step
         self._others = [s.optimizer for s in with_inner([scheduler]) if not drives(s, scheduler.optimizer)]
         self._jumped: dict[int, LRs | None] = {}
         self._reach = 0
@@ -65,6 +66,7 @@ class Curve:
 
     @property
     def first(self) -> int:
+        """Return the earliest position that may be asked for."""
         return 0 if self.jumps else self.start
 
     @property
@@ -92,7 +94,7 @@ class Curve:
         if self.failure:
             return
         for done in range(self.steps + 1, total + 1):
-            elsewhere = list(map(lrs_of, self._others))
+            others_before = list(map(lrs_of, self._others))
             try:
                 if by_position:
                     _step_timm(scheduler, self.start + done)
@@ -102,7 +104,8 @@ class Curve:
             except BaseException as error:  # noqa: BLE001
                 self._fail(error)
                 return
-            if elsewhere and lrs == self.at(self.start + done - 1) and elsewhere != list(map(lrs_of, self._others)):
+            have_others_moved = others_before and others_before != list(map(lrs_of, self._others))
+            if have_others_moved and lrs == self.at(self.start + done - 1):
                 self.steps_elsewhere += 1
             self.stepped.extend(lrs[: self.groups])
             if self._counter is not None and position_of(scheduler) != self._counter + done:
@@ -215,6 +218,7 @@ def _jump_to(scheduler: Any, position: int) -> LRs:
     elif isinstance(scheduler, lr_scheduler.ChainedScheduler):
         bases = [float(group["initial_lr"]) for group in groups]
         links = zip(*(_jump_to(link, position) for link in internals.INNER_SCHEDULERS.of(scheduler)), strict=True)
+        # Each link multiplies the base LR by its own factor. A base of 0 stays 0.
         return tuple(base and base * math.prod(lr / base for lr in lrs) for base, lrs in zip(bases, links, strict=True))
     else:
         for group in groups:  # NaN exposes a scheduler that builds on the last LR

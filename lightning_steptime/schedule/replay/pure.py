@@ -80,6 +80,7 @@ class _EmptyOptimizer(torch.optim.Optimizer):
 def copy_of(schedulers: Sequence[Any], shared: Sequence[object] = ()) -> list[Any]:
     """Return copies of the schedulers on an optimizer of their own. Functions and ``shared`` are not copied."""
     optimizer = optimizer_of(schedulers[0])
+    # deepcopy uses what its memo has under an object's id, in place of copying that object.
     memo: dict[int, Any] = {id(tensor): private for _, _, tensor, private in private_tensors(schedulers)}
     memo |= {id(thing): thing for thing in shared}
     groups = [{**group, "params": []} for group in copy.deepcopy(_settings(optimizer), memo)]
@@ -116,7 +117,10 @@ def private_tensors(schedulers: Sequence[Any]) -> Iterator[tuple[Any, Any, torch
     """Yield each LR tensor's container and key, the tensor, and a copy on the CPU: a replay may not use the GPU."""
     copies: dict[int, torch.Tensor] = {}
     containers: list[Any] = [*optimizer_of(schedulers[0]).param_groups, *map(state_of, with_inner(schedulers))]
-    containers += [v for c in containers for key, v in c.items() if type(v) is list and key != "params"]
+    # Their lists, such as base_lrs, may hold tensors too.
+    containers += [
+        value for each in containers for key, value in each.items() if type(value) is list and key != "params"
+    ]
     for container in containers:
         entries = enumerate(container) if type(container) is list else container.items()
         for key, value in list(entries):

@@ -37,6 +37,7 @@ class Replay:
     has_shared_state: bool = False
     """Whether the copies share their closures with the originals, which a replay may change: replay only once."""
     progress_read: list[str] = field(default_factory=list)
+    """The attributes that were read and that change as the run goes on, such as ``global_step``."""
     unset_read: list[str] = field(default_factory=list)
     """The user's attributes that were read while None, empty or 0. Each may be a constant, or a counter."""
 
@@ -100,8 +101,8 @@ class Replayer:
         deadline = time.monotonic() + 0.9 * seconds  # the rest is for sending what there is by then
 
         def in_child() -> Iterator[T]:
-            for container, key, _, private in tensors:
-                container[key] = private
+            for container, key, _original, cpu_copy in tensors:  # the child may not use the GPU
+                container[key] = cpu_copy
             return _checked(work, self._watched(schedulers, deadline))
 
         return run_in_child(in_child, seconds)

@@ -17,6 +17,7 @@ from pathlib import Path
 MEMORY_CAP_BYTES = 1 << 30
 
 _ARCHITECTURES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}  # the column below, and AUDIT_ARCH
+# Each system call's number on x86-64, and on ARM64.
 _ALLOWED_CALLS = {
     "read": (0, 63),
     "pread64": (17, 67),
@@ -72,15 +73,17 @@ def enter(keep: int) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     in_use = int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
     limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-    if not 0 <= limit <= in_use + MEMORY_CAP_BYTES:
+    is_already_capped = 0 <= limit <= in_use + MEMORY_CAP_BYTES  # no limit is -1
+    if not is_already_capped:
         resource.setrlimit(resource.RLIMIT_AS, (in_use + MEMORY_CAP_BYTES,) * 2)
     for line in Path("/proc/self/maps").read_bytes().splitlines():
         addresses, rights = line.split(maxsplit=2)[:2]
-        if rights[1::2] == b"ws":  # writable and shared: a write now ends the child
+        if rights[1::2] == b"ws":  # writable and shared, as in "rw-s": a write now ends the child
             start, end = (int(address, 16) for address in addresses.split(b"-"))
             _call("mprotect", start, end - start, mmap.PROT_READ)
     code = _seccomp_program(*_ARCHITECTURES[platform.machine()])
     program = ctypes.create_string_buffer(code)
+    # A struct sock_fprog: the number of instructions, which have 8 bytes each, and their address.
     header = ctypes.create_string_buffer(struct.pack("HP", len(code) // 8, ctypes.addressof(program)))
     _call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     _call("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)  # a crash leaves no core file
@@ -94,13 +97,17 @@ def _call(name: str, *arguments: int) -> None:
 
 
 def _seccomp_program(column: int, architecture: int) -> bytes:
-    """Return the filter as classic BPF. A jump is the number of instructions to skip if true, and if false."""
+    """Return the filter as classic BPF.
+
+    An instruction is (operation, instructions to skip if true, to skip if false, operand). A load reads struct
+    seccomp_data, which has the call's number at byte 0, the architecture at 4, and 8 bytes for each argument from 16.
+    """
     load = 0x20
     bit_and = 0x54
     jump_if_equal = 0x15
     result = 0x06
-    allow = (result, 0, 0, 0x7FFF0000)
-    refuse = (result, 0, 0, 0x50000 | errno.EPERM)
+    allow = (result, 0, 0, 0x7FFF0000)  # SECCOMP_RET_ALLOW
+    refuse = (result, 0, 0, 0x50000 | errno.EPERM)  # SECCOMP_RET_ERRNO
 
     def allow_if(call: tuple[int, int], argument: int, mask: int, value: int) -> list[tuple[int, int, int, int]]:
         test = [(load, 0, 0, 16 + 8 * argument), (bit_and, 0, 0, mask), (jump_if_equal, 0, 1, value), allow, refuse]
@@ -109,7 +116,7 @@ def _seccomp_program(column: int, architecture: int) -> bytes:
     program = [(load, 0, 0, 4), (jump_if_equal, 1, 0, architecture), refuse, (load, 0, 0, 0)]
     for numbers in _ALLOWED_CALLS.values():
         program += [(jump_if_equal, 0, 1, numbers[column]), allow]
-    program += allow_if(_OPENAT, 2, os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC, os.O_RDONLY)
+    program += allow_if(_OPENAT, argument=2, mask=os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC, value=os.O_RDONLY)
     # No other thread exists that could release a lock. Refusing the wait ends the child now, not at its deadline.
-    program += allow_if(_FUTEX, 1, _FUTEX_COMMAND, _FUTEX_WAKE)
+    program += allow_if(_FUTEX, argument=1, mask=_FUTEX_COMMAND, value=_FUTEX_WAKE)
     return b"".join(struct.pack("HBBI", *instruction) for instruction in [*program, refuse])

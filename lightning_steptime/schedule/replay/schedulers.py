@@ -11,7 +11,7 @@ from lightning_steptime.base import internals
 
 LRs = tuple[float, ...]
 
-_INNER = internals.INNER_SCHEDULERS.name
+_INNER = internals.INNER_SCHEDULERS.name  # the attribute in which SequentialLR and ChainedScheduler keep their parts
 
 
 def state_of(thing: object) -> dict[str, Any]:
@@ -127,9 +127,9 @@ def declared_length(scheduler: Any) -> int | None:
 
 def _lengths(kind: type, state: dict[str, Any]) -> Iterator[Any]:
     if issubclass(kind, lr_scheduler.SequentialLR):
-        last = declared_length(state[_INNER][-1])
+        last_stage_length = declared_length(state[_INNER][-1])
         stage_starts = [0, *state[internals.SCHEDULER_MILESTONES.name]]
-        yield stage_starts[-1] + last if last else last
+        yield stage_starts[-1] + last_stage_length if last_stage_length else last_stage_length
     elif issubclass(kind, lr_scheduler.ChainedScheduler):
         yield from filter(None, map(declared_length, state[_INNER]))
     elif issubclass(kind, lr_scheduler.OneCycleLR):
