@@ -41,7 +41,7 @@ def selftest(arguments: Namespace) -> int:
     with redirect_stderr(io.StringIO()):
         from lightning_steptime.cli.selftest import run
 
-    os.environ.pop(VARIABLE, None)  # some of its fits must run without our callbacks
+    os.environ.pop(VARIABLE, None)  # it adds our callbacks to every Trainer, and some fits must run without them
     result = run(arguments.device)
     print(json.dumps(result.to_dict()) if arguments.json else result)
     return EXIT_STATUS[result.verdict]
@@ -55,7 +55,7 @@ def report(arguments: Namespace) -> int:
     record = find_record(arguments.path, arguments.stage)
     if arguments.follow:
         _say_which(record, arguments.json)
-        try:
+        try:  # with runs_found=1, the run is not named a second time below
             record = replace(follow(record, sys.stderr if arguments.json else sys.stdout), runs_found=1)
         except KeyboardInterrupt:
             print(file=sys.stderr)
@@ -76,7 +76,8 @@ def report(arguments: Namespace) -> int:
         write_whole(arguments.trace, map(str.encode, trace_text(record, arguments.steps)))
     if arguments.csv:
         write_whole(arguments.csv, map(str.encode, csv_text(read_steps(record, min(record.ranks)))))
-    if job is None or len(job.attempts) < record.runs_found:
+    shows_every_run = job is not None and len(job.attempts) >= record.runs_found
+    if not shows_every_run:
         _say_which(record, arguments.json)
     print(json.dumps((job or result).to_dict()) if arguments.json else text)
     return 0

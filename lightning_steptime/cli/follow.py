@@ -48,6 +48,7 @@ class _Terminal:
         self._draw([])
 
     def _draw(self, lines: list[str]) -> None:
+        # The terminal's codes: "<n>A" goes up n lines, "2K" erases a line, and "J" erases all below.
         up = f"\x1b[{len(self._lines)}A" if self._lines else ""
         text = "".join(f"\x1b[2K{line}\n" for line in lines)
         print(f"\r{up}{text}\x1b[J", end="", file=self._stream, flush=True)
@@ -88,9 +89,10 @@ def follow(record: Record, stream: TextIO) -> Record:
             has_grown = _read_on(record, files)
             if has_grown:
                 grew_at = time.monotonic()
-            if lead.flaw != NO_END or time.monotonic() - grew_at > patience:
+            may_go_on = lead.flaw == NO_END  # otherwise the file is complete or damaged
+            if not may_go_on or time.monotonic() - grew_at > patience:
                 break
-            is_news = has_grown and "rank" in lead.facts
+            is_news = has_grown and "rank" in lead.facts  # a file with only its header has no report yet
             report = read_report(replace(record, ranks={**files})) if is_news else None
             progress = report and progress_of(report, lead.digest(), lead.recent)
         if progress:

@@ -43,7 +43,7 @@ def check_lr(arguments: Namespace) -> int:
         from lightning_steptime.loop.plain_loop import RunLength
         from lightning_steptime.loop.preflight import LoopPreflight
 
-    plain = LoopPreflight(script.name, RunLength(arguments.updates, arguments.epochs))
+    plain = LoopPreflight(script.name, RunLength(arguments.updates, arguments.epochs))  # for a loop without a Trainer
     result = check_script(script, plain, arguments.devices, arguments.num_nodes, arguments.dataset_length)
     if plot and not result.curves:
         print("lightning-steptime: no curve could be replayed, so none was drawn.", file=sys.stderr)
@@ -51,7 +51,7 @@ def check_lr(arguments: Namespace) -> int:
         curves: dict[str, Any] = {name: np.array(points).T for name, points in result.curves.items()}
         expected: dict[str, Any] = {"expected": np.array(result.expected_curve).T} if result.expected_curve else {}
         _plot(plot, curves, expected)
-    outcome = _Outcome(result.findings, result.checked_any, result.checked_all)
+    outcome = _Outcome(result.findings, checked_any=result.checked_any, checked_all=result.checked_all)
     if_fine = "No problem found: the schedule fits the run."
     if not result.curves:
         if_fine = "No problem found in the scheduler's settings. Its LRs follow a metric, which only the run can show."
@@ -97,7 +97,8 @@ def audit_lr(arguments: Namespace) -> int:
         else "Nothing is wrong with its shape. --schedule checks its length too."
     )
     gaps = [finding for finding in findings if finding.code == "lr-not-checked"]
-    outcome = _Outcome(findings, not any(TOO_FEW_POINTS in gap.causes for gap in gaps), not gaps)
+    has_too_few_points = any(TOO_FEW_POINTS in gap.causes for gap in gaps)
+    outcome = _Outcome(findings, checked_any=not has_too_few_points, checked_all=not gaps)
     return _conclude(arguments, {"learning_rates": {series.name: curve.summary()}}, head, outcome, if_fine)
 
 
@@ -107,7 +108,7 @@ def _in_epochs(text: str) -> str:
 
 
 def _conclude(arguments: Namespace, data: dict[str, Any], head: list[str], outcome: _Outcome, if_fine: str) -> int:
-    """Print the result of an LR check, and return its exit status."""
+    """Print the result of an LR check, and return its exit status. ``if_fine`` is said if there is no finding."""
     findings = outcome.findings
     body = [str(finding) for finding in findings]
     if any(finding.serious for finding in findings):

@@ -28,8 +28,9 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    cut = words.index("--") if "--" in words and words[0] in _SCRIPT_COMMANDS else len(words)
-    if hasattr(sys.stdout, "reconfigure") and words[:1] != ["run"]:
+    has_script_args = "--" in words and words[0] in _SCRIPT_COMMANDS
+    cut = words.index("--") if has_script_args else len(words)
+    if hasattr(sys.stdout, "reconfigure") and words[:1] != ["run"]:  # a script that is run keeps its own stdout
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal's encoding lacks
     try:
         arguments, unknown = _parser().parse_known_args(words[:cut], argparse.Namespace(script_args=words[cut + 1 :]))
@@ -157,7 +158,7 @@ def _number(kind: Callable[[str], float], least: float) -> Callable[[str], float
             value = kind(text.removesuffix("%"))
         except ValueError:
             value = math.nan
-        if not least <= value < 1e15:
+        if not least <= value < 1e15:  # NaN and infinity fail too
             if 0 < least < 1:
                 allowed = "positive number"
             elif kind is int:

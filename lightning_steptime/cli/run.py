@@ -26,8 +26,8 @@ def run(arguments: Namespace) -> int:
     script = Script(arguments.script, arguments.is_module, arguments.script_args)
     script.check_exists()
     dirpath = arguments.dirpath if "://" in arguments.dirpath else os.path.abspath(arguments.dirpath)
-    is_a_later_rank = factory.RUN_VARIABLE in os.environ
-    timing = _Timing(dirpath, arguments.updates, arguments.epochs, parse(arguments.set), is_a_later_rank)
+    is_a_later_rank = factory.RUN_VARIABLE in os.environ  # inherited from the first rank, which sets it below
+    timing = _Timing(dirpath, arguments.updates, arguments.epochs, parse(arguments.set), is_spawned=is_a_later_rank)
     os.environ.update({factory.VARIABLE: "1", factory.RUN_VARIABLE: dirpath})  # a Lightning Trainer gets the callbacks
     path = os.path.abspath(script.name)
     change_arguments(subprocess.Popen, lambda given: _through_us(given["args"], script, path, timing))
@@ -72,7 +72,7 @@ class _Timing:
 
     def run(self, main: Callable[[], object]) -> None:
         began_ns = time.perf_counter_ns()
-        timed: list[TimedLoop] = []
+        timed: list[TimedLoop] = []  # stays empty until the script imports torch
         when_imported("torch", lambda torch: timed.append(self._start(began_ns)))
         try:
             main()
@@ -91,9 +91,9 @@ class _Timing:
         apply(self.settings)
         options = Options(dirpath=self.dirpath, uses_stderr=True)
         timed = TimedLoop(options, RunLength(self.updates, self.epochs), began_ns=began_ns)
-        timed.expects_training = not self.is_spawned
+        timed.expects_training = not self.is_spawned  # if so, the user is told when nothing was trained
         timed.start()
-        spawn = internals.RUN_SPAWNED.module()
+        spawn = internals.RUN_SPAWNED.module()  # RUN_SPAWNED is torch.multiprocessing.spawn._wrap
         if not self.is_spawned:
             rank = _SpawnedRank(replace(self, is_spawned=True))
             rank.original = internals.RUN_SPAWNED.get()
@@ -103,8 +103,10 @@ class _Timing:
 
     def _end(self, timed: list["TimedLoop"], error: BaseException | None) -> None:
         for each in timed:
-            each.present(each.close(error))
-        if not timed and (error is None or (isinstance(error, SystemExit) and not error.code)):
+            report = each.close(error)
+            each.present(report)
+        has_succeeded = error is None or (isinstance(error, SystemExit) and not error.code)
+        if not timed and has_succeeded:
             print("lightning-steptime: the script never imported torch, so it made no update.", file=sys.stderr)
 
 
@@ -117,6 +119,7 @@ class _SpawnedRank:
         self.parent: TimedLoop | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle only the options. That happens as a rank is spawned, whose own torch still has the original."""
         if self.parent:  # the training is then in the ranks
             self.parent.expects_training = False
         return _SpawnedRank, (self._timing,)

@@ -1,6 +1,7 @@
 """The `selftest` command: trains with known costs on the user's device, and checks our timings of them.
 
 Each check compares our result with an independent one, such as synchronized timing or ``torch.profiler``.
+``Costs`` are the milliseconds planted in each step, and a bucket is a phase that time is charged to, such as `data`.
 """
 
 import logging
@@ -117,7 +118,7 @@ def run(name: str | None) -> Result:
         workload = Workload(device)
         checks = [check for part in _parts(device) for check in _with_core_waits(part, workload)]
     faults = [warning for warning in caught if str(warning.message).startswith("lightning-steptime ")]
-    checks.append(Check("internal faults", str(len(faults)), "0", not faults))
+    checks.append(Check("internal faults", str(len(faults)), "0", passed=not faults))
     versions = {
         "device": device.name,
         "lightning-steptime": __version__,
@@ -150,12 +151,11 @@ def _ms(
     workload: Workload, name: str, ours: float | None, reference: float | None, tolerance: float = _TOLERANCE
 ) -> Check:
     """Check a duration. A CPU gets more room, since its buckets also hold Lightning's code and other processes."""
-    allowed = (reference or 0) * tolerance + (
-        _TOLERANCE_ON_A_GPU_MS if workload.device.is_cuda else _TOLERANCE_ON_A_CPU_MS
-    )
+    fixed_ms = _TOLERANCE_ON_A_GPU_MS if workload.device.is_cuda else _TOLERANCE_ON_A_CPU_MS
+    allowed = (reference or 0) * tolerance + fixed_ms
     agree = ours is not None and reference is not None and abs(ours - reference) <= allowed
-    shown = [_MISSING if ms is None else f"{ms:,.2f} ms" for ms in (ours, reference)]
-    return Check(name, shown[0], shown[1], agree)
+    our_text, reference_text = (_MISSING if ms is None else f"{ms:,.2f} ms" for ms in (ours, reference))
+    return Check(name, our_text, reference_text, passed=agree)
 
 
 def _warnings(outcome: Outcome) -> list[Finding]:
@@ -164,7 +164,7 @@ def _warnings(outcome: Outcome) -> list[Finding]:
 
 def _finding(name: str, outcome: Outcome, expected: str) -> Check:
     found = ", ".join(finding.code for finding in _warnings(outcome)) or "none"
-    return Check(f"{name}: warning", found, expected, found == expected)
+    return Check(f"{name}: warning", found, expected, passed=found == expected)
 
 
 def _cost(workload: Workload, name: str, faulty: Outcome, fixed: Outcome) -> Check:
@@ -194,26 +194,25 @@ def _profiled(workload: Workload) -> Iterator[Check]:
 
 
 def _stalled_loader(workload: Workload) -> Iterator[Check]:
-    costs = Costs(3, 5, 2, data=40)
+    costs = Costs(forward=3, backward=5, optimizer=2, data=40)
     faulty = workload.fit(costs, _STEPS)
     fixed = workload.fit(replace(costs, data=0), _STEPS)
     yield _finding("host stall in the loader", faulty, "input-bound")
     yield _cost(workload, "host stall in the loader", faulty, fixed)
     if workload.device.is_cuda:
         idle = faulty.report.device.get("idle_seconds", 0) * 1000 / _STEPS
-        yield _ms(
-            workload, "GPU idle a step", idle, statistics.mean(faulty.step_ms) - statistics.mean(fixed.step_ms), 0.1
-        )
+        added_ms = statistics.mean(faulty.step_ms) - statistics.mean(fixed.step_ms)
+        yield _ms(workload, "GPU idle a step", idle, added_ms, tolerance=0.1)
 
 
 def _hidden_sync(workload: Workload) -> Iterator[Check]:
-    costs = Costs(25, 10, 2, host=20, syncs=True)
+    costs = Costs(forward=25, backward=10, optimizer=2, host=20, syncs=True)
     faulty = workload.fit(costs, _STEPS)
     fixed = workload.fit(replace(costs, syncs=False), _STEPS)
     yield _finding("hidden sync", faulty, "host-sync")
     lines = [line for finding in _warnings(faulty) for line in finding.lines]
     function = lines[0]["function"].rpartition(".")[2] if lines else "none"
-    yield Check("hidden sync: its place", function, "training_step", function == "training_step")
+    yield Check("hidden sync: its place", function, "training_step", passed=function == "training_step")
     yield _cost(workload, "hidden sync", faulty, fixed)
     yield _finding("sync that costs nothing", workload.fit(replace(costs, host=0), _STEPS), "none")
 
@@ -228,16 +227,18 @@ def _side_stream(workload: Workload) -> Iterator[Check]:
         workload.synchronized_ms(costs.forward),
     )
     section_ms = report.sections.get("side stream", 0) * 1000 / max(1, report.steps)
-    yield _ms(workload, "section on a side stream", section_ms, workload.synchronized_ms(costs.side_stream), 0.05)
+    reference = workload.synchronized_ms(costs.side_stream)
+    yield _ms(workload, "section on a side stream", section_ms, reference, tolerance=0.05)
 
 
 def _host_bound(workload: Workload) -> Iterator[Check]:
-    yield _finding("slow host", workload.fit(Costs(0.02, 0.02, 0.02, host=20), _STEPS), "host-bound")
+    costs = Costs(forward=0.02, backward=0.02, optimizer=0.02, host=20)
+    yield _finding("slow host", workload.fit(costs, _STEPS), "host-bound")
 
 
 def _overhead(workload: Workload) -> Iterator[Check]:
     """Check our overhead, in alternating runs with and without timing. On a CPU no kernels hide it."""
-    costs = Costs(6, 12, 2)
+    costs = Costs(forward=6, backward=12, optimizer=2)
     limit = _OVERHEAD_ON_A_GPU if workload.device.is_cuda else _OVERHEAD_ON_A_CPU
     middle = statistics.mean if workload.device.is_cuda else statistics.median  # a GPU's host runs ahead in bursts
     ratios = []
@@ -246,4 +247,4 @@ def _overhead(workload: Workload) -> Iterator[Check]:
         bare = middle(workload.fit(costs, _STEPS, with_us=False).step_ms)
         ratios.append(ours / bare - 1)
     added = statistics.median(ratios)
-    yield Check("added to a 20 ms step", f"{added:+.2%}", f"under {limit:.1%}", added < limit)
+    yield Check("added to a 20 ms step", f"{added:+.2%}", f"under {limit:.1%}", passed=added < limit)

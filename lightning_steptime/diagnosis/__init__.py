@@ -1,7 +1,8 @@
 """Applies the rules to one rank's measurements, and returns their findings.
 
 A rule is a function that looks for one kind of problem: see ``accounting.py``. The digest is a bounded summary of the
-rank's step times, and a bucket is a phase that time is charged to, such as `data` or `forward`.
+rank's step times, and a bucket is a phase that time is charged to, such as `data` or `forward`. Facts are
+values recorded for the whole run, and peers are the other ranks' totals.
 """
 
 from collections.abc import Callable, Sequence
@@ -129,7 +130,8 @@ def _rank_totals(run: Run, findings: list[Finding]) -> RankTotals:
         if is_large and (costliest := run.lines.costliest(bucket)):
             lines[bucket] = costliest[:_LINES_OF_A_BUCKET]
     worst = _worst_first(run, findings)[:_FINDINGS_OF_A_RANK]
-    return replace(run.ranks[0], findings=[vars(finding) for finding in worst], lines=lines)
+    own_totals = run.ranks[0]
+    return replace(own_totals, findings=[vars(finding) for finding in worst], lines=lines)
 
 
 def _worst_first(run: Run, findings: list[Finding]) -> list[Finding]:

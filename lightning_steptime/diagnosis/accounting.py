@@ -3,6 +3,7 @@
 A rule is a function from a ``Run`` to a list of ``Result``. Each result says which seconds it explains, and later rules
 get a run without those, so that one cause gives one finding. Times come from the digest, a bounded summary of a rank's
 steps. A column is any timed quantity, such as a hook or a bucket (a phase such as `data` or `forward`).
+Facts are values recorded for the whole run. Warm-up is all up to the end of the first step.
 """
 
 import copy
@@ -49,12 +50,13 @@ class Run:
         self.stage = digest.facts.get("stage", "fit")
         self.has_several_loaders = self.stage != "fit" and len(digest.facts.get("evaluation_loaders", ())) > 1
         """Whether an evaluation reads several loaders. Its steps are then too unlike to be compared."""
-        self.ranks = [digest.rank_totals(), *peers]
+        self.ranks = [digest.rank_totals(), *peers]  # this rank comes first
         self.wall = sum(self.seconds(bucket) for bucket in BUCKETS)
         self.training = self.wall - self.seconds("setup")
         self.lines = LineTimes(digest)
         batches = usual_batches(digest.step_sample)
         self.sample = comparable_steps(digest.step_sample, batches)
+        """An even sample of the steps with the usual number of batches. ``slowest`` has the longest such steps."""
         self.slowest = comparable_steps(digest.slowest, batches)
         self.unexplained = self._recurring_costs()
         """The recurring seconds of each bucket and hook that no earlier rule has explained."""
@@ -106,7 +108,8 @@ class Run:
         if column in BETWEEN_BUCKETS:
             return later
         first = self.seconds(column) - self.after_warm_up(column)
-        average = later / max(1, self.digest.rows_with[column])
+        later_occurrences = self.digest.rows_with[column]
+        average = later / max(1, later_occurrences)
         return later + min(first, average)
 
     def severity(self, seconds: float) -> Severity | None:

@@ -1,6 +1,7 @@
 """Finds avoidable time inside the step and its set-up: slow lines, a slow optimizer, and too many threads.
 
 A bucket is a phase that time is charged to, such as `forward`. A place is a source line, as "path:line function".
+A line's `call` is the library function that it calls. Facts are values recorded for the whole run.
 """
 
 from typing import Any
@@ -50,8 +51,10 @@ def _python_lines(run: Run, bucket: str, looped: set[str]) -> list[tuple[float, 
     }
     limit = run.unexplained[bucket]
     whole = run.lines.seconds(bucket)
-    if run.facts.get("clock") == "events":  # host work costs only while the device has nothing else to do
-        limit = min(limit, run.seconds(CAUGHT_UP + bucket) + run.seconds(IDLE + bucket))
+    is_timed_on_gpu = run.facts.get("clock") == "events"
+    if is_timed_on_gpu:  # host work costs only while the device has nothing else to do
+        gpu_had_nothing_queued = run.seconds(CAUGHT_UP + bucket) + run.seconds(IDLE + bucket)
+        limit = min(limit, gpu_had_nothing_queued)
     explained = max(0.0, run.seconds(bucket) - run.unexplained[bucket])
     lines = [(line["share"] * whole, line) for line in entries(times, whole)]
     return [(min(seconds, limit), line) for seconds, line in lines if run.is_notable(min(limit, seconds - explained))]
@@ -72,7 +75,8 @@ def _fix_for(call: str) -> str:
 def slow_setup(run: Run) -> list[Result]:
     """Find the line that makes set-up slow. That includes logging the hyperparameters, and leaves out imports."""
     before = run.digest.before_first_step
-    seconds = run.seconds("setup") + (before.get("logging", 0) - before.get(OWN_LOGGING, 0)) / MICROSECONDS
+    loggers_us = before.get("logging", 0) - before.get(OWN_LOGGING, 0)  # without this library's own logging
+    seconds = run.seconds("setup") + loggers_us / MICROSECONDS
     logged = {line: each for line, each in run.lines.of("logging").items() if "hyperparam" in line.call}
     in_setup = {line: each for line, each in run.lines.of("setup").items() if not line.call.startswith("importlib")}
     times = in_setup | logged

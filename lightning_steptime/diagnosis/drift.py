@@ -1,6 +1,7 @@
 """Finds drift: a bucket (a phase of the step, such as `backward`) that gets slower during the run while others do not.
 
 It then looks for a cause among the quantities sampled during the run, such as the size of the autograd graph.
+Those are the `vitals` in the run's facts, the values recorded for the whole run.
 """
 
 from collections.abc import Iterator
@@ -61,15 +62,18 @@ def _trends(run: Run, seconds: dict[str, Floats]) -> dict[str, Trend]:
 def _costs(run: Run, trends: dict[str, Trend]) -> dict[str, float]:
     """Return the seconds that each growing bucket has added to the run, or nothing if that is too little to report."""
     numbers = run.sample.numbers
-    steps = run.steps * len(numbers) / (len(run.digest.step_sample) - 1)
-    step = sum(trend.early for trend in trends.values())
+    # The sample leaves out the first step, and steps with an unusual number of batches.
+    comparable_steps = run.steps * len(numbers) / (len(run.digest.step_sample) - 1)
+    early_step_s = sum(trend.early for trend in trends.values())
     costs = {}
     for name, trend in trends.items():
         others = [other for other in trends.values() if other is not trend]
-        if trend.late - trend.early > _MIN_SHARE_OF_STEP * step and _outgrows(trend, others):
-            costs[name] = min(trend.mean_excess() * steps, run.unexplained[name])
-    if "data" in costs and numbers[trends["data"].onset()] - numbers[0] < 2 * run.settings.get("prefetched_batches", 0):
-        del costs["data"]  # the loader was never fast enough; its prefetched batches only hid that at first
+        if trend.late - trend.early > _MIN_SHARE_OF_STEP * early_step_s and _outgrows(trend, others):
+            costs[name] = min(trend.mean_excess() * comparable_steps, run.unexplained[name])
+    if "data" in costs:
+        steps_before_growth = numbers[trends["data"].onset()] - numbers[0]
+        if steps_before_growth < 2 * run.settings.get("prefetched_batches", 0):
+            del costs["data"]  # the loader was never fast enough; its prefetched batches only hid that at first
     if sum(costs.values()) < _MIN_SECONDS or _follows_the_core_wait(run, [trends[name] for name in costs]):
         return {}
     return costs
@@ -94,7 +98,8 @@ def _finding(run: Run, trends: dict[str, Trend], costs: dict[str, float], is_fro
         finding = Finding("drift", "note", message, "", {**evidence, "causes": []}, seconds)
         return with_lines(finding, run.lines.growth(bucket), "the growth")
     if grown := _follows_the_input(run, trend):
-        message += f" The input grew with it, from {grown[0]:,.0f} to {grown[1]:,.0f} elements a step."
+        early_size, late_size = grown
+        message += f" The input grew with it, from {early_size:,.0f} to {late_size:,.0f} elements a step."
         return Finding("drift", "note", message, "", {**evidence, "causes": ["input_growth"]})
     causes = dict(_causes(run, set(costs)))
     fix = _FIXES[next(iter(causes))] if causes else f"Look for something in {culprit} that grows, or starts late."
@@ -122,7 +127,8 @@ def _follows_the_core_wait(run: Run, trends: list[Trend]) -> bool:
 def _follows_the_input(run: Run, trend: Trend) -> tuple[float, float] | None:
     """Return the input's early and late size, if its growth explains the trend.
 
-    Where equal inputs came early and late, their times decide. Otherwise time may grow as attention's does.
+    Where equal inputs came early and late, their times decide. Otherwise time may grow with the square of the size, as
+    attention's does.
     """
     sizes = run.sample.elements
     if np.isnan(sizes).any():
@@ -135,16 +141,21 @@ def _follows_the_input(run: Run, trend: Trend) -> tuple[float, float] | None:
     late_sizes, late = _medians_by_size(sizes[half:], trend.values[half:])
     _, in_early, in_late = np.intersect1d(early_sizes, late_sizes, assume_unique=True, return_indices=True)
     ratios = late[in_late] / np.maximum(1e-9, early[in_early])
-    follows = np.median(ratios) < _MIN_GROWTH if len(ratios) > 2 else trend.growth <= _MIN_INPUT_GROWTH * size.growth**2
+    if len(ratios) > 2:
+        follows = bool(np.median(ratios) < _MIN_GROWTH)
+    else:
+        follows = trend.growth <= _MIN_INPUT_GROWTH * size.growth**2
     return (size.early, size.late) if follows else None
 
 
 def _medians_by_size(sizes: Floats, seconds: Floats) -> tuple[Floats, Floats]:
     """Return the distinct sizes, and the median seconds of the steps of each size."""
-    ordered = seconds[np.lexsort((seconds, sizes))]
+    ordered = seconds[np.lexsort((seconds, sizes))]  # by size, and then by seconds
     distinct, counts = np.unique(sizes, return_counts=True)
     starts = np.cumsum(counts) - counts
-    return distinct, (ordered[starts + (counts - 1) // 2] + ordered[starts + counts // 2]) / 2
+    lower_middle = ordered[starts + (counts - 1) // 2]
+    upper_middle = ordered[starts + counts // 2]
+    return distinct, (lower_middle + upper_middle) / 2
 
 
 def _outgrows(trend: Trend, others: list[Trend]) -> bool:

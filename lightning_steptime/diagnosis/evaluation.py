@@ -1,4 +1,8 @@
-"""Finds time lost in evaluating: in a fit's validation, or in the loaders of `validate`, `test` and `predict`."""
+"""Finds time lost in evaluating: in a fit's validation, or in the loaders of `validate`, `test` and `predict`.
+
+A bucket is a phase such as `data`, and a pass is one read through the loaders. In a fit, all of validation is one
+bucket, whose parts are stored with the prefix ``VALIDATION``. Facts are values recorded for the whole run.
+"""
 
 from lightning_steptime.diagnosis.accounting import Result, Run
 from lightning_steptime.diagnosis.advice import in_users_terms, loader_option
@@ -43,7 +47,8 @@ def _slow_batches(run: Run, waits: list[float], passes: int) -> list[Result]:
     loader = run.facts["evaluation_loaders"][index]
     name = f"{_NAMES[run.stage]} loader"
     workers = [loader["num_workers"]] if loader else []
-    batches = run.digest.totals.get(f"{within}{LOADER}{index}/data_fetches", 0) + passes
+    later_batches = run.digest.totals.get(f"{within}{LOADER}{index}/data_fetches", 0)
+    batches = later_batches + passes  # each pass also has a first batch
     finding = Finding(
         "input-bound",
         severity,
@@ -109,11 +114,11 @@ def _start_and_wait(run: Run, index: int, loader: LoaderSettings | None, passes:
     wait = total(prefix + "data") - total(PAUSED + prefix + "data")
     fetches = round(total(prefix + "data_fetches") * MICROSECONDS)  # a count, which ``total`` took for a duration
     workers = loader["num_workers"] if loader else 0
-    if fetches:
+    if fetches:  # one worker makes the first batch, without the help of the others
         first_batches = passes * wait / fetches * max(1, workers)
     elif workers:
         first_batches = 0
-    else:
+    else:  # each pass has one batch, and no worker to start
         first_batches = start
     moved = min(start, first_batches)
     return start - moved, wait + moved

@@ -2,6 +2,7 @@
 
 The times come from the call stacks of a few traced steps. A bucket is a phase such as `data` or `forward`, and a part
 is a bucket, a hook, or a bucket within validation. The digest is a bounded summary of a rank's measurements.
+A call "is composing" if it only passes its input on to other parts, as `forward`, `__call__` and `__getitem__` do.
 """
 
 from collections import defaultdict
@@ -85,8 +86,11 @@ class _Tree:
         if call.method in STEP_HOOKS.values() or call.name == f"{self._model}.forward":
             return True
         seconds = self._inclusive[stack]
-        is_most = seconds >= _WHOLE_MODEL * self._inclusive[()]
-        return self._bucket in ("forward", "validation") and is_most and 2 * self._in_modules(stack) >= seconds
+        is_most = seconds >= _WHOLE_MODEL * self._bucket_seconds()
+        return self._bucket in ("forward", "validation") and is_most and self._in_modules(stack) >= seconds / 2
+
+    def _bucket_seconds(self) -> float:
+        return self._inclusive[()]  # every stack begins with the empty one
 
     def _in_modules(self, stack: Stack) -> float:
         """Return the seconds that a function spends in the ``forward`` of modules that it calls."""
@@ -107,7 +111,7 @@ class _Tree:
             callees = [each for each in callees if each[-1].is_users or each[-1].is_composing]
         parts = [self._inclusive[each] for each in callees if self._inclusive[each] >= _LEAST_SHARE_OF_CALLER * seconds]
         runs_modules = self._in_modules(stack) >= _LEAST_SHARE_IN_MODULES * seconds
-        if call.is_composing or runs_modules or seconds >= _MOST_OF_BUCKET * self._inclusive[()]:
+        if call.is_composing or runs_modules or seconds >= _MOST_OF_BUCKET * self._bucket_seconds():
             return sum(parts) >= _EXPLAINED_BY_CALLS * seconds
         return max(parts, default=0) >= _ONLY_A_WRAPPER * seconds
 
@@ -123,7 +127,8 @@ def _by_part(digest: Digest, lines: LineTimes) -> dict[str, _Times]:
     for part, steps in traced.items():
         times = _over_all_steps(steps, digest.steps)
         parts[part] = _scaled(times, min(lines.seconds(part), sum(times.values())))
-    if digest.facts.get("clock") != "events":
+    is_timed_on_gpu = digest.facts.get("clock") == "events"
+    if not is_timed_on_gpu:
         for part, times in _parsed(under(STACK, digest.totals)).items():
             if part.startswith(VALIDATION):
                 parts[part] = _scaled(times, lines.seconds(part))

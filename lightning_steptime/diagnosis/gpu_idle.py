@@ -1,6 +1,7 @@
 """Finds why the GPU is idle: the host keeps waiting for it, or cannot queue work fast enough.
 
 A bucket is a phase of the step, such as `forward`. Waits are measured in a few traced steps, and scaled to the run.
+The host "paces" the GPU while the GPU has finished all that was queued. Facts are values recorded for the whole run.
 """
 
 from collections import defaultdict
@@ -32,6 +33,7 @@ _PAGEABLE_SHARE = 0.25  # of the run; a shorter wait for a copy is just the queu
 _CHURNING_SHARE = 0.25  # of the steps; emptying the cache now and then is harmless
 _WORTH_FUSING = 0.15  # of the time that the host paces
 _LINES_IN_EVIDENCE = 5
+_NO_LINE = ""  # stands for the line of a wait outside the user's code
 
 
 def host_sync(run: Run) -> list[Result]:
@@ -39,7 +41,7 @@ def host_sync(run: Run) -> list[Result]:
     if pageable := _pageable_batches(run):
         return [pageable]
     waits, idle = _syncs(run)
-    waits.pop("", None)
+    waits.pop(_NO_LINE, None)
     by_bucket = _summed([idle[line] for line in waits])
     seconds = min(sum(waits.values()), sum(by_bucket.values()))
     if not (severity := run.severity(seconds)):
@@ -90,8 +92,8 @@ def _allocator_churn(run: Run, lines: Entries, severity: Severity, seconds: floa
 def frameworks_sync(run: Run) -> list[Result]:
     """Find the waits of the framework and the gradient scaler, for the idling that no other finding has explained."""
     waits, idle = _syncs(run)
-    by_bucket = {bucket: min(seconds, run.unexplained[bucket]) for bucket, seconds in idle[""].items()}
-    seconds = min(waits.get("", 0), sum(by_bucket.values()))
+    by_bucket = {bucket: min(seconds, run.unexplained[bucket]) for bucket, seconds in idle[_NO_LINE].items()}
+    seconds = min(waits.get(_NO_LINE, 0), sum(by_bucket.values()))
     if not run.is_notable(seconds) or _waits_for_copies(run):
         return []
     who = in_users_terms(run.settings, lightning="Lightning", transformers="The Trainer", plain="A library")
@@ -108,7 +110,7 @@ def frameworks_sync(run: Run) -> list[Result]:
         f"{who} itself waits for the GPU in each step, which then idles for {run.per_step(seconds)}, "
         f"{run.share(seconds)}. No line of yours is the cause.",
         f"It does so {reasons}. Larger batches make it matter less.",
-        {"lines": [], "wait_seconds": waits[""]},
+        {"lines": [], "wait_seconds": waits[_NO_LINE]},
         seconds,
     )
     return [Result(finding, _scaled(by_bucket, seconds))]
@@ -116,7 +118,7 @@ def frameworks_sync(run: Run) -> list[Result]:
 
 def _waits_for_copies(run: Run) -> float:
     """Return the seconds that the host waited for batches in pageable memory, if that is much of the run."""
-    wait = run.after_warm_up(HOST + "transfer") - run.after_warm_up("transfer")
+    wait = run.after_warm_up(HOST + "transfer") - run.after_warm_up("transfer")  # the host's time, less the GPU's
     is_pinned = run.facts.get("batch_is_pinned", run.settings.get("pins_memory", True))
     return 0.0 if is_pinned or wait < _PAGEABLE_SHARE * run.training else wait
 
@@ -168,10 +170,12 @@ def _paced_by_host(run: Run, bucket: str) -> float:
 
     The smaller of two estimates counts: traced steps leave out waits in a sync, and the others the cost of tracing.
     """
+    # Both prefixes hold time that ended with the GPU caught up. IDLE is for buckets that queue no kernels.
     in_all_steps = run.after_warm_up((IDLE if bucket == "other" else CAUGHT_UP) + bucket)
     explained = max(0.0, run.recurring(bucket) - run.unexplained[bucket])
     in_traced_steps = _for_the_run(run, run.digest.totals.get(TRACED + bucket, 0))
-    paced = min(in_all_steps - run.after_warm_up(PAUSED + bucket), in_traced_steps)
+    in_gc_or_compiling = run.after_warm_up(PAUSED + bucket)
+    paced = min(in_all_steps - in_gc_or_compiling, in_traced_steps)
     return max(0.0, paced - explained)
 
 
@@ -180,13 +184,13 @@ def _syncs(run: Run) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
     totals = run.digest.totals
     waits = {line: _for_the_run(run, us) for line, us in under(SYNC_WAIT, totals).items()}
     idle: dict[str, dict[str, float]] = defaultdict(dict)
-    paced = sum(under(TRACED, totals).values())
-    kept = max(0.0, 1 - _cost_of_tracing(run) / paced) if waits and paced else 0.0
+    paced_us = sum(under(TRACED, totals).values())
+    share_not_from_tracing = max(0.0, 1 - _cost_of_tracing(run) / paced_us) if waits and paced_us else 0.0
     for column, us in under(SYNC_IDLE, totals).items():
         bucket, _, line = column.partition("/")
         is_workers_pace = bucket == "data" and any(run.settings.get("num_workers", []))  # they load meanwhile anyway
         if bucket in STEP_BUCKETS and bucket != "comm" and not is_workers_pace:
-            idle[line][bucket] = _for_the_run(run, us * kept)
+            idle[line][bucket] = _for_the_run(run, us * share_not_from_tracing)
     return waits, idle
 
 
@@ -195,13 +199,14 @@ def _cost_of_tracing(run: Run) -> float:
     lengths = np.sum([run.digest.step_sample.seconds(name) for name in STEP_BUCKETS], axis=0)
     usual = float(np.median(lengths))
     totals = run.digest.totals
-    return max(0.0, totals.get("traced_length", 0) - totals.get("traced", 0) * usual * MICROSECONDS)
+    traced_steps = totals.get("traced", 0)
+    return max(0.0, totals.get("traced_length", 0) - traced_steps * usual * MICROSECONDS)
 
 
 def _for_the_run(run: Run, microseconds: float) -> float:
     """Scale the traced steps' microseconds to seconds in the whole run."""
-    traced = run.digest.totals.get("traced", 0)
-    return microseconds / MICROSECONDS * run.steps / traced if traced else 0.0
+    traced_steps = run.digest.totals.get("traced", 0)
+    return microseconds / MICROSECONDS * run.steps / traced_steps if traced_steps else 0.0
 
 
 def _summed(parts: list[dict[str, float]]) -> dict[str, float]:

@@ -1,6 +1,8 @@
 """Describes the times at which a run made no progress for ``hang_after`` seconds.
 
 A hang holds the bucket (the phase, such as `data` or `comm`) and the source line at which each process was stuck.
+A line is a pair: the user's "path:line function", and the library function that it calls. A hang's `ranks` are groups
+of ranks that stood at the same point, the smallest first. Facts are values recorded for the whole run.
 """
 
 from lightning_steptime.diagnosis.accounting import Result, Run
@@ -24,14 +26,14 @@ def hangs(run: Run) -> list[Result]:
     if not (found := run.facts.get("hangs")):
         return []
     failed_there = run.facts.get("ending") not in (None, "complete") and found[-1]["step"] >= run.digest.last_step
-    lasts = failed_there or not found[-1]["has_ended"]
-    hang = found[-1] if lasts else max(found, key=lambda each: each["seconds"])
-    places = [line[0] for line in (*hang["workers"].values(), hang["line"]) if line[0]]
+    never_got_past = failed_there or not found[-1]["has_ended"]
+    hang = found[-1] if never_got_past else max(found, key=lambda each: each["seconds"])
+    places = [place for place, *_ in (*hang["workers"].values(), hang["line"]) if place]
     lines = [line_entry(place, places.count(place) / len(places)) for place in dict.fromkeys(places)]
     evidence = {"rank": hang["rank"], "bucket": hang["bucket"], "step": hang["step"], "seconds": hang["seconds"]}
     evidence |= {"lines": lines, "ranks": hang["ranks"], "differing_ranks": _differing(hang)}
     evidence["is_spinning"] = _is_spinning(hang)
-    if lasts:
+    if never_got_past:
         return [Result(Finding("hang", "warning", describe(hang, run.stage), _fix(hang), evidence))]
     return [Result(Finding("hang", "note", f"{describe(hang, run.stage)} The run then went on.", "", evidence))]
 
@@ -48,7 +50,8 @@ def _differing(hang: Hang) -> list[int]:
     outside = [group for group in groups if group["bucket"] != "comm"]
     if 0 < len(outside) < len(groups):
         return [rank for group in outside for rank in group["ranks"]]
-    return list(groups[0]["ranks"]) if len(groups) > 1 and len(groups[0]["ranks"]) < len(groups[-1]["ranks"]) else []
+    has_a_minority = len(groups) > 1 and len(groups[0]["ranks"]) < len(groups[-1]["ranks"])
+    return list(groups[0]["ranks"]) if has_a_minority else []
 
 
 def _fix(hang: Hang) -> str:

@@ -2,7 +2,9 @@
 
 The sources are a few traced steps, the loader workers, and the lines at which long waits were seen. A bucket is a phase
 such as `data` or `forward`, and a part is a bucket, a hook, or a bucket within validation. A place is a line as
-"path:line function". The digest is a bounded summary of a rank's measurements.
+"path:line function". The digest is a bounded summary of a rank's measurements, and its facts are values for the whole
+run. The line ``NOT_TRACED`` has a step's time after its trace ended. A line whose `call` is ``AND_AFTER`` includes the
+later lines of its function.
 """
 
 from collections import defaultdict
@@ -68,7 +70,7 @@ class LineTimes:
         for column, (part, line) in enumerate(map(Line.parse, keys)):
             self._traced[part][line] = column
         self._collection_counts = _by_part(under(COLLECTIONS, digest.totals))
-        self._tracing = _by_part(under(TRACING, digest.totals))
+        self._tracing = _by_part(under(TRACING, digest.totals))  # the tracer's own cost at each line
         self.long_waits = _by_part(digest.facts.get("long_waits", {}))
         self.collections: Times = {}
         """The seconds of long garbage collections, by the lines that make the objects."""
@@ -77,7 +79,8 @@ class LineTimes:
     def _estimate_parts(self) -> dict[str, Times]:
         facts = self._digest.facts
         parts = {part: self._over_all_steps(part) for part in sorted(self._traced) if bucket_of(part) in STEP_BUCKETS}
-        if facts.get("clock") != "events":
+        is_timed_on_gpu = facts.get("clock") == "events"
+        if not is_timed_on_gpu:
             for part, times in _by_part(under(LINE, self._digest.totals)).items():
                 if part.startswith(VALIDATION):
                     parts[part] = _scaled(times, self.seconds(part))
@@ -103,14 +106,15 @@ class LineTimes:
         if not len(reached):
             return {}
         rows = reached[rows_without_stalls(table[reached].sum(axis=1).tolist())]
-        weights = steps_around([self._steps[row][0] for row in rows], self._digest.steps)
+        step_numbers = [step for step, _ in self._steps]
+        weights = steps_around([step_numbers[row] for row in rows], self._digest.steps)
         estimates = (table[rows] * np.array(weights)[:, None]).sum(axis=0).tolist()
         total = {line: seconds for line, seconds in zip(columns, estimates, strict=True) if seconds}
 
         pauses = self._long_collections(part)
         self.collections = _summed([self.collections, pauses])
         whole = self.seconds(part) - sum(pauses.values())
-        total = self._less_tracing(total, part, sum(total.values()) - whole)
+        total = self._less_tracing(total, part, excess=sum(total.values()) - whole)
         return _summed([_scaled(total, min(whole, sum(total.values()))), pauses])
 
     def _rows_that_saw(self, part: str) -> NDArray[np.intp]:
@@ -118,7 +122,8 @@ class LineTimes:
         columns = dict(self._traced[part])
         missed = self._table[:, columns.pop(NOT_TRACED)] if NOT_TRACED in columns else 0
         seen = self._table[:, list(columns.values())].sum(axis=1)
-        return np.flatnonzero(seen > missed if (seen > missed).any() else seen)
+        saw_most = seen > missed
+        return np.flatnonzero(saw_most if saw_most.any() else seen)
 
     def _less_tracing(self, times: Times, part: str, excess: float) -> Times:
         """Return the times less the ``excess`` that tracing left in them, which is taken from call-heavy lines."""
@@ -134,8 +139,10 @@ class LineTimes:
         """
         totals = self._digest.totals
         counts = self._collection_counts.get(part, {})
-        if sum(counts.values()) * MICROSECONDS < _MANY_COLLECTIONS * self._traced_count:
+        collections = sum(counts.values()) * MICROSECONDS  # a count, which ``_by_part`` took for a duration
+        if collections < _MANY_COLLECTIONS * self._traced_count:
             return {}
+        # A pause is a garbage collection unless it is one of these two.
         microseconds = totals.get(PAUSED + part, 0) - totals.get("compile", 0) - totals.get("graph_recording", 0)
         return _scaled(counts, max(0, microseconds) / MICROSECONDS)
 
@@ -163,7 +170,7 @@ class LineTimes:
 
     def longest_waits(self, bucket: str) -> Entries:
         """Return the lines at which a bucket's long waits were seen, with their shares of those waits."""
-        return entries(self.long_waits.get(bucket, {}), 0)
+        return entries(self.long_waits.get(bucket, {}), whole=0)
 
     def growth(self, bucket: str) -> Entries:
         """Return the lines' shares of the time by which the last traced steps were longer than the first."""
@@ -176,7 +183,7 @@ class LineTimes:
         late = table[len(table) - count :].sum(axis=0)
         change = (late - early).tolist()
         by_line = _summed({line: change[column] for line, column in self._traced[part].items()} for part in parts)
-        return entries({line: seconds for line, seconds in by_line.items() if seconds > 0}, 0)
+        return entries({line: seconds for line, seconds in by_line.items() if seconds > 0}, whole=0)
 
 
 def with_lines(finding: Finding, lines: Entries, what: str = "it") -> Finding:
@@ -188,7 +195,7 @@ def with_lines(finding: Finding, lines: Entries, what: str = "it") -> Finding:
 
 
 def entries(times: Times, whole: float) -> Entries:
-    """Return the costliest lines in the report's form, with their shares of ``whole`` seconds."""
+    """Return the costliest lines in the report's form, with their shares of ``whole`` or, if larger, of their sum."""
     whole = max(whole, sum(times.values()))
     places = sorted(_by_place(times).items(), key=lambda item: -item[1])
     shown = [(place, seconds) for place, seconds in places if place and whole and seconds >= _MIN_SHARE * whole]

@@ -1,6 +1,8 @@
 """Finds time lost to loading the training data, and chooses the fix that gains most.
 
-The `loader_start` bucket is the time until an epoch's first batch, and `data` is the wait for all other batches.
+A bucket is a phase that time is charged to. `loader_start` is the time until an epoch's first batch, and `data` is the
+wait for all other batches. `inner_loader` is the part of `data` spent in a loader that the step itself reads, and
+`restarted_loader` is that in the steps that started such a loader. Facts are values recorded for the whole run.
 """
 
 from lightning_steptime.diagnosis.accounting import Result, Run
@@ -27,7 +29,8 @@ def in_step(run: Run) -> list[Result]:
     seconds = min(run.seconds("restarted_loader"), run.seconds("data"))
     restarts = run.digest.in_steps.get("loader_restart", 0)
     if 0 < restarts < run.steps:  # the other steps show what reading alone costs
-        seconds -= restarts * (run.seconds("inner_loader") - seconds) / (run.steps - restarts)
+        in_other_steps = run.seconds("inner_loader") - seconds
+        seconds -= restarts * in_other_steps / (run.steps - restarts)
     if sum(starts.values()) < _MIN_RESTARTS or not run.is_costly(seconds):
         return []
     location = max(starts, key=starts.__getitem__)
@@ -76,7 +79,8 @@ def input_bound(run: Run) -> list[Result]:
         step = in_users_terms(run.settings, lightning=STEP_HOOKS[run.stage], plain="the step itself")
         fix = f"The loader that {step} reads is the slow one. {CHEAPER_SAMPLES}"
     else:
-        fix = workers_fix(run, workers, "DataLoader's", "data", seconds / run.digest.in_steps.get("batches", run.steps))
+        batches = run.digest.in_steps.get("batches", run.steps)
+        fix = workers_fix(run, workers, whose="DataLoader's", part="data", wait=seconds / batches)
     message = f"Steps wait {run.per_step(seconds)} for data on average, {run.share(seconds)}."
     evidence = {"seconds_per_step": seconds / run.steps, "num_workers": workers}
     finding = Finding("input-bound", severity, message, fix, evidence, seconds)
@@ -86,7 +90,8 @@ def input_bound(run: Run) -> list[Result]:
 
 
 def _epochs(run: Run) -> int:
-    return run.digest.rows_with["loader_start"] + 1
+    starts_after_first_step = run.digest.rows_with["loader_start"]
+    return starts_after_first_step + 1
 
 
 def _wait_for_a_first_batch(run: Run) -> float:
@@ -134,7 +139,9 @@ def workers_fix(run: Run, workers: list[int], whose: str, part: str, wait: float
             f"A worker loads a batch in only {duration(loading)}. The wait is for handing it over, so set {option} "
             "to 0, without persistent_workers and prefetch_factor."
         )
-    if QUEUED + part.partition("/")[0] in run.digest.totals:
+    bucket = part.partition("/")[0]  # a part is a bucket, or one within validation, such as "validation/data"
+    queues_gpu_kernels = QUEUED + bucket in run.digest.totals
+    if queues_gpu_kernels:
         return f"The loader works on the GPU, so more workers would not help. {CHEAPER_SAMPLES}"
     if not workers:
         return CHEAPER_SAMPLES

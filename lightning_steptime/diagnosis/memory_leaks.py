@@ -3,6 +3,9 @@
 A buffer that is still filling looks just like a leak. So growth is a warning only if it was still going on when the run
 ended, or if it is about to use up the memory. Until then it is a note. A place is the host process, the loader
 workers or the device, and a holder is the Python object that was found to keep the memory.
+
+A holder's `bound` is "trimmed" if it has a maximum length, and "cleared" if it was seen to shrink. A sample's ceiling
+is the use at which memory runs out. Facts are values recorded for the whole run.
 """
 
 import math
@@ -89,7 +92,9 @@ def _steps_left(run: Run, growth: Growth) -> float:
     """Return the steps until memory runs out. The ranks of a machine share its memory, so their growth counts too."""
     rate = growth.bytes_per_step
     if growth.place != "device" and "host_ceiling" in growth.samples[0]:
-        rate += min(max(0.0, -slope(growth.samples, "host_ceiling")), rate * (run.facts.get("world_size", 1) - 1))
+        taken_by_others = max(0.0, -slope(growth.samples, "host_ceiling"))  # bytes a step
+        other_ranks = run.facts.get("world_size", 1) - 1
+        rate += min(taken_by_others, rate * other_ranks)
     return _room(run, growth) / rate
 
 
@@ -111,10 +116,14 @@ def _will_run_out(run: Run, growth: Growth, holder: Holder) -> bool:
         return False
     if "out_of_memory" in run.facts:
         return True
-    if holder.get("bound") == "trimmed" and holder.get("full_at_bytes", 0) - growth.samples[-1][growth.place] < room:
-        return False
-    end = run.facts.get("steps_planned", {}).get("run" if _goes_on_in_later_epochs(growth) else "epoch", math.inf)
-    return growth.samples[-1]["steps"] + _steps_left(run, growth) < end
+    latest = growth.samples[-1]
+    if holder.get("bound") == "trimmed":
+        bytes_until_full = holder.get("full_at_bytes", 0) - latest[growth.place]
+        if bytes_until_full < room:
+            return False
+    grows_throughout = "run" if _goes_on_in_later_epochs(growth) else "epoch"
+    last_growing_step = run.facts.get("steps_planned", {}).get(grows_throughout, math.inf)
+    return latest["steps"] + _steps_left(run, growth) < last_growing_step
 
 
 def _has_a_harmless_reason(run: Run, growth: Growth, holder: Holder) -> bool:
@@ -124,7 +133,7 @@ def _has_a_harmless_reason(run: Run, growth: Growth, holder: Holder) -> bool:
         return True
     if holder.get("bound") == "cleared" or holder.get("kind") in ("metric", "dataset"):  # they fill for one epoch
         return not _goes_on_in_later_epochs(growth)
-    if "name" in holder:
+    if "name" in holder:  # the reasons below are for growth without a known holder
         return False
     has_new_shapes = growth.change_of("shapes") > _NEW_SHAPES  # the libraries keep buffers for each shape of input
     return growth.size < _UNEXPLAINED_BYTES or has_new_shapes or _fills_what_was_allocated(growth)
@@ -244,7 +253,8 @@ def _copies_in_workers(run: Run, holder: Holder) -> Leak | None:
     size = holder.get("size_bytes", 0)
     workers = sum(run.settings.get("num_workers", ()))
     copied = use.get("workers_peak_bytes", 0)
-    if not samples or not workers or size < MIN_GROWTH_BYTES or copied < max(_WARNING_BYTES, size / 2):
+    is_much_copied = size >= MIN_GROWTH_BYTES and copied >= max(_WARNING_BYTES, size / 2)
+    if not (samples and workers and is_much_copied):
         return None
     highest = max(samples, key=lambda sample: sample["workers"])
     rate = highest["workers"] / max(1, highest["steps"])

@@ -1,7 +1,8 @@
 """Merges the ranks' findings into the job's, so that each is said once, with the ranks that have it.
 
 A bucket is a phase such as `forward`. Under some strategies communication has no `comm` bucket of its own, so a rank's
-wait for the others shows as slowness in another bucket.
+wait for the others shows as slowness in another bucket. A straggler is the rank that the others wait for, and peers are
+the other ranks. A finding's `traits` hold what is true of all findings with its code: see ``findings.py``.
 """
 
 import re
@@ -47,7 +48,7 @@ def merge(findings: list[Finding], own: RankTotals, peers: Sequence[RankTotals])
     for index, finding in enumerate(of_the_job):
         if finding.code == "straggler":
             of_the_job[index] = _explain_straggler(finding, groups, ranks)
-    return of_the_job + [_say_once(group, len(ranks), len(peers) + 1) for group in groups]
+    return of_the_job + [_say_once(group, diagnosed=len(ranks), heard=len(peers) + 1) for group in groups]
 
 
 def _without_waits(seen: list[_Seen]) -> list[_Seen]:
@@ -57,7 +58,7 @@ def _without_waits(seen: list[_Seen]) -> list[_Seen]:
     """
     causes = sorted((each for each in seen if each.cost and not _may_be_a_wait(each)), key=lambda each: -each.cost)
     ranks_and_codes = {(each.rank.rank, each.finding.code) for each in causes}
-    costliest = {each.finding.code: each for each in reversed(causes)}
+    costliest = {each.finding.code: each for each in reversed(causes)}  # a code's last entry stays
 
     def waits_for(each: _Seen, cause: _Seen) -> bool:
         if each.finding.code == "drift" and not cause.finding.traits.can_grow:
@@ -128,7 +129,7 @@ def _explain_straggler(straggler: Finding, groups: list[list[_Seen]], ranks: lis
         if len(group) < len(ranks):
             own += [(group, each) for each in group if each.rank is slow]
     irregular = sum(each.cost for _, each in own if each.finding.serious and each.finding.traits.irregular)
-    if irregular > seconds / 2:
+    if irregular > seconds / 2:  # the rank is slow only at times, for a reason that has its own warning
         return replace(straggler, severity="note", fix="", seconds_lost=None)
     for group, each in own:
         cause = each.finding
@@ -155,7 +156,8 @@ def _extra_line(slow: RankTotals, ranks: list[RankTotals], bucket: str, seconds:
 
     for line in slow.lines.get(bucket, ()):
         times = sorted(time_at(rank, line["location"]) for rank in ranks if rank is not slow)
-        if time_at(slow, line["location"]) - times[len(times) // 2] > seconds / 2:
+        median_of_others = times[len(times) // 2]
+        if time_at(slow, line["location"]) - median_of_others > seconds / 2:
             return line
     return None
 

@@ -1,4 +1,8 @@
-"""Finds time spent in torchmetrics' metrics, in whichever bucket (phase of the run) they were called."""
+"""Finds time spent in torchmetrics' metrics, in whichever bucket (phase of the run) they were called.
+
+A column is a recorded time. ``METRIC + "<name>/<part>"`` is one part of a metric's work, such as its updates, and
+``IN_METRICS + bucket`` is all metrics' time in a bucket. Facts are values recorded for the whole run.
+"""
 
 from collections import defaultdict
 
@@ -9,7 +13,8 @@ from lightning_steptime.formatting import duration
 from lightning_steptime.record.buckets import IN_METRICS, METRIC, under
 
 _CLEARLY_MORE = 1.2  # with less, the other metrics are not worth a sentence
-_COUNTS = ("MulticlassStatScores", "MulticlassConfusionMatrix")
+_COUNTING_CLASSES = ("MulticlassStatScores", "MulticlassConfusionMatrix")
+# For each part of a metric's work: its name in a finding's evidence, and its words in the message.
 _PARTS = {
     "update": ("update", "its updates"),
     "forward": ("update", "giving a value for each batch"),
@@ -31,24 +36,25 @@ def slow_metrics(run: Run) -> list[Result]:
     overall: Severity | None = "warning"
     if not run.is_costly(together):
         overall = run.severity_in_validation(min(together, in_validation))
-    for place, name in enumerate(sorted(totals, key=totals.__getitem__, reverse=True)):
+    for position, name in enumerate(sorted(totals, key=totals.__getitem__, reverse=True)):
         seconds = totals[name]
         is_costly = run.is_costly(seconds)
         if is_costly:
             severity: Severity = "warning"
             explained = seconds
-        elif place == 0 and overall:  # the costliest is reported for all of them
+        elif position == 0 and overall:  # the costliest is reported for all of them
             severity = overall
             explained = together
         else:
             break
         part = max(_PARTS, key=lambda part: by_name[name].get(part, 0))
+        part_name, part_words = _PARTS[part]
         seconds += _first_use(run, name)  # it is judged without that, and shown with it, as in the table
-        message = f"The metric {name} takes {duration(seconds)}, {run.share(seconds)}, mostly in {_PARTS[part][1]}."
+        message = f"The metric {name} takes {duration(seconds)}, {run.share(seconds)}, mostly in {part_words}."
         if not is_costly and together > _CLEARLY_MORE * seconds:
             message += f" All {len(totals)} metrics together take {run.share(together)}."
         cost = seconds if is_costly or seconds >= MIN_SHARE_OF_RUN * run.wall else together
-        evidence = {"name": name, "part": _PARTS[part][0]}
+        evidence = {"name": name, "part": part_name}
         finding = Finding("slow-metric", severity, message, _fix(run, name, part), evidence, cost)
         results.append(Result(finding, _in_buckets(run, explained)))
     return results
@@ -71,7 +77,8 @@ def _seconds_by_metric(run: Run) -> dict[str, dict[str, float]]:
     """Return each metric's seconds after warm-up, by the part of its work."""
     # Only the shortest sync among the ranks is the metric's cost. The rest is waiting for a slower rank.
     syncs = [rank.metric_sync for rank in run.ranks]
-    own_part = min(syncs) / syncs[0] if syncs[0] and len(syncs) == run.facts["world_size"] else 0
+    this_ranks_sync = syncs[0]
+    own_part = min(syncs) / this_ranks_sync if this_ranks_sync and len(syncs) == run.facts["world_size"] else 0
     by_name: dict[str, dict[str, float]] = defaultdict(dict)
     for column in under(METRIC, run.digest.totals):
         name, _, part = column.rpartition("/")
@@ -81,7 +88,7 @@ def _seconds_by_metric(run: Run) -> dict[str, dict[str, float]]:
 
 
 def _fix(run: Run, name: str, part: str) -> str:
-    traits = set(run.facts.get("metric_traits", {}).get(name, ()))
+    traits = set(run.facts.get("metric_traits", {}).get(name, ()))  # its classes, and "binned" if it has thresholds
     metric = f"self.{name}" if name.isidentifier() else "metric"
     if part == "compute_per_batch":
         how = in_users_terms(
@@ -93,7 +100,7 @@ def _fix(run: Run, name: str, part: str) -> str:
         return f"Each call goes over all that the metric has seen so far. Call only its update() in the step, and {how}"
     if part == "sync":
         return "Leave dist_sync_on_step off, and compute it less often."
-    if part == "update" and run.settings.get("deterministic") and traits & set(_COUNTS):
+    if part == "update" and run.settings.get("deterministic") and traits & set(_COUNTING_CLASSES):
         micro = ' Or use average="micro".' if "MulticlassStatScores" in traits else ""
         return (
             "With deterministic algorithms on, torchmetrics counts in a way whose cost grows with the square of the "

@@ -1,4 +1,8 @@
-"""Explains why a run ran out of memory, from its error, or from its last memory samples if it was killed."""
+"""Explains why a run ran out of memory, from its error, or from its last memory samples if it was killed.
+
+A bucket is a phase such as `forward`, and facts are values recorded for the whole run. A sample's ceiling is the use at
+which memory runs out. An error's `sizes` are the bytes in torch's message; `unallocated` is reserved by torch, unused.
+"""
 
 import math
 
@@ -62,9 +66,9 @@ def _causes(run: Run, error: OutOfMemory) -> list[tuple[str, str]]:
         causes.append(("leak", leak))
     shape = error.get("shape", [])
     usual = error.get("usual_shape")
-    if usual and math.prod(shape) > max(
-        _LARGER_BATCH * math.prod(usual), math.prod(error.get("largest_shape", [])) - 1
-    ):
+    elements = math.prod(shape)
+    is_largest_so_far = elements >= math.prod(error.get("largest_shape", []))
+    if usual and is_largest_so_far and elements > _LARGER_BATCH * math.prod(usual):
         causes.append(("large_batch", f"This batch has the shape {shape}, and the usual one {usual}."))
     sizes = error["sizes"]
     if {"capacity", "free", "allocated", "unallocated", "requested"} <= sizes.keys():
@@ -88,9 +92,11 @@ def _leak_in(run: Run, where: str) -> str | None:
     samples = samples_of(run.facts)
     for leak in find_leaks(run):
         sizes = [sample[leak.place] for sample in samples if leak.place in sample]
-        if sizes and (leak.place == "device") == (where == "device"):
+        is_same_memory = (leak.place == "device") == (where == "device")  # loader workers use the host's
+        if sizes and is_same_memory:
             grown = max(sizes) - min(sizes)
-            if grown >= _SHARE_OF_A_CAUSE * (samples[-1].get(f"{where}_ceiling", 0) - min(sizes)):
+            room_before = samples[-1].get(f"{where}_ceiling", 0) - min(sizes)
+            if grown >= _SHARE_OF_A_CAUSE * room_before:
                 holder = f" in `{leak.finding.holder}`" if leak.finding.holder else ""
                 return f"A leak{holder} had taken {byte_size(grown)}: see memory-leak."
     return None
@@ -104,9 +110,9 @@ def _killed_near_the_limit(run: Run) -> Finding | None:
     latest = samples[-1]
     used = latest.get("host", 0) + latest.get("workers", 0)
     free = max(0, latest.get("host_ceiling", limit) - used)
-    rate = sum(leak.bytes_per_step for leak in find_leaks(run) if leak.place != "device")
-    unrecorded = rate * _UNRECORDED_S * latest["steps"] / max(latest["seconds"], 0.01)
-    if free > _NEAR_THE_LIMIT * limit + min(unrecorded, used):
+    bytes_per_step = sum(leak.bytes_per_step for leak in find_leaks(run) if leak.place != "device")
+    leaked_since_sample = bytes_per_step * _UNRECORDED_S * latest["steps"] / max(latest["seconds"], 0.01)
+    if free > _NEAR_THE_LIMIT * limit + min(leaked_since_sample, used):
         return None
     opening = "The run was killed, and" if run.ending == KILLED else "If the run was killed, then"
     message = (

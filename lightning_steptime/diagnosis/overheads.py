@@ -1,4 +1,8 @@
-"""Finds time spent around the training itself: callbacks, logging and checkpoints."""
+"""Finds time spent around the training itself: callbacks, logging and checkpoints.
+
+A column is a recorded time, such as that of the hook "Owner.method", and ``rows_with`` counts its occurrences after the
+first step. Points are the values that this library logs. Facts are values recorded for the whole run.
+"""
 
 from collections import defaultdict
 
@@ -23,13 +27,14 @@ def callbacks(run: Run) -> list[Result]:
     by_owner: dict[str, dict[str, float]] = defaultdict(dict)
     for column, seconds in run.unexplained_under(HOOK).items():
         owner = column.rpartition(".")[0]
-        by_owner[column if owner == run.settings.get("module") else owner][column] = seconds
+        is_modules_hook = owner == run.settings.get("module")  # those count singly, and a callback's together
+        by_owner[column if is_modules_hook else owner][column] = seconds
     together = run.unexplained["callbacks"]
     left = together
     results = []
-    for place, (name, hooks) in enumerate(sorted(by_owner.items(), key=lambda item: -sum(item[1].values()))):
+    for position, (name, hooks) in enumerate(sorted(by_owner.items(), key=lambda item: -sum(item[1].values()))):
         seconds = min(sum(hooks.values()), left)
-        is_largest_of_many = place == 0 and run.is_costly(together) and seconds >= MIN_SHARE_OF_RUN * run.wall
+        is_largest_of_many = position == 0 and run.is_costly(together) and seconds >= MIN_SHARE_OF_RUN * run.wall
         severity = "warning" if is_largest_of_many else run.severity(seconds)
         if not severity:
             break
@@ -79,7 +84,8 @@ def logging(run: Run) -> list[Result]:
     loggers = set(run.settings.get("loggers", []))
     fix += "." if loggers <= _WRITE_FILES else ", or log to a local disk and upload later."
     if grown := _growth_of_writes(run):
-        message += f" A step's writes grew from {duration(grown[0])} to {duration(grown[1])}."
+        early, late = grown
+        message += f" A step's writes grew from {duration(early)} to {duration(late)}."
         if "CSVLogger" in loggers:
             fix = "Log the same keys in every step: CSVLogger writes its whole file again after each new key."
     return [Result(Finding("slow-logging", severity, message, fix, evidence, seconds))]

@@ -1,6 +1,7 @@
 """Finds time spent waiting for other ranks. The rank that waits least is the one that the others wait for.
 
 A bucket is a phase such as `data` or `forward`. The `comm` bucket is the time in communication, waiting included.
+The digest keeps a row of times for each of the slowest steps, and for a sample of the gaps between steps.
 """
 
 import numpy as np
@@ -28,8 +29,8 @@ _STEPS_TO_CORRELATE = 20
 _VARYING_SIZE = 0.1
 _CLEAR_CORRELATION = -0.45
 # The other ranks are represented by a quartile, so that a second slow rank does not hide the first.
-_MOST_WAIT = 75
-_LEAST_WORK = 25
+_WAIT_PERCENTILE = 75
+_WORK_PERCENTILE = 25
 
 
 def straggler(run: Run) -> list[Result]:
@@ -38,12 +39,12 @@ def straggler(run: Run) -> list[Result]:
     if len(numbers) < 2:
         return []
     slow = int(np.argmin(per_step["comm"]))
-    wait = float(np.percentile(np.delete(per_step["comm"], slow), _MOST_WAIT) - per_step["comm"][slow])
+    wait = float(np.percentile(np.delete(per_step["comm"], slow), _WAIT_PERCENTILE) - per_step["comm"][slow])
     seconds = wait * run.steps
     if not run.is_costly(seconds):
         return []
     work = np.array([per_step[bucket] for bucket in _OWN_WORK])
-    of_the_others = np.percentile(np.delete(work, slow, axis=1), _LEAST_WORK, axis=1)
+    of_the_others = np.percentile(np.delete(work, slow, axis=1), _WORK_PERCENTILE, axis=1)
     excess = dict(zip(_OWN_WORK, (work[:, slow] - of_the_others).tolist(), strict=True))
     bucket = max(excess, key=excess.__getitem__)
     rank = numbers[slow]
@@ -104,9 +105,11 @@ def comm_bound(run: Run) -> list[Result]:
 def _single_wait(run: Run, seconds: float) -> Finding | None:
     """Return a stall, if one wait accounts for most of these seconds."""
     slowest = run.digest.slowest
-    waits = np.where(slowest["index"] > 0, slowest.seconds("comm"), 0)
+    is_after_first_step = slowest["index"] > 0
+    waits = np.where(is_after_first_step, slowest.seconds("comm"), 0)
     # A step that failed in its wait never ended, and so is among the rows between steps.
-    longest = max(float(waits.max()), float(run.digest.gap_sample.seconds("comm")[1:].max(initial=0)))
+    waits_in_gaps = run.digest.gap_sample.seconds("comm")[1:]  # the first gap is set-up
+    longest = max(float(waits.max()), float(waits_in_gaps.max(initial=0)))
     if longest < _ONE_WAIT_SHARE * seconds:
         return None
     step = int(slowest["step"][waits.argmax()]) if longest == waits.max() else run.digest.last_step + 1

@@ -1,6 +1,7 @@
 """Finds tensor work that has a known cheaper form: loops of tiny operations, and dense embedding gradients.
 
-A place is one of the user's source lines, as "path:line function".
+A place is one of the user's source lines, as "path:line function". A bucket is a phase such as `forward`, and facts are
+values recorded for the whole run. A line whose `call` is ``AND_AFTER`` includes the later lines of its function.
 """
 
 from collections import defaultdict
@@ -52,7 +53,9 @@ def find_loops(run: Run) -> list[Loop]:
     by_function = defaultdict(list)
     for place in run.facts.get("looped_lines", {}):
         location, _, function = place.rpartition(" ")
-        by_function[location.rpartition(":")[0], function.partition(".<")[0]].append(place)
+        path = location.rpartition(":")[0]
+        outer_function = function.partition(".<")[0]  # without ".<locals>" and what is nested there
+        by_function[path, outer_function].append(place)
     loops = []
     for places in by_function.values():
         forward, backward = (_times_at(run, bucket, places) for bucket in COMPUTE_BUCKETS)
@@ -79,9 +82,13 @@ def _operations(run: Run, place: str, forward: Times) -> int:
     counts = run.facts["looped_lines"][place]
     calls = {line.call for line in forward if line.place == place}
     samples = round(run.digest.in_steps.get("samples", 0) / run.steps)
-    if any(call.endswith("Module.__call__") for call in calls) and not samples <= counts["runs"] <= samples + 2:
+    calls_a_module = any(call.endswith("Module.__call__") for call in calls)
+    runs_once_per_sample = samples <= counts["runs"] <= samples + 2
+    if calls_a_module and not runs_once_per_sample:
         return 0
-    return max(counts["nodes"], counts["runs"] if any(call.startswith("torch") for call in calls) else 0)
+    autograd_nodes = counts["nodes"]
+    torch_calls = counts["runs"] if any(call.startswith("torch") for call in calls) else 0
+    return max(autograd_nodes, torch_calls)
 
 
 def dense_gradient(run: Run) -> list[Result]:

@@ -1,6 +1,7 @@
 """Finds single steps that took far longer than usual, for no reason that an earlier rule knows.
 
 A bucket is a phase of the step, such as `data`. Only the slowest steps and an even sample of all steps are available.
+They come from the digest, a bounded summary of the run. In a traced step, timing the user's lines adds to its length.
 """
 
 from itertools import pairwise
@@ -46,7 +47,7 @@ def stall(run: Run) -> list[Result]:
         median = float(np.median(usual[bucket]))
         excess[bucket] = run.slowest.seconds[bucket] - median
         excess[bucket][excess[bucket] - tracing <= limit] = 0
-        stalls, seconds = _count_stalls(run, excess[bucket], usual[bucket] - median, limit)
+        stalls, seconds = _count_stalls(run, slowest=excess[bucket], sampled=usual[bucket] - median, limit=limit)
         if stalls and _are_exceptions(run, bucket, stalls, median):
             costs[bucket] = min(seconds, run.unexplained[bucket])
             count += round(stalls)
@@ -68,7 +69,8 @@ def stall(run: Run) -> list[Result]:
     fix = "Look at what those steps share: an unusual batch, periodic work in your code, the storage or other jobs."
     causes = []
     are_new_shapes = np.mean(run.slowest.new_shape[is_slow] > 0) >= _NEARLY_ALL
-    are_new_shapes_rare = run.digest.totals.get("new_shape", 0) <= 2 * count + 1
+    steps_with_a_new_shape = run.digest.totals.get("new_shape", 0)
+    are_new_shapes_rare = steps_with_a_new_shape <= 2 * count + 1
     if bucket != "data" and count > 1 and are_new_shapes and are_new_shapes_rare:
         causes = ["new_shapes"]
         message += " Those are the steps whose input had a shape not seen before."
@@ -87,15 +89,16 @@ def _are_exceptions(run: Run, bucket: str, stalls: float, median: float) -> bool
 def _tracing_in_slowest(run: Run) -> Floats:
     """Return the most seconds that tracing may have left in each of the slowest steps, as its cost is an estimate."""
     kept = run.digest.slowest
-    traced = kept["step"][np.isin(kept["index"] + 1, [count for count, _ in run.digest.traced_steps])]
+    steps_so_far = kept["index"] + 1  # the digest identifies a traced step by this count, and not by its number
+    traced = kept["step"][np.isin(steps_so_far, [count for count, _ in run.digest.traced_steps])]
     most = min(_LONGEST_TRACE_S, _TRACING_ERROR * run.seconds(OWN_TRACING))
     return np.where(np.isin(run.slowest.numbers, traced), most, 0.0)
 
 
 def _had_no_core(run: Run, steps: list[int], seconds: float) -> bool:
     """Tell whether the thread waited for a core around these steps for most of that time, and more than elsewhere."""
-    counts = [step - run.digest.last_step + run.steps for step in steps]
-    samples = run.facts.get("core_waits", [])
+    counts = [step - run.digest.last_step + run.steps for step in steps]  # a resumed run does not number from 0
+    samples = run.facts.get("core_waits", [])  # running totals of the steps, and of the seconds waited
     around = [(a, b) for a, b in pairwise(samples) if any(a["steps"] < count <= b["steps"] for count in counts)]
     waited = sum(b["waited"] - a["waited"] for a, b in around)
     steps_around = sum(b["steps"] - a["steps"] for a, b in around)

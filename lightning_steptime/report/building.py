@@ -1,7 +1,8 @@
 """Builds the report from a digest, in the same way for a live run and for one read from its files.
 
 A digest is a bounded summary of one rank's times, by bucket (a phase such as `data`), with the run's facts (its values
-such as the settings). Peers are the other ranks' totals.
+such as the settings). Peers are the other ranks' totals. A column is one recorded quantity, with durations in
+microseconds, and a family is the columns with one prefix, such as ``HOOK``.
 """
 
 from collections.abc import Iterator, Sequence
@@ -77,7 +78,7 @@ def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequen
         median_ms={name: float(median) for name, (median, _) in spread.items()},
         p95_ms={name: float(p95) for name, (_, p95) in spread.items()},
         settings=dict(facts.get("settings", {})),
-        notes=[*flaws, *_run_notes(digest, bool(flaws)), *_rank_notes(digest, peers)],
+        notes=[*flaws, *_run_notes(digest, has_flaws=bool(flaws)), *_rank_notes(digest, peers)],
         device=_device(digest),
         lines={bucket: lines for bucket in BUCKETS if (lines := line_times.costliest(bucket))},
         functions=costliest_functions(digest, line_times),
@@ -100,8 +101,9 @@ def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequen
 
 def _median_and_p95(values: Floats) -> Floats:
     """Return the median and the 95th percentile. Calls of np.percentile would take a sixth of a short run's report."""
-    places = np.arange(len(values))
-    return np.asarray(np.interp(np.multiply((0.5, 0.95), places[-1]), places, np.sort(values)))
+    positions = np.arange(len(values))
+    wanted_positions = np.multiply((0.5, 0.95), positions[-1])
+    return np.asarray(np.interp(wanted_positions, positions, np.sort(values)))
 
 
 def _rank(totals: RankTotals) -> dict[str, Any]:
@@ -127,7 +129,7 @@ def _seconds(prefix: str, digest: Digest) -> dict[str, float]:
 
 def _samples_per_s(digest: Digest) -> dict[str, float]:
     """Return the throughput of all replicas together, or nothing unless every step's batch size is known."""
-    sized_steps = digest.rows_with["samples"]
+    sized_steps = digest.rows_with["samples"]  # that count leaves out the first step
     if "samples" in digest.first_step:
         sized_steps += 1
     if sized_steps != digest.steps:
@@ -151,8 +153,9 @@ def _device(digest: Digest) -> dict[str, Any]:
         device |= {"idle_seconds": sum(idle.values()), "idle_by_bucket": idle}
     later = {name: total - digest.first_step.get(name, 0) for name, total in digest.in_steps.items()}
     total = sum(later.get(name, 0) for name in STEP_BUCKETS)
-    if 0 < later.get("at_peak", 0) <= total:  # above the peak, the count or the number format is not what it seems
-        device["mfu"] = later["at_peak"] / total
+    time_at_peak_flops = later.get("at_peak", 0)  # what the steps' FLOPs would take at the GPU's peak rate
+    if 0 < time_at_peak_flops <= total:  # above the peak, the count or the number format is not what it seems
+        device["mfu"] = time_at_peak_flops / total
     if use := digest.facts.get("gpu_use"):
         device["utilization"] = use["utilization"]
     return device
@@ -187,7 +190,8 @@ def _run_notes(digest: Digest, has_flaws: bool) -> Iterator[str]:
     if facts.get("settings", {}).get("launch_blocking"):
         yield "CUDA_LAUNCH_BLOCKING is set, so the host waits for every kernel. Unset it unless you are debugging."
     compute = sum(digest.totals.get(name, 0) for name in COMPUTE_BUCKETS)
-    if 2 * compute > sum(digest.in_steps.get(name, 0) for name in STEP_BUCKETS):
+    is_mostly_compute = 2 * compute > sum(digest.in_steps.get(name, 0) for name in STEP_BUCKETS)
+    if is_mostly_compute:  # otherwise it matters little what tracing missed inside the model
         yield from (_UNSEEN[what] for what in facts.get("unseen", ()) if what in _UNSEEN)
     yield from (_NOT_TRACED[what] for what in facts.get("unseen", ()) if what in _NOT_TRACED)
     if facts.get("timing_failed"):
@@ -206,9 +210,11 @@ def _rank_notes(digest: Digest, peers: Sequence[RankTotals]) -> Iterator[str]:
         yield f"These are the numbers of rank {facts['rank']}; rank 0's are missing here."
     elif absent := facts["world_size"] - 1 - len(peers):
         heard = {peer.rank for peer in peers}
-        named = [rank for rank in range(1, min(facts["world_size"], len(peers) + 9)) if rank not in heard]
+        search_end = min(facts["world_size"], len(peers) + 9)  # only the first few are named, however large the job
+        named = [rank for rank in range(1, search_end) if rank not in heard]
         yield f"The numbers of {name_ranks(named, absent)} are missing."
-    if ending and len({peer.steps for peer in peers if peer.final} | {digest.steps}) > 1:
+    final_step_counts = {peer.steps for peer in peers if peer.final} | {digest.steps}
+    if ending and len(final_step_counts) > 1:
         most = max([digest.rank_totals(), *peers], key=lambda rank: rank.steps)
         least = min([digest.rank_totals(), *(peer for peer in peers if peer.final)], key=lambda rank: rank.steps)
         counts = ", ".join(f"{rank.steps:,} on rank {rank.rank}" for rank in (least, most))

@@ -1,6 +1,8 @@
 """Compares two recorded runs bucket by bucket, and tells real changes from noise.
 
-A bucket is a phase that time is charged to, such as `data` or `forward`.
+A bucket is a phase that time is charged to, such as `data` or `forward`. A record is a run's stored measurements, and a
+series has them as an array for each column. The allowance is the share of the faster run's time that
+``--allow-slower-machine`` counts as noise.
 """
 
 import copy
@@ -151,7 +153,7 @@ class _RunTimes:
         self.batch_size = int(np.median(samples)) if is_sized else None
         replicas = self.report.settings.get("replicas", 1)
         self.samples_per_step = float(samples.mean()) * replicas if is_sized else None
-        self.rate = self.samples_per_step / self.ms[_TOTAL] * 1e3 if self.samples_per_step else None
+        self.samples_per_s = self.samples_per_step / self.ms[_TOTAL] * 1e3 if self.samples_per_step else None
         self.metrics = {name: seconds * 1e3 / self.report.steps for name, seconds in self.report.metrics.items()}
 
     def _between_steps(self, series: Series, bucket: str) -> Floats:
@@ -191,7 +193,9 @@ class _RunTimes:
         """Return a bucket's lines by file, function and call, since an edit moves the line numbers."""
         lines: dict[tuple[str, ...], dict[str, Any]] = {}
         for line in self.report.lines.get(bucket, ()):
-            key = line["location"].rpartition(":")[0].rpartition("/")[2], line["function"], line.get("call", "")
+            path = line["location"].rpartition(":")[0]
+            file_name = path.rpartition("/")[2]
+            key = file_name, line["function"], line.get("call", "")
             if key not in lines:
                 lines[key] = {name: line[name] for name in line if name != "share"}
                 lines[key]["ms"] = 0.0
@@ -220,7 +224,10 @@ def compare(*records: Record, allow_slower_machine: bool = False) -> Comparison:
         for (trait, old), new in zip(before.traits().items(), after.traits().values(), strict=True)
         if old != new
     ]
-    ratio = before.rate / after.rate if before.rate and after.rate else after.ms[_TOTAL] / before.ms[_TOTAL]
+    if before.samples_per_s and after.samples_per_s:
+        ratio = before.samples_per_s / after.samples_per_s
+    else:
+        ratio = after.ms[_TOTAL] / before.ms[_TOTAL]
     machine = MachineChange(before.conditions, after.conditions, same_work=not differences)
     allowance = machine.allowance(ratio) if allow_slower_machine else 0.0
     by_sample = _by_sample(before, after)
@@ -244,7 +251,7 @@ def compare(*records: Record, allow_slower_machine: bool = False) -> Comparison:
     return Comparison(
         **vars(per_step),
         per_sample=per_sample,
-        samples_per_s={"before": before.rate, "after": after.rate},
+        samples_per_s={"before": before.samples_per_s, "after": after.samples_per_s},
         slowdown=_slowdown(*judged, allowance),
         without_stalls=without_stalls,
         incomplete=incomplete_runs(before.report, after.report),
@@ -275,12 +282,12 @@ def _stalled(step_ms: Floats) -> NDArray[np.bool_]:
 
 def _slowdown(before: _RunTimes, after: _RunTimes, allowance: float) -> Slowdown:
     change = _change(before, after, _TOTAL, allowance)
-    percent = 100 / before.ms[_TOTAL]
+    percent_per_ms = 100 / before.ms[_TOTAL]
     return Slowdown(
-        percent=percent * change.change,
-        uncertainty_percent=percent * change.uncertainty,
-        error_percent=percent * math.hypot(before.errors[_TOTAL], after.errors[_TOTAL]),
-        excused_percent=percent * allowance * min(before.ms[_TOTAL], after.ms[_TOTAL]),
+        percent=percent_per_ms * change.change,
+        uncertainty_percent=percent_per_ms * change.uncertainty,
+        error_percent=percent_per_ms * math.hypot(before.errors[_TOTAL], after.errors[_TOTAL]),
+        excused_percent=percent_per_ms * allowance * min(before.ms[_TOTAL], after.ms[_TOTAL]),
     )
 
 
@@ -352,12 +359,13 @@ def _changed_modules(before: _RunTimes, after: _RunTimes, buckets: dict[str, Cha
     if not (change and old and new):
         return {}
     shares = {path: (new.get(path, 0) - old.get(path, 0)) / change for path in old | new}
-    paths = [path for path in leading(shares, 1) if shares[path] >= _MODULE_SHARE]
+    largest = leading(shares, whole=1)  # none of these contains another
+    paths = [path for path in largest if shares[path] >= _MODULE_SHARE]
     return {path: {"before": old.get(path, 0.0), "after": new.get(path, 0.0)} for path in paths}
 
 
 def _changed_metrics(before: _RunTimes, after: _RunTimes, allowance: float) -> dict[str, dict[str, float]]:
-    if not (before.report.host and after.report.host):  # version 0.1 timed no metric
+    if not (before.report.host and after.report.host):  # a record without a host is of version 0.1, which timed none
         return {}
     changed = {}
     for name in before.metrics | after.metrics:

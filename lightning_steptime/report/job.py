@@ -1,4 +1,8 @@
-"""Reports on a job across restarts: its goodput, how each attempt ended, and how often to checkpoint."""
+"""Reports on a job across restarts: its goodput, how each attempt ended, and how often to checkpoint.
+
+A ``Fit`` is one attempt as read from its record (its stored measurements), with its facts (values for the whole run).
+Its ``kept_steps`` are those that no restart lost. A bucket is a phase such as `data`.
+"""
 
 import math
 import os
@@ -69,7 +73,7 @@ def read_job(path: str | os.PathLike[str], last: Record) -> Job:
     with reading(last):
         fits = attempts_of(Fit.read(last), PreviousFits(find_fits(path)))
         down = [0.0, *(later.started - fit.started - fit.seconds for fit, later in pairwise(fits))]
-        attempts = [_attempt(fit, gap, fit is fits[-1]) for fit, gap in zip(fits, down, strict=True)]
+        attempts = [_attempt(fit, gap, is_last=fit is fits[-1]) for fit, gap in zip(fits, down, strict=True)]
         seconds = {name: sum(attempt.seconds[name] for attempt in attempts) for name in PARTS}
         wall = sum(seconds.values())
         return Job(attempts, wall, seconds, seconds["useful"] / (wall or 1), _best_interval(fits, attempts))
@@ -118,14 +122,16 @@ def _best_interval(fits: list[Fit], attempts: list[Attempt]) -> dict[str, float]
     training = sum(float(fit.step_seconds.sum()) for fit in fits)
     if not (failures and saves and training):
         return None
-    cost = sum(saves) / len(saves)
-    step = training / sum(fit.steps for fit in fits)
-    steps = max(1, round(math.sqrt(2 * cost * training / failures) / step))
+    save_s = sum(saves) / len(saves)
+    step_s = training / sum(fit.steps for fit in fits)
+    steps = max(1, round(math.sqrt(2 * save_s * training / failures) / step_s))
+    saving = training / (steps * step_s) * save_s
+    repeating = failures * steps * step_s / 2  # a failure loses half an interval on average
     return {
-        "seconds": steps * step,
+        "seconds": steps * step_s,
         "steps": steps,
-        "checkpoint_seconds": cost,
+        "checkpoint_seconds": save_s,
         "seconds_between_failures": training / failures,
-        "expected_loss": training / (steps * step) * cost + failures * steps * step / 2,
+        "expected_loss": saving + repeating,
         "loss": sum(saves) + sum(attempt.seconds["repeated"] for attempt in attempts),
     }

@@ -15,6 +15,7 @@ from lightning_steptime.report.model import Report
 _MIN_SHIFT = 0.03
 _MIN_BUCKETS = 4
 _MAX_EXCUSED_SHIFT = 0.6
+# These two are shares of the time in which training waited for a core.
 _MIN_SHARE_CHANGE = 0.05
 _MAX_SHARE = 0.99
 _OWN_LOAD = ("num_workers", "threads")
@@ -46,11 +47,12 @@ class MachineChange:
         self._wait_note = (
             f"Training was ready to run and had no core for {old:.0%} of the time before, {new:.0%} after."
         )
+        is_timed_on_gpu = "events" in (before.report.clock, after.report.clock)
         if _own_load(before.report) != _own_load(after.report):
             self._wait_note += " The runs differ in their workers, threads or ranks, which may be the reason."
-        elif "events" in (before.report.clock, after.report.clock):
+        elif is_timed_on_gpu:
             self._wait_note += " That costs time only while the GPU has nothing queued."
-        else:
+        else:  # the same work takes longer as the share of the time with a core shrinks
             self._wait_ratio = (1 - min(old, _MAX_SHARE)) / (1 - min(new, _MAX_SHARE))
 
     def causes(self, ratio: float) -> list[str]:
@@ -101,7 +103,7 @@ def _common_shift(before: dict[str, float], after: dict[str, float]) -> float:
     if len(values) < _MIN_BUCKETS:
         return 1.0
     typical = float(np.median(values))
-    own_loop = ratios.get("other", 1.0)
+    own_loop = ratios.get("other", 1.0)  # that bucket has the framework's own loop
     if (values > 1 + _MIN_SHIFT).all():
         return min(typical, own_loop * _LOOP_TOLERANCE)
     if (values < 1 - _MIN_SHIFT).all():
@@ -110,9 +112,10 @@ def _common_shift(before: dict[str, float], after: dict[str, float]) -> float:
 
 
 def _accounts_for(part: float, whole: float) -> bool:
-    """Return whether one ratio makes up at least half of another."""
+    """Return whether one ratio makes up at least half of another. Ratios multiply, so their logarithms count."""
     return whole != 1 and math.log(part) / math.log(whole) >= 0.5
 
 
 def _size(ratio: float) -> float:
+    """Return by what share the larger side of a ratio exceeds the smaller: 0.25 for both 1.25 and 0.8."""
     return max(ratio, 1 / ratio) - 1

@@ -1,4 +1,7 @@
-"""Loads every run under a folder, and finds what sets them apart and the causes that cost most over all of them."""
+"""Loads every run under a folder, and finds what sets them apart and the causes that cost most over all of them.
+
+A record is the files that a timed run has written, and a finding is one diagnosed problem.
+"""
 
 import os
 from collections.abc import Sequence

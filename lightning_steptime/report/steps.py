@@ -1,6 +1,7 @@
 """A run's steps as plain columns, for pandas, polars or a spreadsheet.
 
-A bucket is a phase of the step, such as `data`, and a record is the files that a timed run has written.
+A bucket is a phase of the step, such as `data`, and a record is the files that a timed run has written. They are
+read in blocks of rows, each row a step or a stretch between steps, with durations in microseconds.
 """
 
 import csv
@@ -86,6 +87,7 @@ def _blocks_of_steps(record: Record, rank: int) -> Iterator[Steps]:
 
 
 def _whole(counts: NDArray[Any]) -> NDArray[Any]:
+    """Return the counts as integers, unless one is missing: only floats have NaN."""
     return counts if np.isnan(counts).any() else counts.astype(np.int64)
 
 

@@ -1,4 +1,4 @@
-"""Says what a run was and what it used, in the lines below a summary's tables."""
+"""Says what a run was and what it used, in the lines below a summary's tables. A bucket is a phase, as `data` is."""
 
 from typing import TYPE_CHECKING
 
@@ -61,7 +61,7 @@ def describe_run(report: "Report") -> list[str]:
 
 
 def thread_use(report: "Report") -> list[str]:
-    others = list(report.threads.values())[2:]
+    others = list(report.threads.values())[2:]  # the first two are the training thread and the native threads
     if max(others, default=0) < max(1e-9, _BUSY_THREAD_SHARE * report.wall_seconds):
         return []
     listed = ", ".join(f"{name} {duration(seconds)}" for name, seconds in report.threads.items() if seconds)

@@ -22,6 +22,7 @@ _LINES = ("#0077BB", "#EE7733", "#009988", "#AA3377")
 _BINS = 400
 _NEAR_THE_LIMIT = 0.4  # a limit that is further off would flatten the curve
 _MAX_MARKED_EPOCHS = 40
+_MAX_LABELLED_RANKS = 17
 
 Curves = Mapping[str, tuple[Any, Any]]
 """Steps and values, by name."""
@@ -30,12 +31,13 @@ Curves = Mapping[str, tuple[Any, Any]]
 def over_the_steps(series: Series, report: Report) -> Any:
     """Draw the buckets stacked over the run's steps, with the epochs and the findings marked."""
     figure, axes = _figure(3.2)
-    starts = _bin_starts(series.count)
+    starts = _bin_starts(series.count)  # neighbouring steps are drawn as one bin, with their mean
     sizes = np.diff([*starts, series.count])
     edges = np.append(series.steps["step"][starts], series.steps["step"][-1] + 1)
     stacked = np.zeros(len(starts))
     for name, seconds in series.buckets().items():
-        top = stacked + np.add.reduceat(seconds, starts) / sizes * 1e3
+        mean_ms = np.add.reduceat(seconds, starts) / sizes * 1e3
+        top = stacked + mean_ms
         axes.stairs(top, edges, baseline=stacked, fill=True, color=COLOURS[name], linewidth=0)
         stacked = top
     lengths = series.lengths() * 1e3
@@ -46,14 +48,16 @@ def over_the_steps(series: Series, report: Report) -> Any:
     ceiling = min(longest.max(), 2.5 * np.percentile(stacked, 95)) * 1.15 or 1
     if longest.max() > ceiling:
         cut = longest > ceiling
-        axes.plot((edges[:-1] + edges[1:])[cut] / 2, np.full(cut.sum(), ceiling), "^", color="#222222", clip_on=False)
+        middles = (edges[:-1] + edges[1:]) / 2
+        axes.plot(middles[cut], np.full(cut.sum(), ceiling), "^", color="#222222", clip_on=False)
         axes.set_title(
             f"▲ longest: {lengths.max():,.0f} ms at step {series.steps['step'][lengths.argmax()]:,.0f}",
             loc="right",
             size=10,
         )
     new_epoch = np.flatnonzero(np.diff(series.steps.get("epoch", np.zeros(1)))) + 1
-    for index in new_epoch[:: len(new_epoch) // _MAX_MARKED_EPOCHS + 1]:
+    stride = len(new_epoch) // _MAX_MARKED_EPOCHS + 1
+    for index in new_epoch[::stride]:
         axes.axvline(series.steps["step"][index], color="#555555", linewidth=0.6, linestyle=":")
     _mark_findings(axes, report)
     axes.set(xlim=(edges[0], edges[-1]), ylim=(0, ceiling), xlabel="step", ylabel="ms a step")
@@ -134,7 +138,7 @@ def rank_heat_map(report: Report) -> Any:
     figure, axes = _figure(min(6, 1.5 + 0.3 * len(seconds)))
     image = axes.imshow(seconds, aspect="auto", cmap="cividis", interpolation="none", vmin=0)
     figure.colorbar(image, label="seconds")
-    rows = range(0, len(seconds), len(seconds) // 17 + 1)
+    rows = range(0, len(seconds), len(seconds) // _MAX_LABELLED_RANKS + 1)
     axes.set_xticks(range(len(buckets)), buckets, rotation=45, ha="right")
     axes.set_yticks(rows, [f"rank {report.ranks[row]['rank']}" for row in rows])
     return figure

@@ -1,4 +1,7 @@
-"""Formats the `runs` command's output: a table of many runs, and the causes that cost most over all of them."""
+"""Formats the `runs` command's output: a table of many runs, and the causes that cost most over all of them.
+
+A run's record is its stored measurements, and ``report.record`` is a path such as "steptime/fit0-<id>-rank0.jsonl.gz".
+"""
 
 import posixpath
 import shutil
@@ -55,12 +58,12 @@ def _names(records: Sequence[str]) -> dict[str, str]:
     root = posixpath.commonpath(folders)
     files = [posixpath.basename(record) for record in records]
     runs_in = Counter(folders)
-    numbers = Counter((folder, file.partition("-")[0]) for folder, file in zip(folders, files, strict=True))
+    runs_with_number = Counter((folder, file.partition("-")[0]) for folder, file in zip(folders, files, strict=True))
     names = {}
     for record, folder, file in zip(records, folders, files, strict=True):
         place = folder.removeprefix(root).strip("/") or posixpath.basename(folder)
-        run = file.partition("-")[0]
-        if numbers[folder, run] > 1:  # records that were gathered in one folder
+        run = file.partition("-")[0]  # the stage and its number, such as "fit0"
+        if runs_with_number[folder, run] > 1:  # records that were gathered in one folder need their id too
             run = file.partition("-rank")[0]
         names[record] = printable(f"{place} {run}" if runs_in[folder] > 1 or not run.startswith("fit") else place)
     return names
@@ -84,10 +87,12 @@ def _tables(names: list[str], columns: list[list[str]], width: int) -> list[str]
     first = _aligned(names)
     tables = [first]
     for column in map(_aligned, columns):
-        if tables[-1] is not first and len(tables[-1][0]) + 2 + len(column[0]) > width:
+        has_columns = tables[-1] is not first
+        title_line = tables[-1][0]
+        if has_columns and len(title_line) + 2 + len(column[0]) > width:
             tables.append(first)
         tables[-1] = [f"{line}  {cell}" for line, cell in zip(tables[-1], column, strict=True)]
-    return [line.rstrip() for table in tables for line in ("", *table)][1:]
+    return [line.rstrip() for table in tables for line in ("", *table)][1:]  # a blank line between tables
 
 
 def _aligned(column: list[str]) -> list[str]:
@@ -99,17 +104,18 @@ def _cells(report: Report) -> dict[str, str]:
     rate = report.samples_per_s.get("whole_run")
     lost = seconds_lost(report)
     is_read = report.ending != UNREADABLE_RUN
+    decimals = 1 if rate and rate < 100 else 0
     return {
         "ending": _ending(report),
         "ranks": f"{report.world_size:,}" if report.world_size > 1 else "",
         "steps": f"{report.steps:,}" if is_read else "",
         "step": duration(report.median_ms["step"] / 1e3) if "step" in report.median_ms else "",
-        "samples/s": f"{rate:,.{int(rate < 100)}f}" if rate else "",
+        "samples/s": f"{rate:,.{decimals}f}" if rate else "",
         "lost": duration(lost) if lost else "",
         "finding": _finding(report),
         "host memory": _peak(report, "host"),
         "GPU memory": _peak(report, "device"),
-        "started (UTC)": moment(report.started).rpartition(":")[0] if report.started else "",
+        "started (UTC)": moment(report.started).rpartition(":")[0] if report.started else "",  # to the minute
     }
 
 
@@ -140,7 +146,7 @@ def _value(value: object) -> str:
 
 def _cut(text: str, width: int) -> str:
     """Shorten a text from its start, since paths and names mostly differ at their end."""
-    return text if len(text) <= width else "..." + text[3 - width :]
+    return text if len(text) <= width else "..." + text[-(width - 3) :]
 
 
 def _causes(reports: Sequence[Report], names: dict[str, str]) -> list[str]:

@@ -31,7 +31,7 @@ def closing_text(report: "Report", folder: str | None, is_stored: bool) -> str:
     """
     if folder:
         record = f"The record {'is in' if is_stored else 'could not be written to'} {printable(public_url(folder))}"
-    elif "framework" in report.settings:
+    elif "framework" in report.settings:  # only a run without Lightning's Trainer has that setting
         record = "No record was kept, since dirpath is None."
     else:
         record = "No record was kept: give the Trainer a logger, or StepTimeCallback a dirpath."
@@ -64,7 +64,7 @@ def _module_table(report: "Report", modules: list[tuple[float, str]]) -> list[st
     rows = [["Your costliest submodules", "share", *COMPUTE_BUCKETS]]
     for share, path in modules:
         name = printable(path)
-        name = name if len(name) <= _PATH_WIDTH else "..." + name[3 - _PATH_WIDTH :]
+        name = name if len(name) <= _PATH_WIDTH else "..." + name[-(_PATH_WIDTH - 3) :]
         seconds = report.modules[path]
         rows.append(
             [
@@ -127,4 +127,5 @@ def parts_of(report: "Report", bucket: str) -> dict[str, float]:
 
 def _cut_at_start(name: str) -> str:
     """Shorten a metric's name from its start, since the metrics of a collection differ at the end."""
-    return name if len(name) <= _NAME_WIDTH - 2 else "..." + name[5 - _NAME_WIDTH :]
+    width = _NAME_WIDTH - 2  # after the indent
+    return name if len(name) <= width else "..." + name[-(width - 3) :]

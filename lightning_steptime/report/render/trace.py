@@ -1,6 +1,8 @@
 """Converts a run's record (its stored measurements) to a Chrome trace, which Perfetto opens.
 
 Each row of the record, which is a step or a stretch between steps, gets a slice for each bucket (phase) in it.
+A section is a block of code that the user has named. In the trace format, "ph" is an event's kind ("M" names a track or
+a process, "X" is a slice), "pid" is the rank, "tid" the track, and "ts" and "dur" are microseconds.
 """
 
 import json
@@ -99,6 +101,6 @@ def _rank_events(rank: int, file: RankFile, now: float, steps: range | None) -> 
                 yield from piece("buckets", "bucket", bucket, at, row[bucket])
                 at += row[bucket]
         for name, length in under(SECTION, row).items():
-            offset = row.get(SECTION_AT + name)
+            offset = row.get(SECTION_AT + name)  # its first start within the row
             if offset is not None and length and start + offset + length <= now:  # else it began in an earlier row
                 yield from piece(f"section {name}", "section", name, start + offset, length)
