@@ -1,6 +1,7 @@
 """Reports where a rank hangs, in the terminal and in the record (the run's saved file), and where the others are.
 
 The watchdog thread detects the hang. Ranks compare their locations through the mailbox, which needs no collective.
+A bucket is a phase of the step, such as ``data``. The guard switches off any part of our code that raises.
 """
 
 from collections import defaultdict
@@ -41,7 +42,8 @@ class HangReports:
         self._save(hang)
         self.on_hang(wrap(f"WARNING hang: {text}"))
         # This comes last, since the store may be busy with the training thread's own wait.
-        self._post("hang", [hang["bucket"], hang["step"], hang["line"][0], hang["collective"]])
+        source_line = hang["line"][0]  # without the library function that it calls
+        self._post("hang", [hang["bucket"], hang["step"], source_line, hang["collective"]])
         self._compare_after_s = hang["seconds"] + min(_WAIT_FOR_RANKS_S, hang["seconds"])
 
     def go_on(self, hang: Hang, seconds: float) -> None:
@@ -49,7 +51,7 @@ class HangReports:
         if self.mailbox and self._compare_after_s is not None and seconds >= self._compare_after_s:
             self._compare_after_s = None
             hang["seconds"] = seconds
-            compare = self._ask_rank_zero if self._run.loop.rank else self._compare_ranks
+            compare = self._ask_rank_zero if self._run.loop.rank != 0 else self._compare_ranks
             self._run.guard.run(mailbox.PART, compare, self.mailbox, hang)
         elif seconds >= 2 * hang["seconds"]:
             hang["seconds"] = seconds
@@ -85,8 +87,9 @@ class HangReports:
     def _compare_ranks(self, box: mailbox.Mailbox, hang: Hang) -> None:
         """Group the ranks by where they stand. The smallest groups are kept, since the culprit is among them."""
         groups = defaultdict(list)
+        not_hanging = ("", 0, "", "")  # no bucket, step, line or collective
         for rank in range(box.world_size):
-            groups[tuple(box.read(f"hang/{rank}") or ("", 0, "", ""))].append(rank)
+            groups[tuple(box.read(f"hang/{rank}") or not_hanging)].append(rank)
         smallest = sorted(groups.items(), key=lambda group: len(group[1]))[:_SHOWN_GROUPS]
         keys = ("ranks", "bucket", "step", "line", "collective")
         hang["ranks"] = [dict(zip(keys, (ranks, *place), strict=True)) for place, ranks in smallest]

@@ -2,7 +2,9 @@
 
 A row holds the timings of one step, and is computed from the timeline's marks (timestamped events). Facts describe the
 whole run. The record is the saved file of both, and the digest is their summary in memory. A point is one write of
-metrics to the loggers. A review is a diagnosis of the run so far.
+metrics to the loggers. A review is a diagnosis of the run so far. A stamp is a mark's time, which a GPU passes later
+than the host. Ranks exchange totals through the mailbox, a key-value store. ``guard.run(part, ...)`` catches an error
+and switches off the part of our code with that name.
 """
 
 import os
@@ -61,7 +63,8 @@ class Outputs:
         self._now = run.timeline.clock.now
         self._alerts = Alerts()
         self._shown_findings: set[str] = set()
-        self._owed_point: tuple[int, Any] | None = None  # its step, and the stamp that the device must pass first
+        self._owed_step: int | None = None  # the step of a point that is due but not yet written
+        self._owed_stamp: Any = None  # what the device must pass before that point can be written
         self._collected_steps = 0
         self._next_save = self._now() + _SAVE_INTERVAL_NS
         self._next_review = self._next_save
@@ -93,7 +96,7 @@ class Outputs:
             self._is_busy = False
 
     def stop_periodic_work(self) -> None:
-        self._is_busy = True
+        self._is_busy = True  # for good, so that `_exclusively` does nothing more
 
     def open(self) -> None:
         """Begin the record and the logs. Call it at the first epoch, so that a run without one leaves no file."""
@@ -149,16 +152,17 @@ class Outputs:
         """Turn marks into rows if a point is due. On a GPU the point waits until the device has finished its step."""
         interval = self.points.interval
         if interval and (logging_step + 1) % interval == 0:
-            earliest_stamp = self._owed_point[1] if self._owed_point else last_stamp
-            self._owed_point = (logging_step, earliest_stamp)
-        has_point = self._owed_point is not None and self._run.timeline.clock.has_passed(self._owed_point[1])
+            if self._owed_step is None:  # or else an earlier point is still waiting, and its stamp comes first
+                self._owed_stamp = last_stamp
+            self._owed_step = logging_step
+        has_point = self._owed_step is not None and self._run.timeline.clock.has_passed(self._owed_stamp)
         has_many_marks = steps >= self._collected_steps + _STEPS_PER_COLLECTION
         if has_point or has_many_marks or is_saving or self._run.options.progress_bar:
             self._collected_steps = steps
             self.collect()
-        if self._owed_point and has_point:
-            owed_step = self._owed_point[0]
-            self._owed_point = None if owed_step <= self.points.last_step else (owed_step, last_stamp)
+        if self._owed_step is not None and has_point:
+            is_written = self._owed_step <= self.points.last_step
+            self._owed_step, self._owed_stamp = (None, None) if is_written else (self._owed_step, last_stamp)
 
     def _exchange(self, ranks: peers.Peers, steps: int, is_reviewing: bool) -> None:
         """Post this rank's totals to the other ranks, and on rank 0 read theirs, if either is due."""
@@ -175,7 +179,7 @@ class Outputs:
             due.append(steps + interval - (logging_step + 1) % interval)
         if self._peers:
             due.append(peers.next_exchange(steps))
-        if self._owed_point or (self._peers and self._peers.is_reading):
+        if self._owed_step is not None or (self._peers and self._peers.is_reading):
             due.append(steps + 1)
         self.due_steps = min(due)
         self._due_ns = min(self._next_save, self._next_review)
@@ -196,7 +200,7 @@ class Outputs:
         diagnosis = diagnose(digest, RUNNING, self._peers.others if self._peers else [])
         findings = diagnosis.findings
         has_new_finding = self._alerts.review(findings, digest.rank_totals())
-        if self._peers and self._rank != 0:
+        if self._peers and self._rank != 0:  # only rank 0 shows findings
             self._peers.diagnosed = diagnosis.totals
             self._guard.run(mailbox.PART, self._peers.post, digest)
             return has_new_finding
@@ -256,8 +260,9 @@ class Outputs:
         """Send this rank's totals. Rank 0's record ends with the others', and its rows are saved before it waits."""
         recorder = self._recorder
         is_gathering = self._rank == 0
+        is_last_save = not is_gathering
         has_failed = ending != COMPLETE
-        self._guard.run("the last chunk of the record", recorder.save, not is_gathering)
+        self._guard.run("the last chunk of the record", recorder.save, is_last_save)
         file_bytes = 0 if is_gathering else recorder.wait_for_storage(_SHORT_WAIT_S)
         totals = self._guard.run("the report", lambda: diagnose(recorder.digest, ending).totals)
         ranks.finish(replace(totals or recorder.digest.rank_totals(), final=True, file_bytes=file_bytes), has_failed)

@@ -1,6 +1,7 @@
 """Exchanges each rank's timing totals and findings, and the name of the run's files, between the ranks.
 
 Every rank posts to the mailbox (a key-value store) after fixed counts of steps, and rank 0 reads a little later.
+``comm`` is the time spent waiting for other ranks, and a rank is busy for the rest of a step.
 """
 
 from collections.abc import Callable
@@ -42,10 +43,10 @@ class Peers:
         self.mailbox = mailbox
         self.diagnosed: RankTotals | None = None
         """This rank's totals at its last diagnosis, whose findings and costliest lines go into each post."""
-        self._posts: dict[int, tuple[RankTotals, float | None]] = {}
+        self._posts: dict[int, tuple[RankTotals, float | None]] = {}  # by rank, its totals and busy ms a step
         self._name = ""
         self._next_rank = 0
-        self._posted: tuple[int, float] = (0, 0.0)
+        self._posted: tuple[int, float] = (0, 0.0)  # the steps and the busy microseconds at the last post
 
     @property
     def others(self) -> list[RankTotals]:
@@ -82,7 +83,7 @@ class Peers:
     def read_some(self) -> None:
         """Take in the latest posts of the next few ranks, so that no step pays for a large world."""
         ranks = range(self.mailbox.world_size)[self._next_rank : self._next_rank + RANKS_AT_ONCE]
-        self._next_rank = ranks.stop % self.mailbox.world_size
+        self._next_rank = ranks.stop % self.mailbox.world_size  # 0 after the last rank
         self._read(ranks)
 
     def read_all(self) -> None:

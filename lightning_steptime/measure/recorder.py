@@ -1,7 +1,8 @@
 """Keeps one rank's measurements: in a digest for the live report, and through a writer thread in the record.
 
 A row holds the timings of a step, or of the time outside steps. Facts are values that describe the whole run. The
-record is the saved file of both, and the digest is their summary in bounded memory.
+record is the saved file of both, and the digest is their summary in bounded memory. The timeline logs the run's events,
+and collecting turns its entries into rows. A bucket is a phase that time is charged to, such as ``data``.
 """
 
 import time
@@ -44,7 +45,7 @@ class Recorder:
     def collect(self, wait: bool) -> Table:
         """Keep the newly completed rows for the next save, and return them. With ``wait``, wait for the GPU first."""
         rows = self._timeline.collect(wait, self._unsaved.append)
-        if reason := self._timeline.clock.fallback:
+        if reason := self._timeline.clock.fallback:  # the GPU's clock had to be replaced by the host's
             self.update_facts({"device_fallback": reason})
         return rows
 
@@ -55,10 +56,11 @@ class Recorder:
         rows = Table.joined(self._unsaved)
         facts = self._facts_to_write(last_seen_in=None)
         digest = self.digest.extended(rows.columns(), facts)
+        # `atomically` takes only built-in calls, so the two attributes are assigned through `dict.update`.
         keep_digest = partial(vars(self).update, digest=digest, _is_closed=is_last)
         changes: list[Callable[[], object]] = [keep_digest, self._unsaved.clear]
         if self._writer:
-            changes += self._writer.calls_to_put(Chunk(facts, rows, EMPTY, is_last=is_last))
+            changes += self._writer.calls_to_put(Chunk(facts, rows=rows, unsaved=EMPTY, is_last=is_last))
         atomically(*changes)  # so that a signal handler's exception neither loses rows nor has them saved twice
 
     def record_now(self, facts: SomeFacts) -> None:
@@ -72,15 +74,19 @@ class Recorder:
         Readers use these rows only if no later chunk follows. With ``is_stalled``, the record also names the bucket
         that the run is stuck in.
         """
-        if self._is_closed or not (self._writer and self._timeline.thread):
+        has_timing_stopped = not self._timeline.thread
+        if self._is_closed or not self._writer or has_timing_stopped:
             return
         digest = self.digest
-        preview = self._timeline.preview()
+        preview = self._timeline.preview()  # the rows that have not been collected yet
         rows = Table.joined([*self._unsaved, *preview.rows])
-        facts = self._facts_to_write(preview.progress.position.bucket if is_stalled else None)
-        calls = self._writer.calls_to_put(Chunk(facts, EMPTY, rows, is_urgent))
-        has_moved_on = preview.collected.entries != self._timeline.collected or digest is not self.digest
-        if not has_moved_on:  # or else some of the rows would count twice
+        facts = self._facts_to_write(last_seen_in=preview.progress.position.bucket if is_stalled else None)
+        calls = self._writer.calls_to_put(Chunk(facts, rows=EMPTY, unsaved=rows, is_urgent=is_urgent))
+        # If the training thread has collected or saved meanwhile, some of these rows would count twice.
+        entries_collected_before = preview.collected.entries
+        has_collected_since = self._timeline.collected != entries_collected_before
+        has_saved_since = self.digest is not digest
+        if not (has_collected_since or has_saved_since):
             atomically(*calls)
 
     def wait_for_storage(self, seconds: float) -> int:
@@ -95,7 +101,7 @@ class Recorder:
         """End the record, and warn if the storage does not take it in time. It may be called again."""
         self.save(is_last=True)
         if self._writer and not self._writer.wait(seconds):
-            self._guard.attempt(RECORD, _time_out)
+            self._guard.attempt(RECORD, _time_out)  # the guard turns the error into its warning of a failed write
 
     def _facts_to_write(self, last_seen_in: str | None) -> Facts:
         self.saved_at = time.monotonic()

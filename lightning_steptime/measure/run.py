@@ -3,6 +3,7 @@
 An adapter (the Lightning callback, or the timer for a plain loop) reports the loop's events, and they are passed on to
 the probes, each of which makes one kind of measurement. Marks (timestamped events) on the timeline become a row of
 timings for each step. Facts describe the whole run. The guard switches off any part of our code that raises.
+A bucket is a phase, such as ``data``. The record is the run's saved file, and a point is one write to the loggers.
 """
 
 import os
@@ -108,7 +109,7 @@ class TimedRun:
         self._probes: list[Probe] = []
         self._step_probes: list[Probe] = []
         self._logging_probes: list[Probe] = []
-        self._due_steps: float = 0
+        self._due_steps: float = 0  # the count of steps at which a probe or the outputs next have work
 
     def set_up(self, adapters_probes: Iterable[Probe]) -> None:
         """Put all probes in place."""
@@ -153,6 +154,7 @@ class TimedRun:
             self.timeline.clock.follow_stream()
             self._tell(self._probes, "on_start")
             self._step_probes = [each for each in self._probes if self._guard.run(each.name, each.needs_every_step)]
+            # Those that override `keys_to_log`.
             self._logging_probes = [each for each in self._probes if type(each).keys_to_log is not Probe.keys_to_log]
             self._recorder.update_facts({"startup_seconds": startup_seconds(self._started)})
             self._outputs.open()
@@ -164,7 +166,7 @@ class TimedRun:
         self._first_batches.look_at(batch)
         self._tokens.look_at(batch)
         self.wants_batches = self._first_batches.wants_more or self._tokens.wants_more
-        if not self.wants_batches:  # so that a run without masks pays nothing for them
+        if not self.wants_batches:  # tokens are counted from attention masks, and a run without any pays nothing
             self._step_probes = [probe for probe in self._step_probes if probe is not self._tokens]
 
     def forget_batches(self) -> None:
@@ -260,7 +262,7 @@ class TimedRun:
 
     def fail(self, error: BaseException) -> None:
         """Show the probes the exception that ends the run, and stop waiting for a device that may never finish."""
-        if self.timeline.thread is not None:
+        if self.timeline.thread is not None:  # it is None once timing has stopped
             self._tell(self._probes, "on_failure", error)
             self.timeline.clock.stop_waiting()
 
@@ -276,7 +278,7 @@ class TimedRun:
         return self._report()
 
     def _collect_last_rows(self) -> None:
-        if self.timeline.thread is None:
+        if self.timeline.thread is None:  # timing has stopped
             return
         self._outputs.stop_periodic_work()
         self._close_step()
@@ -308,7 +310,7 @@ class TimedRun:
         for probe in probes:
             self._guard.run(probe.name, getattr(probe, event), *args)
             if probe.name in self._guard.failed:  # a bucket that is measured only in part would be a wrong number
-                probe.due_steps = Probe.due_steps
+                probe.due_steps = Probe.due_steps  # never
                 probe.patches.close()
 
     def _read_in_background(self) -> None:

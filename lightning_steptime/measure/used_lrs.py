@@ -108,12 +108,12 @@ class UsedLRs:
         self._torch_device = device
         self._changes: list[_Change] = []
         self._copying: deque[tuple[Any, list[_Change]]] = deque()  # each with the event that follows its copies
-        self._device: Device | None = None
+        self._device: Device | None = None  # set once an LR is found on a GPU
         self._recorders: list[CurveRecorder] = []
         self._max_recorded_groups: int | None = None
         self.follow(optimizer, update)
         self._name_curves(optimizer, optimizers)
-        self._end = self.updates
+        self._end = self.updates  # the curves are known up to this update
 
     def follow(self, optimizer: Any, update: int) -> None:
         """Continue the curves with this optimizer, whose next update has this index."""
@@ -140,7 +140,7 @@ class UsedLRs:
             lrs = lowest_and_highest(lrs)
         elif len(lrs) != len(self.names):
             self._name_curves(optimizer, optimizers)
-        if self._device or lrs != self.latest:
+        if self._device or lrs != self.latest:  # copies from a GPU cannot be compared yet
             self.latest = lrs
             self._changes.append((self.updates, lrs))
         self.updates += 1
@@ -159,14 +159,21 @@ class UsedLRs:
         if self._changes:
             self._copying.append((self._device.recorded_event() if self._device else None, self._changes))
             self._changes = []
-        while self._copying and _has_finished(self._copying[0][0], wait):
-            self._record(self._copying.popleft()[1])
-        self._end = self._copying[0][1][0][0] if self._copying else self.updates
+        while self._copying:
+            event, changes = self._copying[0]
+            if not _has_finished(event, wait):
+                first_unread_update, _ = changes[0]
+                self._end = first_unread_update
+                return
+            _, changes = self._copying.popleft()
+            self._record(changes)
+        self._end = self.updates
 
     def _record(self, changes: list[_Change]) -> None:
         """Extend each group's curve. Groups share a recorder for as long as their LRs are equal."""
         updates = np.array([update for update, _ in changes], dtype=float)
         recorders: list[CurveRecorder] = []
+        # By a group's recorder so far and its new LRs, the recorder that continues it.
         continued: dict[tuple[CurveRecorder | None, tuple[Any, ...]], CurveRecorder] = {}
         columns = zip_longest(*(lrs for _, lrs in changes))
         for group, column in enumerate(islice(columns, self._max_recorded_groups)):

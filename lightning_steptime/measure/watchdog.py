@@ -1,7 +1,7 @@
 """A background thread that finds the lines of long waits, notices hangs, and does slow readings.
 
 The training thread adds a mark (a timestamped event) to the timeline at each change of bucket (a phase, such as
-``data``). If no new mark appears, the run is waiting.
+``data``). If no new mark appears, the run is waiting. The guard switches off any part of our code that raises.
 """
 
 import time
@@ -29,8 +29,8 @@ _LONG_WAIT_STEPS = 3
 _LONG_START_S = 0.3
 _LOOK_AGAIN_AFTER = 1.2  # times the wait at the last look, since reading a stack is costly
 _MAX_LINES = 40
-_HOST_ONLY = ("data", "loader_start", "setup", "checkpoint")
-_WITH_WORKERS = ("data", "loader_start", "validation")
+_HOST_ONLY = ("data", "loader_start", "setup", "checkpoint")  # buckets that do not wait for the GPU
+_WITH_WORKERS = ("data", "loader_start", "validation")  # buckets that may wait for loader workers
 
 
 class Watchdog:
@@ -53,7 +53,7 @@ class Watchdog:
         self._has_ended = Event()
         self._thread = Thread(target=self._watch, name="lightning-steptime", daemon=True)
         self._training_thread = get_ident()
-        self._marks = -1
+        self._marks = -1  # the size of the timeline at the last poll
         self._saved_marks = -1
         self._still_s = 0.0  # since the last mark
         self._noted_s = 0.0  # the part of that which a line has been charged with
@@ -149,28 +149,30 @@ class Watchdog:
         place, call = line
         if self._may_wait_for_gpu(call):
             return
-        key = Line(place, call, call.startswith("torch") or not call).key(self._bucket)
+        key = Line(place, call, is_tensor_work=call.startswith("torch") or not call).key(self._bucket)
         if (place or call) and (key in self._long_waits or len(self._long_waits) < _MAX_LINES):
             self._long_waits[key] += round(seconds * 1e6)
             self._recorder.update_facts({"long_waits": dict(self._long_waits)})
 
     def _describe_hang(self, line: tuple[str, str]) -> Hang:
         run = self._run
+        place, call = line
         step = run.counter.logging_step()
         # NCCL's collectives return at once, so the host waits at its next synchronization, perhaps a step later.
         if on_device := run.guard.run("the look at a stuck device", run.timeline.device_position):
             position, device_step = on_device
             if position.bucket != self._bucket or device_step is not None:
-                line = ("", "")
+                place = call = ""  # the host's line is not where the device is stuck
             self._bucket = position.bucket
             step = step if device_step is None else device_step
+        # By number, each stuck worker's line, its call, and "spinning" or "waiting".
         workers = self._workers.stuck() if self._bucket in _WITH_WORKERS else {}
-        spins_by_design = self._bucket == "comm" or self._may_wait_for_gpu(line[1])
+        spins_by_design = self._bucket == "comm" or self._may_wait_for_gpu(call)
         return {
             "rank": run.loop.rank,
             "step": step,
             "bucket": self._bucket,
-            "line": list(line if run.options.lines else ("", "")),
+            "line": [place, call] if run.options.lines else ["", ""],
             "workers": {str(number): state[:2] for number, state in workers.items()},
             "spinning_workers": [str(number) for number, state in workers.items() if "spinning" in state[2:]],
             "is_spinning": self._busy.is_spinning() and not spins_by_design,

@@ -1,7 +1,7 @@
 """Times work on a GPU with CUDA events, without synchronizing.
 
 Each mark (a moment of the run, such as the start of ``forward``) gets a stamp: the host's time and, usually, an event.
-The event's time is read later, once the GPU has passed it.
+The event's time is read later, once the GPU has passed it. A stamp's lag is how far the GPU was behind the host.
 """
 
 import os
@@ -37,7 +37,7 @@ class EventClock:
     def __init__(self, device: Device, now: Callable[[], int]) -> None:
         self.now = now
         self.stampers: list[Callable[[], Any]] = [now, self.stamp, self.stamp]
-        """The functions that stamp each kind of mark."""
+        """The functions that stamp each kind of mark: one without an event, one in Lightning's loop, and any other."""
         self.is_busy = False
         """Whether a call is in progress, which a tracer or a signal handler must not interrupt with another."""
         self.fallback: str | None = None
@@ -56,7 +56,7 @@ class EventClock:
 
     def assume_no_capture_in_loop(self) -> None:
         """Stop asking, at the marks in Lightning's own loop, whether a CUDA graph is being captured."""
-        self.stampers[IN_LOOP] = partial(self.stamp, False)
+        self.stampers[IN_LOOP] = partial(self.stamp, False)  # the argument is `may_be_capturing`
 
     def follow_stream(self) -> None:
         """Record events on the current stream from now on. Call it between steps."""
@@ -68,7 +68,7 @@ class EventClock:
         """Tell whether so few events are free that a tracer must leave the rest for the marks."""
         if len(self._in_flight) > _EVENTS_OF_A_TRACE and not self.is_busy:
             with self._calling_device():
-                self._catch_up(0)
+                self._catch_up(wait_s=0)
         return len(self._in_flight) > _EVENTS_OF_A_TRACE
 
     def stamp(self, may_be_capturing: bool = True) -> Stamp:
@@ -99,7 +99,7 @@ class EventClock:
             self._free.append(self._device.new_event())
             self._created += 1
         if not self._free:
-            stamp.is_unplaced = True
+            stamp.is_unplaced = True  # its device time will stay unknown
             return
         event = self._free.pop()
         event.record(stream)
@@ -129,7 +129,7 @@ class EventClock:
         """Tell, with one query at most, whether the device has passed a stamp."""
         with self._calling_device():
             return isinstance(stamp, int) or stamp.event is None or bool(stamp.event.query())
-        return True
+        return True  # the device has failed, so there is nothing to wait for
 
     def is_unfinished(self, stamp: Stamp | int) -> bool:
         """Tell whether the device has yet to pass a stamp. It changes nothing here, so another thread may call it."""
@@ -199,7 +199,8 @@ class EventClock:
                 break
             stamps.popleft().event = None
         if self._offset_us is not None:  # follow the clocks' drift: a finished event cannot lie in the future
-            self._offset_us = max(self._offset_us, self._last[1] * 1000 - self.now() // 1000)
+            _, last_ms = self._last
+            self._offset_us = max(self._offset_us, last_ms * 1000 - self.now() // 1000)
         for stamp in self._on_side_streams:
             if stamp.event is not None and stamp.event.query():
                 stamp.device_us = round(stamp.since.elapsed_time(stamp.event) * 1000)
@@ -218,6 +219,7 @@ class EventClock:
             if previous is not None:
                 self._free.append(previous)
         stamp.device_us = round(device_ms * 1000)
+        # The event was unfinished at that time on the host, which bounds the offset between the clocks.
         at_most = stamp.device_us - stamp.unfinished_at_us
         self._offset_us = at_most if self._offset_us is None else min(self._offset_us, at_most)
         stamp.lag_us = round(stamp.device_us - self._offset_us - stamp.host_us)

@@ -2,6 +2,9 @@
 
 A row holds the timings of one step. A mark is a timestamped event, a note is a mark that carries a value, and a stretch
 is the time between two marks. A position says which bucket (a phase, such as ``data``) a stretch belongs to.
+
+A section is a block that the user has named. On a GPU, a lag is how far the device was behind the host. Each step has
+``ROWS_PER_STEP`` rows: the time before it, its own (number ``STEP``), and the time after it.
 """
 
 from collections import defaultdict
@@ -72,8 +75,8 @@ class Notes:
         self._measured = elapsed
         self._lags = readings.lags
         self._sections = dict(before.sections)
-        self._traced = [(-1, stretch) for stretch in before.traced]
-        self._sums: dict[tuple[int, tuple[str, ...]], tuple[int, int]] = {}
+        self._traced = [(-1, stretch) for stretch in before.traced]  # by row; -1 is carried over
+        self._sums: dict[tuple[int, tuple[str, ...]], tuple[int, int]] = {}  # for `_so_far`: the next index, the total
         self.elapsed = elapsed.copy()
         """What is left of each stretch for its own columns."""
         self.additions: dict[int, Row] = defaultdict(lambda: defaultdict(int))
@@ -81,7 +84,7 @@ class Notes:
             if columns:
                 self.additions[row].update(columns)
         if readings.lags is not None:
-            for index in np.flatnonzero(readings.unplaced).tolist():
+            for index in np.flatnonzero(readings.unplaced).tolist():  # the GPU ran out of events to time these
                 self._move(index, int(elapsed[index]), ("other", "unplaced"))
 
     def add(self, index: int, mark: marks.Mark, value: Any) -> None:
@@ -89,22 +92,24 @@ class Notes:
         position = self._positions[index]
         row = self.additions[int(self._rows[index])]
         if mark is marks.SECTION_START:
-            if SECTION_AT + value not in row:
+            if SECTION_AT + value not in row:  # how far into the step the section first began
                 row[SECTION_AT + value] = self._so_far(index, BUCKETS)
             self._sections[value] = (*self._sections.get(value, ()), int(self._times[index]))
         elif mark is marks.SECTION_END and (starts := self._sections.get(value)):
             self._sections[value] = starts[:-1]
-            if len(starts) == 1:
+            if len(starts) == 1:  # only the outermost entry counts
                 row[SECTION + value] += int(self._times[index]) - starts[0]
-        elif mark is marks.SIDE_SECTION and value[1].device_us is not None:
-            row[SECTION + value[0]] += value[1].device_us
+        elif mark is marks.SIDE_SECTION:  # a section on another CUDA stream, whose stamp holds its duration
+            name, stamp = value
+            if stamp.device_us is not None:
+                row[SECTION + name] += stamp.device_us
         elif mark is marks.COUNT and position.bucket != "setup":
             row[VALIDATION + value if position.bucket == "validation" else value] += 1
         elif mark is marks.UPDATED:  # it is charged with all the compute since the update before
             row[BY_OPTIMIZER + value] += self._so_far(index, _COMPUTE) - sum(under(BY_OPTIMIZER, row).values())
         elif mark is marks.SAMPLES:
             self._add_samples(index, value)
-        elif mark is marks.STEP_END:
+        elif mark is marks.STEP_END:  # of a step that was traced line by line
             first_row = int(self._rows[index]) - position.row
             stretches = [stretch for at, stretch in self._traced if max(0, at) >= first_row]
             self.additions[first_row + STEP].update(idle.traced_step_columns(stretches))

@@ -2,7 +2,7 @@
 
 Marks (timestamped events) enter and leave spans. Each span has a bucket, which is a phase such as ``data``. A run
 passes through the same few positions in every step. Each caches where a mark leads from it, so following a mark is one
-lookup in a dictionary.
+lookup in a dictionary. A row holds the timings of a step, or of the time before or after it.
 """
 
 from typing import NamedTuple
@@ -32,8 +32,8 @@ class _Open(NamedTuple):
     span: Span | None
     row: int
     bucket: str
-    details: tuple[str, ...] = ()
-    absorbs: frozenset[str] = frozenset()
+    details: tuple[str, ...] = ()  # further columns that get the same time
+    absorbs: frozenset[str] = frozenset()  # the inner buckets whose time stays in this one
 
 
 _Spans = tuple[_Open, ...]
@@ -53,7 +53,8 @@ class Position(dict[Mark, "Position"]):
         _, self.row, self.bucket, self.details, _ = spans[-1]
         self.columns = (self.bucket, *self.details)
         if metrics and self.bucket != "setup":  # such as the Tuner's trial steps
-            self.columns += (METRIC + "/".join(metrics[-1]), *(IN_METRICS + column for column in self.columns))
+            name, part = metrics[-1]
+            self.columns += (f"{METRIC}{name}/{part}", *(IN_METRICS + column for column in self.columns))
         self.work = self.bucket
         """What kind of work is going on, which in a fit's validation is not its bucket."""
         if metrics:
@@ -63,7 +64,7 @@ class Position(dict[Mark, "Position"]):
 
     @classmethod
     def first(cls) -> "Position":
-        return cls((_Open(None, BEFORE, "setup", absorbs=frozenset({"comm"})),), (), {})
+        return cls(spans=(_Open(None, BEFORE, "setup", absorbs=frozenset({"comm"})),), metrics=(), known={})
 
     def __missing__(self, mark: Mark) -> "Position":
         spans = self._spans
@@ -92,11 +93,12 @@ class Position(dict[Mark, "Position"]):
 def _entered(spans: _Spans, span: Span) -> _Spans:
     """Return the open spans after entering this one."""
     outer = spans[-1]
-    is_absorbed = span.is_validations or span.bucket in outer.absorbs
+    is_absorbed = span.is_validations or span.bucket in outer.absorbs  # its time stays in the outer bucket
     details = (span.detail,) if span.detail else ()
     if span is STEP_LOOP and not is_absorbed:
         return (_Open(None, BEFORE, "other"), *spans[1:], _Open(span, STEP, "other"))  # `setup` ends at the first step
     if outer.bucket == "validation" and is_absorbed:
+        # Validation has parts of its own, such as `validation/data`, and they absorb each other as buckets do.
         if span.bucket not in _ABSORBS.get(outer.details[0].removeprefix(VALIDATION), ()):
             outer = outer._replace(details=tuple(VALIDATION + column for column in (span.bucket, *details)))
         return (*spans, outer._replace(span=span))

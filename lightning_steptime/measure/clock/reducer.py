@@ -2,6 +2,9 @@
 
 Each mark ends one stretch of time and starts the next, so no time is lost or counted twice. The run's position during a
 stretch says which columns it is added to. Notes are marks that carry a value.
+
+Each step has ``ROWS_PER_STEP`` rows: the time before it, its own (number ``STEP``), and the time after it. Rows that no
+mark has ended yet are open. On a GPU, a lag is how far the device was behind the host.
 """
 
 from collections import defaultdict
@@ -51,14 +54,15 @@ def reduce(
     progress: Progress, marks: Sequence[Mark], values: Sequence[Any], readings: Readings, pauses: Sequence[Pause] = ()
 ) -> tuple[Progress, Table]:
     """Return the progress after these marks, and the rows that they complete. A mark without a value has None."""
+    # `position[mark]` is the position after that mark, so this gives the one during each stretch.
     positions: list[Position] = list(accumulate(marks, getitem, initial=progress.position))
     last_position = positions.pop()
     numbers = {position: number for number, position in enumerate(dict.fromkeys(positions))}
-    kinds = np.fromiter(map(numbers.__getitem__, positions), np.intp, len(positions))
-    layout = _layout(tuple(numbers), readings.device is not None)
+    kinds = np.fromiter(map(numbers.__getitem__, positions), np.intp, len(positions))  # its number, by stretch
+    layout = _layout(tuple(numbers), has_device=readings.device is not None)
 
     ends, noted, last_step = _sort_notes(marks, values, progress.last_step)
-    first_rows = np.searchsorted(ends, np.arange(len(marks))) * ROWS_PER_STEP
+    first_rows = np.searchsorted(ends, np.arange(len(marks))) * ROWS_PER_STEP  # of each stretch's step
     rows = first_rows + layout.rows[kinds]
     host, host_elapsed = _elapsed(readings.host, progress.host_us)
     times, elapsed = (host, host_elapsed) if readings.device is None else _elapsed(readings.device, progress.device_us)
@@ -68,6 +72,7 @@ def reduce(
         readings = readings._replace(lags=readings.lags + times - readings.device)
     notes = Notes(progress.notes, progress.open_rows, positions, rows, times, elapsed, readings)
     notes.add_pauses(pauses, host, progress.host_us)
+    # The end of a step that was traced line by line is a note too.
     for index in sorted(noted + [index for index in ends if values[index].get("traced")]):
         notes.add(index, marks[index], values[index])
 
@@ -84,7 +89,7 @@ def reduce(
     is_present = ~np.isnan(table.values)
     is_used: Any = is_present.any(axis=0)
     open_rows: tuple[Row, ...] = ()
-    if is_used[-ROWS_PER_STEP:].any():
+    if is_used[-ROWS_PER_STEP:].any():  # the last step's rows are still open, and wait for the next call
         open_rows = tuple(table.row(row) for row in range(len(table) - ROWS_PER_STEP, len(table)))
         is_used[-ROWS_PER_STEP:] = False
     has_values: Any = is_present[:, is_used].any(axis=1)
@@ -97,6 +102,7 @@ def _sort_notes(marks: Sequence[Mark], values: Sequence[Any], last_step: float) 
     """Return the indices of the marks that end rows, those of the other notes, and the last step's number."""
     ends = []
     others = []
+    # The indices of the marks that have a value, found without a loop in Python.
     for index in compress(range(len(marks)), map(is_not, values, repeat(None))):
         if marks[index] is ROW_END:
             ends.append(index)
@@ -145,7 +151,7 @@ def _sums(
     readings: Readings,
 ) -> Floats:
     """Add each stretch to its cells. A cell that no stretch reaches is NaN."""
-    cells = (layout.columns[kinds] * row_count + rows[:, None]).ravel()
+    cells = (layout.columns[kinds] * row_count + rows[:, None]).ravel()  # indices into the flattened table
     weights = charged.repeat(layout.columns.shape[1])
     if readings.lags is not None:
         is_idle = is_caught_up(elapsed, readings.lags) & ~readings.unplaced
@@ -156,7 +162,7 @@ def _sums(
     size = (len(layout.names) + 1) * row_count
     sums = np.bincount(cells, weights, size).astype(float, copy=False)
     sums[np.bincount(cells, minlength=size) == 0] = np.nan
-    return sums.reshape(-1, row_count)[:-1]
+    return sums.reshape(-1, row_count)[:-1]  # without the spare column
 
 
 def _with_columns(table: Table, rows: list[int], columns: list[Row]) -> Table:

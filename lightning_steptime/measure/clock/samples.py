@@ -1,6 +1,7 @@
 """Defines the line tracer's samples, and sums them into columns for the costliest lines, submodules and stacks.
 
-On a GPU, a sample has stamps (CUDA events with the host's time) that show whether the host waited for the device.
+On a GPU, a sample has stamps (CUDA events with the host's time) that show whether the host waited for the device. A
+stamp's lag is how far the device was behind the host. A ``part`` is a phase of the step (a bucket) or a hook in one.
 """
 
 from collections import Counter
@@ -25,7 +26,7 @@ INTERVAL_NS = 100_000
 _LINES_PER_BUCKET = 12
 _SMALLEST_MODULE_SHARE = 0.004
 _SMALLEST_STACK_SHARE = 0.03
-_WAKE_UP_US = 100
+_WAKE_UP_US = 100  # with the shares below, how long after the device's queue empties a waiting call may return
 _WAKE_UP_SHARE = 0.04
 _WAKE_UP_SHARE_IN_TORCH = 0.3
 
@@ -89,10 +90,10 @@ class Sample:
             in_call = end.device_us - before.device_us
             margin = _WAKE_UP_US + self.call_us * (_WAKE_UP_SHARE_IN_TORCH if self.is_torch_call else _WAKE_UP_SHARE)
             if in_call < margin and (self.is_torch_call or not is_loading):
-                return DeviceUse(self.call_us, paced, queued)
+                return DeviceUse(waited=self.call_us, paced=paced, queued=queued)
             if not self.is_torch_call:  # which may have queued a long kernel and waited for that
                 paced += in_call
-        return DeviceUse(0, paced, queued)
+        return DeviceUse(waited=0, paced=paced, queued=queued)
 
 
 def line_columns(samples: list[Sample], part: str) -> Row:
@@ -106,11 +107,12 @@ def line_columns(samples: list[Sample], part: str) -> Row:
     for sample in samples:
         line = sample.line
         nanoseconds = sample.host_ns
+        # Only on a GPU has a sample an `end`. Forward and backward then go by the device's clock.
         if sample.end and part in COMPUTE_BUCKETS:
             nanoseconds = sample.device_ns() or 0
             if sample.device_use().queued > _WAKE_UP_US:
                 line = line._replace(is_tensor_work=True)
-        elif sample.end and (line.is_tensor_work or sample.device_use(part == "data").waited):
+        elif sample.end and (line.is_tensor_work or sample.device_use(is_loading=part == "data").waited):
             continue  # on the host, a call into torch takes as long as the kernels queued before it
         else:
             tracing[line] += sample.tracing_ns
@@ -125,7 +127,8 @@ def line_columns(samples: list[Sample], part: str) -> Row:
     columns: Row = {LINE + line.key(part): ns // 1000 for line, ns in costliest.items() if ns >= 1000}
     columns |= {TRACING + line.key(part): tracing[line] // 1000 for line in costliest if tracing[line] >= INTERVAL_NS}
     columns |= {f"{MODULE}{part}/{path}": ns // 1000 for path, ns in _without_small(modules).items() if ns >= 1000}
-    if 2 * times[NOT_TRACED] < times.total():
+    is_mostly_traced = 2 * times[NOT_TRACED] < times.total()
+    if is_mostly_traced:
         kept = without_small(stacks, _SMALLEST_STACK_SHARE)
         columns |= {STACK + stack_key(part, stack): ns // 1000 for stack, ns in kept.items() if ns >= 1000}
     if arithmetic and part in (*COMPUTE_BUCKETS, "optimizer"):

@@ -1,7 +1,8 @@
 """Collects a run's marks: events such as "backward begins", each with a stamp (a reading of the clock).
 
 This is the hot path, so making a mark only appends to a list. Later, and in bulk, the marks are turned into rows, each
-with the timings of one step. A span is a kind of work that marks enter and leave.
+with the timings of one step. A span is a kind of work that marks enter and leave, and the position is the spans that
+are open. A stamper is a function that makes a stamp. The guard switches off any part of our code that raises.
 """
 
 import os
@@ -77,7 +78,7 @@ class Timeline:
         self._open_pause: tuple[str, int] | None = None
         self._pauses: list[Pause] = []
         # What has been collected, and then each mark, stamp and value. A flat list gives garbage collection no work.
-        self._pending: list[Any] = [_Collected(0, Progress())]
+        self._pending: list[Any] = [_Collected(entries=0, progress=Progress())]
         self._preview: Preview | None = None
 
     def start(self, began_ns: int | None) -> None:
@@ -123,7 +124,7 @@ class Timeline:
         """Replace a mark whose meaning has become clear since, and tell whether it was still there."""
         for index in range(len(self._pending) - _ENTRIES_PER_MARK, 0, -_ENTRIES_PER_MARK):
             if self._pending[index] is old:
-                self._pending[index : index + _ENTRIES_PER_MARK : 2] = (new, value)
+                self._pending[index : index + _ENTRIES_PER_MARK : 2] = (new, value)  # the stamp between them stays
                 return True
         return False
 
@@ -145,7 +146,7 @@ class Timeline:
         collected, *entries = self._pending
         position: Position = collected.progress.position
         for mark in entries[::_ENTRIES_PER_MARK]:
-            position = position[mark]
+            position = position[mark]  # the position that follows this mark
         return position
 
     def device_position(self) -> tuple[Position, int | None] | None:
@@ -199,6 +200,7 @@ class Timeline:
         """Tell whether the calling thread is autograd's, working for the training thread."""
         if self not in IN_BACKWARD or self.thread is None or os.getpid() != self._pid:
             return False
+        # Autograd's task id is -1 in a thread that is running no backward pass.
         return bool(self._guard.run("the timing within backward", lambda: internals.GRAPH_TASK_ID.get()() != -1))
 
     def enter_backward(self) -> None:
@@ -224,6 +226,7 @@ class Timeline:
             values = _with_floats(values, has_finished=not self.clock.fallback)
         self._note_pauses(collected.progress.host_us or 0)
         progress, rows = reduce(collected.progress, entries[:count:_ENTRIES_PER_MARK], values, readings, self._pauses)
+        # Replace the marks that were read by their summary. `atomically` takes only built-in calls.
         drop = partial(self._pending.__setitem__, slice(count + 1), [_Collected(collected.entries + count, progress)])
         atomically(drop, partial(deliver, rows))
         return rows
@@ -236,7 +239,8 @@ class Timeline:
             if begins:
                 self._open_pause = self._open_pause or (cause, now)  # a collection during compilation is part of it
             elif self._open_pause and self._open_pause[0] == cause:
-                length = (now - self._open_pause[1]) // 1000
+                _, began = self._open_pause
+                length = (now - began) // 1000
                 self._open_pause = None
                 if length >= _SHORTEST_PAUSE_US:
                     self._pauses.append(Pause(cause, length, now // 1000))
@@ -246,7 +250,7 @@ class Timeline:
         collected, *entries = self._pending
         preview = self._preview
         if preview is None or preview.collected is not collected:
-            preview = Preview(collected, 0, collected.progress, ())
+            preview = Preview(collected, entries=0, progress=collected.progress, rows=())
         if new := entries[preview.entries :]:
             values = _with_floats(new[2::_ENTRIES_PER_MARK], has_finished=False)
             readings = self.clock.read_host(new[1::_ENTRIES_PER_MARK])
@@ -257,7 +261,7 @@ class Timeline:
 
     def stop(self) -> None:
         self.thread = None
-        self._stampers = (int,) * len(self._stampers)
+        self._stampers = (int,) * len(self._stampers)  # `int()` is 0, so later marks read no clock
         IN_BACKWARD[:] = [timeline for timeline in IN_BACKWARD if timeline is not self]
 
 

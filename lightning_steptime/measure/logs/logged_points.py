@@ -1,7 +1,7 @@
 """Sends a run's timings to its loggers and its progress bar.
 
 Rows (the timings of single steps) are averaged into points. A point is one write of metrics to a logger, and its x is
-its place on the logger's step axis.
+its place on the logger's step axis. ``guard.run(part, ...)`` catches an error and switches off the part with that name.
 """
 
 from collections.abc import Callable, Iterable
@@ -50,8 +50,9 @@ class LoggedPoints:
             return
         # Another stage gets one point, at its end: a curve over its batches would need an axis of its own.
         self.interval = interval if self._is_fit else 0
-        may_skip_points = self._is_fit and chosen is None
-        self._points = Points(self.interval, run.loop.replicas(), self._writer.has_time if may_skip_points else None)
+        may_skip_points = self._is_fit and chosen is None  # for a slow logger, unless the user chose the interval
+        may_log_now = self._writer.has_time if may_skip_points else None
+        self._points = Points(self.interval, run.loop.replicas(), may_log_now)
         self._epoch = run.loop.epoch()
 
     def facts(self) -> LogFacts:
@@ -97,7 +98,7 @@ class LoggedPoints:
     def _write(self, points: Iterable[Point]) -> None:
         run = self._run
         for step, metrics in list(points):
-            if "steptime/step_ms" in metrics:
+            if "steptime/step_ms" in metrics:  # not for a point that has only an epoch's totals
                 metrics |= run.guard.run(meter.PART, run.memory.keys_to_log) or {}
                 metrics |= self.more_keys()
                 metrics |= self.rank_keys

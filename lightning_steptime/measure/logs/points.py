@@ -1,7 +1,11 @@
 """Averages rows (the timings of single steps) into points (the metrics that a logger gets in one write).
 
 A window is the steps between two points. A point's x is its place on the logger's step axis. A bucket is a phase that
-time is charged to, such as ``data``.
+time is charged to, such as ``data``. Durations are in microseconds, and a value that a row lacks is NaN.
+
+Columns come in families, by prefix. ``SECTION`` is the time in a block that the user has named, and ``METRIC`` that in
+a torchmetrics metric. Only a run timed on a GPU has ``HOST`` (a bucket's time by the CPU's clock), ``IDLE`` (the GPU's
+idle time in a bucket) and ``QUEUED`` (kernels were queued in that bucket after all, so it does not count as idle).
 """
 
 from collections import defaultdict
@@ -32,21 +36,22 @@ from lightning_steptime.record.buckets import (
 from lightning_steptime.record.table import Floats, Table
 
 _PER_EPOCH = frozenset({*BUCKETS, *(VALIDATION + name for name in BUCKETS)})
+_US_AT_PEAK_FLOPS = "at_peak"  # the column for how long a step's FLOPs would take at the GPU's peak rate
 
 
 class _Columns:
     """The indices of the columns that points are made from, in a table with these names."""
 
     def __init__(self, names: tuple[str, ...]) -> None:
-        def places(exactly: Container[str], *prefixes: str) -> list[tuple[int, str]]:
+        def places(exactly: Container[str] = (), prefixes: tuple[str, ...] = ()) -> list[tuple[int, str]]:
             return [(place, name) for place, name in enumerate(names) if name in exactly or name.startswith(prefixes)]
 
         self.step_buckets = [place for place, _ in places(STEP_BUCKETS)]
         self.buckets = places(BUCKETS)
-        self.of_window = places((*STEP_BUCKETS, "samples", "tokens", "at_peak"), SECTION, METRIC, IDLE, HOST)
-        self.of_epoch = places(_PER_EPOCH, METRIC)
-        self.lrs = places((), LR, LR_EXPECTED)
-        self.queued = [name for _, name in places((), QUEUED)]
+        self.of_window = places((*STEP_BUCKETS, "samples", "tokens", _US_AT_PEAK_FLOPS), (SECTION, METRIC, IDLE, HOST))
+        self.of_epoch = places(_PER_EPOCH, prefixes=(METRIC,))
+        self.lrs = places(prefixes=(LR, LR_EXPECTED))
+        self.queued = [name for _, name in places(prefixes=(QUEUED,))]
         self.samples = names.index("samples") if "samples" in names else None
         self.users_step = names.index(USERS_STEP) if USERS_STEP in names else None
 
@@ -57,15 +62,19 @@ _columns = lru_cache(maxsize=32)(_Columns)
 class Points:
     """Averages the steps of each window, and adds up each epoch."""
 
-    def __init__(self, every_n_steps: int, replicas: int, has_time: Callable[[], bool] | None) -> None:
-        """With an interval of 0 the window is the whole epoch. A window stays open while ``has_time`` is false."""
+    def __init__(self, every_n_steps: int, replicas: int, may_log_now: Callable[[], bool] | None) -> None:
+        """With an interval of 0 the window is the whole epoch.
+
+        ``may_log_now`` is false while a slow logger needs a pause, and the window then stays open. ``replicas`` is the
+        number of ranks that read different data.
+        """
         self._every = every_n_steps
         self._replicas = replicas
-        self._has_time = has_time or (lambda: True)
+        self._may_log_now = may_log_now or (lambda: True)
         self._sums: Row = defaultdict(int)
         self._epoch: Row = defaultdict(int)
         self._lrs: Row = {}
-        self._queued: Row = {}
+        self._queued: Row = {}  # the QUEUED columns seen so far in the run; only their names matter
         self._longest = 0.0
         self._buckets_seen: set[str] = set()
         self._time_left = TimeLeft()
@@ -88,16 +97,16 @@ class Points:
             self._add_up(columns, rows.values[:, start : end + 1], steps[start : end + 1])
             start = end + 1
             if not ends_epoch[end]:
-                if self._has_time():
+                if self._may_log_now():
                     yield from self.close_window()
-            elif self._last_step > self._last_epoch_step:
+            elif self._last_step > self._last_epoch_step:  # an epoch without steps gets no point
                 yield from self._close_epoch()
         if start < len(rows):
             self._add_up(columns, rows.values[:, start:], steps[start:])
 
     def _add_up(self, columns: _Columns, values: Floats, steps: Floats) -> None:
         """Add these rows to the sums of the window and of the epoch, and to the estimate of the time left."""
-        is_present = values == values
+        is_present = ~np.isnan(values)
         filled = np.where(is_present, values, 0)
         totals = filled.sum(axis=1).tolist()
         counts = is_present.sum(axis=1).tolist()
@@ -105,14 +114,14 @@ class Points:
             if counts[place]:
                 self._epoch[name] += totals[place]
         self._queued |= dict.fromkeys(columns.queued, 1)
-        is_step = steps == steps
+        is_step = ~np.isnan(steps)  # a row for time between steps has no step number
         for row in np.flatnonzero(~is_step).tolist():
             for place, name in columns.buckets:
                 if filled[place, row]:
-                    self._time_left.add_between(name, float(filled[place, row]), int(is_step[:row].sum()))
+                    self._time_left.add_between(name, float(filled[place, row]), pending_steps=int(is_step[:row].sum()))
         if not (step_count := np.count_nonzero(is_step)):
             return
-        if step_count < len(steps):
+        if step_count < len(steps):  # the window's sums are of steps only
             steps = steps[is_step]
             filled = filled[:, is_step]
             is_present = is_present[:, is_step]
@@ -123,12 +132,13 @@ class Points:
                 self._sums[name] += totals[place]
         for place, name in columns.lrs:
             if counts[place]:
-                self._lrs[name] = float(filled[place][is_present[place]][-1])
+                self._lrs[name] = float(filled[place][is_present[place]][-1])  # the latest
         self._sums["steps"] += step_count
-        self._sums["unsized"] += step_count - (0 if columns.samples is None else counts[columns.samples])
+        steps_of_known_size = 0 if columns.samples is None else counts[columns.samples]
+        self._sums["steps_of_unknown_size"] += step_count - steps_of_known_size
         lengths = filled[columns.step_buckets].sum(axis=0)
         self._longest = max(self._longest, float(lengths.max()))
-        self._time_left.add_steps(int(step_count), float(lengths.sum()), float(lengths[0]))
+        self._time_left.add_steps(int(step_count), float(lengths.sum()), first_microseconds=float(lengths[0]))
         self._last_step = int(steps[-1])
         has_users_step = columns.users_step is not None and is_present[columns.users_step, -1]
         self._users_step = int(filled[columns.users_step, -1]) if has_users_step else None
@@ -148,7 +158,7 @@ class Points:
             for _, means in self.close_window():
                 point |= means
         x = self.users_epoch_steps.pop(self._last_step, self.x)
-        if self._has_time():
+        if self._may_log_now():
             yield x, point
 
     def close_window(self) -> Iterator[Point]:
@@ -163,12 +173,13 @@ class Points:
         totals = {name: sums[name] for name in STEP_BUCKETS if name in self._buckets_seen}
         totals |= {name: us for name, us in sums.items() if name.startswith(SECTION)}
         totals |= {METRIC + name: us for name, us in metric_totals(sums).items()}
-        if HOST + "other" in sums:  # the clock is a device's
+        is_timed_on_gpu = HOST + "other" in sums  # every step has some time in the bucket `other`
+        if is_timed_on_gpu:
             totals["device_idle"] = sum(idle_by_bucket(sums | self._queued).values())
-        if 0 < sums.get("at_peak", 0) <= total:
-            point["steptime/mfu"] = sums["at_peak"] / total
+        if 0 < sums.get(_US_AT_PEAK_FLOPS, 0) <= total:  # a model FLOPs utilization above 1 cannot be right
+            point["steptime/mfu"] = sums[_US_AT_PEAK_FLOPS] / total
         point |= {f"steptime/{name}_ms": us / steps / 1000 for name, us in totals.items()}
-        if total and not sums["unsized"]:
+        if total and not sums["steps_of_unknown_size"]:
             point["steptime/samples_per_s"] = sums["samples"] * self._replicas * MICROSECONDS / total
         if total and sums.get("tokens"):
             point["steptime/tokens_per_s"] = sums["tokens"] * self._replicas * MICROSECONDS / total

@@ -65,7 +65,7 @@ class PointWriter:
                 self._queues[logger] = _Queue(logger, self._guard)
             self._queues[logger].write((step, metrics))
         self._durations.append(self._now() - began)
-        if len(self._durations) > 1:
+        if len(self._durations) > 1:  # the first write includes the logger's start-up
             usual = min(self._durations)
             self.steady_seconds += usual / 1e9
             if usual >= _SLOW_WRITE_NS:
@@ -96,7 +96,7 @@ class _Queue:
 
     def drain(self) -> None:
         while self._points:
-            if not self._guard.attempt(self._logger.name, self._write_first):
+            if not self._guard.attempt(self._logger.name, self._write_first):  # it warns once of an error
                 self._back_off()
                 return
             self._failures = 0

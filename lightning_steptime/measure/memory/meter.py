@@ -26,15 +26,15 @@ class MemoryMeter:
         self._workers: int | None = None
         self._workers_peak = 0
         self._host_limit: int | None = None
-        self._host_free_and_used: int | None = None
+        self._host_free_and_used: int | None = None  # what we use plus what is free: the most that we could use
         self._host_peak = 0
         self._mapped_files = 0
         self._earlier_host_peak = 0
         self._device_limit: int | None = None
         self._device_peak = 0
-        self._named_peak = 0
+        self._named_peak = 0  # the device's peak when its phase was last noted
         self._torch_peak = 0
-        self._peak_bucket: str | None = None
+        self._peak_bucket: str | None = None  # that phase, such as "backward"
 
     def start(self) -> None:
         """Note the peaks so far, which belong to whatever the process did before this run."""
@@ -64,12 +64,14 @@ class MemoryMeter:
 
     def _read_workers(self) -> None:
         """Measure what the workers add. Pages shared with this process count as its own, and other pages once."""
-        self.worker_pids -= {pid for pid in self.worker_pids.copy() if not host.allocated_by(pid)}
+        ended = {pid for pid in self.worker_pids.copy() if not host.allocated_by(pid)}
+        self.worker_pids -= ended
         workers = [pages for pid in self.worker_pids.copy() if (pages := host.pages_of(pid))]
-        before = host.held(host.status())
+        before = host.held(host.status())  # this process's bytes that the kernel cannot drop
         if not (workers and (own := host.pages_of(os.getpid()))):
             self._workers = None
             return
+        # `proportional` divides each shared page among its users, so the sum counts it once.
         together = own.proportional + sum(pages.proportional for pages in workers)
         added = together - max(before, host.held(host.status()))
         self._workers = max(added, sum(pages.private for pages in workers))  # a forked rank shares with its parent too
@@ -80,7 +82,7 @@ class MemoryMeter:
         files = sizes.mapped_files
         used = host.held(sizes) + min(files, self._mapped_files)
         highest = used
-        if sizes.peak > self._earlier_host_peak:
+        if sizes.peak > self._earlier_host_peak:  # the system's peak has risen, perhaps between our readings
             self._earlier_host_peak = sizes.peak
             highest = max(used, sizes.peak - max(0, files - self._mapped_files))
         self._host_peak = max(self._host_peak, highest + (self._workers or 0))

@@ -1,7 +1,8 @@
 """Samples memory over the run and, once it grows, looks for the holder: the attribute or global that keeps it.
 
 A census is one walk over the user's objects, and comparing two shows the holder. A place is ``host``, ``device`` or
-``workers``.
+``workers``. This is a probe: the run calls its ``on_*`` methods, calls ``after_due_step`` once the count of steps
+reaches ``due_steps``, and saves what ``facts`` returns. A bucket is a phase of the step, such as ``backward``.
 """
 
 import math
@@ -53,16 +54,16 @@ class Memory(Probe):
         self._cleared: set[str] = set()
         self._seen_in_two_epochs: set[str] = set()
         self._census: Census | None = None
-        self._next_census: dict[str, float] = {}
+        self._next_census: dict[str, float] = {}  # by place, the bytes at which the next census is due
         self._holders: dict[str, Holder] = {}
-        self._rose_at = -math.inf
+        self._rose_at = -math.inf  # the second of the run in which memory last reached a new high
         self._is_validating = False
         self.due_steps = 1
-        self._watch_phases(True)
+        self._watch_phases(is_on=True)
 
     def on_start(self) -> None:
         self._began = self.timeline.clock.now()
-        self._sample(0)
+        self._sample(steps=0)
 
     def after_due_step(self, steps: int, row: Row) -> None:
         has_risen = self._note_device_peak()
@@ -91,7 +92,7 @@ class Memory(Probe):
     def on_failure(self, error: BaseException) -> None:
         self._reserve.clear()
         run = self.run
-        found = read_error(error, run.loop)
+        found = read_error(error, run.loop)  # None unless it is a lack of memory
         if self.run.device.is_cuda and self._meter.has_new_device_peak():
             self._meter.name_device_peak(found["bucket"] if found else None)
         if not found:
@@ -101,7 +102,7 @@ class Memory(Probe):
             found["usual_shape"] = list(_usual(run.counter.shapes))
             found["largest_shape"] = list(max(run.counter.shapes, key=math.prod))
         self._facts["out_of_memory"] = found
-        self._meter.read()
+        self._meter.read()  # it updates the host's peak
         if (latest := self._facts.get("memory_now")) and self._census and not self._holders:
             self._look_for_holders(latest, is_last=True)
 
@@ -161,6 +162,7 @@ class Memory(Probe):
     def _look_for_holders(self, sample: MemorySample, is_last: bool) -> None:
         """Walk the user's objects once growth is seen, again a little later, and then each time that it has doubled."""
         if "workers" not in self._holders and sample.get("workers", 0) >= 2 * MIN_GROWTH_BYTES:
+            # A forked worker copies the Python objects that it reads, so look for what holds many.
             self._holders["workers"] = find_copied(take_census(self.loop, sample))
         samples = samples_of(self._facts)
         due = [
@@ -179,7 +181,7 @@ class Memory(Probe):
             if before:
                 self._update_holder(place, before, self._census)
         if before:
-            self.run.request_review()
+            self.run.request_review()  # diagnose the run now, so that the warning can name the holder
 
     def _update_holder(self, place: str, before: Census, after: Census) -> None:
         known = self._holders.get(place)

@@ -110,7 +110,7 @@ class Walk:
         prefix = "" if names["__name__"] == "__main__" else f"{names['__name__']}."
         for name, value in names.items():
             if not name.startswith("__"):
-                self._queue.append(_Visit(value, prefix + name, 1))
+                self._queue.append(_Visit(value, prefix + name, depth=1))
 
     def _is_users_class(self, thing: Any) -> bool:
         return issubclass(type(thing), type) and self._is_users_module(module_name(thing))
@@ -155,11 +155,11 @@ class Walk:
         if info.maxsize:
             # Its referents are the keys and results, and then a few parts of the function itself.
             parts = gc.get_referents(function)
-            results = [part for part in parts[: 3 * info.currsize] if not callable(part)]
+            results = [part for part in parts[: 3 * info.currsize] if not callable(part)]  # at most 3 for each entry
             visit = visit._replace(filled=info.currsize / info.maxsize)
-            self._add_items(visit, [results], 1)
+            self._add_items(visit, [results], weight=1)
         else:
-            self._add_items(visit, [part for part in gc.get_referents(function) if type(part) is dict], 1)
+            self._add_items(visit, [part for part in gc.get_referents(function) if type(part) is dict], weight=1)
 
     def _add_tensor(self, visit: _Visit) -> None:
         tensor: Any = visit.thing
@@ -179,7 +179,7 @@ class Walk:
         if base is None:
             self._add_storage(visit, "host", id(visit.thing), np.ndarray.nbytes.__get__(visit.thing))
         else:
-            self._add_items(visit, [base], 1)
+            self._add_items(visit, [base], weight=1)
 
     def _add_storage(self, visit: _Visit, place: str, address: int, size: int) -> None:
         """Count a storage once. If two sampled items share it, it does not stand for others."""
@@ -202,7 +202,8 @@ class Walk:
         # An item's own parts, such as a model's gradients, differ far more than the items do.
         count = _SAMPLED_PARTS if visit.is_named and visit.weight * length < _SAMPLED_PARTS**3 else _SAMPLED_ITEMS
         if base in (list, tuple):
-            items = base.__getitem__(visit.thing, slice(None, None, length // count | 1))
+            odd_stride = length // count | 1  # an even one could miss every second kind of item
+            items = base.__getitem__(visit.thing, slice(None, None, odd_stride))
         else:
             items = list(islice(dict.values(visit.thing) if base is dict else base.__iter__(visit.thing), 2 * count))  # type: ignore[arg-type]
         self._add_items(visit, items, length / len(items))
@@ -232,12 +233,12 @@ class Walk:
         if "Dataset" in bases:
             visit = visit._replace(is_in_dataset=True)
         found = list(attributes(thing))
-        if issubclass(type(thing), torch.nn.Module):
+        if issubclass(type(thing), torch.nn.Module):  # name a parameter "weight", not "_parameters"
             registries = [value for name, value in found if name in internals.MODULE_REGISTRIES]
             found = [entry for entry in found if entry[0] not in internals.MODULE_REGISTRIES]
             found += [entry for registry in registries for entry in entries(registry)]  # type: ignore[arg-type]
         self._add_attributes(visit, found)
-        self._queue.append(_Visit(type(thing), "", visit.depth))
+        self._queue.append(_Visit(type(thing), "", visit.depth))  # for the attributes of its class
 
     def _add_attributes(self, visit: _Visit, found: Iterable[tuple[str, object]]) -> None:
         for name, value in found:

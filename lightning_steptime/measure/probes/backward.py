@@ -1,4 +1,8 @@
-"""Times backward passes from inside torch, and tells DDP's wait for the other ranks from this rank's own work."""
+"""Times backward passes from inside torch, and tells DDP's wait for the other ranks from this rank's own work.
+
+A mark is a timestamped event on the run's timeline, and enters or leaves a span (a kind of work). ``comm`` is the time
+spent waiting for other ranks. The guard switches off any part of our code that raises.
+"""
 
 import sys
 from typing import Any
@@ -25,13 +29,13 @@ def first_root(roots: Any) -> torch.Tensor | None:
 class BackwardTimer:
     """Marks each backward pass. Under DDP, what follows this rank's own part of the pass is `comm`.
 
-    An adapter calls ``before_pass`` as an observer of ``internals.RUN_BACKWARD``.
+    ``before_pass`` is called before each run of autograd's engine, and the function that it returns after that run.
     """
 
     def __init__(self, run: RunContext) -> None:
         self._run = run
         self._timeline = run.timeline
-        self._enter = span_observer(run.timeline, Span("backward"))
+        self._enter = span_observer(run.timeline, Span("backward"))  # gives None in a thread that is not timed
         self._queue_callback = internals.QUEUE_AFTER_BACKWARD.get() if run.loop.ddp() else None
         self._collectives_before: int | None = None
 
@@ -43,7 +47,7 @@ class BackwardTimer:
         # Reentrant activation checkpointing calls backward within backward, and DDP may wait at the end of that.
         is_outermost = not timeline.is_in_our_backward()
         loss = first_root(roots)
-        if is_outermost and self._run.loop.is_manual:
+        if is_outermost and self._run.loop.is_manual:  # otherwise the Lightning callback passes on the loss
             timeline.notify_loss_listeners(loss)
         sees_exchange = self._can_see_exchange()
         if is_outermost and sees_exchange:

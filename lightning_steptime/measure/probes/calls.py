@@ -1,7 +1,7 @@
 """Charges the time in given functions, such as collectives, to a bucket (a phase of the step, such as ``comm``).
 
 An observer runs before each call. It marks the start of a span (a kind of work) on the timeline, and returns the
-function that marks its end.
+function that marks its end. A probe makes one kind of measurement, and its ``patches`` are undone when the run ends.
 """
 
 from collections.abc import Callable, Iterable
@@ -26,6 +26,7 @@ Target = tuple[object, str]
 def span_observer(timeline: Timeline, span: Span, queues_work: bool = True) -> Observer:
     """Return an observer that counts the training thread's calls as the span."""
     enter_in_step = Mark(ENTER, span)
+    # On a GPU a mark records a CUDA event. One that is ON_HOST saves that, and reads only the host's clock.
     enter_from_loop = enter_in_step if queues_work else Mark(ENTER, span, ON_HOST)
     leave = partial(timeline.mark, Mark(LEAVE, span, ANYWHERE if queues_work else ON_HOST))
 

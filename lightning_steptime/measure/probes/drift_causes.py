@@ -1,6 +1,7 @@
 """Samples what may explain a drift (a step time that changes over the run), without changing the model.
 
-The samples are taken at growing intervals: about 20 in a million steps.
+The samples are taken at growing intervals: about 20 in a million steps. This is a probe: the run calls its ``on_*``
+methods, calls ``after_due_step`` once the count of steps reaches ``due_steps``, and saves what ``facts`` returns.
 """
 
 from collections.abc import Sequence
@@ -44,6 +45,7 @@ class DriftCauses(Probe):
         self.due_steps = min(self._next_sample, steps + max(_COUNT_AFTER_STEPS, int(_COUNT_AFTER_SHARE * steps)))
 
     def on_trace_request(self) -> None:
+        """Take a sample at once, since the diagnosis has found a new problem."""
         self._next_sample = 0
         self.due_steps = 0
 
@@ -63,7 +65,7 @@ class DriftCauses(Probe):
             "hooks": _hooks(module),
             "trainable": len(trainable),
             "trainable_values": sum(parameter.numel() for parameter in trainable if not is_lazy(parameter)),
-            "unchanged_until": self._counted_at,
+            "unchanged_until": self._counted_at,  # the last step at which `trainable` still had its earlier count
             "subnormal": _subnormal_share(self.loop.optimizers()),
         }
         self._samples.append(sample)
@@ -73,7 +75,8 @@ class DriftCauses(Probe):
             self.timeline.loss_listeners.append(self._size_graph)
 
     def _size_graph(self, loss: Any) -> None:
-        if nodes := self.guarded(self.timeline.spanned(OUR_WORK, _graph_nodes), loss):
+        count_nodes = self.timeline.spanned(OUR_WORK, _graph_nodes)  # its time counts as our own cost
+        if nodes := self.guarded(count_nodes, loss):
             self._samples[-1]["graph_nodes"] = nodes
 
 

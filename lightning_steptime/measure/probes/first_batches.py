@@ -1,4 +1,7 @@
-"""Looks at a run's first batches while they are still on the host: are they pinned, padded, or the same again?"""
+"""Looks at a run's first batches while they are still on the host: are they pinned, padded, or the same again?
+
+This is a probe: the run calls its ``on_*`` methods, and saves what ``facts`` returns.
+"""
 
 import zlib
 from itertools import islice
@@ -30,7 +33,7 @@ class FirstBatches(Probe):
         self._checksums: list[int] = []
         self._positions = 0
         self._padded = 0
-        self._beyond_longest = 0
+        self._beyond_longest = 0  # padding beyond the longest sequence of its batch
 
     def on_start(self) -> None:
         if not self._count:
@@ -91,13 +94,15 @@ class FirstBatches(Probe):
             return
         if self._workers > 1 and all(len(set(checksums)) == 1 for checksums in rounds):
             self._facts["repeats_among_workers"] = self._workers
-        if self.loop.replicas() == self.loop.world_size > 1:  # with tensor parallelism, ranks do share batches
+        should_ranks_differ = self.loop.replicas() == self.loop.world_size > 1  # not so with tensor parallelism
+        if should_ranks_differ:
             self._facts["batch_checksums"] = firsts
 
 
 def _checksum(tensors: list[torch.Tensor]) -> int:
     checksum = 0
     for tensor in tensors[:_CHECKED_TENSORS]:
-        values = tensor.detach().flatten()[:: tensor.numel() // _CHECKED_VALUES | 1]
+        odd_stride = tensor.numel() // _CHECKED_VALUES | 1  # so that it does not line up with the tensor's rows
+        values = tensor.detach().flatten()[::odd_stride]
         checksum = zlib.crc32(repr(values.tolist()).encode(), checksum)
     return checksum

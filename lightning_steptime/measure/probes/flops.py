@@ -1,6 +1,7 @@
 """Collects what the model FLOPs utilization (MFU) needs: the FLOPs of each step, and the GPU's peak rate.
 
-A step's ``at_peak`` column is the microseconds that its FLOPs would take at that peak.
+A step's ``at_peak`` column is the microseconds that its FLOPs would take at that peak. A row holds one step's
+columns. This is a probe: the run calls its ``on_*`` methods, and saves what ``facts`` returns.
 """
 
 import math
@@ -55,6 +56,7 @@ class Flops(Probe):
             self._note_autocast()  # one around the whole fit
             if _flops_per_batch(self.loop.model()):
                 self._peak = peak_flops(self.run)
+        # Autocast has used a format with another peak.
         if self._peak and any(self._peak_of(each) != self._peak for each in tuple(self._autocast_formats)):
             self._peak = None  # nothing tells how much of the step ran in which format
             row["at_peak"] = _VOIDS_THE_MFU
@@ -69,7 +71,7 @@ class Flops(Probe):
         return round(self._peaks[number_format] * 1e12) if number_format in self._peaks else None
 
     def _before_autocast(self, *args: object) -> AfterCall:
-        return lambda: self.guarded(self._note_autocast)
+        return lambda: self.guarded(self._note_autocast)  # it is called after `__enter__`, when autocast is on
 
     def _note_autocast(self) -> None:
         device_type = self.loop.device.type

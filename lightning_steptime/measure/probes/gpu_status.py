@@ -1,4 +1,8 @@
-"""Asks NVIDIA's driver how busy the card is, and whether it is throttled or shared. It needs ``nvidia-ml-py``."""
+"""Asks NVIDIA's driver how busy the card is, and whether it is throttled or shared. It needs ``nvidia-ml-py``.
+
+This is a probe: the run calls its ``on_*`` methods, saves its ``facts``, and logs its ``keys_to_log`` with each point
+(one write to the loggers). ``patches`` is an exit stack that is closed when the run ends.
+"""
 
 import os
 from collections import deque
@@ -40,7 +44,7 @@ class GpuStatus(Probe):
         self._since_last_point: deque[float] = deque(maxlen=_RECENT_READINGS)
         self._utilization: float | None = None
         self._count = 0
-        self._sums = [0.0] * 4
+        self._sums = [0.0] * 4  # of the four values in `_add`
         self._reasons: set[str] = set()
         self._facts: MachineFacts = {}
 
@@ -129,5 +133,6 @@ class _Card:
         self._last_sample = max(sample.timeStamp for sample in samples)
         active = {sample.pid: sample.smUtil for sample in samples if sample.smUtil >= _ACTIVE_PERCENT}
         is_ours_known = any(sample.pid == os.getpid() for sample in samples)
+        # If no pid is ours, the busiest process is taken to be this one.
         ours = active.get(os.getpid(), 0) if is_ours_known else max(active.values(), default=0)
         return min(1.0, float(sum(active.values()) - ours) / 100)

@@ -1,4 +1,8 @@
-"""Times a model's torchmetrics metrics. Their time also stays in the enclosing phase, such as ``forward``."""
+"""Times a model's torchmetrics metrics. Their time also stays in the enclosing phase, such as ``forward``.
+
+``patches.observe`` runs a function before each call, and what that returns after the call. Here both add a mark (a
+timestamped event) to the run's timeline. Facts are values that describe the whole run.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -39,6 +43,7 @@ class Metrics(Probe):
         """Look for metrics again, since modules also make them in their hooks."""
         if "torchmetrics" not in sys.modules:  # it is slow to import, and without it the model has no metrics
             return
+        # Reversed twice, so that a metric with several names keeps its first.
         found = {id(metric): (name, metric) for name, metric in reversed([*_metrics_in(self.loop.model(), "", set())])}
         found = dict([*reversed(found.items())][:MAX_METRICS])
         if found.keys() == self._known.keys():
@@ -69,7 +74,7 @@ class Metrics(Probe):
         return self._before_call(known[0], part) if known else None
 
     def _before_call(self, name: str, part: str, /, *args: Any, **kwargs: Any) -> AfterCall:
-        if get_native_id() != self.timeline.thread:
+        if get_native_id() != self.timeline.thread:  # only the training thread is timed
             return None
         self.timeline.mark(Mark(METRIC_START, (name, part)))
         return partial(self.timeline.mark, Mark(METRIC_END, None))
@@ -99,6 +104,7 @@ def _metrics_in(thing: object, name: str, seen: set[int]) -> Iterator[tuple[str,
     parts: list[tuple[object, object]] = []
     if isinstance(thing, torch.nn.Module) and id(thing) not in seen:
         seen.add(id(thing))
+        # Plain attributes are searched only on the model itself, whose name is empty.
         plain = [(key, value) for key, value in vars(thing).items() if not name and not key.startswith("_")]
         parts = [*torch.nn.Module.named_children(thing), *plain]
     elif type(thing) in (dict, list, tuple) and id(thing) not in seen and len(thing) <= _MAX_ITEMS:  # type: ignore[arg-type]

@@ -1,4 +1,8 @@
-"""Measures how long the training thread and the loader workers were ready to run but had no CPU core, on Linux."""
+"""Measures how long the training thread and the loader workers were ready to run but had no CPU core, on Linux.
+
+This is a probe: the run calls its ``on_*`` methods, calls ``after_due_step`` once the count of steps reaches
+``due_steps``, and saves what ``facts`` returns.
+"""
 
 import time
 from pathlib import Path
@@ -18,7 +22,10 @@ _PAUSE_S = 0.5
 def waited_ns() -> int | None:
     """Return the calling thread's time in Linux's run queue so far, or None where it is not counted."""
     times = ran_and_waited_ns(SCHEDSTAT)
-    return times[1] if times else None
+    if not times:
+        return None
+    _, waited = times
+    return waited
 
 
 class RunQueue(Probe):
@@ -31,7 +38,8 @@ class RunQueue(Probe):
         self._now = clocks.host_time()
         self._samples: list[CoreWait] = []
         self._workers: dict[int, tuple[int, int]] = {}  # by pid, the nanoseconds that each has run and waited
-        self._of_ended = (0.0, 0.0)  # the same, in seconds, for all that have ended
+        self._ended_workers_ran_s = 0.0
+        self._ended_workers_waited_s = 0.0
 
     def on_start(self) -> None:
         if (waited := waited_ns()) is not None:
@@ -44,15 +52,15 @@ class RunQueue(Probe):
     def after_due_step(self, steps: int, row: Row) -> None:
         self._sample()
         seconds = self._samples[-1]["seconds"]
-        self.due_steps = steps + max(1, _PAUSE_S * steps / seconds if seconds else steps)
+        steps_in_a_pause = _PAUSE_S * steps / seconds if seconds else steps
+        self.due_steps = steps + max(1, steps_in_a_pause)
 
     def facts(self) -> MachineFacts:
-        if not self._samples or get_ident() != self._thread:
+        if not self._samples or get_ident() != self._thread:  # another thread would read its own wait
             return {}
         self._sample()
-        ran, waited = (
-            round(self._of_ended[at] + sum(each[at] for each in self._workers.values()) / 1e9, 3) for at in (0, 1)
-        )
+        ran = round(self._ended_workers_ran_s + sum(ran_ns for ran_ns, _ in self._workers.values()) / 1e9, 3)
+        waited = round(self._ended_workers_waited_s + sum(wait_ns for _, wait_ns in self._workers.values()) / 1e9, 3)
         own = round(time.process_time() - self._ran_before, 3)
         return {"core_waits": self._samples, "core_use": {"ran": own, "workers_ran": ran, "workers_waited": waited}}
 
@@ -71,7 +79,9 @@ class RunQueue(Probe):
         }
         self._workers = {pid: times for pid, times in readings.items() if times}
         for pid in before.keys() - self._workers.keys():
-            self._of_ended = (self._of_ended[0] + before[pid][0] / 1e9, self._of_ended[1] + before[pid][1] / 1e9)
+            ran_ns, wait_ns = before[pid]  # the last reading of a worker that has ended
+            self._ended_workers_ran_s += ran_ns / 1e9
+            self._ended_workers_waited_s += wait_ns / 1e9
 
 
 def _thinned(samples: list[CoreWait]) -> list[CoreWait]:

@@ -1,6 +1,8 @@
 """Walks the graph of a backward pass, and lets a tracer follow the pass node by node.
 
 Each node's time is charged to the user's line and the submodule that created the node in the forward pass.
+Autograd numbers nodes as it creates them. ``tracer.origins`` gives, by such a number, the origin (the line and the
+submodule's id) of the nodes from that one on.
 """
 
 import math
@@ -58,21 +60,28 @@ class BackwardPass:
         self._most_hooks = budget_ns / 2 / _NS_PER_HOOK
         most_nodes = max(0, int(budget_ns / 2 / _NS_PER_NODE))
         nodes = list(islice(nodes_of(loss), most_nodes + 1))
-        self.is_visible = len(nodes) <= most_nodes and not internals.USES_COMPILED_AUTOGRAD.get()
+        self.is_visible = len(nodes) <= most_nodes and not internals.USES_COMPILED_AUTOGRAD.get()  # can be followed
         numbered = [(internals.NODE_NUMBER.of(node)(), node) for node in nodes] if self.is_visible else []
         # A parameter's own node has the highest number of all, and may outlive the step.
-        numbered = sorted((pair for pair in numbered if pair[0] < sys.maxsize), key=itemgetter(0), reverse=True)
+        numbered = [(number, node) for number, node in numbered if number < sys.maxsize]
+        numbered.sort(key=itemgetter(0), reverse=True)
         self._origins = sorted(tracer.origins.items())
         self._stack_origins = sorted(tracer.stack_origins.items(), key=itemgetter(0))
         self._nodes = [(node, self._origin(number)) for number, node in numbered]
 
     def _origin(self, number: int) -> tuple[CodeLine | None, int]:
         position = bisect_right(self._origins, number, key=itemgetter(0))
-        return self._origins[position - 1][1] if position else (None, 0)
+        if not position:  # the node is older than the trace
+            return None, 0
+        _, origin = self._origins[position - 1]
+        return origin
 
     def _stack(self, node: Any) -> Stack:
         position = bisect_right(self._stack_origins, internals.NODE_NUMBER.of(node)(), key=itemgetter(0))
-        return self._stack_origins[position - 1][1].stack if position else ()
+        if not position:
+            return ()
+        _, call_tree = self._stack_origins[position - 1]
+        return call_tree.stack
 
     def unseen(self) -> set[str]:
         """Return what runs as one node, so that its parts cannot be told apart."""
@@ -89,10 +98,10 @@ class BackwardPass:
         lookups = []
         for node, (line, _) in self._nodes:
             if node.name() == "EmbeddingBackward0" and not internals.IS_SPARSE_LOOKUP.of(node):
-                table = node.next_functions[0][0]
+                table, _ = node.next_functions[0]  # if the weight is a parameter, this node has it as `variable`
                 if hasattr(table, "variable") and table.variable.numel() >= _LARGE_TABLE:
                     lookups.append((self._user_code.place_of(line), node, table))
-        lookups.sort(key=lambda lookup: lookup[2].variable.numel())
+        lookups.sort(key=lambda lookup: lookup[2].variable.numel())  # by size, so that a line's largest comes last
         largest = {place: (node, table) for place, node, table in lookups}
         return {
             place: [len(table.variable), self._rows_used(node)]
@@ -132,9 +141,9 @@ class BackwardPass:
                 tracer.leave_thread()
 
         for node, (line, module) in self._chosen():
-            named = Line(self._user_code.place_of(line), node.name(), True)
+            named = Line(self._user_code.place_of(line), node.name(), is_tensor_work=True)
             path = tracer.module_paths.get(module, "")
-            described = Node(named, path, self._stack(node), isinstance(node, BackwardCFunction))
+            described = Node(named, path, self._stack(node), is_in_python=isinstance(node, BackwardCFunction))
             tracer.node_hooks.callback(node.register_prehook(partial(before_node, described)).remove)
 
     def _chosen(self) -> Iterator[tuple[Any, tuple[CodeLine | None, int]]]:

@@ -82,6 +82,7 @@ class UserCode:
         if not module.startswith(("lightning_steptime", "contextlib")) and "<locals>" not in name:
             call = f"{module.partition('.')[0]}.{name}".replace(internals.MODULE_CALL.name, "__call__")
         is_loop = module.startswith(_LOOPS) and not name.endswith("save_checkpoint")
+        # A DataLoader's iterator is a loop too.
         is_loop |= module == internals.NEXT_BATCH.root and name.endswith("__next__")
         name = name.replace(".<locals>", "").replace(" ", "_")
         return Function(self.owns(module, path), is_loop, self.shortened(path), name, call)
@@ -106,7 +107,8 @@ class UserCode:
     def function_of(self, frame: FrameType) -> Function:
         code = frame.f_code
         if known := self._functions.get(id(code)):
-            return known[1]
+            _, function = known
+            return function
         name = getattr(code, "co_qualname", code.co_name)
         function = self.describe(str(frame.f_globals.get("__name__")), code.co_filename, name)
         self._functions[id(code)] = (code, function)
@@ -114,7 +116,11 @@ class UserCode:
 
     def place_of(self, line: CodeLine | None) -> str:
         """Return "path:line function" for a line of a function that ``function_of`` has seen."""
-        return self._functions[line[0]][1].place(line[1]) if line and line[0] in self._functions else ""
+        if not line:
+            return ""
+        code_id, number = line
+        _, function = self._functions.get(code_id, (None, None))
+        return function.place(number) if function else ""
 
     def line_in(self, frame: FrameType | None, number: int | None = None) -> tuple[str, str]:
         """Return the user's innermost line in the calling thread's stack, and the library function that it calls.

@@ -2,6 +2,7 @@
 
 Each such frame gets a marker as its ``f_trace``. Python frees the marker when the call ends, and a weak reference
 notes the time. That is enough to name a long loop, though not to tell it from the later lines of its function.
+Autograd numbers its nodes in order, so a change of that number shows that tensor work was done.
 """
 
 import inspect
@@ -45,7 +46,7 @@ class Remainder:
         self._calls: list[RunningCall] = []  # the innermost first
         self._references: list[weakref.ref[Callable[..., None]]] = []
         self._endings: deque[tuple[int, int, int]] = deque()  # a call's index, the time, and autograd's node number
-        self._innermost = 0
+        self._innermost = 0  # the index of the innermost call that is still running
         self._charged_ns = 0
 
     def watch(self, frame: FrameType, call: RunningCall) -> None:
@@ -55,6 +56,7 @@ class Remainder:
             """Do nothing. Python calls it if a debugger starts tracing later."""
 
         # The callback is made of built-ins, since Python would drop an exception that a signal handler raised in it.
+        # Each `next` reads the time and the node number, and appends them with the call's index to `_endings`.
         ending = zip(repeat(len(self._calls)), iter(self._now, None), iter(self._next_node_number, None))
         self._references.append(weakref.ref(marker, partial(next, map(self._endings.append, ending))))
         self._calls.append(call)
@@ -102,7 +104,7 @@ def running_calls(
     def is_in_loop(frame: FrameType | None) -> bool:
         return frame is not None and runs.get((id(frame.f_code), frame.f_lineno), 0) > 1
 
-    is_tensor_work = 2 * sum(sample.line.is_tensor_work for sample in latest) > len(latest)
+    is_tensor_work = 2 * sum(sample.line.is_tensor_work for sample in latest) > len(latest)  # for most of them
     while frame is not None and not (function := user_code.function_of(frame)).is_loop:
         caller = frame.f_back
         is_tensor_work |= function.call.startswith("torch")

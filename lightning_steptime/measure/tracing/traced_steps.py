@@ -1,6 +1,8 @@
 """Chooses the steps and validations that are traced line by line, and starts and stops the tracer for each.
 
-Tracing slows Python down, so only a few are traced, within a time budget.
+Tracing slows Python down, so only a few are traced, within a time budget. This is a probe: the run calls its ``on_*``
+methods, and ``after_due_step`` and ``before_next_step`` once the count of steps reaches ``due_steps``. A row holds one
+step's measurements, and facts describe the whole run.
 """
 
 from functools import partial
@@ -44,11 +46,11 @@ class TracedSteps(Probe):
         self._validations = 0
         self._next_validation = 1
         self._batches_to_middle = -1  # of a validation that is traced
-        self._is_on_a_step = False
-        self._is_needed = False
+        self._is_tracing_a_step = False
+        self._is_needed = False  # whether the next trace should run even if the budget is used up
         self._module_paths: dict[int, str] | None = None
         self._facts: TracingFacts = {"lines_by_device": True} if self._device_clock else {}
-        self._unseen: set[str] = {"profiler"} if has_profiler else set()
+        self._unseen: set[str] = {"profiler"} if has_profiler else set()  # why some lines could not be seen
         self._has_traced = False
         self._has_whole_step = False
         self.patches.callback(self._stop)
@@ -59,13 +61,13 @@ class TracedSteps(Probe):
         self._call_tree = CallTree()
 
     def after_due_step(self, steps: int, row: Row) -> None:
-        if self._tracer and self._is_on_a_step:
+        if self._tracer and self._is_tracing_a_step:
             row["lines_traced"] = 1
             if self._device_clock and not self._tracer.is_stopped:
-                row["traced"] = 1
+                row["traced"] = 1  # traced whole on a GPU, so its waits for the device can be worked out
             self._has_whole_step |= not self._tracer.is_stopped
             self._tracer.leave_thread()
-            has_better_counts = self._tracer.is_stopped and "looped_lines" in self._facts
+            has_better_counts = self._tracer.is_stopped and "looped_lines" in self._facts  # than a cut trace gives
             if not has_better_counts and (looped := looped_lines(self._tracer, self._user_code, row["batches"])):
                 self._facts["looped_lines"] = looped
             if self._tracer.has_met_compiled_autograd:
@@ -78,10 +80,10 @@ class TracedSteps(Probe):
 
     def before_next_step(self, steps: int) -> None:
         if steps >= self._next_step:
-            self._budget.lend_for_a_step(self.timeline.clock.now(), steps)
-            self._is_on_a_step = self._start(self._is_needed)
+            self._budget.lend_for_a_step(self.timeline.clock.now(), steps)  # only the first may exceed the budget
+            self._is_tracing_a_step = self._start(self._is_needed)
             self._is_needed = False
-            self._next_step = round(steps * (_GROWTH if self._is_on_a_step else _RETRY)) + 1
+            self._next_step = round(steps * (_GROWTH if self._is_tracing_a_step else _RETRY)) + 1
         self.due_steps = steps + 1 if self._tracer else self._next_step
 
     def on_epoch(self) -> None:
@@ -89,12 +91,12 @@ class TracedSteps(Probe):
             self._validations += 1
             self._batches_to_middle = -1
             is_due = self._validations >= self._next_validation and not self._tracer
-            if is_due and self._start(self._next_validation == 1, LEAST_LOAN_NS):
+            if is_due and self._start(is_needed=self._next_validation == 1, least_ns=LEAST_LOAN_NS):
                 self._next_validation = 2 * self._validations
-                self._is_on_a_step = False
+                self._is_tracing_a_step = False
                 self.due_steps = 0
                 self._batches_to_middle = (self.loop.validation_batches() or 0) // 2
-        elif not self._is_on_a_step:
+        elif not self._is_tracing_a_step:
             self._stop()
 
     def before_validation_batch(self) -> None:
@@ -104,14 +106,14 @@ class TracedSteps(Probe):
 
     def _trace_middle_of_validation(self) -> None:
         """Trace whole batches from the middle on. The first have one-time costs, and miss what grows with each."""
-        if self._is_on_a_step:
+        if self._is_tracing_a_step:
             return
         if self._batches_to_middle == 0:
             if not self._tracer:
-                self._start(True, LEAST_LOAN_NS)
+                self._start(is_needed=True, least_ns=LEAST_LOAN_NS)
         elif tracer := self._tracer:
-            has_no_time = tracer.is_stopped or tracer.spent_ns > self._allowed_ns / 2
-            if has_no_time or self._batches_to_middle > 0:
+            is_budget_used = tracer.is_stopped or tracer.spent_ns > self._allowed_ns / 2
+            if is_budget_used or self._batches_to_middle > 0:
                 self._stop()
         self._batches_to_middle -= 1
 

@@ -5,6 +5,9 @@ get the GIL only when torch releases it, and so blame the tensor operation after
 
 Python runs slower while any trace function is set. So every frame gets line events, a library's too, and no loop can
 run on without the tracer checking its budget.
+
+A sample is an interval of time charged to one line. A launch is a call that may have queued a GPU kernel. ``clock`` is
+given only on a GPU. The handlers run at every event, so they leave all rare work to ``_slow_path``.
 """
 
 import inspect
@@ -50,7 +53,7 @@ _LATEST_SAMPLES = 50  # enough to tell whether the loop in which a trace ends is
 def is_thread_free() -> bool:
     """Tell whether no debugger, coverage tool or profiler is at work."""
     monitoring = getattr(sys, "monitoring", None)
-    is_monitored = monitoring is not None and any(monitoring.get_tool(tool) for tool in range(6))
+    is_monitored = monitoring is not None and any(monitoring.get_tool(tool) for tool in range(6))  # all tool ids
     return sys.getprofile() is None and sys.gettrace() is None and not is_monitored
 
 
@@ -87,14 +90,14 @@ class Tracer:
         self._sampler = Sampler(now, event_ns, clock)
         self._launch_ns = _SHORTEST_LAUNCH_NS + event_ns if clock else math.inf
         self._plain_python_ns = _PLAIN_PYTHON_NS + MARGIN_IN_PYTHON * _COST_OF_A_USERS_LINE * event_ns
-        self._kinds = user_code.kinds
+        self._kinds = user_code.kinds  # by the id of a function's code: FRAMEWORK, USERS and so on
         self._running: dict[int, CodeLine] = {}  # by the id of each frame of the user's, the outermost first
         self._adopted: set[int] = set()  # the ids of those that were running before the trace
-        self._remainder: Remainder | None = None
+        self._remainder: Remainder | None = None  # times the calls that outlast the trace
         self._in_running_calls: list[Sample] = []  # taken, from calls of the user's that have not returned yet
-        self._event_at = now()
+        self._event_at = now()  # the time of the last event
         self._next_sample: float = self._event_at + INTERVAL_NS
-        self.events = 0.0
+        self.events = 0.0  # weighted by their cost
         self.is_stopped = False
         self.origins: dict[int, tuple[CodeLine | None, int]] = {}
         """By autograd's node number, the user's line and the module's id that made the nodes from that one on."""
@@ -127,9 +130,9 @@ class Tracer:
                 on_fault(error)
 
         # The handlers call no Python but this, or the compiler would take that up.
-        self._slowly = guarded
+        self._slow_path = guarded
         if "torch._dynamo" in sys.modules:  # a spawned loader worker need not import it
-            self._slowly = never_compiled(guarded)
+            self._slow_path = never_compiled(guarded)
             for handler in (self._on_call, self._on_line, self._on_library_line, self._on_new_frame):
                 internals.DYNAMO_SKIP_CODE.get()(handler.__code__)
         self._profile = self._on_call
@@ -221,7 +224,7 @@ class Tracer:
 
     def enter_node(self, node: Node | None) -> None:
         """End the sample of the autograd node that has been running, and begin that of the next."""
-        self._slowly(Tracer._enter_node, node)
+        self._slow_path(Tracer._enter_node, node)
 
     def _enter_node(self, node: Node | None) -> None:
         at = self._now()
@@ -256,24 +259,26 @@ class Tracer:
         """Handle a call or a return, as the ``sys.setprofile`` function."""
         self.events += 1
         at = self._now()
+        # A sample is due, or code outside a framework has run long enough since the last event to have made a launch.
         if at >= self._next_sample or (
             at - self._event_at >= self._launch_ns
-            and self._kinds.get(id((frame.f_back or frame if event == "call" else frame).f_code)) != FRAMEWORK
+            and self._kinds.get(id(((frame.f_back or frame) if event == "call" else frame).f_code)) != FRAMEWORK
         ):
-            self._slowly(Tracer._sample, frame, event, argument, at)
+            self._slow_path(Tracer._sample, frame, event, argument, at)
         else:
             self._event_at = at
+        # The kinds from USERS up need handling. A function not yet classified gets the highest.
         if event == "call" and (kind := self._kinds.get(id(frame.f_code), NOT_TRACEABLE)) >= USERS:
             if kind != USERS:
-                self._slowly(Tracer._enter_function, frame)
+                self._slow_path(Tracer._enter_function, frame)
             elif frame.f_trace is self._library_trace:
                 frame.f_trace = self._users_trace
         elif frame.f_code is self._module_code and event in ("call", "return"):
-            self._slowly(Tracer._pass_module, frame, event)
-        if event == "call":
+            self._slow_path(Tracer._pass_module, frame, event)
+        if event == "call":  # the rest keeps track of the current stack
             caller = self._stacks.get(id(frame.f_back), self._root)
             if id(frame.f_code) not in caller:
-                self._slowly(Tracer._add_call, caller, frame)
+                self._slow_path(Tracer._add_call, caller, frame)
             current = self._stacks[id(frame)] = caller.get(id(frame.f_code), caller)
         elif event == "return":
             self._stacks.pop(id(frame), None)
@@ -291,7 +296,7 @@ class Tracer:
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> None:
         if self.is_stopped:
             frame.f_trace = None
-            self._slowly(Tracer.leave_thread)
+            self._slow_path(Tracer.leave_thread)
             return
         self.events += _COST_OF_A_USERS_LINE
         if event == "return":  # it is timed by the other handler, which comes just after
@@ -301,11 +306,11 @@ class Tracer:
         if event == "line":
             at = self._now()
             if at >= self._next_sample or at - self._event_at >= self._launch_ns:
-                self._slowly(Tracer._sample, frame, event, argument, at)
+                self._slow_path(Tracer._sample, frame, event, argument, at)
             else:
                 self._event_at = at
             if self._launched is not None:
-                self._slowly(Tracer._end_launch)
+                self._slow_path(Tracer._end_launch)
         self._running[id(frame)] = line = (id(frame.f_code), frame.f_lineno or 0)  # some instructions have no line
         self.origins[self._next_node_number()] = origin = (line, self._modules[-1])
         self.runs[origin] = self.runs.get(origin, 0) + 1
@@ -313,12 +318,12 @@ class Tracer:
     def _on_library_line(self, frame: FrameType, event: str, argument: Any) -> None:
         self.events += _COST_OF_A_LIBRARYS_LINE
         if event == "line" and (at := self._now()) >= self._next_sample:
-            self._slowly(Tracer._sample, frame, event, argument, at)
+            self._slow_path(Tracer._sample, frame, event, argument, at)
 
     def _on_new_frame(self, frame: FrameType, event: str, argument: Any) -> Any:
         """Return the handler for the frame's lines. ``_on_call`` comes next, and replaces it in the user's frames."""
         if self.is_stopped:
-            self._slowly(Tracer.leave_thread)
+            self._slow_path(Tracer.leave_thread)
             return None
         return self._library_trace
 
@@ -398,9 +403,10 @@ class Tracer:
 
     def _line_before(self, frame: FrameType, event: str, argument: Any, call_ns: int) -> tuple[Line, bool]:
         """Return the line that was running up to this event, and whether it was inside a function of torch."""
-        busy = frame.f_back or frame if event == "call" else frame
+        busy = (frame.f_back or frame) if event == "call" else frame  # before a call, the caller was running
         running = self._running.get(id(frame)) if event == "line" else None
-        place, call = self._user_code.line_in(busy, running[1] if running else None)
+        previous_line_number = running[1] if running else None  # at a line event, the frame is on the next line already
+        place, call = self._user_code.line_in(busy, previous_line_number)
         if event in ("c_return", "c_exception"):
             package = _package_of(argument)
             call = call or f"{package.lstrip('_')}.{argument.__name__}"
@@ -410,7 +416,7 @@ class Tracer:
             is_tensor_work = call_ns > self._plain_python_ns and (not call or "torch" in busy.f_globals)
         if str(busy.f_globals.get("__name__")).startswith("torch"):
             is_torch_call = True
-        if node := self._node:
+        if node := self._node:  # in backward the time is the node's, except in a hook of the user's
             is_in_hook = len(self._running) > self._frames_around_node or self._kinds.get(id(frame.f_code)) == USERS
             may_wait = self._clock is not None and is_torch_call and call_ns >= LONG_CALL_NS
             if not (place and is_in_hook):
@@ -441,9 +447,10 @@ def cost_of_an_event(now: Callable[[], int]) -> float:
         return now() - began
 
     plain = min(calls() for _ in range(5))
-    tracer = Tracer(now, UserCode([]), 0, math.inf, lambda error: None)
+    tracer = Tracer(now, UserCode([]), event_ns=0, budget_ns=math.inf, on_fault=lambda error: None)
     try:
         tracer.start()
+        # The median of three runs.
         traced = sorted(calls() - sum(sample.tracing_ns for sample in tracer.take()) for _ in range(3))[1]
     finally:
         tracer.stop()

@@ -41,7 +41,7 @@ class Messages:
 
     def write(self, worker: int, kind: int, message: object) -> None:
         data = json.dumps(message).encode().ljust(_MESSAGE_BYTES)
-        if len(data) == _MESSAGE_BYTES and worker < len(self._bytes):
+        if len(data) == _MESSAGE_BYTES and worker < len(self._bytes):  # a longer message is dropped
             self._bytes.numpy()[worker, kind] = memoryview(data)
 
     def read(self, kind: int) -> dict[int, Any]:
@@ -73,13 +73,13 @@ class WorkerLoop:
         self._untraced_seconds = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WorkerLoop, (self._messages, self._traces, self._stuck_after)  # a spawned worker has torch's own
+        return WorkerLoop, (self._messages, self._traces, self._stuck_after)  # a spawned worker uses torch's loop
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         loop = self._loop or internals.WORKER_LOOP.get()
         with ignoring_errors():  # a worker's warning would repeat without end
-            setattr(internals.WORKER_LOOP.module(), internals.WORKER_LOOP.name, loop)
-            for fetch in internals.FETCHES:
+            setattr(internals.WORKER_LOOP.module(), internals.WORKER_LOOP.name, loop)  # unwrap it here
+            for fetch in internals.FETCHES:  # torch's methods that load one batch
                 patch_permanently(fetch.owner(fetch.module()), fetch.name, self._watched)
             if self._stuck_after:
                 arguments = threading.get_ident(), self._stuck_after, BusyShare()
@@ -121,7 +121,7 @@ class WorkerLoop:
         if self._event_ns is None:
             self._event_ns = cost_of_an_event(now)
         allowed_ns -= min(now() - began, allowed_ns / 2)  # the first trace pays for that measurement
-        return Tracer(now, UserCode([worker.dataset]), self._event_ns, allowed_ns, lambda error: None)
+        return Tracer(now, UserCode([worker.dataset]), self._event_ns, allowed_ns, on_fault=lambda error: None)
 
     def _finish(self, tracer: Tracer) -> None:
         """Stop the trace, and send the costliest lines and stacks so far to the training process."""
@@ -145,22 +145,25 @@ class WorkerLoop:
         """Add an untraced batch's time, and occasionally send the mean."""
         self._untraced_batches += 1
         self._untraced_seconds += seconds
-        if self._untraced_batches.bit_count() == 1 or self._untraced_batches % 64 == 0:
+        is_power_of_two = self._untraced_batches.bit_count() == 1
+        if is_power_of_two or self._untraced_batches % 64 == 0:
             with ignoring_errors():
                 worker: Any = get_worker_info()
                 self._messages.write(worker.id, BATCH_SECONDS, self._untraced_seconds / self._untraced_batches)
 
     def _watch(self, thread: int, stuck_after: float, busy: BusyShare) -> None:
         """Report, from a background thread, the line at which the worker is stuck, if it is."""
-        seen = -1
+        batches_before = -1
         with ignoring_errors():
             while True:
                 busy.restart()
                 time.sleep(stuck_after)
                 if worker := get_worker_info():
                     # Before the first batch it may be in worker_init_fn.
-                    is_stuck = seen == self._batches and (self._is_fetching or not seen)
+                    is_stuck = batches_before == self._batches and (self._is_fetching or not batches_before)
                     line = line_of_thread(thread, UserCode([worker.dataset])) if is_stuck else None
                     state = "spinning" if busy.is_spinning() else "waiting"
-                    self._messages.write(worker.id, STUCK, [*line, state] if line and (line[0] or seen) else None)
-                    seen = self._batches
+                    # A worker that is outside the user's code and has had no batch yet is only waiting for work.
+                    is_idle = line is not None and not line[0] and not batches_before
+                    self._messages.write(worker.id, STUCK, [*line, state] if line and not is_idle else None)
+                    batches_before = self._batches
