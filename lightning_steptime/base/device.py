@@ -19,8 +19,8 @@ class MemoryCounters(NamedTuple):
 
     allocated: int
     peak: int
-    retries: int
-    releases: int
+    retries: int  # allocations that failed, and were tried again after emptying the cache
+    releases: int  # calls of `cudaFree`
 
 
 class Device:
@@ -57,7 +57,7 @@ class Device:
         """Read torch's allocator, in about 20 microseconds and without a call to the device."""
         stats = torch.cuda.memory_stats_as_nested_dict(self.torch_device)
         if not stats:  # CUDA has not been started yet
-            return MemoryCounters(0, 0, 0, 0)
+            return MemoryCounters(allocated=0, peak=0, retries=0, releases=0)
         allocated = stats["allocated_bytes"]["all"]
         return MemoryCounters(
             allocated["current"], allocated["peak"], stats["num_alloc_retries"], stats["num_device_free"]

@@ -74,17 +74,19 @@ def is_device_failure(error: BaseException) -> bool:
 
 
 def in_one_line(finding: Finding) -> str:
-    return printable(f"{finding.code}: {finding.message}" + f" Fix: {finding.fix}" * bool(finding.fix))
+    """Return a finding, which is one problem that we report to the user, as a line of text."""
+    fix = f" Fix: {finding.fix}" if finding.fix else ""
+    return printable(f"{finding.code}: {finding.message}{fix}")
 
 
 class Guard:
     """Runs our code in named parts. A part that fails is switched off, with one warning."""
 
     def __init__(self) -> None:
-        self.failed: dict[str, str] = {}
+        self.failed: dict[str, str] = {}  # the parts that are switched off, each with its error as text
         self.on_failure: dict[str, Callable[[], object]] = {}
         """By part, a clean-up to run as soon as it fails. A tracer, for one, must not stay until the next epoch."""
-        self._told: dict[str, str] = {}
+        self._told: dict[str, str] = {}  # the first error of each part or write, so that none is warned of twice
 
     def run(self, part: str, function: Callable[..., T], *args: Any) -> T | None:
         """Return the function's result, or None if it raises or its part has already been switched off."""
@@ -110,7 +112,7 @@ class Guard:
         with ignoring_errors():
             self.on_failure.pop(part, lambda: None)()
 
-    def _tell(self, part: str, error: Exception, message: str) -> str:
+    def _tell(self, part: str, error: Exception, template: str) -> str:
         """Warn of a new failure, and return its description. Raise the error again if a signal handler raised it."""
         if from_signal_handler(error):
             raise error
@@ -120,5 +122,5 @@ class Guard:
         if is_news and is_device_failure(error):
             warn(f"The device has failed, in work that was queued earlier ({printable(str(error).splitlines()[0])}).")
         elif is_news:
-            warn(f"lightning-steptime {message.format(part, cause)}")
+            warn(f"lightning-steptime {template.format(part, cause)}")
         return cause

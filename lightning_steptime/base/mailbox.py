@@ -14,9 +14,9 @@ import torch.distributed
 
 from lightning_steptime.base import internals
 
-PART = "the exchange between ranks"
+PART = "the exchange between ranks"  # what a warning calls this code if it fails
 END_PATIENCE_S = 5.0
-_RUNS = "steptime/runs"
+_RUNS = "steptime/runs"  # counts the mailboxes that rank 0 has opened, on all topics
 
 
 class Mailbox:
@@ -69,6 +69,7 @@ class Mailbox:
 
         ``change`` is applied until it changes nothing more, so it must be idempotent.
         """
+        # `compare_set` writes only if the key has the expected value ("" for an absent key), and returns what it holds.
         current = self._store.compare_set(key, "", "null").decode()
         while (wanted := json.dumps(change(json.loads(current)))) != current:
             current = self._store.compare_set(key, current, wanted).decode()
@@ -102,12 +103,12 @@ class Mailbox:
     def wait_at_the_end(self, key: str, seconds: float = END_PATIENCE_S) -> None:
         """Wait for all ranks, unless such a wait has already timed out in this run, on any topic."""
         store = self._whole_store
-        run = store.add(_RUNS, 0)
-        late = f"steptime/late/{run}"
-        if not store.check([late]):
+        run_number = store.add(_RUNS, 0)  # adding 0 reads a counter
+        timed_out_key = f"steptime/late/{run_number}"
+        if not store.check([timed_out_key]):
             self.wait_for_all(key, seconds)
             if self.count(key) < self.count("members"):
-                store.set(late, "")
+                store.set(timed_out_key, "")
 
 
 def wait_until(condition: Callable[[], object], seconds: float) -> None:

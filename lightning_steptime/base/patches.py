@@ -44,7 +44,8 @@ class _Observation:
     """Holds the observer of a wrapper. A copy is empty, so that a class which is pickled by value leaves it behind."""
 
     def __init__(self, observer: Observer) -> None:
-        # It gives None unless a compiled function is running. Older torch lacks it, and always takes the slower way.
+        # `frame_callback()` is None unless a compiled function is running. Older torch lacks it: `object()` is never
+        # None, so there the wrapper always calls the slower, `never_compiled` pair of functions.
         frame_callback = getattr(FRAME_CALLBACK.owner(torch), FRAME_CALLBACK.name, object)
         # One attribute, so that another thread gets all or nothing while the wrap is undone.
         self.parts = (frame_callback, (observer, _finish), (never_compiled(observer), never_compiled(_finish)))
@@ -80,6 +81,7 @@ def _with_observation(original: Function, observation: _Observation) -> Function
             finish(after, result)
         return result
 
+    # Have the compiler skip the wrapper's own frame, but not the functions that it calls.
     DYNAMO_SKIP_CODE.get()(wrapper.__code__)  # type: ignore[attr-defined]
     return wrapper
 
@@ -130,12 +132,13 @@ class _Wrap(functools.partial[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.owned or isinstance(self.owner, type):
-            return operator.getitem, ([self.__wrapped__], 0)
+            return operator.getitem, ([self.__wrapped__], 0)  # loads as `[original][0]`, with no code of ours
         # The owner's copy is still bare then, so this finds its class's method, whatever `__name__` that has.
         return getattr, (self.owner, self.attribute)
 
     def disarm(self) -> None:
         """Send whoever still holds this wrap, or has wrapped it in turn, straight to the original."""
+        # A partial's `func` is read-only, except through its state: (func, args, keywords, __dict__).
         self.__setstate__((self.__wrapped__, (), {}, vars(self)))  # type: ignore[attr-defined]
 
 
@@ -193,9 +196,12 @@ class Patches(ExitStack):
         def undo() -> None:
             vars(observation).clear()  # others may keep the wrapper, or have wrapped it in turn
             wrapper.undone = (wrapper, original)
-            # Runs may end in any order. `functools.wraps` copies the attribute, so it has to name its own wrapper.
-            while (undone := getattr(top := vars(owner).get(name), "undone", None)) and undone[0] is top:
-                _set(owner, name, undone[1])
+            # Runs may end in any order, so remove every undone wrapper that is now the outermost.
+            while undone := getattr(outermost := vars(owner).get(name), "undone", None):
+                undone_wrapper, its_original = undone
+                if undone_wrapper is not outermost:  # `functools.wraps` has copied `undone` to a wrapper around it
+                    break
+                _set(owner, name, its_original)
 
         self.callback(undo)
         _set(owner, name, wrapper)
@@ -204,7 +210,7 @@ class Patches(ExitStack):
 def _undo(owner: object, name: str, wrap: _Wrap) -> None:
     """Disarm the wrap, and remove all disarmed wraps that no other wrapper has been put around."""
     wrap.disarm()
-    while isinstance(top := vars(owner).get(name), _Wrap) and top.func is top.__wrapped__:
+    while isinstance(top := vars(owner).get(name), _Wrap) and top.func is top.__wrapped__:  # it is disarmed
         if top.owned:
             _set(owner, name, top.__wrapped__)
         elif isinstance(owner, type):

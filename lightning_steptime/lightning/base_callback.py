@@ -35,9 +35,9 @@ class Callback(LightningCallback):  # type: ignore[misc]
     def _reset(self) -> None:
         """Forget all runs and results."""
         self._guard = Guard()
-        self._handoff = Handoff()
-        self._listings = 1
-        self._hook_calls: Counter[str] = Counter()
+        self._handoff = Handoff()  # carries results from a copy of this callback to the original
+        self._listings = 1  # how often this very object is in `trainer.callbacks`
+        self._hook_calls: Counter[str] = Counter()  # by hook, modulo `_listings`
 
     def _is_repeated_setup(self, trainer: Trainer) -> bool:
         self._listings = max(1, sum(other is self for other in trainer.callbacks))
@@ -60,7 +60,7 @@ class Callback(LightningCallback):  # type: ignore[misc]
         self.__dict__.pop("log_dict", None)
 
     def _first_of(self, kind: type, trainer: Trainer) -> Any:
-        """Return the callback of this kind that does the work in this Trainer."""
+        """Return the callback of this kind that does the work: the user's first, or else the first automatic one."""
         alike: list[Any] = [callback for callback in trainer.callbacks if isinstance(callback, kind)]
         return min(alike, key=lambda callback: callback.is_automatic, default=self)
 
@@ -91,10 +91,11 @@ class Callback(LightningCallback):  # type: ignore[misc]
         return self._own_attributes(self.__dict__) | self._plain_state() | self._handoff.state()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = current_callback_state(state)
+        state = current_callback_state(state)  # the pickle may come from an older release
         self._reset()
         self.__dict__.update(self._own_attributes(state))
-        self._handoff.restore(state, self._restore(state))
+        has_results = self._restore(state)
+        self._handoff.restore(state, has_results)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Callback":
         copied = memo[id(self)] = object.__new__(type(self))

@@ -1,6 +1,7 @@
 """Brings results back to the callback that the user holds, from a copy of it.
 
-``ddp_spawn`` and ``ddp_fork`` train with a copy in another process, and some libraries with a deep copy.
+``ddp_spawn`` and ``ddp_fork`` train with a copy in another process, and some libraries with a deep copy. Results are
+kept by stage, such as "fit" or "test".
 """
 
 import json
@@ -27,16 +28,17 @@ class Handoff:
 
     def __init__(self) -> None:
         self._name = f"lightning-steptime-{secrets.token_hex(16)}.json"
-        self._is_launched = self._has_run = self._has_results = self._was_copied = False
-        self._originals: list[Handoff] = []
-        self._inbox: dict[str, Any] = {}
+        self._is_in_spawned_process = False
+        self._has_run = self._has_results = self._was_copied = False
+        self._originals: list[Handoff] = []  # those of the callbacks that this one was copied from
+        self._inbox: dict[str, Any] = {}  # results from copies in this process
         weakref.finalize(self, _discard, self._name, os.getpid())
 
     def begin(self, trainer: Trainer) -> None:
         """Note that this callback runs, and whether in a spawned process. Call it in ``setup``."""
         self._has_run = True
         launchers = internals.SPAWN_LAUNCHER_CLASS.name, internals.XLA_LAUNCHER_CLASS.name
-        self._is_launched = is_a(trainer.strategy.launcher, *launchers)
+        self._is_in_spawned_process = is_a(trainer.strategy.launcher, *launchers)
 
     def follow(self, original: "Handoff") -> None:
         """Make this deep copy send its results to the callbacks that it stems from, unless those run themselves."""
@@ -44,11 +46,11 @@ class Handoff:
 
     def send(self, trainer: Trainer, stage: str, result: Any) -> None:
         originals = [original for original in self._originals if not original._has_run]
-        if not self._is_launched:
+        if not self._is_in_spawned_process:
             for original in originals:
                 original._inbox = _with(original._inbox, stage, json.loads(json.dumps(result)))
         elif trainer.local_rank == 0:
-            for handoff in (self, *originals):
+            for handoff in (self, *originals):  # `self` has the same file name as the callback in the parent process
                 descriptor, draft = tempfile.mkstemp()
                 with os.fdopen(descriptor, "w") as file:
                     json.dump(_with(handoff._read(), stage, result), file)
@@ -56,9 +58,10 @@ class Handoff:
 
     def receive(self) -> dict[str, Any]:
         """Return what copies have sent since the last call, by stage, the latest last."""
-        if results := {} if self._is_launched else self._read():
+        from_file = {} if self._is_in_spawned_process else self._read()  # the file is for the parent process
+        if from_file:
             _discard(self._name, os.getpid())
-        results = self._inbox | results
+        results = self._inbox | from_file
         self._inbox = {}
         self._has_results |= bool(results)
         return results
@@ -76,7 +79,8 @@ class Handoff:
         """Return this object's part of the callback's pickle. Only a copy for a spawned process shares the files."""
         self._was_copied = True
         names = [self._name, *(original._name for original in self._originals if not original._has_run)]
-        return {"_handoff": names} if get_spawning_popen() else {}
+        is_for_spawned_process = get_spawning_popen() is not None
+        return {"_handoff": names} if is_for_spawned_process else {}
 
     def restore(self, state: dict[str, Any], has_results: bool) -> None:
         self._has_results = has_results
@@ -92,6 +96,7 @@ class Handoff:
 
 
 def _with(results: dict[str, Any], stage: str, result: Any) -> dict[str, Any]:
+    """Return the results with this stage's replaced, and moved to the end."""
     return {name: sent for name, sent in results.items() if name != stage} | {stage: result}
 
 

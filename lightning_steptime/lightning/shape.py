@@ -1,4 +1,7 @@
-"""Reads from a Trainer how long its fit will really be, how far it has come, and the settings that affect its LR."""
+"""Reads from a Trainer how long its fit will really be, how far it has come, and the settings that affect its LR.
+
+``internals.NAME.of(x)`` reads a private attribute of Lightning's from ``x``, and ``is_a`` tests for a class by name.
+"""
 
 import math
 from collections.abc import Sized
@@ -15,7 +18,7 @@ from lightning_steptime.lightning.namespaces import Trainer, is_a, is_users
 def run_shape(trainer: Trainer, batch: int, batches_seen: int | None) -> dict[str, Any]:
     """Return the fields of a ``Plan``, which describes what is left of the run.
 
-    ``batches_seen`` is the length of the last whole epoch, if one has run.
+    ``batch`` counts this epoch's finished batches. ``batches_seen`` is the length of the last whole epoch, if any.
     """
     loaders = train_loaders(trainer)
     swa = _callback(trainer, "StochasticWeightAveraging")
@@ -27,6 +30,7 @@ def run_shape(trainer: Trainer, batch: int, batches_seen: int | None) -> dict[st
     length = _batches_per_epoch(trainer, batches_seen)
     # Resumed at an epoch's end under max_steps, Lightning runs one more batch of it, and counts that as an epoch.
     lost_epochs = internals.EPOCHS_PROCESSED.of(trainer) - trainer.current_epoch
+    has_time_limit = timer is not None and timer.time_remaining() is not None
     return {
         "batches_per_epoch": length,
         "max_epochs": None if max_epochs is None or max_epochs < 0 else max_epochs - lost_epochs,
@@ -40,9 +44,11 @@ def run_shape(trainer: Trainer, batch: int, batches_seen: int | None) -> dict[st
         "num_nodes": trainer.num_nodes,
         "batch_size": size if isinstance(size, int) else None,
         "optimizers": len(trainer.optimizers),
-        "may_stop_early": bool(_callback(trainer, "EarlyStopping") or (timer and timer.time_remaining() is not None)),
+        "may_stop_early": bool(_callback(trainer, "EarlyStopping")) or has_time_limit,
+        # For a loader without a length, the number is only the Trainer's limit, and the epoch may end sooner.
         "length_is_a_limit": not batches_seen and length is not None and not all(map(_has_len, loaders)),
         "swa_epoch": swa.swa_start if swa else None,
+        # Whether the batches left over at an epoch's end make an update. Under DeepSpeed they do not.
         "updates_on_short_window": not trainer.strategy.handles_gradient_accumulation,
         "is_manual": not trainer.lightning_module.automatic_optimization,
     }

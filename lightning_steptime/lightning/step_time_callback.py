@@ -1,7 +1,8 @@
 """``StepTimeCallback``: passes Lightning's hooks to a ``TimedStage``, and keeps each stage's report.
 
 A stage is one call of ``fit``, ``validate``, ``test`` or ``predict``. Calls go through a guard, which turns an error of
-ours into a warning so that training goes on.
+ours into a warning so that training goes on; ``TIMING`` names the part that it then switches off. ``TimedStage.run``
+does the timing, through probes, each of which patches the Trainer or torch to take one kind of measurement.
 """
 
 import os
@@ -64,7 +65,15 @@ class StepTimeCallback(Callback):
         hang_after: float | None = 300.0,
     ) -> None:
         self._options = Options(
-            log_every_n_steps, sync, dirpath, summary, check_codes(ignore), progress_bar, charts, lines, hang_after
+            log_every_n_steps=log_every_n_steps,
+            sync=sync,
+            dirpath=dirpath,
+            summary=summary,
+            ignore=check_codes(ignore),
+            progress_bar=progress_bar,
+            charts=charts,
+            lines=lines,
+            hang_after=hang_after,
         )
         self._options.check("StepTimeCallback")
         self._reset()
@@ -99,7 +108,7 @@ class StepTimeCallback(Callback):
             raise ValueError(f"report(stage={stage!r}) is not valid. Allowed: {', '.join(STAGES)}, or None.")
         if self._leader:
             return self._leader.report(stage)
-        self._receive()
+        self._receive()  # the reports of copies of this callback, as under `ddp_spawn`
         self._handoff.warn_if_unused(self)
         ran = list(self._reports)
         if self._stage:
@@ -119,13 +128,13 @@ class StepTimeCallback(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._is_repeated_setup(trainer):
             return
-        stage = getattr(stage, "value", stage)
+        stage = getattr(stage, "value", stage)  # Lightning passes an enum
         began_ns = self._began_ns
         self._began_ns = None
-        if self._stage and stage != "fit":
+        if self._stage and stage != "fit":  # such as a `trainer.validate()` in one of the user's hooks
             self._nested += 1
             return
-        self._end(None)
+        self._end(failure=None)  # in case the last run never reached its teardown
         self._nested = 0
         self._begin_run(trainer)
         self._reports.pop(stage, None)
@@ -147,10 +156,11 @@ class StepTimeCallback(Callback):
                 self._guard.run(TIMING, timed.run.before_validation)
 
     def _after_batch(self, stage: str, batch: object) -> None:
+        # A callback that is in `trainer.callbacks` more than once (`_listings`) gets each hook that many times.
         if (timed := self._stage) and not (self._listings > 1 and self._is_repeated(stage)):
             if timed.stage == stage and not self._nested:
                 self._guard.run(TIMING, timed.add_batch, batch)
-            else:
+            else:  # a batch of a fit's validation, or of a nested stage, is no step
                 self._guard.run(TIMING, timed.run.save_if_due)
 
     def _finish(self, stage: str) -> None:
@@ -213,7 +223,7 @@ class StepTimeCallback(Callback):
         if self._nested:
             self._nested -= 1
         else:
-            self._end(None)
+            self._end(failure=None)
             self._forget_module()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -239,7 +249,7 @@ class StepTimeCallback(Callback):
         self._keep(timed.stage, report)
         self._send(timed.trainer, timed.stage, report.to_dict())
         self._stage = None
-        timed.run.present(report)
+        timed.run.present(report)  # the warnings and the summary
 
     def _plain_state(self) -> dict[str, Any]:
         reports = {stage: report.to_dict() for stage, report in (self._leader or self)._reports.items()}
@@ -251,4 +261,4 @@ class StepTimeCallback(Callback):
         return bool(self._reports)
 
 
-keep_pickled_name(StepTimeCallback)
+keep_pickled_name(StepTimeCallback)  # checkpoints name it by its former module, which users' allow-lists rely on

@@ -1,6 +1,8 @@
 """Connects one stage of a Trainer to ``TimedRun``, the timing code that does not depend on Lightning.
 
-It says where steps and epochs end, and chooses the probes, each of which takes one kind of measurement.
+It says where steps and epochs end, and chooses the probes, each of which takes one kind of measurement. A mark is a
+timestamp, and a row holds one step's numbers. The guard turns an error of ours into a warning, and switches off the
+named part, such as ``TIMING``. ``followed_by(f, *args)`` makes a wrapper that calls ``f(*args)`` after the original.
 """
 
 from collections.abc import Callable
@@ -44,7 +46,7 @@ class TimedStage:
         self._loop = TrainerLoop(trainer, stage)
         mailbox = loops.open_mailbox(trainer, "timing", guard)
         self.run = TimedRun(self._loop, TrainerLogs(trainer, guard), options, guard, mailbox, began_ns)
-        self._has_counted_batch = False
+        self._has_counted_batch = False  # whether `add_batch` has been called for the current batch
 
     def set_up(self, on_failure: Callable[[BaseException], None]) -> None:
         watch_failure(self.trainer, self.run.patches, on_failure)
@@ -71,7 +73,8 @@ class TimedStage:
         run = self.run
         loop = loops.loop_of(self.trainer, self.stage)
         one_batch = internals.PREDICT_BATCH if self.stage == "predict" else internals.EVALUATE_BATCH
-        run.patches.wrap_private(internals.RUN_EVALUATION, loop, partial(run.timeline.spanned, STEP_LOOP))
+        marked_as_step_loop = partial(run.timeline.spanned, STEP_LOOP)  # steps count only inside this stretch of time
+        run.patches.wrap_private(internals.RUN_EVALUATION, loop, marked_as_step_loop)
         run.patches.wrap_private(one_batch, loop, followed_by(self._after_batch))
 
     def _probes(self) -> list[Probe]:
@@ -135,7 +138,8 @@ class TimedStage:
             self.run.end_step()
 
     def _is_step_over(self) -> bool:
-        row = self.run.counter.row
+        """Tell whether a step is open and has had its last batch. In a fit, the logging step has then moved on."""
+        row = self.run.counter.row  # None until the open step has a batch
         return row is not None and (self.stage != "fit" or self._loop.logging_step() != row["step"])
 
     def close(self, failure: BaseException | None) -> Report:
@@ -148,9 +152,10 @@ class TimedStage:
     def _settle_last_step(self, has_failed: bool) -> None:
         """Drop the open step unless it has made its update. A fit can fail after that, in a hook or in validation."""
         is_over = self._is_step_over()
-        if has_failed and self.run.has_started and self.stage == "fit" and not loops.is_within_batch(self.trainer):
+        has_failed_in_training = has_failed and self.run.has_started and self.stage == "fit"
+        if has_failed_in_training and not loops.is_within_batch(self.trainer):
             if loops.has_finished_batch(self.trainer) and not self._has_counted_batch:
-                self.add_batch(None)
+                self.add_batch(None)  # the failure came before our `on_train_batch_end`
             is_over = is_over or shape.closes_step(self.trainer)
         if not is_over:
             self.run.counter.row = None

@@ -1,4 +1,8 @@
-"""Describes one stage of a Trainer to the timing code in ``measure/``, which does not depend on Lightning."""
+"""Describes one stage of a Trainer to the timing code in ``measure/``, which does not depend on Lightning.
+
+A step is one batch, or with gradient accumulation all the batches of one update. ``is_users`` tells whether code was
+written outside Lightning, and ``is_a`` tests for a class by name.
+"""
 
 import math
 import sys
@@ -63,7 +67,8 @@ class TrainerLoop:
 
     def settings(self) -> Settings:
         trainer = self._trainer
-        package = next(kind.__module__ for kind in type(trainer).__mro__ if not is_users(kind)).partition(".")[0]
+        lightnings_class = next(kind for kind in type(trainer).__mro__ if not is_users(kind))
+        package = lightnings_class.__module__.partition(".")[0]  # "lightning" or "pytorch_lightning"
         return {
             "lightning": sys.modules[package].__version__,
             "local_ranks": trainer.num_devices,
@@ -88,6 +93,7 @@ class TrainerLoop:
         return [self._trainer.lightning_module, self._trainer.datamodule]
 
     def memory_roots(self) -> Sequence[tuple[str, object]]:
+        """Return the named objects from which the search for a memory leak starts."""
         trainer = self._trainer
         loaders = [*self.loaders(), *loops.loaders_of(loops.evaluation_loop(trainer, self.stage))]
         datasets = [dict(attributes(loader)).get("dataset", loader) for loader in loaders]
@@ -113,6 +119,7 @@ class TrainerLoop:
         return self.stage == "fit" and (self._trainer.validating or self._trainer.sanity_checking)
 
     def expects_progress(self) -> bool:
+        """Tell whether a long time without progress would be a hang, as it always is inside a Trainer."""
         return True
 
     def validation_batches(self) -> int | None:
@@ -120,6 +127,7 @@ class TrainerLoop:
         return int(batches) if math.isfinite(batches) else None
 
     def planned_steps(self, steps: int) -> dict[str, int]:
+        """Given the steps done so far, return the counts at which the epoch and the run will end, where known."""
         if self.stage == "fit":
             left_in_epoch, left_in_run = self._training_steps_left(steps)
         else:
@@ -144,4 +152,5 @@ class TrainerLoop:
         return min(in_epoch, in_run), in_run
 
     def locate_error(self, frames: Sequence[FrameType]) -> tuple[str, Shape | None]:
+        """Return the phase, such as `forward`, in which an error with these frames arose, and the batch's shape."""
         return tracebacks.bucket_of(frames, self.stage), tracebacks.batch_shape_in(frames)

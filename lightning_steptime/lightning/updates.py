@@ -1,4 +1,8 @@
-"""Reads the LRs of each update that one of a Trainer's optimizers makes, once for both callbacks."""
+"""Reads the LRs of each update that one of a Trainer's optimizers makes, once for both callbacks.
+
+The callbacks are ``StepTimeCallback`` and ``LRScheduleCheck``. ``never_compiled`` keeps a function and all that it
+calls out of ``torch.compile``; ``passed_through`` keeps only the function itself out.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +18,7 @@ from lightning_steptime.lightning.base_callback import Callback
 from lightning_steptime.lightning.namespaces import Trainer, is_users
 from lightning_steptime.measure.used_lrs import LRReader, UsedLRs
 
-_Listener = tuple[Function, Callable[[UsedLRs], None]]
+_Listener = tuple[Function, Callable[[UsedLRs], None]]  # `guarded` and `on_update` of `watch_updates`
 
 
 class ManualStepTimer(Protocol):
@@ -122,6 +126,7 @@ class _StepWatcher:
         self._is_in_strategy = False
 
     def _before_raw_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        """Start timing. Return the step's arguments with a timed closure, or None to have torch keep them."""
         if self._is_in_strategy or get_native_id() != self._thread:
             return None
         self._is_in_raw_step = True
@@ -131,7 +136,8 @@ class _StepWatcher:
         if "closure" in kwargs:
             return args, {**kwargs, "closure": self._timer.timed_closure(kwargs["closure"])}
         if len(args) > 1 and isinstance(args[1], FunctionType | MethodType | partial):
-            return (args[0], self._timer.timed_closure(args[1]), *args[2:]), kwargs
+            stepped_optimizer, closure, *rest = args
+            return (stepped_optimizer, self._timer.timed_closure(closure), *rest), kwargs
         return None
 
     def _after_raw_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -145,7 +151,7 @@ class _StepWatcher:
             self._report(optimizer)
 
     def _report(self, optimizer: Any) -> None:
-        used = None
+        used = None  # read once, by the first listener whose guard has not switched it off
         for guarded, on_update in self._listeners:
             used = used or guarded(self._read_if_update, optimizer)
             if used:
@@ -166,7 +172,7 @@ class _StepWatcher:
         return None
 
 
-_WATCHERS: dict[int, _StepWatcher] = {}
+_WATCHERS: dict[int, _StepWatcher] = {}  # by the Trainer's id
 
 
 def update_index(trainer: Trainer) -> int:

@@ -65,6 +65,7 @@ class Workload:
                 self._cycles_per_ms = _CALIBRATION_CYCLES / self._timed_ms(lambda: device.spin(_CALIBRATION_CYCLES))
 
     def kernel(self, ms: float) -> None:
+        """Give the device that much work: a GPU queues it, and a CPU does it at once."""
         with torch.profiler.record_function("selftest kernel"):
             if self.device.is_cuda:
                 self.device.spin(round(ms * self._cycles_per_ms))
@@ -87,6 +88,7 @@ class Workload:
             self.device.synchronize()
 
     def fit(self, costs: Costs, steps: int, with_us: bool = True) -> Outcome:
+        """Train for that many steps. ``with_us`` says whether the Trainer has a ``StepTimeCallback``."""
         timer = StepTimeCallback(summary=False)
         watch = _Stopwatch(self)
         device = self.device.torch_device
@@ -109,7 +111,7 @@ class Workload:
         batches: DataLoader[int] = DataLoader(range(steps), collate_fn=collate)  # type: ignore[arg-type]
         trainer.fit(_Planted(self, costs), batches)
         step_ms = [(later - earlier) / 1e6 for earlier, later in pairwise(watch.step_times)]
-        return Outcome(timer.report(), step_ms, (watch.ended - watch.began) / 1e9)
+        return Outcome(timer.report(), step_ms, wall_seconds=(watch.ended - watch.began) / 1e9)
 
     def profiled(self, costs: Costs, steps: int) -> tuple[Report, dict[str, float]]:
         """Return our report, and each phase's median milliseconds by ``torch.profiler`` for the same steps."""
@@ -119,7 +121,7 @@ class Workload:
         name = "spin_kernel" if self.device.is_cuda else "selftest kernel"
         kernels = [event for event in profile.events() or () if name in event.name]
         ranges = sorted((event.time_range.start, event.time_range.end) for event in kernels)
-        if len(ranges) != steps * len(PHASES):
+        if len(ranges) != steps * len(PHASES):  # only their order tells which kernel is which phase's
             return report, {}
         lengths = [(end - start) / 1000 for start, end in ranges]
         return report, {phase: statistics.median(lengths[index :: len(PHASES)]) for index, phase in enumerate(PHASES)}

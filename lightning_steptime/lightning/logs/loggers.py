@@ -1,6 +1,7 @@
 """Writes our metrics to a Trainer's loggers, to each kind in a way that leaves the user's logs intact.
 
-A point is the metrics logged at one step, and its x is that step on the logger's axis.
+A point is the metrics logged at one step, and its x is that step on the logger's axis. A user who logs a metric
+named "step" replaces that axis. The guard turns an error of ours into a warning and a result of None.
 """
 
 import sys
@@ -70,7 +71,7 @@ def _is_safe_under_wandb_sync(logger: Any) -> bool:
     W&B gets our points from the event file. A closed writer would begin a new file, and W&B would move on to it.
     """
     if is_a(logger, "TensorBoardLogger"):
-        return logger.experiment.all_writers is not None
+        return logger.experiment.all_writers is not None  # None once it is closed
     return not is_a(logger, "WandbLogger")
 
 
@@ -100,6 +101,7 @@ class _AnyLogger:
         self._logger.save()
 
     def board(self) -> Board | None:
+        """Return direct access to the logger's TensorBoard event file, if it has one."""
         return None
 
     @property
@@ -133,7 +135,8 @@ class _TensorBoard(_AnyLogger):
             return False
         writer = self._logger.experiment
         is_torchs = getattr(writer.add_scalar, "__module__", None) == "torch.utils.tensorboard.writer"
-        return is_torchs and not hasattr(writer.add_scalar, "__wrapped__") and writer.file_writer is not None
+        is_wrapped = hasattr(writer.add_scalar, "__wrapped__")
+        return is_torchs and not is_wrapped and writer.file_writer is not None
 
 
 class _CSV(_AnyLogger):

@@ -34,8 +34,8 @@ class Authors:
         self._on_change = on_change
         self._guarded = guarded
         self._hooks: dict[str, str] = {}  # by Lightning's name for the action; empty if it is no hook of the user's
-        self._running: list[str] = []
-        self._lrs: list[Any] = []
+        self._running: list[str] = []  # the hooks that are running, the innermost last
+        self._lrs: list[Any] = []  # of all parameter groups, at the last reading
         self._set_by_schedulers: list[Any] = []
 
     def watch(self, patches: Patches) -> None:
@@ -91,12 +91,14 @@ class Authors:
         earlier = self._set_by_schedulers
         schedulers = [config.scheduler for config in self._strategy.lr_scheduler_configs]
         self._set_by_schedulers = [state_of(each).get(internals.LAST_LRS.name) for each in schedulers]
+        # By identity, since comparing an LR that is a tensor would wait for the GPU.
         if not self._running or len(before) != len(self._lrs) or all(map(is_, before, self._lrs)):
             return
-        if not (all(self._set_by_schedulers) and all(map(is_, earlier, self._set_by_schedulers))):
+        none_has_stepped = all(self._set_by_schedulers) and all(map(is_, earlier, self._set_by_schedulers))
+        if not none_has_stepped:
             return
         groups = [(each, number) for each in optimizers for number in range(len(each.param_groups))]
         for (optimizer, group), old, new in zip(groups, before, self._lrs, strict=True):
             if isinstance(old, int | float) and isinstance(new, int | float) and old != new:
-                self._on_change(Change(self._running[-1], optimizer, group, old, new))
+                self._on_change(Change(self._running[-1], optimizer, group, before=old, after=new))
                 return

@@ -1,7 +1,8 @@
 """``LRScheduleCheck``: passes Lightning's hooks to a ``CheckedFit``, announces findings, and stops ranks together.
 
 Calls go through a guard, which turns an error of ours into a warning so that training goes on. The ranks talk through a
-mailbox in ``torch.distributed``'s key-value store.
+mailbox in ``torch.distributed``'s key-value store. ``PART`` and ``mailbox.PART`` name what the guard switches off after
+an error. A finding is one problem that we report, and is ``serious`` if it is more than a note.
 """
 
 import pickle
@@ -65,7 +66,7 @@ class LRScheduleCheck(Callback):
         self._ranks: Ranks | None = None
         self._findings: list[Finding] = []
         self._started = False
-        self._stop: str | None = None
+        self._stop: str | None = None  # this rank's own reason to stop, for when the ranks cannot agree
 
     @property
     def findings(self) -> list[Finding]:
@@ -77,7 +78,7 @@ class LRScheduleCheck(Callback):
     def _current_findings(self) -> list[Finding]:
         if self._fit:
             return self._fit.log.findings
-        self._receive()
+        self._receive()  # the findings of copies of this callback, as under `ddp_spawn`
         return list(self._findings)
 
     def _keep_result(self, stage: str, result: Any) -> None:
@@ -92,7 +93,9 @@ class LRScheduleCheck(Callback):
 
         def expected_at(step: float) -> dict[str, float]:
             fit = weak_fit()
-            return self._guard.run(PART, fit.expected_lrs) or {} if fit and fit.updated_at == step else {}
+            if fit is None or fit.updated_at != step:
+                return {}
+            return self._guard.run(PART, fit.expected_lrs) or {}
 
         return expected_at
 
@@ -100,6 +103,7 @@ class LRScheduleCheck(Callback):
         if stage != "fit" or self._is_repeated_setup(trainer):
             return
         self._end()
+        # One that LIGHTNING_STEPTIME=1 has added gives way to the user's own.
         if self.is_automatic and self._first_of(LRScheduleCheck, trainer) is not self:
             return
         self._begin_run(trainer)
@@ -113,7 +117,7 @@ class LRScheduleCheck(Callback):
                 PART, watch_failure, trainer, self._fit.patches, partial(self.on_exception, trainer, pl_module)
             )
         earlier = takewhile(lambda callback: callback is not self, trainer.callbacks)
-        topic = f"lr{sum(isinstance(callback, LRScheduleCheck) for callback in earlier)}"
+        topic = f"lr{sum(isinstance(callback, LRScheduleCheck) for callback in earlier)}"  # each check has its own
         box = loops.open_mailbox(trainer, topic, self._guard)
         self._ranks = Ranks(box) if box else None
 
@@ -129,6 +133,7 @@ class LRScheduleCheck(Callback):
             self._start(self._fit)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        # A callback that is in `trainer.callbacks` more than once (`_listings`) gets each hook that many times.
         if (fit := self._fit) and not (self._listings > 1 and self._is_repeated("batch start")):
             if not self._started:
                 self._start(fit)
@@ -146,7 +151,8 @@ class LRScheduleCheck(Callback):
             if self._ranks and self._guard.run(mailbox.PART, _is_time_to_compare, trainer):
                 self._compare_ranks(fit, self._ranks)
                 if self._on_error == "raise":
-                    self._raise(self._guard.run(mailbox.PART, self._ranks.pass_check))
+                    reason_to_stop = self._guard.run(mailbox.PART, self._ranks.pass_check)  # the same on every rank
+                    self._raise(reason_to_stop)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if (fit := self._fit) and not self._is_repeated("end"):
@@ -171,6 +177,7 @@ class LRScheduleCheck(Callback):
         self._started = True
         self._guard.run(PART, fit.start)
         self._settle(fit, "start")
+        # The first LR differs from `expect`, but the training step may still set it before the first update.
         if any(check.pending_mismatch for check in fit.checks):
             # Not a method of the class, since under manual optimization that hook may be compiled.
             fit.patches.wrap(self, "on_before_optimizer_step", followed_by(self._before_first_update, fit))
@@ -183,7 +190,8 @@ class LRScheduleCheck(Callback):
 
     def _compare_ranks(self, fit: CheckedFit, ranks: Ranks, final: bool = False) -> None:
         def compare() -> None:
-            if finding := ranks.compare(loops.logging_step(fit.trainer) - (1 if final else 0), fit.live_lrs(), final):
+            step = loops.logging_step(fit.trainer) - (1 if final else 0)  # at the end it has moved past the last step
+            if finding := ranks.compare(step, fit.live_lrs(), final):
                 fit.add(finding)
 
         self._guard.run(mailbox.PART, compare)
@@ -217,6 +225,7 @@ class LRScheduleCheck(Callback):
                 self._guard.run(mailbox.PART, self._ranks.ask_to_stop, serious)
 
     def _raise(self, message: str | None) -> None:
+        """Stop the fit if there is a message."""
         if message:
             raise LRScheduleError(message)
 
@@ -253,7 +262,7 @@ class LRScheduleCheck(Callback):
         return bool(self._findings)
 
 
-keep_pickled_name(LRScheduleCheck)
+keep_pickled_name(LRScheduleCheck)  # checkpoints name it by its former module, which users' allow-lists rely on
 
 
 def _is_time_to_compare(trainer: Trainer) -> bool:

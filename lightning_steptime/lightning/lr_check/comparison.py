@@ -36,12 +36,12 @@ class ReplayedLRs:
         self.table = table
         self._replayer = replayer
         self.is_timm = is_timm(scheduler)
-        self._offset = 0
+        self._offset = 0  # the one of `_TIMM_OFFSETS` that last matched
 
     def expected(self, position: int, live: LRs, tolerance: float) -> LRs:
         """Return the LRs at this position, or raise ``NotReplayable``. ``live`` is empty if it was not read."""
         furthest = position + 1 if self.is_timm else position
-        if not self.table.at(furthest):
+        if not self.table.at(furthest):  # it is empty beyond the table's end
             self.table = self._replayer.run([self._scheduler], partial(next_steps, position))
         if self.is_timm and live:
             for offset in (self._offset, *_TIMM_OFFSETS):
@@ -100,9 +100,11 @@ def explain(
     group = max(range(min(len(live), len(expected))), key=lambda index: abs(live[index] - expected[index]))
     state = state_of(scheduler)
     # A scheduler that was given an epoch, or reads the run, differs from its copy without anyone's interference.
-    is_plain = type(scheduler).__module__.startswith("torch.") and not {"lr_lambdas", "T_cur"} & state.keys()
+    may_follow_the_run = "lr_lambdas" in state or "T_cur" in state  # LambdaLR, or CosineAnnealingWarmRestarts
+    is_plain = type(scheduler).__module__.startswith("torch.") and not may_follow_the_run
     is_predictable = is_plain and by_lightning and uses_torch_step(scheduler)
-    if not is_timm(scheduler) and last_lrs(scheduler) in (live, ()) and not (is_predictable or author):
+    may_be_schedulers_own = not is_timm(scheduler) and last_lrs(scheduler) in (live, ())  # () if it does not say
+    if may_be_schedulers_own and not (is_predictable or author):
         return not_checked(f"The live LR of {names[group]}", "its scheduler follows more than its step count")
     finding = changed_by_others(names[group], update, live[group], expected[group], author, "warning")
     return replace(finding, fix=f"{finding.fix} If it is, describe the whole schedule in `expect`.")

@@ -1,7 +1,9 @@
 """Compares predicted and live LRs with the user's ``expect`` function, which runs in a child process.
 
 ``expect`` maps an update's index to its intended LR. "Live" LRs are those that the updates really use. A speed of 2
-means that they run through the expected curve in half as many updates.
+means that they run through the expected curve in half as many updates. Points are pairs of an update and an LR, and the
+plan is the run's batches and epochs. ``Replayer.run`` runs a generator in the child, and returns the last value that
+it has yielded in time. It passes the generator a ``Replay``, which those in this file do not need.
 """
 
 import math
@@ -58,12 +60,12 @@ class ExpectCheck:
         self._replayer = replayer
         self._report = report
         self._start = 0
-        self._lrs = array("d")
-        self._differing: list[tuple[int, float]] = []
-        self._is_off = False
+        self._lrs = array("d")  # the values of `expect` from update `_start` on
+        self._differing: list[tuple[int, float]] = []  # the live points since the first that differed
+        self._is_off = False  # whether `expect` has failed, and is no longer called
         self._has_diverged = False
-        self._is_isolated = True
-        self._shift = 0
+        self._is_isolated = True  # whether a child process can be had
+        self._shift = 0  # the updates by which the live curve is known to be ahead
         self.curve: Points = ()
         """The expected LRs at the updates of the last prediction. It is empty if none was compared."""
 
@@ -81,7 +83,10 @@ class ExpectCheck:
 
     def compare_predicted(self, points: Points, plan: Plan) -> Finding | None:
         """Return a finding if the predicted LRs differ from ``expect``."""
-        if not points or self.at(points[0][0]) is None or not self._is_isolated:
+        if not points:
+            return None
+        first_update, _ = points[0]
+        if self.at(first_update) is None or not self._is_isolated:
             return None
         try:
             self.curve, finding, _ = self._run(partial(_mismatches, self._expect, points, plan, "will use"))
@@ -150,9 +155,10 @@ def _mismatches(expect: Expect, given: Points, plan: Plan, verb: str, replay: Re
         return np.array([_or_nan(expect, int(index)) for index in indices])
 
     updates, lrs = np.array(given, dtype=float).T
-    points = LRPoints(updates, lrs, EXPECT_TOLERANCE, EXPECT_TOLERANCE / 100 * float(np.abs(lrs).max()))
+    absolute_error = EXPECT_TOLERANCE / 100 * float(np.abs(lrs).max())
+    points = LRPoints(updates, lrs, relative_error=EXPECT_TOLERANCE, absolute_error=absolute_error)
     curve = list(zip(updates.astype(int).tolist(), intended(updates).tolist(), strict=True))
-    shift = points.shift_to(intended)
+    shift = points.shift_to(intended)  # 0 for the same curve, 1 or -1 if it is one update off, and None for another
     if shift == 0:
         yield _Comparison(curve)
         return
@@ -167,16 +173,18 @@ def _mismatches(expect: Expect, given: Points, plan: Plan, verb: str, replay: Re
     fix = "Compare the scheduler's arguments with the intended schedule, and look for code that sets the LR."
     finding = Finding("lr-mismatch", "warning", message, fix, evidence)
     yield _Comparison(curve, finding)
-    speed = points.speed_of(intended, [plan.replicas, plan.num_nodes, plan.accumulation[0][1]])
+    _, first_accumulation = plan.accumulation[0]
+    speed = points.speed_of(intended, likely=[plan.replicas, plan.num_nodes, first_accumulation])
     if speed is not None and speed != 1:
         yield _Comparison(curve, _at_speed(finding, speed, plan.from_the_start()))
 
 
 def _at_speed(finding: Finding, speed: float, plan: Plan) -> Finding:
     """Return the finding with the speed at which the expected curve is run, and the likely cause of that."""
-    explanation = causes.Explanation([], "", finding.fix)
+    explanation = causes.Explanation(causes=[], sentence="", fix=finding.fix)
     if plan.is_known() and plan.updates:
-        if speed < 1 and math.isclose(1 / speed, plan.updates / plan.epochs, rel_tol=_RATIO_TOLERANCE):
+        moves_by_epoch = speed < 1 and math.isclose(1 / speed, plan.updates / plan.epochs, rel_tol=_RATIO_TOLERANCE)
+        if moves_by_epoch:
             explanation = causes.explain(plan.updates, plan.epochs, plan, Cadence("epoch"))
         else:
             explanation = causes.explain(plan.updates / speed, plan.updates, plan, Cadence())
@@ -185,7 +193,7 @@ def _at_speed(finding: Finding, speed: float, plan: Plan) -> Finding:
 
 
 def _or_nan(expect: Expect, update: int) -> float:
-    """Return the expected LR, or NaN where ``expect`` has none, as a table may not beyond the run."""
+    """Return the expected LR, or NaN where ``expect`` has none, as when it indexes a list past the run's end."""
     try:
         return float(expect(update))
     except Exception as error:  # noqa: BLE001

@@ -2,6 +2,8 @@
 
 The plan is the batches, epochs and updates that are left of the run. A replayer runs a copy of a scheduler ahead, to
 predict its LRs. ``is_preflight`` is true under ``check-lr``, which stops the script before it really trains.
+``expect`` is the user's intended schedule, and a cadence is how often a scheduler is stepped. The guard turns an error
+of ours into a warning, and then switches off ``PART``.
 """
 
 import time
@@ -83,26 +85,26 @@ class CheckedFit:
         """The logging step of the latest update."""
         self.batches_seen: int | None = None
         """The length of the last whole epoch."""
-        self._count_every = 1
+        self._count_every = 1  # batches between two checks of the schedulers' step counts
         self.no_updates: no_updates.NoUpdatesCheck | None = None
         """The check for a run that never updates. It exists only under manual optimization, until the first update."""
         self._hook_effects: HookEffects | None = None
-        self._configured: list[resume.ScheduleSettings] = []
+        self._configured: list[resume.ScheduleSettings] = []  # before the checkpoint; empty unless the fit is resumed
         self._configured_schedulers: list[_ConfiguredScheduler] = []
         self._checked_optimizers: list[int] = []  # the ids of the Trainer's optimizers when the checks were made
         self._updated_in_epoch: set[int] = set()  # ids too
-        self._has_rested = False
-        self._replayers: dict[int | str, Replayer] = defaultdict(self._make_replayer)
+        self._has_rested = False  # whether some optimizers, but not all, went a whole epoch without an update
+        self._replayers: dict[int | str, Replayer] = defaultdict(self._make_replayer)  # by optimizer index, or "expect"
         self._expect_check: ExpectCheck | None = None
         self._scaler_check: ScalerCheck | None = None
-        self._detached: list[Any] = []
+        self._detached: list[Any] = []  # schedulers that drive none of the Trainer's optimizers
         self._in_batch = False
-        self._logged = False
+        self._logged = False  # whether the latest update's expected LRs have been logged
         self._watches_plateaus = False
         self._epoch = 0
         self._epoch_batches = 0
         self._whole_epochs = 0
-        self._whole_plan: Plan | None = None
+        self._whole_plan: Plan | None = None  # the latest plan, counted from the run's start, to notice a change
         # Every step reads these, and the Trainer's properties are slow by comparison.
         self._plateaus: list[PlateauCheck] = []
         self._strategy = trainer.strategy
@@ -148,7 +150,7 @@ class CheckedFit:
         restored = self._configurations() if self._configured else []
         for optimizer, old, new in zip(self._optimizers(), self._configured, restored, strict=False):
             if old.constant_lrs != new.constant_lrs and self.hook_effects().may_set_lr:
-                old = replace(old, constant_lrs=())
+                old = replace(old, constant_lrs=())  # a hook may have set the checkpoint's LR, so do not compare it
             if finding := resume.replaced(old, new):
                 self.add(finding, optimizer)
         if self._expect and self._optimizers():
@@ -206,7 +208,7 @@ class CheckedFit:
         batch = shape.batches_done_in_epoch(self.trainer) if self.plan or self._configured else 0
         return Plan(**shape.run_shape(self.trainer, batch, self.batches_seen))
 
-    def _renew_checks(self, is_resumed: bool = False, afresh: bool = False) -> None:
+    def _renew_checks(self, is_resumed: bool = False, replace_all: bool = False) -> None:
         """Predict again wherever a scheduler was swapped, a parameter group added or the loader's length changed."""
         self._forget_dropped_optimizers()
         self._checked_optimizers = [id(optimizer) for optimizer in self.trainer.optimizers]
@@ -221,13 +223,13 @@ class CheckedFit:
             old = known.get(id(optimizer))
             if old is None:
                 check = self._make_check(index, optimizer, plan, update_index(self.trainer))
-            elif afresh or not old.is_current():
+            elif replace_all or not old.is_current():
                 check = self._make_check(index, optimizer, plan, old.count.updates)
             else:
                 check = old
             self.checks.append(check)
             if check is not old or has_changed:
-                if plan.is_known():
+                if plan.is_known():  # notes that were made while the run's length was unknown are now out of date
                     self.log.withdraw_guesses(optimizer_name(optimizer, self.trainer.optimizers))
                 check.predict(plan, is_resumed)
                 if check.replacement_notice:
@@ -241,6 +243,7 @@ class CheckedFit:
                 self._detached.append(config.scheduler)
 
     def _make_check(self, index: int, optimizer: Any, plan: Plan, updates: int) -> OptimizerCheck:
+        # `expect` describes the first optimizer, until stochastic weight averaging (SWA) takes over its LR.
         expect = self._expect_check if index == 0 and not plan.is_in_swa else None
         report = partial(self.add, optimizer=optimizer)
         replayer = self._replayers[index]
@@ -272,7 +275,7 @@ class CheckedFit:
         self._in_batch = True
         for plateau in self._plateaus:
             plateau.notice_step()
-        if self._epoch_counts.completed != self._epoch or not self._epoch_batches:
+        if self._epoch_counts.completed != self._epoch or not self._epoch_batches:  # an epoch's first batch
             self._begin_epoch()
         elif self._checked_optimizers != list(map(id, self._strategy.optimizers)):
             self._renew_checks()
@@ -313,7 +316,8 @@ class CheckedFit:
             self.batches_seen = self._epoch_batches
             self._epoch = self.trainer.current_epoch
             self._epoch_batches = 0
-        self._renew_checks(afresh=is_next and shape.has_lr_finder(self.trainer))
+        # An LR finder may set the LR anew at the start of any epoch.
+        self._renew_checks(replace_all=is_next and shape.has_lr_finder(self.trainer))
         if is_next and self.plan:
             for check in self.checks:
                 check.count.after_epoch(self.plan)
@@ -326,7 +330,8 @@ class CheckedFit:
             real = [lrs_of(check.optimizer) for check in self.checks]
             if lrs_of(optimizer_of(scheduler)) not in real:
                 check = next((check for check in self.checks if not check.schedulers), self.checks[0])
-                self.add(detached(type(scheduler).__name__, lrs_of(check.optimizer)[0], False), check.optimizer)
+                finding = detached(type(scheduler).__name__, lrs_of(check.optimizer)[0], is_inner=False)
+                self.add(finding, check.optimizer)
                 self._detached = []
 
     def _after_update(self, used: UsedLRs) -> None:
@@ -337,7 +342,8 @@ class CheckedFit:
             return
         for check in self.checks:
             if check.optimizer is optimizer:
-                if not check.after_update(used.by_group):
+                was_current = check.after_update(used.by_group)
+                if not was_current:
                     self._renew_checks()
                     self._after_update(used)
                     return
@@ -358,7 +364,8 @@ class CheckedFit:
         if self.timer_logs or not self._log_every:
             return
         step = self._logging_step()
-        if (step + 1) % self._log_every == 0 and shape.closes_step(self.trainer) and self._writer.has_time():
+        is_due = (step + 1) % self._log_every == 0 and shape.closes_step(self.trainer)
+        if is_due and self._writer.has_time():  # a slow logger gets fewer points
             self._log(step)
 
     def finish(self) -> None:

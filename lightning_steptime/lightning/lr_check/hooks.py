@@ -1,6 +1,7 @@
 """Finds out what the user's hooks do to the LR, by calling them in a sandboxed child at points all over the run.
 
-The child has no data, so each hook is given None for its batch. A hook that fails on that counts as untried.
+The child has no data, so each hook is given None for its batch. A hook that fails on that counts as untried. The plan
+is the run's batches and epochs, and ``state_of(x)`` is the object's ``__dict__``.
 """
 
 import time
@@ -96,7 +97,7 @@ class _HookTrial:
         self._groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         self._real_lrs = [group.get("lr") for group in self._groups]  # freeing a GPU tensor is not safe in a child
         self._unset = [(owner, progress.unset_attributes(owner)) for owner in progress.users_objects(trainer)]
-        self._counters: list[tuple[Any, str]] = []
+        self._counters: list[tuple[Any, str]] = []  # the user's attributes that are made to follow `global_step`
         self._disable_training()
 
     def _disable_training(self) -> None:
@@ -148,13 +149,13 @@ class _HookTrial:
     def _moments(self) -> Iterator[tuple[tuple[str, ...], int, int, int]]:
         """Yield the hooks that are due, with the epoch, the batch and the global step, in the order of a run."""
         plan = self._plan.from_the_start()
-        window = plan.accumulation_in(0)
+        window = plan.accumulation_in(0)  # batches for each update
         length = plan.batches_per_epoch or (plan.max_steps or 0) * window or _ASSUMED_EPOCH_BATCHES
         epochs = plan.epochs if plan.is_known() else plan.max_epochs or _MAX_EPOCHS
         epochs = max(1, min(epochs, _MAX_EPOCHS))
         if plan.max_steps:
             length = min(length, plan.max_steps * window)
-        steps_an_epoch = -(-length // window)
+        steps_an_epoch = (length + window - 1) // window  # rounded up
         batches = np.unique(np.linspace(0, length - 1, 2 + _SAMPLED_BATCHES // epochs).astype(int)).tolist()
         yield ("on_train_start",), 0, 0, 0
         for epoch in range(epochs):

@@ -2,7 +2,8 @@
 
 The prediction is a replay: a copy of the scheduler is run ahead over the plan, which is what is left of the run. A
 position is a count of scheduler steps, the cadence is how often they are made, and ``expect`` is the user's intended
-schedule. ``is_preflight`` is true under ``check-lr``.
+schedule. ``is_preflight`` is true under ``check-lr``, which stops the script before it really trains. A finding is
+``serious`` if it is more than a note. ``count.is_wrong`` says that the scheduler's steps have left the plan.
 """
 
 import weakref
@@ -41,6 +42,7 @@ from lightning_steptime.schedule.replay.schedulers import (
 )
 
 _DEVICE_LR_EVERY = 20  # updates between two comparisons of an LR that is on a GPU, since each needs an event
+# These findings are about how the schedule is carried out, so they do not make the schedule itself wrong.
 _SHOWN_BY_THE_CURVE = ("lr-mismatch", "lr-extra-steps", "lr-plateau")
 
 
@@ -78,23 +80,24 @@ class OptimizerCheck:
         self.live: LRs = ()
         self.expected: LRs = ()
         self.prediction: Prediction | None = None
-        self.pending_mismatch: Finding | None = None
+        self.pending_mismatch: Finding | None = None  # with `expect`; it is held back until the first update
         self.replacement_notice = ""
         """A sentence saying that the scheduler was replaced, which the next serious finding begins with."""
         self._scheduler_state = state_of(self.schedulers[0]) if self.schedulers else {}
         self._quick_table: LRTable | None = None
         """The replayed LRs, for as long as an update that equals its entry needs no other work."""
         self._plan: Plan | None = None
-        self._source: comparison.ReplayedLRs | comparison.ReportedLRs | None = None
+        self._source: comparison.ReplayedLRs | comparison.ReportedLRs | None = None  # of the expected LRs
         self._can_replay = len(configs) == 1 and not self.plateaus
         self._follows_a_metric = any(config.reduce_on_plateau for config in configs)
         self._has_begun = False
-        self._has_diverged = False
-        self._is_wrong = False
+        self._has_diverged = False  # whether the live LRs have left the schedule
+        self._is_wrong = False  # whether the schedule itself has a serious finding
         self._position = 0
         self._author = ""  # the hook that has last changed an LR
-        self._zeros = 0
-        self._copy: tuple[int, LRs, list[Any], Any] | None = None  # its update, the expected LRs, and its event
+        self._zeros = 0  # updates in a row at LR 0
+        self._copy: tuple[int, LRs, list[Any], Any] | None = None
+        """LRs on their way from a GPU: the update, the expected LRs, the copies, and the event that follows those."""
         lr = optimizer.param_groups[0].get("lr")
         self._tolerance = 1e-9 if isinstance(lr, float) else 1e-3
         self._read_every = _DEVICE_LR_EVERY if getattr(lr, "is_cuda", False) else 1
@@ -124,7 +127,7 @@ class OptimizerCheck:
         try:
             if not self._has_begun:
                 self._examine(plan)
-            stepped = self.count.as_stepped(plan) if is_judged else None
+            stepped = self.count.as_stepped(plan) if is_judged else None  # a plan and a cadence, if that is known
             if self._can_replay and stepped:
                 self._predict(*stepped, is_resumed)
             elif self._can_replay and not self._has_begun:
@@ -178,6 +181,7 @@ class OptimizerCheck:
     def _predict(self, plan: Plan, cadence: Cadence, is_resumed: bool) -> None:
         planned = PlannedRun(plan, cadence, self.count.position(), is_resumed)
         prediction = predict(self._replayer, self.schedulers[0], planned)
+        # A schedule cannot be predicted if it reads an attribute that is unset now, and that a hook fills in later.
         if prediction.unset_read and (filled := prediction.unset_read & self._hook_effects().filled_attributes):
             raise reads_progress(min(filled))
         self.prediction = prediction
@@ -195,11 +199,12 @@ class OptimizerCheck:
         if any(finding.code == "lr-shape" for finding in findings) and self._is_set_by_hand():
             findings = [finding for finding in findings if finding.code != "lr-shape"]  # hooks change the curve
         ends_early = next((finding for finding in findings if finding.code == "lr-ends-early"), None)
-        if ends_early and cadence.times == 1:
+        is_stepped_repeatedly = cadence.times > 1  # several `step()` calls in a row
+        if ends_early and not is_stepped_repeatedly:
             others = [finding for finding in findings if finding is not ends_early]
             if self._may_rest(ends_early, plan, cadence):
                 findings = others
-                prediction.end_to_watch = prediction.end
+                prediction.end_to_watch = prediction.end  # `before_batch` reports it if the run does go past it
                 if self._replayer.is_preflight:
                     reason = "it is too short unless the scheduler is stepped in some epochs only"
                     findings.append(not_checked("The schedule's length", reason, JUDGED_IN_THE_RUN))
@@ -207,7 +212,7 @@ class OptimizerCheck:
                 findings = [length.holds_only_if(ends_early, "your hooks do not replace the scheduler before"), *others]
                 prediction.end_to_watch = prediction.end
         for finding in findings:
-            if cadence.times > 1 and finding.code == "lr-ends-early" and finding.serious:
+            if is_stepped_repeatedly and finding.code == "lr-ends-early" and finding.serious:
                 message = f"The scheduler is stepped {cadence.times} times in a row. {finding.message}"
                 finding = replace(finding, code="lr-extra-steps", message=message, fix="Step it once in each place.")
                 self._is_wrong = True
@@ -218,8 +223,8 @@ class OptimizerCheck:
 
     def _differs_from_the_start(self, plan: Plan) -> bool:
         """Tell whether even the first LR is not the expected one. The training step may then still put it right."""
-        is_first = not (self._replayer.is_preflight or self.live)
-        return is_first and not self._has_expected_lr(plan.updates_done)
+        awaits_first_update = not (self._replayer.is_preflight or self.live)
+        return awaits_first_update and not self._has_expected_lr(plan.updates_done)
 
     def _has_expected_lr(self, update: int) -> bool:
         expected = self.expect.at(update) if self.expect else None
@@ -277,11 +282,14 @@ class OptimizerCheck:
     def before_batch(self, plan_now: Callable[[], Plan]) -> None:
         """Check the scheduler's step count, and whether a run without a set end has outlived its schedule."""
         self._notice_reset()
-        if self.count.before_batch():
+        has_found_cadence = self.count.before_batch()
+        if has_found_cadence:
             self.predict(plan_now())
+        # `end.then` says what the LR does after the end. A mere warm-up is meant to end before the run does.
         if self.prediction and (end := self.prediction.end_to_watch) and end.then != "has only warmed up":
             position = self.count.position()
-            if position > (1 + length.WASTED_SHARE) * end.position + 1 and self.live:
+            is_far_past_end = position > (1 + length.WASTED_SHARE) * end.position + 1
+            if is_far_past_end and self.live:
                 self.prediction.end_to_watch = None
                 self._report(length.outlived(end, position, self.live[0]))
 
@@ -317,7 +325,7 @@ class OptimizerCheck:
         if position < self._position or self._is_wrong or count.is_wrong:
             return self._check_update_in_full(used)
         live = tuple(used)
-        if live != table.at(position) or not live[0]:
+        if live != table.at(position) or not live[0]:  # updates at LR 0 have to be counted
             return self._check_update_in_full(used)
         if live != self.live:
             count.constant_lr = None
@@ -334,7 +342,8 @@ class OptimizerCheck:
         if len(used) != len(self.names):
             return False
         is_read = count.updates % self._read_every == 0 and used[0] is not None
-        live = tuple(float(lr or 0) for lr in used) if is_read and self._read_every == 1 else ()
+        is_on_gpu = self._read_every > 1
+        live = tuple(float(lr or 0) for lr in used) if is_read and not is_on_gpu else ()
         if self.expect:
             lr = self.expect.at(count.updates)
             self.expected = () if lr is None else (lr,)
@@ -342,7 +351,7 @@ class OptimizerCheck:
                 self.expect.compare_live(count.updates, live[0], self._plan)
         elif self._source and not self._compare(live):
             return False
-        if is_read and self._read_every > 1:
+        if is_read and is_on_gpu:
             live = self._compare_earlier_copy(used)
         if live:
             if live != self.live:
@@ -357,17 +366,20 @@ class OptimizerCheck:
 
     def _compare_earlier_copy(self, copies: list[Any]) -> LRs:
         """Keep these LRs, which are still on their way from the GPU. Compare and return the ones kept before."""
-        earlier = self._copy
         device = Device(self._trainer.strategy.root_device)
         if device.is_capturing():
             return ()
-        if earlier and not earlier[-1].query():
+        if self._copy is None:
+            self._copy = (self.count.updates, self.expected, copies, device.recorded_event())
+            return ()
+        earlier_update, earlier_expected, earlier_copies, event = self._copy
+        if not event.query():  # the GPU has not finished the earlier copies
             self.live = ()
             return ()
         self._copy = (self.count.updates, self.expected, copies, device.recorded_event())
-        live = self._compare_copy(*earlier[:3]) if earlier else ()
+        live = self._compare_copy(earlier_update, earlier_expected, earlier_copies)
         # The ranks compare their LRs, so one from an older update than usual must not be given out.
-        return live if earlier and earlier[0] == self.count.updates - self._read_every else ()
+        return live if earlier_update == self.count.updates - self._read_every else ()
 
     def _compare_copy(self, update: int, expected: LRs, copies: list[Any]) -> LRs:
         live = tuple(map(float, copies))
@@ -404,7 +416,7 @@ class OptimizerCheck:
                 self._report_difference(live, expected, count.updates)
         # The logged curve is what the LR should be. Where the schedule is wrong, that is not the schedule itself.
         if self._is_wrong:
-            resized = self.prediction and self.prediction.resized
+            resized = self.prediction and self.prediction.resized  # the same schedule, made to fit the run
             expected = resized.at(count.updates, position) if resized else ()
         elif count.is_wrong:
             expected = self.prediction.table.at(count.planned_position()) if self.prediction else ()
@@ -435,7 +447,8 @@ class OptimizerCheck:
         if plan is None or was_predicted or is_intended:
             return
         limit = min(1000, length.WASTED_SHARE * plan.updates) if plan.is_known() else 100
-        if limit <= self._zeros < max(limit, level.MIN_ZERO_UPDATES) + self._read_every:
+        has_just_reached_limit = limit <= self._zeros < max(limit, level.MIN_ZERO_UPDATES) + self._read_every
+        if has_just_reached_limit:
             message = f"The last {self._zeros:,} updates of {self.names[0]} were at LR 0."
             self._report(level.stuck_at_zero(message, plan))
 

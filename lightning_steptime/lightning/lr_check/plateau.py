@@ -1,6 +1,8 @@
 """Checks a ``ReduceLROnPlateau`` by its settings and the values it is given, since its LRs cannot be predicted.
 
-The plan is the run's batches and epochs, and the cadence is how often the scheduler is stepped.
+The plan is the run's batches and epochs, and the cadence is how often the scheduler is stepped. A position is a count
+of its steps. On one unchanging value it first lowers the LR at step ``patience + 2``, since step 1 sets the best value.
+``is_preflight`` is true under ``check-lr``, which stops the script before it really trains.
 """
 
 import re
@@ -27,8 +29,8 @@ _HIGHER_IS_BETTER = re.compile(
     r"|\b(acc|f1|auc|auroc|m? ?iou|dice|m?ap|psnr|ssim|bleu|rouge|r2|ndcg|mrr|mcc|top ?\d)\d*\b"
 )
 _NEGATED = re.compile(r"\b(neg|negative|minus|inv|inverse)\b|^-")
-_VALUES_WITH_A_NAME = 3
-_VALUES_WITHOUT = 4
+_VALUES_WITH_A_NAME = 3  # the least that show a wrong mode, if the metric's name suggests the other one
+_VALUES_WITHOUT = 4  # the same, if its name suggests nothing
 _MIN_EQUAL_VALUES = 4
 _MIN_STEPS_FOR_A_PATIENCE = 6  # a shorter run is a trial, which no patience would suit
 _PATIENCE_MEANT_AS_OFF = 1000  # pytorch-forecasting's default, for one
@@ -54,6 +56,7 @@ def watch_plateau_steps(patches: Patches, on_step: Callable[[Any, Any], None]) -
 
 def usual_mode(metric: str | None) -> str | None:
     """Return the mode that the metric's name suggests, if any."""
+    # "val/top1Acc" gives "val top1 acc".
     words = re.sub(r"[_/@]|(?<=[a-z0-9])(?=[A-Z][a-z0-9A-Z])", " ", metric or "").lower()
     if _NEGATED.search(words):
         return None
@@ -85,17 +88,17 @@ class PlateauCheck:
         """If False, Lightning steps it, and gives it the monitored metric."""
         self._lightnings_calls = shape.scheduler_calls(trainer)
         self._metric: str | None = config.monitor
-        self._given: Any = None
-        self._first = 0.0
-        self._last = 0.0
+        self._given: Any = None  # the object that the scheduler was last given
+        self._first_value = 0.0
+        self._last_value = 0.0
         self._steps = 0
-        self._values = 0
+        self._values = 0  # the steps, not counting repeats of a value
         self._worsenings = 0
-        self._repeats = 0
-        self._last_repeats = 0
-        self._is_same_object = False
+        self._repeats = 0  # the steps in a row on the current value
+        self._last_repeats = 0  # the same for the value before
+        self._is_same_object = False  # whether all those repeats were one object
         self._has_reported_mode = False
-        self._knows_the_period = False
+        self._knows_the_period = False  # whether the steps for each new value have been reported
         self.was_judged = False
         """Whether its patience was compared with the run's length."""
 
@@ -108,14 +111,15 @@ class PlateauCheck:
             cadence = Cadence(self._config.interval, self._config.frequency)
         if self._is_automatic and not is_users(trainer.lightning_module.lr_scheduler_step):
             self._check_mode_by_name(mode)
-        every = shape.batches_between_validations(trainer)
+        validates_every = shape.batches_between_validations(trainer)  # None unless that is within an epoch
         if plan.is_known(cadence):
             self.was_judged = True
-            self._check_patience(plan.from_the_start(), cadence, every)
+            self._check_patience(plan.from_the_start(), cadence, validates_every)
+        # EarlyStopping's patience counts validations, so the scheduler's must be convertible to those.
         is_comparable = cadence.interval == "epoch" and trainer.check_val_every_n_epoch == 1 and not trainer.min_epochs
         if is_comparable and patience < _PATIENCE_MEANT_AS_OFF:
-            checks_an_epoch = (plan.batches_per_epoch or 0) // every if every else 1
-            self._check_early_stopping((patience + 1) * cadence.frequency * checks_an_epoch)
+            validations_an_epoch = (plan.batches_per_epoch or 0) // validates_every if validates_every else 1
+            self._check_early_stopping((patience + 1) * cadence.frequency * validations_an_epoch)
 
     def _check_patience(self, plan: Plan, cadence: Cadence, validates_every: int | None) -> None:
         """Report a patience that the run is too short to use up.
@@ -124,7 +128,7 @@ class PlateauCheck:
         """
         patience = self._state["patience"]
         steps = plan.scheduler_steps(cadence)
-        possible_steps = steps
+        possible_steps = steps  # with the best cadence that we can suggest
         if steps > patience + 1:
             return
         fixes = []
@@ -188,7 +192,7 @@ class PlateauCheck:
     def after_step(self, given: Any) -> None:
         value = float(given.detach() if isinstance(given, torch.Tensor) else given)
         self._metric = self._metric or shape.name_of_logged(self._trainer, given)
-        is_repeat = self._steps > 0 and value == self._last
+        is_repeat = self._steps > 0 and value == self._last_value
         self._steps += 1
         if is_repeat:
             self._repeats += 1
@@ -201,7 +205,7 @@ class PlateauCheck:
             self._is_same_object = True
             self._check_direction(value)
         self._given = given
-        self._last = value
+        self._last_value = value
         if self._repeats == self._state["patience"] + 2:  # one value alone has just lowered the LR
             self._check_staleness(has_changed=False)
 
@@ -209,6 +213,7 @@ class PlateauCheck:
         """Report a scheduler that is stepped again and again on one value of its metric.
 
         A metric may also stand still, so equal values are not enough: they must be one object, or be periodic.
+        ``has_changed`` says that a new value has just come, so that the count of repeats is final.
         """
         repeats = self._repeats
         patience = self._state["patience"]
@@ -244,22 +249,22 @@ class PlateauCheck:
         sign = 1 if mode == "min" else -1
         self._values += 1
         if self._values == 1:
-            self._first = value
+            self._first_value = value
             return
-        if sign * (value - self._last) > 0:
+        if sign * (value - self._last_value) > 0:
             self._worsenings += 1
         usual = usual_mode(self._metric)
         changes = self._values - 1
         if usual is None:  # it may as well be a loss that diverges, so more evidence is needed
             is_wrong = self._values >= max(_VALUES_WITHOUT, self._state["patience"] + 2) and self._worsenings == changes
         else:
-            keeps_worsening = self._worsenings > _MOSTLY_WORSE * changes and sign * (value - self._first) > 0
+            keeps_worsening = self._worsenings > _MOSTLY_WORSE * changes and sign * (value - self._first_value) > 0
             is_wrong = usual != mode and self._values >= _VALUES_WITH_A_NAME and keeps_worsening
         if is_wrong and not self._has_reported_mode:
             other = "max" if mode == "min" else "min"
             moved = "risen" if mode == "min" else "fallen"
             message = (
-                f"{self._metric or 'The metric'} has {moved} from {self._first:.4g} to {value:.4g}, and with "
+                f"{self._metric or 'The metric'} has {moved} from {self._first_value:.4g} to {value:.4g}, and with "
                 f'mode="{mode}" the plateau scheduler takes that for getting worse. '
                 + ("It lowers the LR while the metric improves." if usual else "If it is improving, the mode is wrong.")
             )
@@ -267,7 +272,7 @@ class PlateauCheck:
 
     def finish(self) -> None:
         self.notice_step()
-        if not self._steps and self._state["last_epoch"] != self._first_position:
+        if not self._steps and self._state["last_epoch"] != self._first_position:  # it moved, but we saw no step
             self._report(not_checked(type(self.scheduler).__name__, "it has a step method of its own"))
         else:
             self._check_staleness(has_changed=False)
@@ -285,4 +290,4 @@ class PlateauCheck:
 def _is_same_object(given: Any, before: Any) -> bool:
     if isinstance(given, torch.Tensor) and isinstance(before, torch.Tensor):
         return given.data_ptr() == before.data_ptr()  # Lightning detaches what it has cached
-    return given is before and type(given) is not int
+    return given is before and type(given) is not int  # Python shares one object between equal small integers

@@ -44,8 +44,8 @@ class StepCount:
         self.automatic = trainer.lightning_module.automatic_optimization
         self.cadence = self._configured_cadence() if configs else None
         """How often the scheduler is stepped. Under manual optimization it is None until it has been observed."""
-        self.is_wrong = False
-        self.is_idle = False
+        self.is_wrong = False  # whether the count has been found to differ from the plan
+        self.is_idle = False  # whether the scheduler has been reported as never stepped by the user
         self.constant_lr: float | None = None
         """The optimizer's LR, for as long as it has had no other."""
         self.has_counter = False
@@ -53,12 +53,13 @@ class StepCount:
         self._first_position = 0
         self._first_calls = shape.scheduler_calls(trainer)
         self._manual: ManualSteps | None = None
-        self._ticks_per_batch = float(len(trainer.optimizers))
+        self._global_steps_per_batch = float(len(trainer.optimizers))  # a guess, until it has been observed
 
     def _configured_cadence(self) -> Cadence | None:
         config = self._configs[0]
         if not is_timm(self._scheduler):
             return Cadence(config.interval, config.frequency) if self.automatic else None
+        # A scheduler of the timm library says itself whether it counts epochs or updates.
         by_epoch = self._state["t_in_epochs"] and (config.interval == "epoch" or not self.automatic)
         return Cadence("epoch" if by_epoch else "step")
 
@@ -114,11 +115,14 @@ class StepCount:
             return None
         if self.automatic:
             return plan, cadence
-        window = cadence.frequency if cadence.interval == "step" else 1
-        done = self.position() if window > 1 and cadence.times == 1 else self.updates
-        ticks = self._ticks_per_batch * window
-        limit = done + math.ceil((plan.max_steps - plan.updates_done) / ticks) if plan.max_steps and ticks else None
-        plan = replace(plan, accumulation=((0, window),), updates_done=done, max_steps=limit)
+        window = cadence.frequency if cadence.interval == "step" else 1  # the batches that count as one update
+        steps_once_a_window = window > 1 and cadence.times == 1  # `times` counts the `step()` calls in a row
+        done = self.position() if steps_once_a_window else self.updates
+        global_steps_per_window = self._global_steps_per_batch * window
+        limit = None
+        if plan.max_steps and global_steps_per_window:
+            limit = done + math.ceil((plan.max_steps - plan.updates_done) / global_steps_per_window)
+        plan = replace(plan, accumulation=((0, window),), updates_done=done, max_steps=limit)  # from epoch 0 on
         return plan, replace(cadence, frequency=cadence.frequency // window)
 
     def before_batch(self) -> bool:
@@ -126,7 +130,8 @@ class StepCount:
         if self._is_stepped_by_lightning:
             self.check_count()
         elif manual := self._manual:
-            if self._observe(manual):
+            was_stepped = self._observe(manual)
+            if was_stepped:
                 return self._adopt_cadence(manual)
             if self.updates == _IDLE_UPDATES and self._configs[0].interval == "step":
                 self.check_idle()
@@ -160,7 +165,7 @@ class StepCount:
         """Stop observing once the manual steps prove regular or irregular, and tell whether a cadence was found."""
         if pattern := manual.pattern():
             self._manual = None
-            self.cadence, self._ticks_per_batch = pattern
+            self.cadence, self._global_steps_per_batch = pattern
         elif manual.is_irregular:
             self._manual = None
             self._report(not_checked("The schedule's length", "the scheduler is stepped at irregular intervals"))

@@ -1,4 +1,8 @@
-"""Judges the LR curves that a fit has really used, whoever set them."""
+"""Judges the LR curves that a fit has really used, whoever set them.
+
+A look is one such judgement during the run. A lost scheduler is one that was built, but never given to Lightning. The
+plan is what is left of the run, and ``hook_effects()`` tries the user's hooks in a child to see if they set LRs.
+"""
 
 import gc
 import weakref
@@ -36,14 +40,14 @@ class UsedCurves:
         # These three are keyed by the optimizer's id.
         self._used: dict[int, UsedLRs] = {}
         self._looks: dict[int, tuple[int, int]] = {}  # each optimizer's first update, and the one of its next look
-        self._restored: dict[int, list[Any]] = {}
+        self._restored: dict[int, list[Any]] = {}  # the LRs from the checkpoint, by parameter group
         self._with_lost_scheduler: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def note_configuration(self) -> None:
         """Find optimizers whose scheduler was never given to Lightning. Call it before a checkpoint is restored."""
         trainer = self._trainer
         if not trainer.lr_scheduler_configs and not trainer.fast_dev_run:
-            self._with_lost_scheduler.update(
+            self._with_lost_scheduler.update(  # building a scheduler adds "initial_lr" to each group
                 each for each in trainer.optimizers if any("initial_lr" in group for group in each.param_groups)
             )
 
@@ -72,10 +76,11 @@ class UsedCurves:
         key = id(check.optimizer)
         self._used[key] = used
         if key not in self._looks:
-            self._looks[key] = (used.updates - 1, used.updates - 1 + _FIRST_LOOK)
+            this_update = used.updates - 1
+            self._looks[key] = (this_update, this_update + _FIRST_LOOK)
         first, due = self._looks[key]
         if used.updates >= due:
-            self._looks[key] = (first, due + min(_MOST_BETWEEN_LOOKS, due - first))
+            self._looks[key] = (first, due + min(_MOST_BETWEEN_LOOKS, due - first))  # the gaps double
             self._judge(check, plan, has_ended=False)
 
     def finish(self, checks: list[OptimizerCheck], plan: Plan | None) -> None:
@@ -99,17 +104,19 @@ class UsedCurves:
         key = id(check.optimizer)
         curves = self._used[key].curves()
         if self._used[key].is_summary:  # the extremes of many groups need not be any group's curve
-            curves = dict(list(curves.items())[-1:])
+            curves = dict(list(curves.items())[-1:])  # of "lowest" and "highest", keep the highest
         restored = self._restored.get(key, [])
         for curve, names in list(distinct(curves).items())[:JUDGED_CURVES]:
             group = list(curves).index(names[0])
+            # A scheduler that counts its own steps has its resume checked by `check` itself.
             is_unchecked = not check.count.has_counter and group < len(restored) and type(restored[group]) is float
+            is_length_checked_elsewhere = check.follows_prediction or check.plateaus or check.expect
             known = Circumstances(
                 updates=plan.updates_done + plan.updates if plan and plan.is_known() else None,
                 base_lr=base_lr_of(check.optimizer.param_groups[group]),
                 is_resumed=bool(restored),
                 restored_lr=restored[group] if is_unchecked else None,
-                judges_length=has_ended and not (check.follows_prediction or check.plateaus or check.expect or group),
+                judges_length=has_ended and not is_length_checked_elsewhere and group == 0,
             )
             has_flaw = not check.expect and judge_shape(curve, known)
             if has_flaw and (finding := judge_shape(curve, self._with_author(known, check))):
@@ -125,5 +132,6 @@ class UsedCurves:
 
 def _live_schedulers(optimizer: Any) -> list[dict[str, Any]]:
     """Return the attributes of each scheduler of this optimizer that still exists, whoever holds it."""
+    # What refers to the optimizer is a scheduler's `__dict__` or, in newer Pythons, the scheduler itself.
     states = [holder if type(holder) is dict else state_of(holder) for holder in gc.get_referrers(optimizer)]
     return [state for state in states if state.get("optimizer") is optimizer and "last_epoch" in state]

@@ -96,7 +96,7 @@ def _or_a_placeholder(iterate: Function) -> Function:
             for sample in iterate(dataset):
                 has_any = True
                 yield sample
-        while not has_any:  # Lightning reads a stream's first batch before training starts
+        while not has_any:  # endlessly: Lightning reads a stream's first batch before training starts
             yield torch.zeros(1)
 
     return samples
@@ -106,6 +106,7 @@ def _wrapping_around(get: Function, real_length: Function, length: int) -> Funct
     """Wrap ``__getitem__`` so that the samples which exist repeat up to the assumed length."""
 
     def item(dataset: Any, index: Any) -> Any:
-        return get(dataset, index % real_length(dataset) if isinstance(index, int) and index < length else index)
+        is_in_assumed_range = isinstance(index, int) and index < length
+        return get(dataset, index % real_length(dataset) if is_in_assumed_range else index)
 
     return item

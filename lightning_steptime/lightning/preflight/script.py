@@ -1,6 +1,8 @@
 """Runs the user's script for ``check-lr``, as rank 0 of a simulated job, until its LR schedule can be judged.
 
-That is before the first step, or after a few trial steps under manual optimization.
+That is before the first step, or after a few trial steps under manual optimization, which show each scheduler's
+cadence: how often it is stepped. The plan is the run's batches and epochs, and a ``Preflight`` is the check's result.
+The script runs in a ``Throwaway``, a child process whose ``finish`` sends a result to the parent and exits.
 """
 
 import os
@@ -69,7 +71,8 @@ class _StoppingCheck(LRScheduleCheck):
             fit.batches_seen = batches_of_a_stream(fit.trainer, self.stream_length)
         self._started = True
         self._guard.run(PART, fit.start)
-        if fit.plan and any(check.count.is_finding_cadence for check in fit.checks) and not fit.trainer.fast_dev_run:
+        has_unknown_cadence = any(check.count.is_finding_cadence for check in fit.checks)
+        if fit.plan and has_unknown_cadence and not fit.trainer.fast_dev_run:
             self._trial = TrialRun(fit, fit.plan)
         else:
             self._stop_script(fit)
@@ -77,7 +80,7 @@ class _StoppingCheck(LRScheduleCheck):
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._fit and not self._started:
             self._start(self._fit)
-        if self._fit and self._trial and not self._trial.before_batch():
+        if self._fit and self._trial and not self._trial.before_batch():  # False once the trial has seen enough
             self._stop_script(self._fit)
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
@@ -96,7 +99,7 @@ class _StoppingCheck(LRScheduleCheck):
         self._trial = None
         if trial:
             self._guard.run(PART, trial.conclude, failure, has_ended)
-        if PART in self._guard.failed or fit.plan is None:
+        if PART in self._guard.failed or fit.plan is None:  # the guard has caught an error in the LR check
             self.finish(InputError(f"The check itself failed on this script ({self._guard.failed.get(PART)})."))
         if fit.trainer.fast_dev_run:
             fit.add(not_checked("The schedule", "fast_dev_run cuts the run short"))
@@ -132,8 +135,8 @@ def _check(
     def on_fit(trainer: Any) -> None:
         trainers.append(trainer)
         plain.stop()
-        own = next((c for c in trainer.callbacks if isinstance(c, LRScheduleCheck)), LRScheduleCheck())
-        check = _StoppingCheck(expect=own._expect, ignore=own._ignore)
+        users_check = next((c for c in trainer.callbacks if isinstance(c, LRScheduleCheck)), LRScheduleCheck())
+        check = _StoppingCheck(expect=users_check._expect, ignore=users_check._ignore)
         check.finish = process.finish
         check.stream_length = dataset_length
         if dataset_length:
@@ -158,7 +161,7 @@ def _check(
         plain.after_script()
         raise InputError(_why_it_exited(script, error, process.last_line_of_output())) from None
     except Exception as error:  # noqa: BLE001
-        raise InputError(_why_it_failed(script, error, bool(dataset_length))) from None
+        raise InputError(_why_it_failed(script, error, has_length=bool(dataset_length))) from None
     plain.after_script()
     if trainers:
         hint = "" if dataset_length else _NO_DATA
@@ -174,7 +177,8 @@ def _why_it_exited(script: Script, error: SystemExit, last_line: str) -> str:
     if not error.code:
         return f"{script.name} exits before it calls Trainer.fit."
     said = error.code if isinstance(error.code, str) else last_line or f"status {error.code}"
-    hint = " (The script's own arguments go after --.)" if error.code == 2 and not script.arguments else ""
+    is_usage_error = error.code == 2  # argparse's status
+    hint = " (The script's own arguments go after --.)" if is_usage_error and not script.arguments else ""
     return f"{script.name} exits before its first step: {said}{hint}"
 
 
@@ -184,7 +188,7 @@ def _why_it_failed(script: Script, error: Exception, has_length: bool) -> str:
     message = f"{script.name} fails{where}: {_described(error)}"
     if _may_be_from_native_files(error):
         return f"{message.rstrip('.')}.{_NATIVE_FILES}"
-    if isinstance(error, OSError) or "num_samples" in str(error):
+    if isinstance(error, OSError) or "num_samples" in str(error):  # RandomSampler's word for an empty data set
         return f"{message}.{_ONLY_DATASETS if has_length else _NO_DATA}"
     return message
 

@@ -37,12 +37,12 @@ class Simulation:
 
     def __init__(self, devices: int | None, num_nodes: int | None, scratch: str, on_fit: Callable[[Any], None]) -> None:
         self._asked_devices = devices
-        self._devices = devices
+        self._devices = devices  # as asked for, or else as the latest Trainer has them
         self._num_nodes = num_nodes
         self._scratch = scratch
         self._on_fit = on_fit
         self._world_size = (devices or 1) * (num_nodes or 1)
-        self._gpus_seen_by_script: int | None = None
+        self._gpus_seen_by_script: int | None = None  # the real count, if the script has read it
         self._init_process_group = dist.init_process_group
 
     def install(self) -> None:
@@ -54,7 +54,7 @@ class Simulation:
         )
         patch_permanently(DataLoader, torch_internals.MAKE_LOADER_ITERATOR.name, _without_workers)
         simulate_collectives()
-        for package in PACKAGES:
+        for package in PACKAGES:  # `pytorch_lightning` and `lightning.pytorch`, where installed
             patch_permanently(package.Trainer, "__init__", self._trainer_in(package))
             patch_permanently(package.Trainer, "fit", self._fit)
             patch_permanently(package.Trainer, "save_checkpoint", lambda _: lambda *args, **kwargs: None)
@@ -114,6 +114,7 @@ class Simulation:
             )
         devices = self._asked_devices or _count_devices(options)
         nodes = self._num_nodes or options.get("num_nodes", 1)
+        # A script that has counted the GPUs may have sized its schedule for another number than it trains on.
         if self._gpus_seen_by_script is not None and max(self._gpus_seen_by_script, 1) != devices:
             raise InputError(
                 f"The script counts this machine's GPUs, but trains on {devices}. Pass --devices {devices}."
@@ -149,14 +150,14 @@ class Simulation:
             "num_sanity_val_steps": 0,
         }
 
-    def _strategy(self, package: ModuleType, is_deepspeed: bool, replaced: object) -> Any:
+    def _strategy(self, package: ModuleType, is_deepspeed: bool, users_strategy: object) -> Any:
         init_fake_group = self._init_fake_group
 
         class Simulated(import_module(f"{package.__name__}.strategies").DDPStrategy):  # type: ignore[misc]
             """Shards the data as DDP does, but starts no processes and does not wrap the model."""
 
             handles_gradient_accumulation = is_deepspeed
-            config = getattr(replaced, "config", None)
+            config = getattr(users_strategy, "config", None)  # DeepSpeed's
 
             def setup_distributed(self) -> None:
                 self.set_world_ranks()
@@ -177,13 +178,13 @@ class Simulation:
     def _quieten_loggers(self, package: ModuleType) -> None:
         """Redirect or disable loggers as they are built, since a script may use one before there is a Trainer.
 
-        A logger's folder may be a remote one, which the throwaway process does not protect.
+        A logger's folder may be a remote one, and ``check-lr`` diverts only the writes to local files.
         """
 
         def into_scratch(init: Function) -> Function:
             def redirected(logger: Any, *args: Any, **kwargs: Any) -> None:
                 kwargs.pop("save_dir", None)
-                init(logger, self._scratch, *args[1:], **kwargs)
+                init(logger, self._scratch, *args[1:], **kwargs)  # `save_dir` is the first argument
 
             return redirected
 
@@ -237,6 +238,7 @@ def _count_devices(options: dict[str, Any]) -> int:
     accelerator = options.get("accelerator", "auto")
     if accelerator == "cpu" or is_a(accelerator, "CPUAccelerator"):
         return 1
-    if count_gpus() or (accelerator == "auto" and devices == "auto" and options.get("num_nodes", 1) == 1):
+    takes_any_machine = accelerator == "auto" and devices == "auto" and options.get("num_nodes", 1) == 1
+    if count_gpus() or takes_any_machine:
         return max(1, count_gpus())
     raise InputError(f"The script has devices={devices!r}, and this machine has no GPU to count. Pass --devices N.")

@@ -1,6 +1,8 @@
 """Trains a little for ``check-lr`` under manual optimization, to learn each scheduler's cadence.
 
-The cadence is how often a scheduler is stepped. The user's own code decides that, so only training shows it.
+The cadence is how often a scheduler is stepped. The user's own code decides that, so only training shows it. A long
+epoch is cut short, to see what happens at its end. Each optimizer has a check, whose ``count`` follows its scheduler's
+position (its steps so far), and is "idle" once it has been reported as never stepped. The plan is the run's length.
 """
 
 import copy
@@ -15,8 +17,8 @@ from lightning_steptime.schedule.plan.counts import Plan
 from lightning_steptime.schedule.predict.notices import JUDGED_IN_THE_RUN, not_checked
 from lightning_steptime.schedule.replay.schedulers import last_lrs, lrs_of
 
-_EPOCH_S = 5.0
-_MIN_BATCHES = 5
+_EPOCH_S = 5.0  # a longer epoch is cut short
+_MIN_BATCHES_BEFORE_CUT = 5
 _MAX_S = 60.0
 _MAX_EPOCHS = 10
 
@@ -31,14 +33,14 @@ class TrialRun:
         self._checks = [check for check in fit.checks if check.count.is_finding_cadence]
         self._waiting = list(self._checks)
         self._saved = [(s, copy.deepcopy(s.state_dict())) for check in self._checks for s in check.schedulers]
-        self._lrs = [lrs_of(check.optimizer) for check in self._checks]
-        self._positions = [check.count.position() for check in self._checks]
+        self._lrs = [lrs_of(check.optimizer) for check in self._checks]  # before the trial
+        self._positions = [check.count.position() for check in self._checks]  # as the epoch began
         self._epoch_began = time.monotonic()
         self._began = self._epoch_began
         self._epoch = plan.epoch
         self._batches = 0
         self._epoch_batches = 0
-        self._has_cut = False
+        self._has_cut = False  # whether any epoch has been cut short
         # A checkpoint callback would delete or link files that a real run has written.
         self._trainer.callbacks = [callback for callback in self._trainer.callbacks if not is_a(callback, "Checkpoint")]
 
@@ -64,21 +66,22 @@ class TrialRun:
         is_moving = any(
             c.count.position() != at for c, at in zip(self._checks, self._positions, strict=True) if c in self._waiting
         )
-        is_long = self._has_cut or now - self._epoch_began > _EPOCH_S
-        if is_long and self._epoch_batches >= _MIN_BATCHES and not is_moving:
+        is_long_epoch = self._has_cut or now - self._epoch_began > _EPOCH_S
+        if is_long_epoch and self._epoch_batches >= _MIN_BATCHES_BEFORE_CUT and not is_moving:
             shape.end_epoch_after_this_batch(self._trainer)  # to see what happens at its end
             self._has_cut = True
-        no_updates = self._fit.no_updates
+        no_updates = self._fit.no_updates  # the check for a run that never updates; None after the first update
         waits_for_update = no_updates is not None and no_updates.batches < MIN_BATCHES
-        has_time = now - self._began < _MAX_S and self._epoch - self._plan.epoch < _MAX_EPOCHS
-        goes_on = has_time and (bool(self._waiting) or waits_for_update)
+        is_within_limits = now - self._began < _MAX_S and self._epoch - self._plan.epoch < _MAX_EPOCHS
+        goes_on = is_within_limits and (bool(self._waiting) or waits_for_update)
         if goes_on and no_updates:
             no_updates.before_batch()
         return goes_on
 
     def _notice_lr_set_by_hand(self, check: OptimizerCheck) -> None:
         given = [last_lrs(scheduler) for scheduler in check.schedulers]
-        if all(given) and lrs_of(check.optimizer) not in given and not self._fit.hook_effects().lr_setters:
+        is_from_no_scheduler = all(given) and lrs_of(check.optimizer) not in given
+        if is_from_no_scheduler and not self._fit.hook_effects().lr_setters:  # no hook is known to set it
             self._fit.hook_effects().lr_setters.append("your training step")
 
     def _judge_updates(self, failure: str, has_ended: bool) -> None:

@@ -2,6 +2,10 @@
 
 Lightning names nearly all that it does to its profiler, as "actions". Each action of interest becomes a span: a stretch
 of time that counts towards one bucket, such as `forward` or `callbacks`. Marks are the timestamps at its ends.
+
+On a GPU, a mark's "stamping" says what it needs: ``ON_HOST`` only the host's time, ``IN_LOOP`` a CUDA event, and
+``ANYWHERE`` also a check that no CUDA graph is being captured. A span with ``is_validations`` counts only as a part of
+a fit's validation. ``STEP_LOOP`` is the span around all steps, and ``OUR_WORK`` is this package's own time.
 """
 
 import re
@@ -58,9 +62,9 @@ class Actions(TrainerProbe):
             return lambda action_name: actions[action_name] or profile(action_name)
 
         # The default profiler does nothing, so for Lightning's own actions there is nothing to call.
-        is_idle = is_a(profiler, "PassThroughProfiler") and not is_users(type(profiler))
-        is_idle &= not {"profile", "start", "stop"} & vars(profiler).keys()
-        self.patches.wrap(profiler, "profile", instead if is_idle else beside)
+        is_default = is_a(profiler, "PassThroughProfiler") and not is_users(type(profiler))
+        is_patched = any(method in vars(profiler) for method in ("profile", "start", "stop"))
+        self.patches.wrap(profiler, "profile", instead if is_default and not is_patched else beside)
 
     def on_start(self) -> None:
         strategy = self.trainer.strategy
@@ -74,8 +78,9 @@ class _Marked:
 
     def __init__(self, timeline: Timeline, span: Span, action: str, stamping: tuple[int, int]) -> None:
         self._timeline = timeline
-        self._enter = Mark(ENTER, span, stamping[0])
-        self._leave = Mark(LEAVE, span, stamping[1])
+        enter_stamping, leave_stamping = stamping
+        self._enter = Mark(ENTER, span, enter_stamping)
+        self._leave = Mark(LEAVE, span, leave_stamping)
         self._action = action
 
     def __enter__(self) -> str:
@@ -129,7 +134,7 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
         self._run = run
         self._trainer = trainer
         self._timeline = run.timeline
-        self._without_kernels: set[str] = set()
+        self._without_kernels: set[str] = set()  # the actions that queue no work on a GPU
 
     @never_compiled
     def __missing__(self, action: str) -> AbstractContextManager[Any] | None:
@@ -138,7 +143,7 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
         if span is None:
             is_lightnings = HOOK_ACTION.fullmatch(str(action)) or action == internals.BATCH_ACTION
             context = nullcontext(action) if is_lightnings else None
-        elif self._timeline.in_step and (span.bucket != "forward" or span.is_validations):
+        elif self._timeline.in_step and (span.bucket != "forward" or span.is_validations):  # but not the step itself
             context = _MarkedInStep(self._timeline, span, action, (ANYWHERE, ANYWHERE))
         else:
             kind = _Marked if span.is_validations else _KINDS.get(span.bucket, _Marked)
@@ -160,7 +165,9 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
         is_in_update = action.endswith(".training_step") and not self._run.loop.is_manual
         is_after_unscaling = action.endswith("optimizer_step") and span.bucket == "callbacks"
         has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
-        return IN_LOOP if is_in_update or (is_after_unscaling and has_scaler) else ON_HOST, IN_LOOP
+        follows_queued_work = is_in_update or (is_after_unscaling and has_scaler)
+        enter_stamping = IN_LOOP if follows_queued_work else ON_HOST
+        return enter_stamping, IN_LOOP
 
     def _span(self, action: str) -> Span | None:
         """Return the span that an action counts as, or None if it is not timed separately."""
@@ -173,7 +180,7 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
             return self._callback_span(action, owner_name, hook)
         if kind != "Strategy":
             return self._module_span(kind, owner_name, hook)
-        if hook in STEP_HOOKS.values():
+        if hook in STEP_HOOKS.values():  # by stage: `training_step`, `validation_step` and so on
             return Span("forward", is_validations=hook != STEP_HOOKS[self._run.loop.stage])
         return Span(_STRATEGY_BUCKETS[hook]) if hook in _STRATEGY_BUCKETS else None
 
@@ -186,9 +193,8 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
         )
         if hook == "optimizer_step" or (hook == "optimizer_zero_grad" and accumulates):
             return Span("optimizer")
-        if not is_users(
-            getattr(trainer.lightning_module if kind == "LightningModule" else trainer.datamodule, hook, None)
-        ):
+        owner = trainer.lightning_module if kind == "LightningModule" else trainer.datamodule
+        if not is_users(getattr(owner, hook, None)):
             return None
         if hook == "val_dataloader" and in_fit:
             return Span("loader_start", is_validations=True)
@@ -197,7 +203,8 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
         if hook in _PART_OF_TRANSFER:
             return Span("transfer")
         if hook == "lr_scheduler_step" or hook.startswith("on_"):
-            return Span("callbacks", f"{HOOK}{owner_name}.{hook}", in_fit and hook.startswith("on_validation"))
+            is_validations = in_fit and hook.startswith("on_validation")
+            return Span("callbacks", detail=f"{HOOK}{owner_name}.{hook}", is_validations=is_validations)
         return None
 
     def _callback_span(self, action: str, state_key: str, hook: str) -> Span | None:
@@ -212,6 +219,7 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
                 return OUR_WORK if callback.is_lr_check and hook != "on_train_end" else None
             if is_a(callback, *_WITHOUT_KERNELS) and not is_users(method):
                 self._without_kernels.add(action)
-            if is_users(method) or not method.__qualname__.startswith("Callback."):
-                return Span("callbacks", f"{HOOK}{type(callback).__name__}.{hook}")
+            is_overridden = is_users(method) or not method.__qualname__.startswith("Callback.")
+            if is_overridden:
+                return Span("callbacks", detail=f"{HOOK}{type(callback).__name__}.{hook}")
         return None

@@ -1,7 +1,9 @@
 """Times the wait for each batch and the start-up of each data loader.
 
 Each is a span: a stretch of time that counts towards one bucket of the step's time, here `data` or `loader_start`.
-Marks are the timestamps at its ends.
+Marks are the timestamps at its ends. On a GPU, an ``ON_HOST`` mark needs only the host's time, an ``IN_LOOP`` one a
+CUDA event, and an ``ANYWHERE`` one also a check that no CUDA graph is being captured. A row holds one step's numbers,
+and facts are what is recorded about the whole run.
 """
 
 from collections.abc import Callable
@@ -50,15 +52,17 @@ class Fetches(TrainerProbe):
         self._in_fit = stage == "fit"
         self._training_loop = loops.loop_of(trainer, "fit")
         self._evaluation_loop = loops.evaluation_loop(trainer, stage)
-        self._training_fetch = _DATA
-        self._fetches = 0
+        self._training_fetch = _DATA  # what the next one counts as
+        self._fetches = 0  # in this step
+        # An evaluation fetch begins as this one, since its loader is known only afterwards.
         self._unassigned_fetch = _Fetch(Span("data", is_validations=self._in_fit))
         self._loader = -1  # the index of the evaluation loader that has already started, or -1
         self._settings: list[LoaderSettings | None] = []
         before = {internals.FETCH_ACTIONS["validate" if self._in_fit else stage]: self._before_evaluation_fetch}
         after = dict.fromkeys(before, self._after_evaluation_fetch)
-        starting = partial(self.timeline.spanned, Span("loader_start", f"{LOADER}0/loader_start", self._in_fit))
-        self.patches.wrap_private(internals.START_EVALUATION_ITERATOR, self._evaluation_loop, starting)
+        start_span = Span("loader_start", detail=f"{LOADER}0/loader_start", is_validations=self._in_fit)
+        timed_as_start = partial(self.timeline.spanned, start_span)
+        self.patches.wrap_private(internals.START_EVALUATION_ITERATOR, self._evaluation_loop, timed_as_start)
         started = followed_by(self.guarded, self._evaluation_started)
         self.patches.wrap_private(internals.START_EVALUATION_ITERATOR, self._evaluation_loop, started)
         if self._in_fit:
@@ -124,11 +128,12 @@ class Fetches(TrainerProbe):
         index = min(loops.current_loader(self._evaluation_loop), len(self._settings) - 1)
         fetch = _evaluation_fetch("data" if index == self._loader else "loader_start", index, self._in_fit)
         self._loader = index
-        is_known = timeline.replace_last(self._unassigned_fetch.enter[timeline.in_step], fetch.enter[timeline.in_step])
-        timeline.mark((fetch if is_known else self._unassigned_fetch).leave[timeline.in_step])
-        timeline.mark(COUNT, f"{fetch.span.detail}_fetches")
+        in_step = timeline.in_step
+        was_relabelled = timeline.replace_last(self._unassigned_fetch.enter[in_step], fetch.enter[in_step])
+        timeline.mark((fetch if was_relabelled else self._unassigned_fetch).leave[in_step])
+        timeline.mark(COUNT, f"{fetch.span.detail}_fetches")  # adds 1 to this column of the row
 
 
 @cache
 def _evaluation_fetch(bucket: str, loader: int, in_fit: bool) -> _Fetch:
-    return _Fetch(Span(bucket, f"{LOADER}{loader}/{bucket}", in_fit))
+    return _Fetch(Span(bucket, detail=f"{LOADER}{loader}/{bucket}", is_validations=in_fit))

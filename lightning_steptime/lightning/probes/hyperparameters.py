@@ -86,7 +86,7 @@ def _plain(value: object) -> Value | None:
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, str):
-        text = str.__str__(value)
+        text = str.__str__(value)  # a plain `str`, whatever a subclass such as an enum would print
         return text if len(text) <= _MAX_TEXT_LENGTH and _HARMLESS_TEXT.fullmatch(text) else None
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(value)
@@ -100,6 +100,7 @@ def _is_harmless_name(name: str) -> bool:
 
 
 def _names_a_secret(name: str, value: Value) -> bool:
+    # "hfAPIKey" and "hf_api_key" both give hf, api and key.
     words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
     if _SECRET_NAME.search("".join(words)):
         return True

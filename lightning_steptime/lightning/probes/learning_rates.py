@@ -1,6 +1,7 @@
 """Notes each update with its LRs, and what an LRScheduleCheck in the same Trainer expects and has found.
 
-The LRs go into the step's row, which holds its measurements. Facts are what is recorded about the whole run.
+The LRs go into the step's row, which holds its measurements. Facts are what is recorded about the whole run. A span is
+a stretch of time that counts towards one phase, such as `optimizer`, and marks are the timestamps at its ends.
 """
 
 from functools import partial
@@ -50,6 +51,7 @@ class _ManualStepTimer:
         self._mark(LEAVE, _OPTIMIZER)
 
     def timed_closure(self, closure: Any) -> Any:
+        # Lightning passes `do_nothing_closure` where the user has given none.
         if not callable(closure) or getattr(closure, "__name__", "") == "do_nothing_closure":
             return closure
         return partial(self._run_closure, closure)
@@ -80,6 +82,7 @@ class Updates(LearningRates):
         self.run.guard.run(X_AXIS, self._add_users_step, row)
 
     def _add_users_step(self, row: Row) -> None:
+        """Copy the value of the user's ``self.log("step", ...)``, which replaces the loggers' x axis, to the row."""
         result = step_axis.batch_result(self._trainer)
         if result is None or result.has_reset:
             return
@@ -98,7 +101,7 @@ class ExpectedLearningRates(TrainerProbe):
     name = "the record of the LR check"
 
     def on_setup(self) -> None:
-        callbacks = {id(each): each for each in self.trainer.callbacks if isinstance(each, Callback)}
+        callbacks = {id(each): each for each in self.trainer.callbacks if isinstance(each, Callback)}  # no repeats
         self._checks = [callback for callback in callbacks.values() if callback.is_lr_check]
 
     def on_start(self) -> None:
@@ -109,7 +112,7 @@ class ExpectedLearningRates(TrainerProbe):
 
     def on_step(self, row: Row) -> None:
         for expected_at in self._expected_at:
-            row.update(summarized(expected_at(row["step"])))
+            row.update(summarized(expected_at(row["step"])))  # of very many groups, only the extremes
 
     def facts(self) -> UpdateFacts:
         return {"lr_findings": [vars(finding) for check in self._checks for finding in check.findings]}
