@@ -48,6 +48,13 @@ def stopwatch(name, folder, edits):
     return time.monotonic() - began
 
 
+def stopwatch_speedup(name, folder, edits):
+    seconds = {False: 0.0, True: 0.0}
+    for is_edited in (False, True, True, False) * 2:
+        seconds[is_edited] += stopwatch(name, folder, edits if is_edited else {})
+    return seconds[False] / seconds[True]
+
+
 def all_settings(name):
     """Every combination that applies to a CPU. No run here is long enough to win back torch.compile."""
     has_images = name in ("cnn", "mlp", "resnet")
@@ -89,8 +96,7 @@ def main(names, folder):
     for name in names:
         best = tune(name, folder, {}, MINUTES)
         edits = best["settings"]
-        before, after, after_again, before_again = (stopwatch(name, folder, each) for each in ({}, edits, edits, {}))
-        measured = (before + before_again) / (after + after_again)
+        measured = stopwatch_speedup(name, folder, edits) if edits else 1
         claimed = best["whole_script_speedup"] or 1
         tuned[name], reached = search(name, folder, edits)
         print(

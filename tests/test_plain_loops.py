@@ -7,6 +7,7 @@ import pickle
 import random
 import sys
 import threading
+import time
 import weakref
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -510,3 +511,117 @@ def test_on_a_gpu_the_buckets_have_the_devices_times(cuda, monkeypatch):
 def test_a_bad_option_is_named(options):
     with pytest.raises(ValueError, match=f"StepTimer\\({next(iter(options))}="):
         StepTimer(**options)
+
+
+@pytest.mark.parametrize("has_new_loaders", [False, True])
+def test_an_epoch_that_begins_in_eval_mode_is_training(has_new_loaders):
+    model, batches = Net(forward=1), loader(4, ms=2)
+    optimizer = sgd(model)
+
+    def evaluate():
+        model.eval()
+        with torch.no_grad():
+            [model(batch) for batch in loader(2)]
+
+    def script():
+        evaluate()
+        for _ in range(3):
+            for batch in DataLoader(batches.dataset, 2) if has_new_loaders else batches:
+                step(model.train(), optimizer, batch)
+            evaluate()
+
+    assert_ms(timed_block(script, dirpath="record"), loader_start=6, data=18, forward=12, validation=8)
+    assert list(load_steps("record")["epoch"]) == [0] * 4 + [1] * 4 + [2] * 4
+
+
+def test_an_evaluation_on_the_training_data_with_gradients_on():
+    model, batches = Net(forward=1), loader(4, ms=2)
+
+    def evaluate():
+        model.eval()
+        [model(batch) for batch in batches]
+        model.train()
+
+    report = timed_block(lambda: train(model, sgd(model), batches, 2, after_epoch=evaluate))
+    assert_ms(report, loader_start=4, data=12, forward=8, validation=24)
+
+
+@pytest.mark.parametrize("looks", [0, 1])
+def test_an_iterator_that_is_kept_for_a_sample_is_not_the_training_loader(looks):
+    def script():
+        examples = iter(loader(50))
+        [next(examples) for _ in range(looks)]
+        model = Net(forward=1)
+        train(model, sgd(model), loader(4, ms=2), 3)
+
+    report = timed_block(script, dirpath="record")
+    assert (list(load_steps("record")["epoch"]), report.findings) == ([0] * 4 + [1] * 4 + [2] * 4, [])
+    assert report.seconds["data"] + report.seconds["loader_start"] == pytest.approx(0.024, abs=0.0021)
+
+
+def test_validation_is_found_where_no_module_is_called():
+    weight = torch.nn.Parameter(torch.ones(4))
+    optimizer = torch.optim.SGD([weight], 0.1)
+
+    def evaluate():
+        with torch.no_grad():
+            [batch @ weight for batch in loader(3, ms=10)]
+
+    report = timed_block(lambda: train(weight.mul, optimizer, loader(4), 2, after_epoch=evaluate), dirpath="record")
+    assert_ms(report, validation=60)
+    assert list(load_steps("record")["samples"]) == [2] * 8
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_model():
+    model = torch.jit.script(torch.nn.Sequential(torch.nn.Linear(4, 1)))
+    report = timed_block(train, model, sgd(model, 2), loader(40, ms=100))
+    assert_ms(report, loader_start=100, data=3900, optimizer=80)
+
+
+class Interrupted(Net):
+    is_interrupted = True
+
+    def forward(self, batch):
+        if self.is_interrupted:
+            raise KeyboardInterrupt
+        return super().forward(batch)
+
+
+def test_ctrl_c_in_the_forward_pass_leaves_a_model_that_can_be_saved():
+    model = Interrupted()
+    with StepTimer(summary=False, dirpath=None):
+        with suppress(KeyboardInterrupt):
+            model(BATCH)
+        saved, copied = pickle.dumps(model), copy.deepcopy(model)
+    assert (b"lightning_steptime" in saved, len(model._forward_hooks)) == (False, 0)
+    for each in (pickle.loads(saved), copied):
+        each.is_interrupted = False
+        assert each(BATCH).shape == (2, 1)
+
+
+@pytest.mark.real_clock
+@pytest.mark.parametrize(
+    ("batches", "options", "stops_in_loop", "hangs"),
+    [
+        (loader(9), {}, False, False),
+        (loader(9), {}, True, True),
+        ([BATCH] * 9, {}, False, False),
+        ([BATCH] * 9, {"updates": 5}, False, False),
+        ([BATCH] * 9, {"updates": 9}, True, True),
+    ],
+)
+def test_what_follows_the_training_is_no_hang(batches, options, stops_in_loop, hangs, capfd):
+    model = Net()
+    optimizer = sgd(model)
+
+    def script():
+        for index, batch in enumerate(batches):
+            step(model, optimizer, batch)
+            if index == 4:
+                time.sleep(1.5 * stops_in_loop)
+                break
+        time.sleep(1.5 * (not stops_in_loop))
+
+    timed_block(script, hang_after=0.3, **options)
+    assert ("hang" in capfd.readouterr().err) == hangs

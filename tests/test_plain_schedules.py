@@ -4,6 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
+from accelerate import Accelerator
+from lightning_fabric import Fabric
 from torch.optim import lr_scheduler
 
 from harness import codes, loader, only
@@ -107,6 +110,49 @@ def test_an_lr_that_is_set_by_hand_is_shown_and_judged():
     assert report.learning_rates["CostlySGD"]["peak"] == 0.1
 
 
+@pytest.mark.parametrize("framework", ["fabric", "accelerate"])
+def test_a_scheduler_of_a_wrapped_optimizer(framework):
+    model = Net()
+    wrap = Fabric(accelerator="cpu").setup_optimizers if framework == "fabric" else Accelerator(cpu=True).prepare
+    optimizer = wrap(torch.optim.SGD(model.parameters(), 0.1))
+    scheduler = cosine(1280)(optimizer)
+    finding = only(timed_block(train, model, optimizer, loader(32), 4, scheduler.step, epochs=4).findings)
+    assert (finding.code, "1,280" in finding.message) == ("lr-never-finishes", True)
+
+
+def test_a_first_update_with_fewer_batches(capsys):
+    model = Net()
+    optimizer = sgd(model)
+    scheduler = cosine(75)(optimizer)
+
+    def script():
+        for _ in range(3):
+            for index, batch in enumerate(loader(100)):
+                model(batch).sum().backward()
+                if index % 4 == 0:
+                    optimizer.step(), scheduler.step()
+
+    report = timed_block(script, epochs=3, summary=True)
+    assert (report.findings, report.settings["accumulate_grad_batches"]) == ([], 4)
+    assert (
+        "With 4 batches to an update, CosineAnnealingLR lasts 75 updates, which is 3 epochs" in capsys.readouterr().err
+    )
+
+
+@pytest.mark.parametrize("given", [{}, {"epochs": 20}])
+@pytest.mark.parametrize(("stepped_after", "length"), [(range(5, 20), 15), (range(1, 20, 2), 10)])
+def test_a_scheduler_that_is_not_stepped_after_each_epoch(stepped_after, length, given):
+    model, epochs = Net(), iter(range(20))
+    optimizer = sgd(model)
+    scheduler = cosine(length)(optimizer)
+
+    def after_epoch():
+        if next(epochs) in stepped_after:
+            scheduler.step()
+
+    assert timed_block(lambda: train(model, optimizer, loader(8), 20, after_epoch=after_epoch), **given).findings == []
+
+
 SCRIPT = """
 import sys, time, torch
 from torch.utils.data import DataLoader, DistributedSampler
@@ -159,3 +205,10 @@ def test_check_lr_needs_the_length_and_sees_the_end_of_a_long_epoch(cli, refused
     monkeypatch.setattr("lightning_steptime.loop.preflight._EPOCH_S", 0)
     status, out, _ = cli("check-lr", "train.py", "--epochs", 10, "--", 10, "epoch")
     assert (status, "80 batches an epoch on each, 800 updates." in out) == (0, True)
+
+
+@pytest.mark.real_clock
+def test_check_lr_takes_the_length_from_the_scripts_own_timer(cli):
+    timer = "import lightning_steptime; lightning_steptime.StepTimer(epochs=10).__enter__()\n"
+    Path("train.py").write_text(timer + SCRIPT)
+    assert [cli("check-lr", "train.py", "--", length, "update")[0] for length in (800, 400)] == [0, 1]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from lightning_steptime import StepTimeCallback, StepTimer, load_report, load_reports
+from lightning_steptime import StepTimeCallback, StepTimer, load_report, load_reports, load_steps
 
 from harness import PACKAGE, codes, only
 from launch import ROOT, finish, free_port, python, start
@@ -200,14 +200,16 @@ def test_a_callback_for_hugging_faces_trainer_says_what_to_use(kind):
 
 @pytest.mark.real_clock
 @pytest.mark.parametrize("is_too_short", [False, True])
-def test_hugging_faces_trainer(is_too_short):
+def test_hugging_faces_trainer(is_too_short, capsys):
     trainer = hugging_face_trainer()
     if is_too_short:
         trainer.create_optimizer_and_scheduler(9)
         trainer._created_lr_scheduler = False
-    with StepTimer(summary=False) as timer:
+    with StepTimer() as timer:
         trainer.train()
     report = timer.report()
     assert (report.steps, report.settings["accumulate_grad_batches"]) == (18, 4)
     assert {"data", "forward", "backward", "optimizer", "validation", "checkpoint"} <= report.seconds.keys()
     assert [code for code in codes(report.findings) if code.startswith("lr-")] == ["lr-ends-early"] * is_too_short
+    assert f"LambdaLR lasts {9 if is_too_short else 18} updates" in capsys.readouterr().err
+    assert list(load_steps("steptime")["epoch"]) == [0] * 6 + [1] * 6 + [2] * 6

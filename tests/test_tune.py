@@ -111,6 +111,14 @@ def test_the_gains_are_combined_confirmed_and_given_as_edits(monkeypatch, tuned,
     assert "lightning-steptime run train.py --set num_workers=4 --set fused=True" in out
 
 
+def test_gains_that_are_each_within_the_noise_add_up(monkeypatch, tuned):
+    found = 0
+    for seed in range(20):
+        Script(monkeypatch, noise=0.12, seed=seed, fused=0.82, precision=0.82)
+        found += {"fused", "precision"} <= tuned()["best"]["settings"].keys()
+    assert found >= 10  # judged one at a time, both are found in less than a third
+
+
 @pytest.mark.parametrize("noise", [0.01, 0.05, 0.15])
 def test_noise_alone_is_not_recommended(noise, monkeypatch, tuned):
     recommended = 0

@@ -36,6 +36,9 @@ class _Pass:
     batches: int = 0
     is_exhausted: bool = False
     iterator: "weakref.ref[Any] | None" = None
+    dataset_id: int | None = None
+    main_batches: int = 0
+    """The main pass's count of batches when this pass began."""
 
     @property
     def is_open(self) -> bool:
@@ -73,10 +76,11 @@ class Loaders:
         main = self._main
         current = _Pass(weakref.ref(loader) if loader is not None else None, self._loop.steps)
         is_main_loader = main is not None and main.is_of(loader)
-        is_evaluating = not torch.is_grad_enabled() or self._loop.models.are_in_eval_mode()
+        current.dataset_id = None if loader is None else id(loader.dataset)
+        current.main_batches = main.batches if main else 0
         if self._depth:
             current.is_in_step = True
-        elif is_evaluating and self._loop.models.are_known:
+        elif self._is_validation(current):
             self._begin_validation(current)
         elif main and main.is_open and not is_main_loader:
             current.is_in_step = main.batches > 0  # or else the two are read together, as by `zip`
@@ -85,6 +89,13 @@ class Loaders:
         else:
             self._begin_training_pass(current)
         return current
+
+    def _is_validation(self, current: _Pass) -> bool:
+        if not torch.is_grad_enabled():  # before any model or update, it rather prepares the data
+            return self._loop.models.are_known or self._steps.phases.is_training
+        # Many loops return to train mode only inside the epoch, so eval mode says nothing of the training's data.
+        reads_other_data = self._main is not None and self._main.dataset_id != current.dataset_id
+        return reads_other_data and self._steps.phases.is_training and self._loop.models.are_in_eval_mode()
 
     def _begin_validation(self, current: _Pass) -> None:
         current.is_validation = True
@@ -110,7 +121,7 @@ class Loaders:
         )
         if not steps.phases.is_training:
             self._take_for_training(current)
-            steps.may_begin_training(afresh=True)
+            steps.may_begin_training(discard_earlier=True)
             steps.run.forget_batches()
         elif current.is_in_step:
             self._main = current
@@ -179,12 +190,21 @@ class Loaders:
         main = self._main
         if current is not self._unsettled and main is not None and not main.is_open and current.batches:
             self._main = current  # it has outlived the pass that it was started in
+        elif main and self._is_trained_on_instead(current, main):
+            current.is_in_step = False
+            self._take_for_training(current)
         if current is self._main or (current is self._unsettled and not current.is_in_step):
             steps.before_training_fetch()
             steps.may_begin_training()
         if current.is_in_step:
             return INNER_LOADER
         return _DATA if current.batches else _START
+
+    def _is_trained_on_instead(self, current: _Pass, main: _Pass) -> bool:
+        """Tell whether this pass gives the updates' batches, and the main one was only opened to look at a sample."""
+        is_beside_main = current is not main and current is not self._unsettled
+        has_updated_since = self._steps.has_update or self._loop.steps > current.first_step
+        return is_beside_main and current.batches == 1 and has_updated_since and main.batches == current.main_batches
 
     def _after_fetch(self, current: _Pass, span: Span, batch: Any) -> None:
         steps = self._steps
@@ -193,6 +213,7 @@ class Loaders:
         self._leave(span)
         if is_main and not self._depth:
             self._loop.is_between_epochs = current.is_exhausted
+            self._loop.training_iterator = current.iterator
         if not current.is_exhausted:
             current.batches += 1
             if is_main and span not in (_VALIDATION_DATA, _VALIDATION_START):

@@ -42,12 +42,12 @@ class Phases:
         self._has_called_model = False
         self._timeline.mark(Mark(ENTER, _SETUP))
 
-    def may_begin_training(self, afresh: bool) -> None:
-        """Note that set-up ends here if a backward pass follows. A recent earlier note stands, unless ``afresh``."""
+    def may_begin_training(self, discard_earlier: bool) -> None:
+        """Note that set-up ends here if a backward pass follows. A recent earlier note stands, unless discarded."""
         if self.is_training:
             return
         now = self._timeline.clock.now()
-        if afresh or self._may_begin_at is None or now - self._may_begin_at > _LONGEST_PAUSE_NS:
+        if discard_earlier or self._may_begin_at is None or now - self._may_begin_at > _LONGEST_PAUSE_NS:
             self.leave_forward()
             self._timeline.mark(_MAYBE_SETUP_ENDS)
             self._timeline.mark(_MAYBE_STEPS_BEGIN)

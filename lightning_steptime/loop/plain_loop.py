@@ -67,6 +67,9 @@ class PlainLoop:
         self.validating = False
         self.is_in_forward = False
         self.is_between_epochs = False
+        self.is_after_update = False
+        """Whether no fetch or pass of training has begun since the last update."""
+        self.training_iterator: weakref.ref[Any] | None = None
         self._epoch = 0
         self._framework = ""
         self._autocast: torch.dtype | None = None
@@ -74,8 +77,8 @@ class PlainLoop:
         self._validation_batches: int | None = None
         self._optimizers: list[weakref.ref[Any]] = []
 
-    def locate(self) -> bool:
-        """Find the device and the rank as they are now, and tell whether that has changed either."""
+    def refresh_device_and_rank(self) -> bool:
+        """Find the device and the rank as they are now, and tell whether either has changed."""
         before = (self.device, self.rank, self.world_size)
         weights = (weight for model in reversed(self.models.trained()) for weight in model.parameters())
         self.device = next((weight.device for weight in weights if not weight.is_meta), None) or device_in_use()
@@ -95,6 +98,11 @@ class PlainLoop:
         if self.length == RunLength():
             self.length = RunLength(updates=int(trainer.state.max_steps - trainer.state.global_step))
         return stack.transformers_base_class(trainer)
+
+    def note_second_step(self, batches: int) -> None:
+        """Correct the accumulation for a loop with ``if i % 4 == 0``, whose first update has a single batch."""
+        if self._framework != "transformers":
+            self.batches_in_a_step = max(self.batches_in_a_step, batches)
 
     def note_autocast(self) -> None:
         if torch.is_grad_enabled() and torch.is_autocast_enabled(self.device.type):
@@ -187,7 +195,14 @@ class PlainLoop:
         return self.validating
 
     def expects_progress(self) -> bool:
-        return bool(self._framework) and (self.validating or not self.is_between_epochs)
+        """Tell whether the training is known to go on. After its end a script may do anything, for any time."""
+        if not self._framework or self.validating:
+            return bool(self._framework)
+        if self.is_between_epochs or not self.is_after_update:
+            return not self.is_between_epochs
+        if self.length.updates:
+            return self.steps + 1 < self.length.updates  # the last step may not have been counted yet
+        return self.training_iterator is not None and self.training_iterator() is not None
 
     def validation_batches(self) -> int | None:
         return self._validation_batches

@@ -17,6 +17,7 @@ from lightning_steptime.formatting import counted
 from lightning_steptime.loop import stack
 from lightning_steptime.loop.plain_loop import RunLength
 from lightning_steptime.loop.schedule_check import ScheduleCheck
+from lightning_steptime.loop.step_timer import StepTimer
 from lightning_steptime.loop.timed_loop import TimedLoop
 from lightning_steptime.measure.options import Options
 from lightning_steptime.record.lr_curve import described
@@ -53,12 +54,19 @@ class LoopPreflight:
         self._began: float | None = None
         self._has_cut = False
         self._patches.wrap_private(internals.NEXT_BATCH, internals.NEXT_BATCH.module(), self._ending_early)
+        self._patches.wrap(StepTimer, "__enter__", lambda enter: self._in_place_of_timer)
         self._patches.callback(register_optimizer_step_pre_hook(self._before_update).remove)
         # It is not told the run's length, since the schedule is to be judged from its start, after these updates.
         self._timed = TimedLoop(Options(summary=False, lines=False, hang_after=None), RunLength())
         self._timed.start()
         self._patches.callback(self._timed.close, None)
         self._patches.callback(register_optimizer_step_post_hook(self._after_update).remove)
+
+    def _in_place_of_timer(self, timer: StepTimer) -> StepTimer:
+        """Leave the script's own timer off, since ours would stand aside for it, and take the length that it has."""
+        if self._length == RunLength():
+            self._length = timer.length
+        return timer
 
     def stop(self) -> None:
         self._patches.close()
@@ -134,6 +142,8 @@ class LoopPreflight:
             check.report(not_checked(what, "it has no scheduler that can be replayed", _IN_THE_RUN))
         elif check.is_set_by_others:
             check.report(not_checked(what, "your own code sets it besides the scheduler", _IN_THE_RUN))
+        elif check.starts_late:
+            check.report(not_checked(what, "its scheduler is not stepped from the start", _IN_THE_RUN))
         elif check.cadence:
             state, lrs = self._first_states[check]
             scheduler.load_state_dict(state)

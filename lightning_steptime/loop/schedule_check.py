@@ -40,6 +40,7 @@ _FIRST_LOOK = 6  # updates; a warm-up that starts at its peak shows by then
 _MOST_BETWEEN_LOOKS = 1000
 _IDLE_UPDATES = 100  # without epochs, a scheduler that has not moved for this many updates has been forgotten
 _TOLERANCE = 1e-6
+_MOST_WRAPPERS = 2
 
 
 class _Move(NamedTuple):
@@ -48,6 +49,7 @@ class _Move(NamedTuple):
     update: int
     epoch: int
     steps: int
+    is_epochs_first: bool
 
 
 class ScheduleCheck:
@@ -78,7 +80,9 @@ class ScheduleCheck:
         self._last_epoch = loop.epoch()
         self._moves: list[_Move] = []
         self._end: ScheduleEnd | None = None
-        self._has_described = False
+        self._first_move: int | None = None  # the update before which the scheduler was first stepped
+        self._described_for_batches = 0  # the accumulation with which the length was last described
+        self._steps_an_update = 0
         self._has_outlived = False
         self.is_set_by_others = False
         scheduler = self._find_scheduler(optimizer)
@@ -117,8 +121,10 @@ class ScheduleCheck:
         position = position_of(scheduler) or 0
         epoch = self._loop.epoch()
         if self.cadence is None and position > self._position:
-            self._moves = [*self._moves[-2:], _Move(self._updates - 1, epoch, position - self._position)]
-            if cadence := self._observed_cadence(is_new_epoch=epoch != self._last_epoch):
+            move = _Move(self._updates - 1, epoch, position - self._position, is_epochs_first=epoch != self._last_epoch)
+            self._moves = [*self._moves[-2:], move]
+            self._first_move = self._first_move or move.update
+            if cadence := self._observed_cadence():
                 self.cadence = cadence
                 with self._our_work():
                     self.judge(self.plan(), cadence)
@@ -136,13 +142,22 @@ class ScheduleCheck:
             self._has_outlived = True
             self.report(length.outlived(end, position, lr))
 
-    def _observed_cadence(self, is_new_epoch: bool) -> Cadence | None:
-        """Return the cadence once the scheduler has first moved at an epoch's end, or twice in the same way."""
+    @property
+    def starts_late(self) -> bool:
+        """Whether the scheduler stood still for longer at first than later, as it does during a warm-up by hand."""
+        if len(self._moves) < 2 or not self._first_move:
+            return False
+        return self._first_move > self._moves[-1].update - self._moves[-2].update + 1
+
+    def _observed_cadence(self) -> Cadence | None:
+        """Return the cadence once the scheduler has moved after the first epoch, or twice in the same way."""
         *earlier, last = self._moves
         if not earlier:
-            is_by_epoch = is_new_epoch and last.update > 1
-            return Cadence("epoch", last.epoch - self._first_epoch, last.steps) if is_by_epoch else None
+            is_by_epoch = last.is_epochs_first and last.update > 1 and last.epoch == self._first_epoch + 1
+            return Cadence("epoch", 1, last.steps) if is_by_epoch else None
         gap = last.update - earlier[-1].update
+        if gap > 1 and last.is_epochs_first and earlier[-1].is_epochs_first:
+            return Cadence("epoch", last.epoch - earlier[-1].epoch, last.steps)
         gap_before = earlier[-1].update - (earlier[-2].update if len(earlier) > 1 else 0)
         if gap != gap_before or last.steps != earlier[-1].steps:
             return None
@@ -187,18 +202,23 @@ class ScheduleCheck:
             return None
 
     def after_step(self) -> str | None:
-        """Return, after the first step, a sentence on the schedule's length."""
-        if self._has_described or (scheduler := self.scheduler()) is None:
+        """Return a sentence on the schedule's length after the first step, and anew if the second has more batches."""
+        batches = self._loop.batches_in_a_step
+        if self._described_for_batches == batches or (scheduler := self.scheduler()) is None:
             return None
-        self._has_described = True
-        steps = (position_of(scheduler) or 0) - self._first_position
+        is_first = not self._described_for_batches
+        self._described_for_batches = batches
+        if is_first:
+            self._steps_an_update = (position_of(scheduler) or 0) - self._first_position
         with self._our_work():
             prediction = self._predict(replace(self.plan(), max_epochs=None, max_steps=None), Cadence())
         if prediction is None or prediction.end is None:
             return None
         self._end = prediction.end_to_watch if prediction.end.then != "has only warmed up" else None
         what = "warms up for" if prediction.end.then == "has only warmed up" else "lasts"
-        return f"{self.scheduler_name} {what} {self._describe_length(prediction.end.position, steps)}."
+        how_long = self._describe_length(prediction.end.position, self._steps_an_update)
+        correction = "" if is_first else f"With {batches} batches to an update, "
+        return f"{correction}{self.scheduler_name} {what} {how_long}."
 
     def _describe_length(self, positions: int, steps_an_update: int) -> str:
         loop = self._loop
@@ -233,7 +253,8 @@ class ScheduleCheck:
             return None
         epochs = self._loop.epoch() + 1 if self._loop.batches_per_epoch else None
         plan = replace(self.plan().from_the_start(), max_epochs=epochs, max_steps=self._updates)
-        position = max(self._position, self._first_position + plan.scheduler_steps(cadence))
+        planned = 0 if self.starts_late else plan.scheduler_steps(cadence)
+        position = max(self._position, self._first_position + planned)
         return length.misfit_at_the_end(end, position, plan, cadence)
 
     def report_idle_scheduler(self) -> None:
@@ -264,14 +285,26 @@ class ScheduleCheck:
 
 def _schedulers_of(optimizer: Any) -> list[Any]:
     """Return the optimizer's outermost schedulers, whoever holds them. They may have been made before the timer was."""
-    holders = gc.get_referrers(optimizer)
-    states = [holder for holder in holders if type(holder) is dict and holder.get("optimizer") is optimizer]
-    holders += gc.get_referrers(*states) if states else []
-    found = [
-        holder
-        for holder in holders
-        if hasattr(type(holder), "step") and hasattr(type(holder), "state_dict")
-        if state_of(holder).get("optimizer") is optimizer and not hasattr(type(holder), "zero_grad")
-    ]
+    found = []
+    optimizers = [optimizer]
+    for _ in range(1 + _MOST_WRAPPERS):  # Fabric and Accelerate give the script a wrapper around its optimizer
+        holders = [each for each in _holders_of(optimizers) if hasattr(type(each), "step")]
+        holders = [each for each in holders if hasattr(type(each), "state_dict")]
+        optimizers = [each for each in holders if hasattr(type(each), "zero_grad")]
+        found += [each for each in holders if not hasattr(type(each), "zero_grad")]
+        if not optimizers:
+            break
     inner = {id(part) for each in found for part in with_inner([each])[1:]}
     return list({id(each): each for each in found if id(each) not in inner}.values())
+
+
+def _holders_of(optimizers: list[Any]) -> list[Any]:
+    """Return the objects that have one of these as their attribute ``optimizer`` or ``_optimizer``."""
+
+    def holds_one(attributes: dict[str, Any]) -> bool:
+        return any(attributes.get(name) is each for name in ("optimizer", "_optimizer") for each in optimizers)
+
+    referrers = gc.get_referrers(*optimizers)
+    dictionaries = [each for each in referrers if type(each) is dict and holds_one(each)]
+    referrers += gc.get_referrers(*dictionaries) if dictionaries else []  # an object may refer through its `__dict__`
+    return [each for each in referrers if holds_one(state_of(each))]

@@ -60,7 +60,7 @@ class StepTimer:
                 raise ValueError(f"StepTimer({name}={count!r}) is not valid. Allowed: a whole number from 1, or None.")
         if log is not None and not callable(log):
             raise ValueError(f"StepTimer(log={log!r}) is not valid. Allowed: a function of (metrics, step), or None.")
-        self._length = RunLength(updates, epochs)
+        self.length = RunLength(updates, epochs)
         self._log = log
         self._timed: TimedLoop | None = None
         self._report = Report()
@@ -68,7 +68,7 @@ class StepTimer:
     def __enter__(self) -> "StepTimer":
         if self._timed:
             raise RuntimeError("This StepTimer is running already. Use one `with` block for each at a time.")
-        self._timed = TimedLoop(self._options, self._length, self._log)
+        self._timed = TimedLoop(self._options, self.length, self._log)
         self._timed.start()
         return self
 

@@ -2,12 +2,15 @@
 
 A step is the batches of one update, or of one update of each optimizer. It ends at the first fetch after an update.
 Without a loader, it ends once each optimizer of the step before has made its update.
-Phases are timed with marks, which are timestamped events on the run's timeline.
+Phases are timed with marks, which are timestamped events on the run's timeline. A ``before_`` method is called ahead
+of a function of torch's, and may return a function to run after it. The module hook reports one call of a module each
+time that it is told to expect one.
 """
 
 import traceback
 from collections import deque
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -34,6 +37,13 @@ _MAX_UNUSED_BATCHES = 1024  # more are not an accumulation window that was read 
 _PHASES_BETWEEN_SAVES = 1000  # so that the marks of a script that ends no step do not pile up
 
 
+class _ReturnHook(partial[None]):
+    """A forward hook whose copies do nothing. Ctrl-C in a forward pass leaves it on a model that may then be saved."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (nullcontext(), "__exit__")  # takes a hook's three arguments, and loads without this package
+
+
 class StepFinder:
     """Receives the training thread's calls into torch, and marks and counts the steps of a ``TimedRun``."""
 
@@ -42,6 +52,7 @@ class StepFinder:
         self.module_hook = ModuleHook()
         self.first_step_patches = Patches()
         self.on_transformers_trainer: Callable[[type], None] = lambda kind: None
+        """Gets the class of Hugging Face's Trainer if that turns out to run the loop, to time its checkpoints."""
         self.has_stood_aside = False
         self.awaits_first_batch = False
         """Whether a loader has been started that may be for training or for validation."""
@@ -73,19 +84,24 @@ class StepFinder:
         if not OPEN_RUNS or OPEN_RUNS[-1] is self.run:
             return False
         self.has_stood_aside = True
-        self.loop.is_between_epochs = True
+        self.loop.is_between_epochs = True  # so that our own lack of steps is not taken for a hang
         self.module_hook.remove()
         return True
 
-    def may_begin_training(self, afresh: bool = False) -> None:
-        """Note that training may begin here, on whatever device and rank the script has by now."""
+    @property
+    def has_update(self) -> bool:
+        """Whether the open step has made an update."""
+        return bool(self._stepped)
+
+    def may_begin_training(self, discard_earlier: bool = False) -> None:
+        """Note that training may begin here, perhaps in place of an earlier such moment."""
         if not self.phases.is_training:
             self._follow_device()
-            self.phases.may_begin_training(afresh)
+            self.phases.may_begin_training(discard_earlier)
 
     def _follow_device(self) -> None:
         """Start the timing anew if the script's device or rank has changed."""
-        if self.loop.locate():
+        if self.loop.refresh_device_and_rank():
             self.run.remove_probes()
             self._begin_run()
 
@@ -116,6 +132,7 @@ class StepFinder:
             self._open_updates = 0
         self.end_step()
         self._step_has_fetch = True
+        self.loop.is_after_update = False
 
     def add_batch(self, batch: Any) -> None:
         """Note a batch of the training loader. Some frameworks read ahead, so it counts only once it is used."""
@@ -131,8 +148,14 @@ class StepFinder:
     # Forward passes and validation
 
     def before_module(self, module: torch.nn.Module, args: Any) -> None:
-        if self._begin_call(module, args):
-            self._return_hook = module.register_forward_hook(self._after_module, always_call=True)
+        if self._begin_call(module, args) and not isinstance(module, torch.jit.ScriptModule):  # that takes no hook
+            self._remove_return_hook()
+            self._return_hook = module.register_forward_hook(_ReturnHook(self._after_module), always_call=True)
+
+    def _remove_return_hook(self) -> None:
+        if self._return_hook:
+            self._return_hook.remove()
+            self._return_hook = None
 
     def before_compiled_module(self, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> AfterCall:
         return self._after_call if self.module_hook.is_awaited and self._begin_call(module, args) else None
@@ -144,7 +167,9 @@ class StepFinder:
             return False
         self.module_hook.remove()
         has_gradients = torch.is_grad_enabled()
-        if has_gradients and not self.reads_validation_loader:
+        if self.awaits_first_batch and self.loop.models.are_in_eval_mode():  # also on the training's own data
+            self.enter_validation()
+        elif has_gradients and not self.reads_validation_loader:
             self.leave_validation()
         elif not has_gradients and not self.phases.is_validating and self._is_evaluation(model):
             self.enter_validation()
@@ -155,8 +180,9 @@ class StepFinder:
         if not self.phases.is_in_forward:
             self.loop.current_shape = self._fetched[0] if self._fetched else batch_shape(args)
             self._settle_loader(is_for_training=True)
-        self.may_begin_training(afresh=not (self._has_fresh_batch or self.phases.is_in_forward))
+        self.may_begin_training(discard_earlier=not (self._has_fresh_batch or self.phases.is_in_forward))
         self.phases.enter_forward()
+        self.loop.is_after_update = False
         return True
 
     def _is_evaluation(self, model: torch.nn.Module | None) -> bool:
@@ -169,7 +195,7 @@ class StepFinder:
 
     @never_compiled
     def _after_module(self, *args: Any) -> None:
-        self._return_hook.remove()
+        self._remove_return_hook()
         self.run.context.guard.run("the end of the forward pass", self._after_call)
 
     def _after_call(self) -> None:
@@ -215,7 +241,9 @@ class StepFinder:
     # Backward passes
 
     def before_backward(self, roots: Any = (), *args: Any, **kwargs: Any) -> AfterCall:
-        if not kwargs.get("accumulate_grad") or self.timeline.is_in_our_backward():
+        """Take the arguments of autograd's engine, which runs both ``backward()`` and ``torch.autograd.grad``."""
+        is_backward_call = kwargs.get("accumulate_grad")
+        if not is_backward_call or self.timeline.is_in_our_backward():  # inside a pass that is being timed
             return self.before_nested_backward(roots, *args, **kwargs)
         self.module_hook.remove()
         self.leave_validation()
@@ -223,7 +251,9 @@ class StepFinder:
         self.phases.before_backward(first_root(roots))
         self._settle_loader(is_for_training=True)
         self.loop.models.note_backward()
-        if self._fetched or not (self._step_has_fetch and self._used):
+        self.loop.is_after_update = False
+        reuses_a_batch = self._step_has_fetch and self._used and not self._fetched  # as for a second loss
+        if not reuses_a_batch:
             self._used.append(self._fetched.popleft() if self._fetched else self.loop.current_shape)
         self._backward_timer = self._backward_timer or BackwardTimer(self.run.context)
         return partial(self._after_backward, self._backward_timer.before_pass(roots, *args, **kwargs))
@@ -278,7 +308,10 @@ class StepFinder:
             return
         if not self.run.has_started:
             self._start_run()
+        elif self.loop.steps == 1 and not self._stepped:
+            self.loop.note_second_step(batches=len(self._used))
         self._count_batches()
+        self.loop.is_after_update = True
         self._stepped.add(id(optimizer))
         self._has_fresh_batch = False
         self._updated_ns = self.timeline.clock.now()
@@ -329,6 +362,7 @@ class StepFinder:
             self._end_step(_MAYBE_STEP_ENDS if is_followed_by_other_work and is_long_ago else None)
 
     def _end_step(self, at: Mark | None) -> None:
+        """End the step now, or back at the latest mark ``at``."""
         self._usually_stepped = self._stepped
         self._stepped = set()
         self._step_has_fetch = False
@@ -340,6 +374,7 @@ class StepFinder:
     def finish(self, failure: BaseException | None) -> None:
         """End the last step, and the run."""
         self.module_hook.switch_off()
+        self._remove_return_hook()
         self.loop.is_in_forward = self.phases.is_in_forward
         if failure is not None:
             self.run.fail(failure)

@@ -52,7 +52,7 @@ class TimedLoop:
             folder = os.fspath(dirpath)
             self._logs.dirpath = folder if "://" in folder else os.path.abspath(os.path.expanduser(folder))
             self._options = replace(self._options, dirpath=self._logs.dirpath)
-        self.loop.locate()
+        self.loop.refresh_device_and_rank()
         self.steps = StepFinder(self.loop, self._new_run)
         watch_torch(self.steps, self._patches, self._guard)
 

@@ -137,7 +137,7 @@ def _table(tuning: Tuning) -> list[str]:
         speedup = f"{_times(trial.gain.speedup)} {_interval(trial.gain)}" if trial.gain else "-"
         lines += [_row(name, step, speedup, _SHORT_EFFECTS[effect_of(trial.added)]), *_reason(trial)]
     if any(trial.settings != trial.added for trial in tuning.trials):
-        lines.append("A row with + also has the changes that were taken above it.")
+        lines.append("A row with + also has changes from rows above it.")
     return lines
 
 

@@ -1,7 +1,8 @@
 """Decides which settings `tune` tries, in which order, and what counts as a gain.
 
 Each change is tried on top of those that have helped, the likeliest first. It is kept only if runs with and without it,
-in turn, show a gain beyond the noise. The figure for all of them together comes from fresh runs at the end.
+in turn, show a gain beyond the noise. Changes whose gains are each within the noise get one more chance, all together.
+The figure for the best settings comes from fresh runs at the end.
 A trial is some settings with their short runs of the script, and the baseline is the script unchanged.
 """
 
@@ -24,7 +25,8 @@ WORTHWHILE = 1.02
 _PROMISING = 1.04  # a first run that shows less is not repeated
 _BEYOND_DOUBT = 1.3  # a first run whose interval lies above this is not repeated either
 _LEAST_EXPECTED_SHARE = 0.015  # a change that could save less could not be told from noise
-_MOST_ROUNDS = 4
+_MOST_ROUNDS = 2  # for one change alone
+_MOST_ROUNDS_TOGETHER = 4
 _CONFIRMING_ROUNDS = range(3, 9)  # the fewest and, if the interval stays wide and time is left, the most
 _NARROW_INTERVAL = 1.1
 _RUNS_FOR_THE_REST = 4  # the limits, the FLOPs and a batch size
@@ -34,6 +36,7 @@ _NEGLIGIBLE_ONE_OFF_S = 2.0
 _HANG_FACTOR = 3
 _HANG_S = 10.0
 _TIME_WAS_UP = "the time was up"
+_WITHIN_THE_NOISE = "its gain is within the noise"
 _OF_WORKERS = ("persistent_workers", "prefetch_factor")
 _AS_UNDER_TORCHRUN = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 
@@ -54,8 +57,11 @@ class Search:
     def run(self) -> None:
         self._run_baseline()
         while change := self._next_change():
-            self._try(change)
+            self._try(change, _MOST_ROUNDS)
+        self._try_doubtful_together()
         self._confirm()
+        for trial in self.tuning.trials:  # the noise is known better by now
+            trial.gain = trial.gain and self._gain(self.tuning.baseline.runs, trial.runs)
         self._find_limits()
         self._try_batch_sizes()
         if self._left_out:
@@ -149,7 +155,19 @@ class Search:
         self._left_out += dict.fromkeys(name for _, change in untried for name in change)
         return None
 
-    def _try(self, change: Settings) -> None:
+    def _try_doubtful_together(self) -> None:
+        """Combine the changes that looked faster but not beyond the noise, since their gains may add up."""
+        doubtful = [trial for trial in self.tuning.trials if trial.reason == _WITHIN_THE_NOISE]
+        change: Settings = {}
+        for trial in sorted(doubtful, key=lambda trial: trial.gain.speedup if trial.gain else 0, reverse=True):
+            if not trial.added.keys() & (change.keys() | self._current.settings.keys()):
+                change |= trial.added
+        if change and self._current is self.tuning.baseline:
+            self._current = self._new_trial(change)  # the confirming runs are their test
+        elif change and self._has_time_for(2 * _CONFIRMING_ROUNDS.start + 2):
+            self._try(change, _MOST_ROUNDS_TOGETHER)
+
+    def _try(self, change: Settings, most_rounds: int) -> None:
         self._show(as_text(change))
         trial = self._new_trial(change)
         self.tuning.trials.append(trial)
@@ -159,7 +177,7 @@ class Search:
         baseline = self.tuning.baseline
         trial.gain = self._gain(baseline.runs, trial.runs)
         reason = statistics.why_loss_is_wrong(trial.runs[0].losses, baseline.runs[0].losses, may_differ=False)
-        reason = reason or self._why_not_worth_its_one_off_cost(trial) or self._why_no_gain(trial)
+        reason = reason or self._why_not_worth_its_one_off_cost(trial) or self._why_no_gain(trial, most_rounds)
         trial.gain = self._gain(baseline.runs, trial.runs)
         trial.reason = reason
         if not reason:
@@ -177,7 +195,7 @@ class Search:
         length = f"the run has {planned:,}" if planned else "the run's length is not known (pass --updates or --epochs)"
         return f"it costs {duration(one_off)} once, and pays after {trial.break_even_steps:,} steps; {length}"
 
-    def _why_no_gain(self, trial: Trial) -> str:
+    def _why_no_gain(self, trial: Trial, most_rounds: int) -> str:
         """Run the trial and the best settings so far in turn, until it is clear which is faster."""
         current = self._current
         recent = len(current.runs) - min(2, len(current.runs))
@@ -187,8 +205,8 @@ class Search:
                 return ""
             if gain.speedup < _PROMISING:
                 return "slower" if gain.high < 1 else "no gain"
-            if len(trial.runs) >= _MOST_ROUNDS or not self._has_time_for(2 * _CONFIRMING_ROUNDS.start + 2):
-                return "its gain is within the noise"
+            if len(trial.runs) >= most_rounds or not self._has_time_for(2 * _CONFIRMING_ROUNDS.start + 2):
+                return _WITHIN_THE_NOISE
             if not self._repeat(current):
                 current.reason = ""
             if not self._repeat(trial):
@@ -196,7 +214,8 @@ class Search:
 
     def _confirm(self) -> None:
         """Compare the best settings with the baseline in fresh runs, since the earlier ones may have been lucky."""
-        if self._current is self.tuning.baseline:
+        baseline = self.tuning.baseline
+        if self._current is baseline:
             return
         self._show(f"confirming {as_text(self._current.settings)}")
         before = Trial({}, {})
@@ -207,20 +226,25 @@ class Search:
             if not all(map(self._repeat, in_turn)):
                 break
             after.gain = self._gain(before.runs, after.runs)
-            is_clear = after.gain.high / after.gain.low < _NARROW_INTERVAL or not self._has_time_for(
-                2 + _RUNS_FOR_THE_REST
-            )
-            if rounds >= _CONFIRMING_ROUNDS.start and is_clear:
+            is_narrow = after.gain.high / after.gain.low < _NARROW_INTERVAL
+            is_in_doubt = after.gain.low <= WORTHWHILE < after.gain.speedup  # that matters more than the limits do
+            has_time = self._has_time_for(2 if is_in_doubt else 2 + _RUNS_FOR_THE_REST)
+            if rounds >= _CONFIRMING_ROUNDS.start and (is_narrow or not has_time):
                 break
-        self.tuning.baseline.runs += before.runs
+        if after.runs and not after.reason:  # these changes may not have run together before
+            after.reason = statistics.why_loss_is_wrong(after.runs[0].losses, baseline.runs[0].losses, may_differ=False)
+        baseline.runs += before.runs
         del self._repeats[-1]
         if after.gain and after.gain.low > WORTHWHILE and after.reason in ("", _TIME_WAS_UP):
             after.reason = ""
+            for trial in self.tuning.trials:
+                if trial.reason == _WITHIN_THE_NOISE and trial.added.items() <= after.settings.items():
+                    trial.reason = ""
             self.tuning.best = self._current = after
         else:
             why = after.reason or before.reason or "its gain was within the noise"
             self.tuning.notes.append(f"Fresh runs did not confirm {as_text(after.settings)}: {why}.")
-            self._current = self.tuning.baseline
+            self._current = baseline
 
     def _on_top_of_best(self, runs: Sequence[Measurement]) -> Gain:
         """Return the gain over the script as it is, from a comparison with the runs that are nearest in time."""

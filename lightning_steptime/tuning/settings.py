@@ -43,8 +43,14 @@ def _workers(run: Measurement) -> Proposals:
     # Workers that start anew in each of many short epochs would lose what they gain.
     lasting: Settings = {"persistent_workers": True} if run.has_whole_epochs and not run.has_persistent_workers else {}
     if not workers:
-        yield loading, {"num_workers": min(max(2, run.cores), _FIRST_WORKERS), **lasting}
-        yield loading / 2, {"num_workers": max(1, min(run.cores - 1, _FIRST_WORKERS // 2)), **lasting}
+        many = min(max(2, run.cores), _FIRST_WORKERS)
+        few = max(1, min(run.cores - 1, _FIRST_WORKERS // 2))
+        yield loading, {"num_workers": many, **lasting}
+        for share, count in ((loading / 1.5, many), (loading / 2, few)):
+            # On a CPU the model's threads would take the workers' cores.
+            threads = max(1, run.cores - count)
+            room: Settings = {"num_threads": threads} if not run.is_on_gpu and threads < run.threads else {}
+            yield share, {"num_workers": count, **room, **lasting}
         return
     if workers < _MOST_WORKERS_PER_CORE * max(2, run.cores):
         yield loading / 2, {"num_workers": 2 * workers}

@@ -237,7 +237,9 @@ class PlateauCheck:
             fix = "Step it once for each new value, such as in on_validation_epoch_end."
         elif config.interval == "epoch" and (has_changed or (every or 1) > 1):
             fix = f'Set "frequency": {repeats * config.frequency if has_changed else every}.'
-        elif (every or 1) * config.frequency > 1:
+        elif every is None:  # validation comes every so many batches, whatever the epoch
+            fix = f'Set "frequency": {self._trainer.val_check_interval}, as often as you validate.'
+        elif every * config.frequency > 1:
             fix = f'Set "interval": "epoch" and "frequency": {every}.'
         else:
             fix = 'Set "interval": "epoch".'

@@ -16,6 +16,7 @@ from lightning_steptime.measure.loop import Loop
 from lightning_steptime.measure.probe import Probe
 from lightning_steptime.measure.probes.cores import cores_per_rank, emulates_half_precision, processor_name
 from lightning_steptime.measure.tracing.frames import UserCode
+from lightning_steptime.record.buckets import Row
 from lightning_steptime.record.schema import SettingFacts, Settings
 
 
@@ -30,6 +31,13 @@ class RunSettings(Probe):
     def on_start(self) -> None:
         self._facts["settings"] = _describe(self.loop, self.run.device)
         self._cpu_times = time.process_time(), time.thread_time()
+        self.due_steps = 2
+
+    def after_due_step(self, steps: int, row: Row) -> None:
+        """Read the accumulation again, since a plain loop's first update may have had fewer batches."""
+        self.due_steps = Probe.due_steps
+        if batches := self.loop.settings().get("accumulate_grad_batches"):
+            self._facts["settings"] = self._facts["settings"] | {"accumulate_grad_batches": batches}
 
     def facts(self) -> SettingFacts:
         self._facts["detect_anomaly"] |= self.loop.stage == "fit" and torch.is_anomaly_enabled()
