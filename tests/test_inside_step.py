@@ -1,5 +1,6 @@
 """Lines and submodules within forward and backward, and the notes on wasted work."""
 
+import io
 import math
 import time
 from functools import partial
@@ -273,10 +274,12 @@ def test_workers_that_yield_the_same_batches(kind):
 
 
 @pytest.mark.parametrize("is_spinning", [False, True])
-def test_a_hang_that_spins_is_told_from_one_that_waits(is_spinning, capsys):
+def test_a_hang_that_spins_is_told_from_one_that_waits(is_spinning, monkeypatch):
+    monkeypatch.setattr("sys.stderr", said := io.StringIO())
+
     def stuck(batches):
         deadline = time.monotonic() + 40
-        while batches == 3 and "hang" not in capsys.readouterr().err and time.monotonic() < deadline:
+        while batches == 3 and "hang" not in said.getvalue() and time.monotonic() < deadline:
             if not is_spinning:
                 time.sleep(0.2)
         return 0

@@ -56,7 +56,8 @@ class Growth:
         earlier_starts = starts[: starts[-1]]  # of the samples before the latest level stretch
         # A leak that grows at each validation pauses in between, and a pause may reach up to the next samples.
         pauses = [steps[index + 1] - steps[start] if index > start else 0 for index, start in enumerate(earlier_starts)]
-        is_longest = lengths[-1] > _CLEAR_MARGIN * max(pauses, default=0)
+        within_noise = noise / self.bytes_per_step  # steady growth too looks level for this many steps
+        is_longest = lengths[-1] - within_noise > _CLEAR_MARGIN * (max(pauses, default=0) - within_noise)
         would_have_grown = lengths[-1] * self.bytes_per_step
         return is_longest and would_have_grown > _CLEAR_MARGIN * noise
 
