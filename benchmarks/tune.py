@@ -39,6 +39,9 @@ def tune(name, folder, edits, minutes):
     command += [] if name == "gpt2" else [f"--epochs={EPOCHS[name]}"]
     done = subprocess.run([*command, "--", name, folder], env=environment(edits), capture_output=True, check=True)
     result = json.loads(done.stdout)
+    for trial in result["trials"]:
+        print("   ", trial["settings"], trial["speedup"], trial["interval"], trial["reason"], file=sys.stderr)
+    print("   ", *result["notes"], file=sys.stderr)
     return result["best"] | {"trials": len([each for each in result["trials"] if "batch_size" not in each["settings"]])}
 
 

@@ -301,3 +301,18 @@ def test_a_stack_of_layers_under_accumulation_is_no_python_loop():
     model = Deep()
     model.layers = torch.nn.Sequential(*(Layer() for _ in range(12)))
     assert notes(timed(model, loader(320), accumulate_grad_batches=8), "slow-op") == []
+
+
+def test_hooks_that_pile_up_are_a_drift_and_no_python_loop():
+    def hook(module, inputs, output):
+        CLOCK.ns += 50_000
+        torch.max(output.detach())
+
+    class Hooking(Model):
+        def loss(self, batch):
+            for _ in range(10):
+                self.layer.register_forward_hook(hook)
+            return super().loss(batch)
+
+    report = timed(Hooking(forward=2), loader(160))
+    assert [finding.code for finding in report.findings if finding.serious] == ["drift"]

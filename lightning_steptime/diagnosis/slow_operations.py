@@ -35,7 +35,11 @@ def many_small_operations(run: Run) -> list[Result]:
     results = []
     at_least = "at least " if "cut_short" in run.facts.get("unseen", ()) else ""
     for loop in find_loops(run):
-        seconds = sum(loop.seconds.values())
+        # A loop that grows, such as over hooks that pile up, has been explained as a drift.
+        unexplained = {bucket: min(seconds, run.seconds(bucket)) for bucket, seconds in loop.seconds.items()}
+        seconds = sum(unexplained.values())
+        if seconds < sum(loop.seconds.values()) / 2:
+            continue
         message = (
             f"A Python loop at {name_line(loop.lines[0])} makes {at_least}{loop.operations:,} small tensor operations "
             f"a step. They take {run.per_step(loop.seconds['forward'])} a step, and their backward "
@@ -44,7 +48,7 @@ def many_small_operations(run: Run) -> list[Result]:
         fix = "Do the operations on the whole batch at once, with broadcasting, a mask or torch.vmap."
         evidence = {"lines": loop.lines, "causes": ["many_small_operations"], "operations": loop.operations}
         finding = Finding("slow-op", run.severity(seconds) or "note", message, fix, evidence, seconds)
-        results.append(Result(finding, loop.seconds))
+        results.append(Result(finding, unexplained))
     return results
 
 

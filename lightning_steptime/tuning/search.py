@@ -126,7 +126,8 @@ class Search:
     def _costs(self, runs: Sequence[Measurement]) -> list[float]:
         """Return each run's seconds a step. What is paid once is spread over the planned steps, if they are known."""
         planned = self.tuning.planned_steps or math.inf
-        return [run.step_seconds + run.one_off_seconds / planned for run in runs]
+        one_off = min((run.one_off_seconds for run in runs), default=0)  # a cold cache or a neighbour only adds to it
+        return [run.step_seconds + one_off / planned for run in runs]
 
     def _gain(self, before: Sequence[Measurement], after: Sequence[Measurement]) -> Gain:
         return statistics.gain(self._costs(before), self._costs(after), list(map(self._costs, self._repeats)))
@@ -203,10 +204,11 @@ class Search:
             gain = self._gain(current.runs[recent:], trial.runs)
             if gain.low > (WORTHWHILE if len(trial.runs) > 1 else _BEYOND_DOUBT):
                 return ""
-            if gain.speedup < _PROMISING:
+            may_be_unlucky = len(trial.runs) == 1 and gain.high > _BEYOND_DOUBT
+            if gain.speedup < _PROMISING and not may_be_unlucky:
                 return "slower" if gain.high < 1 else "no gain"
             if len(trial.runs) >= most_rounds or not self._has_time_for(2 * _CONFIRMING_ROUNDS.start + 2):
-                return _WITHIN_THE_NOISE
+                return _WITHIN_THE_NOISE if gain.speedup >= _PROMISING else "no gain"
             if not self._repeat(current):
                 current.reason = ""
             if not self._repeat(trial):
@@ -220,12 +222,14 @@ class Search:
         self._show(f"confirming {as_text(self._current.settings)}")
         before = Trial({}, {})
         after = self._new_trial({})
-        self._repeats.append(before.runs)
+        # Other settings, such as too many workers, may vary far more than these two do.
+        alike = (baseline, before, self._current, after)
         for rounds in range(1, _CONFIRMING_ROUNDS.stop):
             in_turn = (before, after) if rounds % 2 else (after, before)
             if not all(map(self._repeat, in_turn)):
                 break
-            after.gain = self._gain(before.runs, after.runs)
+            repeats = [self._costs(trial.runs) for trial in alike]
+            after.gain = statistics.gain(self._costs(before.runs), self._costs(after.runs), repeats)
             is_narrow = after.gain.high / after.gain.low < _NARROW_INTERVAL
             is_in_doubt = after.gain.low <= WORTHWHILE < after.gain.speedup  # that matters more than the limits do
             has_time = self._has_time_for(2 if is_in_doubt else 2 + _RUNS_FOR_THE_REST)
@@ -234,7 +238,6 @@ class Search:
         if after.runs and not after.reason:  # these changes may not have run together before
             after.reason = statistics.why_loss_is_wrong(after.runs[0].losses, baseline.runs[0].losses, may_differ=False)
         baseline.runs += before.runs
-        del self._repeats[-1]
         if after.gain and after.gain.low > WORTHWHILE and after.reason in ("", _TIME_WAS_UP):
             after.reason = ""
             for trial in self.tuning.trials:
