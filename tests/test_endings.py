@@ -135,7 +135,7 @@ def test_our_own_cost_is_named_and_is_no_finding(monkeypatch):
     [
         (10, 2, {"worker_seconds": {"data": 0.0005}}, "num_workers to 0"),
         (10, 2, {"worker_seconds": {"data": 0.05}}, "none is free"),
-        (10, 0, {}, "from 0 to as many as 1."),
+        (10, 0, {}, "from 0 to 1."),
         (60, 0, {}, "from 0 to as many as 2."),
         (0.4, 0, {}, "Load whole batches"),
     ],

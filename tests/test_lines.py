@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 import torch
+from PIL import Image
 from scripts.slow_samples import Augmented
 from torch.utils.data import DataLoader
 
@@ -348,6 +349,18 @@ def test_an_import_within_the_step_does_not_end_its_trace():
             return super().loss(batch)
 
     report = timed(Importing(), loader(30))
+    assert (report.notes, report.lines["forward"][0]["share"]) == ([], pytest.approx(1, abs=0.01))
+
+
+def test_opening_an_image_does_not_end_a_trace():
+    class Opening(Model):
+        def loss(self, batch):
+            Image.open("image.jpg").close()
+            CLOCK.ns += 50 * MS
+            return super().loss(batch)
+
+    Image.new("RGB", (8, 8)).save("image.jpg")
+    report = timed(Opening(), loader(30))
     assert (report.notes, report.lines["forward"][0]["share"]) == ([], pytest.approx(1, abs=0.01))
 
 

@@ -80,5 +80,5 @@ FOUND_INF = Private("torch.amp", "GradScaler._found_inf_per_device")
 
 # torchmetrics, transformers and setuptools
 TRANSFORMERS_SAVE = "_save_checkpoint"  # a method of its Trainer
-SETUPTOOLS_IMPORT_HOOK = "_distutils_hack"
+ONLY_PASS_LOCALS_ON = {"_distutils_hack", "PIL.Image"}  # modules that every import, and every image's opening, runs
 METRIC_FORWARDS = [Private("torchmetrics", f"Metric._forward_{kind}_state_update") for kind in ("full", "reduce")]

@@ -154,7 +154,8 @@ def workers_fix(run: Run, workers: list[int], whose: str, part: str, wait: float
     most = cores if run.seconds(part) > run.training / 2 else cores - 1  # unless it mostly waits, training needs one
     if min(workers) >= most or (core_wait_share(run.facts) or 0) >= _BUSY_SHARE:
         return f"{CHEAPER_SAMPLES} This rank has {counted(cores, 'core')}, and none is free for another worker."
-    more_workers = f"Raise {option} from {min(workers)} to as many as {most}."
+    target = most if most == min(workers) + 1 else f"as many as {most}"
+    more_workers = f"Raise {option} from {min(workers)} to {target}."
     if _share_saved_by_workers(run, part, min(workers), cores) >= _MOST_OF_THE_WAIT:
         return f"{more_workers} {CHEAPER_SAMPLES}"
     return f"{CHEAPER_SAMPLES} Workers can hide only a part of it on {counted(cores, 'core')}. {more_workers}"

@@ -92,8 +92,7 @@ class UserCode:
         code = frame.f_code
         module = str(frame.f_globals.get("__name__"))
         kind = FRAMEWORK if module.partition(".")[0] in _FRAMEWORKS else LIBRARY
-        # Every import runs setuptools' hook, which only unpacks `locals()`. Tracing cannot break that.
-        keeps_locals = "locals" in code.co_names and module != internals.SETUPTOOLS_IMPORT_HOOK
+        keeps_locals = "locals" in code.co_names and module not in internals.ONLY_PASS_LOCALS_ON
         if (_CHANGES_LOCALS and keeps_locals) or module == internals.COMPILER_MODULE:
             kind = NOT_TRACEABLE
         elif module == internals.USES_COMPILED_AUTOGRAD.root:
