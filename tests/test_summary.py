@@ -340,9 +340,10 @@ def test_without_a_driver_the_gpus_status_is_simply_absent(cuda, monkeypatch):
     assert "utilization" not in timed(OnGpu(forward=2)).device
 
 
-def test_tensorboard_gets_one_run_with_a_picture_that_shows_the_change():
-    model = Model(forward=10, backward=lambda batches: 30 if batches > 50 else 0)
-    timed(model, loader(100), logger=pl.loggers.TensorBoardLogger("logs"))
+@pytest.mark.parametrize("steps", [100, 160, 280])
+def test_tensorboard_gets_one_run_with_a_picture_that_shows_the_change(steps):
+    model = Model(forward=10, backward=lambda batches: 30 if batches > steps / 2 else 0)
+    timed(model, loader(steps), logger=pl.loggers.TensorBoardLogger("logs"))
     [folder] = {path.parent for path in Path("logs").rglob("*tfevents*")}
     events = EventAccumulator(str(folder)).Reload()
     picture = events.Images("steptime/where_the_time_goes")[-1]

@@ -108,8 +108,7 @@ def _finding(run: Run, trends: dict[str, Trend], costs: dict[str, float], is_fro
         fix = leaks[0].finding.fix
     elif not causes and lines and lines[0]["share"] >= 0.5:
         what = f"what it passes to {lines[0]['call']}" if "call" in lines[0] else "what it works on"
-        fix = f"That line has more to do in each step. Keep {what} from growing: use a running total, or only the "
-        fix += "latest items."
+        fix = f"That line has become slower. If {what} grows, keep a running total, or only the latest items."
     severity: Severity = "warning" if seconds >= _WARNING_SHARE_OF_RUN * run.wall else "note"
     message = " ".join([message, *causes.values()])
     finding = Finding("drift", severity, message, fix, {**evidence, "causes": list(causes)}, seconds)

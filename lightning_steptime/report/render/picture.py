@@ -67,15 +67,15 @@ def _draw_steps(draw: Any, digest: Digest) -> None:
     later = np.flatnonzero(rows["index"] > 0)  # the first step warms up
     if not len(later):
         return
-    groups = np.array_split(later, min(len(later), _MOST_BARS))
-    starts = np.cumsum([0, *map(len, groups[:-1])])
-    sizes = np.array(list(map(len, groups)))
+    bounds = np.linspace(0, len(later), min(len(later), _MOST_BARS) + 1).astype(int)  # of each bar's steps
+    starts = bounds[:-1]
+    sizes = np.diff(bounds)
     means = np.array([np.add.reduceat(rows.seconds(name)[later], starts) / sizes for name in STEP_BUCKETS])
     tops = means.cumsum(axis=0)
     ceiling = min(tops[-1].max(), _HEADROOM * np.percentile(tops[-1], 90)) or 1.0
     top, bottom = _CHART
     heights = bottom - np.minimum(tops / ceiling, 1) * (bottom - top)
-    edges = np.linspace(_LEFT, _RIGHT, len(groups) + 1)
+    edges = _LEFT + bounds / len(later) * (_RIGHT - _LEFT)
     for name, ys in reversed(list(zip(STEP_BUCKETS, heights, strict=True))):
         outline = np.column_stack([np.repeat(edges, 2)[1:-1], np.repeat(ys, 2)]).ravel().tolist()
         draw.polygon([_LEFT, bottom, *outline, _RIGHT, bottom], COLOURS[name])
