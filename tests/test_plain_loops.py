@@ -39,6 +39,18 @@ def test_each_second_goes_to_its_bucket():
     assert load_report("record") == report
 
 
+def test_a_loader_that_has_no_name_still_gets_advice_on_its_workers():
+    def script():
+        model = Net(forward=10)
+        optimizer = sgd(model)
+        for batch in loader(100, ms=30):
+            step(model, optimizer, batch)
+
+    report = timed_block(script)
+    assert report.settings["num_workers"] == [0]
+    assert "num_workers from 0" in only(report.findings).fix
+
+
 def test_the_loss_is_forward_and_a_pass_over_the_data_before_training_is_setup():
     def script():
         batches = loader(3, ms=10)

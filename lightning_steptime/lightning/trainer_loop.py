@@ -12,9 +12,11 @@ from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 from lightning_steptime.lightning import internals, loops, shape, tracebacks
 from lightning_steptime.lightning.namespaces import Trainer, is_a, is_users
+from lightning_steptime.measure.loader_options import LoaderOptions, options_of
 from lightning_steptime.measure.loop import Shape
 from lightning_steptime.measure.memory.inspection import attributes, named_by_class
 from lightning_steptime.record.memory import KEPT_PREDICTIONS
@@ -54,7 +56,10 @@ class TrainerLoop:
     def optimizers(self) -> Sequence[Any]:
         return self._trainer.optimizers
 
-    def loaders(self) -> Sequence[Any]:
+    def loaders(self) -> Sequence[LoaderOptions]:
+        return [options_of(loader) for loader in self._iterables() if isinstance(loader, DataLoader)]
+
+    def _iterables(self) -> Sequence[Any]:
         return loops.loaders_of(loops.loop_of(self._trainer, self.stage))
 
     def replicas(self) -> int:
@@ -95,7 +100,7 @@ class TrainerLoop:
     def memory_roots(self) -> Sequence[tuple[str, object]]:
         """Return the named objects from which the search for a memory leak starts."""
         trainer = self._trainer
-        loaders = [*self.loaders(), *loops.loaders_of(loops.evaluation_loop(trainer, self.stage))]
+        loaders = [*self._iterables(), *loops.loaders_of(loops.evaluation_loop(trainer, self.stage))]
         datasets = [dict(attributes(loader)).get("dataset", loader) for loader in loaders]
         objects = [trainer.lightning_module, *trainer.callbacks, trainer.datamodule, *datasets]
         roots = named_by_class([*objects, *trainer.optimizers, *trainer.loggers])

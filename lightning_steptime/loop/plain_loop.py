@@ -20,6 +20,7 @@ from lightning_steptime.base.device import device_in_use
 from lightning_steptime.base.guard import ignoring_errors
 from lightning_steptime.loop import stack
 from lightning_steptime.loop.models import Models
+from lightning_steptime.measure.loader_options import LoaderOptions, options_of
 from lightning_steptime.measure.loop import Shape
 from lightning_steptime.measure.memory.inspection import attributes, named_by_class
 from lightning_steptime.measure.tracing.frames import UserCode
@@ -74,6 +75,7 @@ class PlainLoop:
         self._framework = ""
         self._autocast: torch.dtype | None = None
         self._loader: weakref.ref[Any] | None = None
+        self._loader_options: list[LoaderOptions] = []
         self._validation_batches: int | None = None
         self._optimizers: list[weakref.ref[Any]] = []
 
@@ -111,6 +113,7 @@ class PlainLoop:
     def note_training_loader(self, loader: Any) -> None:
         if loader is not None:
             self._loader = weakref.ref(loader)
+            self._loader_options = [options_of(loader)]
             self.batches_per_epoch = _length_of(loader)
             size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
             self.batch_size = size if isinstance(size, int) else None
@@ -147,9 +150,8 @@ class PlainLoop:
     def optimizers(self) -> list[Any]:
         return [optimizer for reference in self._optimizers if (optimizer := reference()) is not None]
 
-    def loaders(self) -> Sequence[Any]:
-        loader = self._loader() if self._loader else None
-        return [] if loader is None else [loader]
+    def loaders(self) -> Sequence[LoaderOptions]:
+        return self._loader_options
 
     def replicas(self) -> int:
         return self.world_size
@@ -175,7 +177,8 @@ class PlainLoop:
         return ["__main__", name] if name and not name.startswith(_RUNNERS) else []
 
     def memory_roots(self) -> Sequence[tuple[str, object]]:
-        datasets = [dict(attributes(loader)).get("dataset") for loader in self.loaders()]
+        loader = self._loader() if self._loader else None
+        datasets = [] if loader is None else [dict(attributes(loader)).get("dataset")]
         variables = stack.users_variables(UserCode(self.user_objects()))
         return [*variables, *named_by_class([*self.models.all(), *datasets, *self.optimizers()])]
 

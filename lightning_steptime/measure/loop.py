@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_steptime.measure.loader_options import LoaderOptions
 from lightning_steptime.measure.logs.writer import Logger
 from lightning_steptime.record.schema import Settings
 
@@ -42,8 +43,8 @@ class Loop(Protocol):
     def optimizers(self) -> Sequence[Any]:
         """Return the optimizers that update the model."""
 
-    def loaders(self) -> Sequence[Any]:
-        """Return the loaders that the steps read, without those of a fit's validation."""
+    def loaders(self) -> Sequence[LoaderOptions]:
+        """Describe the DataLoaders that the steps read, without those of a fit's validation."""
 
     def replicas(self) -> int:
         """Return how many ranks read different data. With tensor parallelism that is less than the world size."""

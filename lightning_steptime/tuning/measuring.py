@@ -188,8 +188,8 @@ class _Stopwatch(Probe):
 
     def on_start(self) -> None:
         # Workers fill their queues during the first step, and until those are empty the steps wait for nothing.
-        loaders = [loader for loader in self.loop.loaders() if isinstance(loader, DataLoader)]
-        self._warm_at += max((each.num_workers * (each.prefetch_factor or 0) for each in loaders), default=0)
+        loaders = self.loop.loaders()
+        self._warm_at += max((each.prefetched_batches for each in loaders), default=0)
         self._round = max([1, *(each.num_workers for each in loaders)])
 
     def _before_backward(self, roots: Any = (), *args: Any, **kwargs: Any) -> None:
@@ -312,14 +312,14 @@ class _Stopwatch(Probe):
         """Note what decides which settings can apply."""
         device = self.run.device
         model = self.loop.model()
-        loaders = [loader for loader in self.loop.loaders() if isinstance(loader, DataLoader)]
+        loaders = self.loop.loaders()
         groups = [(each, group) for each in self.loop.optimizers() for group in each.param_groups]
         weights = [layer.weight for layer in model.modules() if isinstance(layer, torch.nn.Conv2d)]
         is_recent_gpu = device.is_cuda and device.generation() >= _AMPERE
         measurement.model = type(model).__name__
         measurement.is_on_gpu = device.is_cuda
         measurement.batch_size = loaders[0].batch_size if loaders else None
-        measurement.reads_a_stream = any(isinstance(loader.dataset, IterableDataset) for loader in loaders)
+        measurement.reads_a_stream = any(loader.reads_a_stream for loader in loaders)
         measurement.can_fuse = any(type(each) in applying.FUSABLE and not group.get("fused") for each, group in groups)
         measurement.has_fast_bfloat16 = is_recent_gpu if device.is_cuda else not emulates_half_precision("bf16-mixed")
         measurement.could_use_tf32 = is_recent_gpu and not uses_tf32()

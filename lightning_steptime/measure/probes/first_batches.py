@@ -8,7 +8,6 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_steptime.measure.batches import is_on_host, named_tensors, where_padded
 from lightning_steptime.measure.probe import Probe
@@ -43,8 +42,8 @@ class FirstBatches(Probe):
         """Forget the batches so far, and expect the first of the loop's current loader."""
         self.on_setup()
         loaders = self.loop.loaders()
-        loader = loaders[0] if len(loaders) == 1 and isinstance(loaders[0], DataLoader) else None
-        self._is_stream = loader is not None and isinstance(loader.dataset, IterableDataset)
+        loader = loaders[0] if len(loaders) == 1 else None
+        self._is_stream = loader is not None and loader.reads_a_stream
         self._workers = max(1, loader.num_workers if loader is not None else 0)
         self._wanted = max(_BATCHES, _ROUNDS * self._workers if self._is_stream else 0)
         self.wants_more = True

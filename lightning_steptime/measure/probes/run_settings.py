@@ -8,7 +8,6 @@ from threading import get_native_id
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
 from lightning_steptime import __version__
 from lightning_steptime.base.device import Device
@@ -54,7 +53,7 @@ class RunSettings(Probe):
 
 def _describe(loop: Loop, device: Device) -> Settings:
     settings = loop.settings()
-    loaders = [loader for loader in loop.loaders() if isinstance(loader, DataLoader)]
+    loaders = loop.loaders()
     optimizers = loop.optimizers()
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     settings |= {
@@ -68,9 +67,9 @@ def _describe(loop: Loop, device: Device) -> Settings:
         "replicas": loop.replicas(),
         "precision": loop.precision(),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
-        "num_workers": [int(loader.num_workers) for loader in loaders],
-        "persistent_workers": [bool(loader.persistent_workers) for loader in loaders],
-        "prefetched_batches": max((each.num_workers * (each.prefetch_factor or 0) for each in loaders), default=0),
+        "num_workers": [loader.num_workers for loader in loaders],
+        "persistent_workers": [loader.persistent_workers for loader in loaders],
+        "prefetched_batches": max((each.prefetched_batches for each in loaders), default=0),
         "pins_memory": all(loader.pin_memory for loader in loaders),
         "launch_blocking": device.is_cuda and os.environ.get("CUDA_LAUNCH_BLOCKING", "0") not in ("", "0"),
         "fused_optimizer": any(group.get("fused") for each in optimizers for group in each.param_groups),
