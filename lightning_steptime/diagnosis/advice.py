@@ -1,6 +1,6 @@
-"""Fixes that depend on the run's framework or settings, so that the user gets only advice that runs.
+"""Fixes that depend on the run's framework or settings, so that the user gets only advice that works there.
 
-A record that does not say whether gradients are clipped gets no fix that clipping would break.
+If it is not known whether gradients are clipped, no fix is given that clipping would break.
 """
 
 from lightning_steptime.record.schema import Settings

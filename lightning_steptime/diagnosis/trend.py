@@ -1,4 +1,7 @@
-"""Describes how a quantity changes over a run, in a way that noise and single stalls do not disturb."""
+"""Describes how a quantity changes over a run, in a way that noise and single stalls do not disturb.
+
+The rule for a run that gets slower uses it to tell whether a time has grown, by how much, and since when.
+"""
 
 from functools import cached_property
 

@@ -1,4 +1,7 @@
-"""Reads the position and loaders of Lightning's loops."""
+"""Reads the position and loaders of Lightning's loops.
+
+The Trainer keeps these in private objects, one for each stage, so the rest of the adapter asks here.
+"""
 
 from collections.abc import Callable
 from functools import partial

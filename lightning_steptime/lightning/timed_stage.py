@@ -11,7 +11,7 @@ from typing import Any
 
 from lightning_steptime.base.guard import Guard
 from lightning_steptime.base.patches import followed_by, preceded_by
-from lightning_steptime.lightning import internals, loops, shape
+from lightning_steptime.lightning import internals, loops, run_length
 from lightning_steptime.lightning.failure import watch_failure
 from lightning_steptime.lightning.logs.loggers import TrainerLogs
 from lightning_steptime.lightning.namespaces import Trainer
@@ -156,6 +156,6 @@ class TimedStage:
         if has_failed_in_training and not loops.is_within_batch(self.trainer):
             if loops.has_finished_batch(self.trainer) and not self._has_counted_batch:
                 self.add_batch(None)  # the failure came before our `on_train_batch_end`
-            is_over = is_over or shape.closes_step(self.trainer)
+            is_over = is_over or run_length.closes_step(self.trainer)
         if not is_over:
             self.run.counter.row = None

@@ -14,7 +14,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from lightning_steptime.lightning import internals, loops, shape, tracebacks
+from lightning_steptime.lightning import internals, loops, run_length, tracebacks
 from lightning_steptime.lightning.namespaces import Trainer, is_a, is_users
 from lightning_steptime.measure.loader_options import LoaderOptions, options_of
 from lightning_steptime.measure.loop import Shape
@@ -118,7 +118,7 @@ class TrainerLoop:
         return self._trainer.global_step
 
     def is_last_batch_of_step(self) -> bool:
-        return shape.closes_step(self._trainer)
+        return run_length.closes_step(self._trainer)
 
     def is_validating(self) -> bool:
         return self.stage == "fit" and (self._trainer.validating or self._trainer.sanity_checking)

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lightning_steptime.base.patches import Function, Patches, never_compiled, passed_through
-from lightning_steptime.lightning import loops, shape
+from lightning_steptime.lightning import loops, run_length
 from lightning_steptime.lightning.base_callback import Callback
 from lightning_steptime.lightning.namespaces import Trainer, is_users
 from lightning_steptime.measure.used_lrs import LRReader, UsedLRs
@@ -60,7 +60,7 @@ class _StepWatcher:
         module = trainer.lightning_module
         self.reader = LRReader(trainer.strategy.root_device)
         self._trainer = trainer
-        self._has_lr_finder = shape.has_lr_finder(trainer)
+        self._has_lr_finder = run_length.has_lr_finder(trainer)
         self._thread = get_native_id()
         self._patches = Patches()
         self._listeners: tuple[_Listener, ...] = ()
@@ -160,7 +160,7 @@ class _StepWatcher:
     def _read_if_update(self, optimizer: Any) -> UsedLRs | None:
         """Read the LRs if this step was one of the fit's own updates."""
         trainer = self._trainer
-        if self._accumulates and not shape.closes_step(trainer):
+        if self._accumulates and not run_length.closes_step(trainer):
             return None
         # The LR finder takes all callbacks out of the Trainer for its trial steps.
         if self._has_lr_finder and not any(isinstance(callback, Callback) for callback in trainer.callbacks):

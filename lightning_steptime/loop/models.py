@@ -1,4 +1,7 @@
-"""Remembers which models a plain loop has called, without keeping any of them alive."""
+"""Remembers which models a plain loop has called, without keeping any of them alive.
+
+Such a loop never names its model, and the report needs the model's device, precision and submodules.
+"""
 
 import weakref
 from collections import Counter

@@ -1,4 +1,7 @@
-"""Records the learning rates (LRs) that each optimizer update really used, without synchronizing with a GPU."""
+"""Records the learning rates (LRs) that each optimizer update really used, without synchronizing with a GPU.
+
+What a scheduler reports is not enough, since a hook or the user's own code may change the LR after it.
+"""
 
 import weakref
 from collections import Counter, deque

@@ -1,5 +1,6 @@
 """Computes how long the training thread was ready to run and had no CPU core, over a range of steps.
 
+A long wait means that other work on the machine slowed the run.
 It reads the running totals in ``core_waits``, one of the facts: the values that are recorded for a whole run.
 """
 

@@ -1,5 +1,6 @@
 """Reads the record file of a running job repeatedly, each time only what is new.
 
+`report --follow` asks every few seconds, and a long run's file is too large to read whole each time.
 The digest is a bounded summary of the file's rows, which hold the times of steps and of the stretches between them.
 """
 

@@ -1,5 +1,6 @@
 """Finds the attempts of one job: the fits that resumed from each other's checkpoints.
 
+Together they show what restarts have cost, which no single fit's record can.
 A fit is one training run, and its record is the files that it wrote, with facts (values for the whole run) and rows.
 A row holds the times of one step, or of a stretch between steps, by bucket (a phase such as `data`).
 """

@@ -1,5 +1,6 @@
 """A learning rate's curve over the updates, in bounded memory.
 
+It lets a run of any length be drawn, and judged by its shape, without keeping every update's LR.
 A level is a stretch of updates with the same LR.
 """
 

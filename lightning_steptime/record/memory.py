@@ -1,5 +1,6 @@
-"""Chooses which of a run's memory samples to keep, and finds steady growth in them.
+"""Finds steady growth in a run's memory, which is how a leak shows, and keeps the few samples needed for that.
 
+The samples are saved with the run, so their number must stay small however long it is.
 A place is where memory is used: the device, the host process, or its loader workers.
 """
 
@@ -13,24 +14,27 @@ import numpy as np
 from lightning_steptime.record.schema import MemoryFacts
 
 MemorySample = dict[str, float]
-"""The bytes in use after some steps. docs/record.md lists its keys."""
+"""One reading: the bytes in use by place, and under "steps" the count of steps so far. docs/record.md has all keys."""
 
 PLACES = ("device", "host", "workers")
-KEPT_PREDICTIONS = "Trainer.predict_loop.predictions"
+KEPT_PREDICTIONS = "Trainer.predict_loop.predictions"  # where Lightning itself piles up results
 MAX_SAMPLES = 64
 MIN_GROWTH_BYTES = 32e6  # less is not worth a user's time
 NOISE_BYTES = 4e6  # allocators make the use of a steady run wander by this much
 
 _WARM_UP_STEPS = 2  # the optimizer's state and the libraries' buffers come in these
-_WINDOWS = 4  # growth must show in each of them, so that a jump or two are not taken for it
-_LEAST_RISE = 0.4  # of the mean rise from one window to the next
-_NOISE_SHARE = 0.015  # of the growth: a large buffer that replaces its items wanders by more than NOISE_BYTES
-_CLEAR_MARGIN = 2  # how far a level stretch must exceed the noise, and every earlier pause, to be the growth's end
+# The steps are cut into equal windows. Memory must rise in each, so that a jump or two are not taken for a leak.
+_WINDOWS = 4
+_LEAST_RISE = 0.4  # each window must rise by this share of the mean rise
+# A large buffer that replaces its items wanders by more than NOISE_BYTES, so this share of the growth is noise too.
+_NOISE_SHARE = 0.015
+_CLEAR_MARGIN = 2  # growth has ended once it has paused this many times as long as noise or earlier pauses explain
+_SAMPLE_SPACING = 1 + 2 / MAX_SAMPLES  # without a new high, a sample is kept when the run is 3% longer than at the last
 
 
 @dataclass(frozen=True)
 class Growth:
-    """A stretch of samples, up to the latest, over which one place's memory has risen steadily to a new high."""
+    """A stretch of samples, up to the latest, over which one place's memory has risen. It may have just stopped."""
 
     place: str
     samples: Sequence[MemorySample]
@@ -54,15 +58,15 @@ class Growth:
         steps = [sample["steps"] for sample in self.samples]
         lengths = [steps[index] - steps[start] for index, start in enumerate(starts)]
         earlier_starts = starts[: starts[-1]]  # of the samples before the latest level stretch
-        # A leak that grows at each validation pauses in between, and a pause may reach up to the next samples.
+        # A leak that grows at each validation pauses in between. Each pause is counted up to the sample that ends it.
         pauses = [steps[index + 1] - steps[start] if index > start else 0 for index, start in enumerate(earlier_starts)]
-        within_noise = noise / self.bytes_per_step  # steady growth too looks level for this many steps
+        within_noise = noise / self.bytes_per_step  # even steady growth looks level this long: that is no pause
         is_longest = lengths[-1] - within_noise > _CLEAR_MARGIN * (max(pauses, default=0) - within_noise)
         would_have_grown = lengths[-1] * self.bytes_per_step
         return is_longest and would_have_grown > _CLEAR_MARGIN * noise
 
     def _level_since(self, index: int, noise: float) -> int:
-        """Return the index of the sample from which on the use was that of the sample at ``index``."""
+        """Go back from ``index`` while the use stays within ``noise`` of that sample's, and return that index."""
         level = self.samples[index][self.place]
         while index and abs(self.samples[index - 1][self.place] - level) <= noise:
             index -= 1
@@ -77,14 +81,14 @@ def samples_of(facts: MemoryFacts) -> list[MemorySample]:
 
 
 def with_sample(kept: list[MemorySample], sample: MemorySample, places: Iterable[str]) -> list[MemorySample]:
-    """Return the samples with a new one, if it has a new high in one of the places or comes much later than the last.
+    """Return the samples with a new one, if it has a new high in one of the places or if one is due.
 
-    The record gets the whole list whenever it changes, so in a long and healthy run it must change rarely.
+    The whole list is saved again whenever it changes, so in a long and healthy run it must change rarely.
     """
     if not kept:
         return [sample]
     last_steps = kept[-1]["steps"]
-    is_due = sample["steps"] >= last_steps * (1 + 2 / MAX_SAMPLES)
+    is_due = sample["steps"] >= last_steps * _SAMPLE_SPACING
     if sample["steps"] > last_steps and (is_due or has_new_high(kept, sample, places)):
         return _thinned([*kept, sample])
     return kept
@@ -108,12 +112,12 @@ def _thinned(samples: list[MemorySample]) -> list[MemorySample]:
         """Return the gap that dropping this sample would leave, which counts for less the older it is."""
         return (steps[index + 1] - steps[index - 1]) / math.sqrt(steps[-1] - steps[index])
 
-    dropped = min(range(2, len(samples) - 1), key=loss_without)
+    dropped = min(range(2, len(samples) - 1), key=loss_without)  # the first two show the start, the last the present
     return samples[:dropped] + samples[dropped + 1 :]
 
 
 def find_growth(samples: Sequence[MemorySample], place: str, least: float = MIN_GROWTH_BYTES) -> Growth | None:
-    """Return the longest of the run's last half, quarter and so on that grows by ``least`` bytes, if there is one."""
+    """Look for steady growth by ``least`` bytes in the whole run, then in its last half, its last quarter and so on."""
     known = [sample for sample in samples if place in sample and sample["steps"] >= _WARM_UP_STEPS]
     start = 0
     while len(stretch := known[start:]) >= 2 * _WINDOWS:

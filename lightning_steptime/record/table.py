@@ -51,7 +51,7 @@ class Table:
 
     def row(self, index: int) -> Row:
         values = zip(self.names, self.values[:, index].tolist(), strict=True)
-        return {name: value for name, value in values if value == value}
+        return {name: value for name, value in values if value == value}  # only NaN differs from itself
 
 
 EMPTY = Table((), np.empty((0, 0)))

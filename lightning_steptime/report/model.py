@@ -1,4 +1,7 @@
-"""The report as plain data."""
+"""The report as plain data.
+
+The summary, the page, the notebook's view and the JSON are all made from it.
+"""
 
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any

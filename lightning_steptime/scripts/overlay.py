@@ -1,4 +1,7 @@
-"""A copy-on-write view of the file system: what is changed goes to a scratch folder, and is read back from there."""
+"""A copy-on-write view of the file system: what is changed goes to a scratch folder, and is read back from there.
+
+It lets `tune` and `check-lr` run a training script without changing any file of the user's.
+"""
 
 import errno
 import os

@@ -1,5 +1,6 @@
 """Sends this process's file operations through an ``Overlay``, a copy-on-write view that spares the user's files.
 
+`tune` and `check-lr` run the user's training script only to look at it, so it must not overwrite a checkpoint or a log.
 ``pathlib``, ``shutil``, ``tempfile``, NumPy and most other libraries end in ``open`` and the functions of ``os``, which
 are replaced here. Native code opens files itself, so it is reached only if it is listed in ``_NATIVE_FUNCTIONS``.
 """

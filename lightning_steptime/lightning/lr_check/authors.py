@@ -1,4 +1,7 @@
-"""Notes which of the user's hooks changes an LR, by reading the LRs before and after each."""
+"""Notes which of the user's hooks changes an LR, by reading the LRs before and after each.
+
+A finding about an LR that the scheduler did not set can then name who did.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

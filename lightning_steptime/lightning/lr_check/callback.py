@@ -19,7 +19,7 @@ from lightning_steptime.base.patches import followed_by
 from lightning_steptime.errors import LRScheduleError
 from lightning_steptime.findings import Finding, check_codes
 from lightning_steptime.formatting import lr_lines, printable
-from lightning_steptime.lightning import loops, shape
+from lightning_steptime.lightning import loops, run_length
 from lightning_steptime.lightning.base_callback import Callback
 from lightning_steptime.lightning.failure import watch_failure
 from lightning_steptime.lightning.lr_check.fit import PART, CheckedFit
@@ -129,7 +129,7 @@ class LRScheduleCheck(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Where a resumed run stands is settled only as its first batch begins.
-        if self._fit and not self._started and not shape.is_resumed(trainer):
+        if self._fit and not self._started and not run_length.is_resumed(trainer):
             self._start(self._fit)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -266,4 +266,4 @@ keep_pickled_name(LRScheduleCheck)  # checkpoints name it by its former module, 
 
 
 def _is_time_to_compare(trainer: Trainer) -> bool:
-    return shape.closes_step(trainer) and (loops.logging_step(trainer) + 1) % EVERY_N_STEPS == 0
+    return run_length.closes_step(trainer) and (loops.logging_step(trainer) + 1) % EVERY_N_STEPS == 0

@@ -19,7 +19,7 @@ from torch.optim.swa_utils import SWALR
 from lightning_steptime.base.guard import Guard
 from lightning_steptime.base.patches import Patches, followed_by
 from lightning_steptime.findings import Finding
-from lightning_steptime.lightning import loops, shape
+from lightning_steptime.lightning import loops, run_length
 from lightning_steptime.lightning.logs import loggers
 from lightning_steptime.lightning.lr_check import no_updates
 from lightning_steptime.lightning.lr_check.authors import Authors, Change
@@ -120,7 +120,7 @@ class CheckedFit:
             for scheduler in self._schedulers_of(optimizer)
         ]
         self.used.note_configuration()
-        if shape.is_resumed(self.trainer):
+        if run_length.is_resumed(self.trainer):
             self._configured = self._configurations()
 
     def _optimizers(self) -> list[Any]:
@@ -205,8 +205,8 @@ class CheckedFit:
 
     def plan_now(self) -> Plan:
         """Return the plan of what is left of the run."""
-        batch = shape.batches_done_in_epoch(self.trainer) if self.plan or self._configured else 0
-        return Plan(**shape.run_shape(self.trainer, batch, self.batches_seen))
+        batch = run_length.batches_done_in_epoch(self.trainer) if self.plan or self._configured else 0
+        return Plan(**run_length.plan_fields(self.trainer, batch, self.batches_seen))
 
     def _renew_checks(self, is_resumed: bool = False, replace_all: bool = False) -> None:
         """Predict again wherever a scheduler was swapped, a parameter group added or the loader's length changed."""
@@ -317,7 +317,7 @@ class CheckedFit:
             self._epoch = self.trainer.current_epoch
             self._epoch_batches = 0
         # An LR finder may set the LR anew at the start of any epoch.
-        self._renew_checks(replace_all=is_next and shape.has_lr_finder(self.trainer))
+        self._renew_checks(replace_all=is_next and run_length.has_lr_finder(self.trainer))
         if is_next and self.plan:
             for check in self.checks:
                 check.count.after_epoch(self.plan)
@@ -364,7 +364,7 @@ class CheckedFit:
         if self.timer_logs or not self._log_every:
             return
         step = self._logging_step()
-        is_due = (step + 1) % self._log_every == 0 and shape.closes_step(self.trainer)
+        is_due = (step + 1) % self._log_every == 0 and run_length.closes_step(self.trainer)
         if is_due and self._writer.has_time():  # a slow logger gets fewer points
             self._log(step)
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from lightning_steptime.base.device import Device
 from lightning_steptime.findings import Finding
-from lightning_steptime.lightning import shape
+from lightning_steptime.lightning import run_length
 from lightning_steptime.lightning.lr_check import comparison
 from lightning_steptime.lightning.lr_check.expect import EXPECT_TOLERANCE, ExpectCheck
 from lightning_steptime.lightning.lr_check.hooks import HookEffects
@@ -237,10 +237,10 @@ class OptimizerCheck:
         self.pending_mismatch = None
 
     def _is_set_by_hand(self) -> bool:
-        return shape.warms_up_by_hand(self._trainer) or bool(self._hook_effects().lr_setters)
+        return run_length.warms_up_by_hand(self._trainer) or bool(self._hook_effects().lr_setters)
 
     def may_be_set_by_hand(self) -> bool:
-        return shape.warms_up_by_hand(self._trainer) or self._hook_effects().may_set_lr
+        return run_length.warms_up_by_hand(self._trainer) or self._hook_effects().may_set_lr
 
     def _is_covered_by_expect(self) -> bool:
         """Tell whether each update will be compared with ``expect``, which ``check-lr`` cannot do."""
@@ -434,7 +434,7 @@ class OptimizerCheck:
                 return
             if live[0] == count.constant_lr:
                 finding = comparison.timm_not_stepped(finding)
-        is_meant = finding.code == "lr-mismatch" and shape.warms_up_by_hand(self._trainer)
+        is_meant = finding.code == "lr-mismatch" and run_length.warms_up_by_hand(self._trainer)
         self._report(replace(finding, severity="note") if is_meant else finding)
         self._has_diverged = True
 

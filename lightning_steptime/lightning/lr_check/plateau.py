@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from lightning_steptime.base.patches import Function, Patches, never_compiled
 from lightning_steptime.findings import Finding, Severity
 from lightning_steptime.formatting import counted
-from lightning_steptime.lightning import internals, shape
+from lightning_steptime.lightning import internals, run_length
 from lightning_steptime.lightning.namespaces import Trainer, is_users
 from lightning_steptime.schedule.plan.counts import Cadence, Plan
 from lightning_steptime.schedule.predict.notices import not_checked
@@ -86,7 +86,7 @@ class PlateauCheck:
             and not is_users(trainer.lightning_module.lr_scheduler_step)
         )
         """If False, Lightning steps it, and gives it the monitored metric."""
-        self._lightnings_calls = shape.scheduler_calls(trainer)
+        self._lightnings_calls = run_length.scheduler_calls(trainer)
         self._metric: str | None = config.monitor
         self._given: Any = None  # the object that the scheduler was last given
         self._first_value = 0.0
@@ -111,7 +111,7 @@ class PlateauCheck:
             cadence = Cadence(self._config.interval, self._config.frequency)
         if self._is_automatic and not is_users(trainer.lightning_module.lr_scheduler_step):
             self._check_mode_by_name(mode)
-        validates_every = shape.batches_between_validations(trainer)  # None unless that is within an epoch
+        validates_every = run_length.batches_between_validations(trainer)  # None unless that is within an epoch
         if plan.is_known(cadence):
             self.was_judged = True
             self._check_patience(plan.from_the_start(), cadence, validates_every)
@@ -151,7 +151,7 @@ class PlateauCheck:
 
     def _check_early_stopping(self, checks: int) -> None:
         """Report an EarlyStopping that ends the run within the ``checks`` validations it takes to lower the LR."""
-        for stopping in shape.monitors_of(self._trainer, "EarlyStopping", self._metric):
+        for stopping in run_length.monitors_of(self._trainer, "EarlyStopping", self._metric):
             if stopping.mode == self._state["mode"] and stopping.patience <= checks:
                 message = (
                     f"EarlyStopping ends the run after {counted(stopping.patience, 'validation')} without improvement, "
@@ -167,7 +167,7 @@ class PlateauCheck:
         callbacks = [
             callback
             for kind in ("ModelCheckpoint", "EarlyStopping")
-            for callback in shape.monitors_of(self._trainer, kind, self._metric)
+            for callback in run_length.monitors_of(self._trainer, kind, self._metric)
         ]
         if (usual := usual_mode(self._metric)) not in (None, mode):
             message = f'The plateau scheduler has mode="{mode}" on {self._metric}, whose name suggests "{usual}".'
@@ -183,7 +183,7 @@ class PlateauCheck:
         position = self._state["last_epoch"]
         if position != self._position and not self.is_stepped_by_user:
             self._position = position
-            calls = shape.scheduler_calls(self._trainer)
+            calls = run_length.scheduler_calls(self._trainer)
             given = internals.CALLBACK_METRICS.of(self._trainer).get(self._metric)
             if calls != self._lightnings_calls and given is not None:  # a step of the user's had a value of its own
                 self.after_step(given)
@@ -191,7 +191,7 @@ class PlateauCheck:
 
     def after_step(self, given: Any) -> None:
         value = float(given.detach() if isinstance(given, torch.Tensor) else given)
-        self._metric = self._metric or shape.name_of_logged(self._trainer, given)
+        self._metric = self._metric or run_length.name_of_logged(self._trainer, given)
         is_repeat = self._steps > 0 and value == self._last_value
         self._steps += 1
         if is_repeat:

@@ -1,4 +1,7 @@
-"""Finds out how the user's ``lr_scheduler_step`` steps a scheduler, by calling it in a sandboxed child."""
+"""Finds out how the user's ``lr_scheduler_step`` steps a scheduler, by calling it in a sandboxed child.
+
+The LR check predicts a schedule by stepping a copy of the scheduler, and must do so in the same way.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress

@@ -12,7 +12,7 @@ from typing import Any
 
 from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import counted
-from lightning_steptime.lightning import shape
+from lightning_steptime.lightning import run_length
 from lightning_steptime.lightning.lr_check.manual import ManualSteps
 from lightning_steptime.lightning.lr_check.scheduler_hook import index_passed_by_hook
 from lightning_steptime.lightning.namespaces import Trainer, is_users
@@ -51,7 +51,7 @@ class StepCount:
         self.has_counter = False
         self._is_stepped_by_lightning = False
         self._first_position = 0
-        self._first_calls = shape.scheduler_calls(trainer)
+        self._first_calls = run_length.scheduler_calls(trainer)
         self._manual: ManualSteps | None = None
         self._global_steps_per_batch = float(len(trainer.optimizers))  # a guess, until it has been observed
 
@@ -94,7 +94,7 @@ class StepCount:
             return position if type(position) is int else position_of(self._scheduler) or 0
         if is_timm(self._scheduler):
             return self._trainer.current_epoch if self.cadence == Cadence("epoch") else self.updates
-        return shape.scheduler_calls(self._trainer)
+        return run_length.scheduler_calls(self._trainer)
 
     @property
     def has_moved(self) -> bool:
@@ -102,7 +102,7 @@ class StepCount:
 
     def planned_position(self) -> int:
         """Return where Lightning's own calls alone would have brought the scheduler."""
-        return self._first_position + shape.scheduler_calls(self._trainer) - self._first_calls
+        return self._first_position + run_length.scheduler_calls(self._trainer) - self._first_calls
 
     def as_stepped(self, plan: Plan) -> tuple[Plan, Cadence] | None:
         """Return the plan and cadence to predict with, or None while the cadence is unknown.

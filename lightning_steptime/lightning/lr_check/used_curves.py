@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_steptime.findings import Finding
-from lightning_steptime.lightning import shape
+from lightning_steptime.lightning import run_length
 from lightning_steptime.lightning.lr_check.hooks import HookEffects
 from lightning_steptime.lightning.lr_check.optimizer import OptimizerCheck
 from lightning_steptime.lightning.namespaces import Trainer
@@ -99,7 +99,7 @@ class UsedCurves:
 
     def _judge(self, check: OptimizerCheck, plan: Plan | None, has_ended: bool) -> None:
         trainer = self._trainer
-        if trainer.fast_dev_run or shape.has_lr_finder(trainer):  # the finder sets the LR anew, by design
+        if trainer.fast_dev_run or run_length.has_lr_finder(trainer):  # the finder sets the LR anew, by design
             return
         key = id(check.optimizer)
         curves = self._used[key].curves()

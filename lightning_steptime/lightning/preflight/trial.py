@@ -8,11 +8,11 @@ position (its steps so far), and is "idle" once it has been reported as never st
 import copy
 import time
 
-from lightning_steptime.lightning import shape
+from lightning_steptime.lightning import internals
 from lightning_steptime.lightning.lr_check.fit import CheckedFit
 from lightning_steptime.lightning.lr_check.no_updates import MIN_BATCHES
 from lightning_steptime.lightning.lr_check.optimizer import OptimizerCheck
-from lightning_steptime.lightning.namespaces import is_a
+from lightning_steptime.lightning.namespaces import Trainer, is_a
 from lightning_steptime.schedule.plan.counts import Plan
 from lightning_steptime.schedule.predict.notices import JUDGED_IN_THE_RUN, not_checked
 from lightning_steptime.schedule.replay.schedulers import last_lrs, lrs_of
@@ -68,7 +68,7 @@ class TrialRun:
         )
         is_long_epoch = self._has_cut or now - self._epoch_began > _EPOCH_S
         if is_long_epoch and self._epoch_batches >= _MIN_BATCHES_BEFORE_CUT and not is_moving:
-            shape.end_epoch_after_this_batch(self._trainer)  # to see what happens at its end
+            _end_epoch_after_this_batch(self._trainer)  # to see what happens at its end
             self._has_cut = True
         no_updates = self._fit.no_updates  # the check for a run that never updates; None after the first update
         waits_for_update = no_updates is not None and no_updates.batches < MIN_BATCHES
@@ -116,3 +116,10 @@ class TrialRun:
             if count.cadence:
                 check.takes_turns = self._fit.optimizers_take_turns()
                 check.predict(self._plan)
+
+
+def _end_epoch_after_this_batch(trainer: Trainer) -> None:
+    """Make the batch that is starting the last of its epoch, and have validation follow it."""
+    progress = internals.BATCH_PROGRESS.of(trainer)
+    progress.is_last_batch = True
+    trainer.val_check_batch = progress.current.ready

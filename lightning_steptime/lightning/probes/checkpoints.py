@@ -1,4 +1,7 @@
-"""Notes the checkpoints that a fit saves, and the one that it resumes from."""
+"""Notes the checkpoints that a fit saves, and the one that it resumes from.
+
+That is how the attempts of a restarted job are later joined, and the steps that a restart lost are counted.
+"""
 
 import hashlib
 import os
@@ -10,7 +13,7 @@ import torch
 
 from lightning_steptime.base.patches import Function
 from lightning_steptime.base.urls import public_url
-from lightning_steptime.lightning import shape
+from lightning_steptime.lightning import run_length
 from lightning_steptime.lightning.probes.trainer_probe import TrainerProbe
 from lightning_steptime.record.schema import Checkpoint, CheckpointFacts
 
@@ -62,7 +65,7 @@ class Checkpoints(TrainerProbe):
         return loading
 
     def _note_loaded(self, checkpoint: Any, path: Any) -> None:
-        if not (self._has_started or self._resumed_from) and shape.is_resumed(self.trainer):
+        if not (self._has_started or self._resumed_from) and run_length.is_resumed(self.trainer):
             self._resumed_from = _describe(checkpoint, path)
 
 

@@ -1,4 +1,7 @@
-"""Reads objects and classes without running a property, a ``__getattr__`` or a metaclass's method."""
+"""Reads objects and classes without running a property, a ``__getattr__`` or a metaclass's method.
+
+The search for a leak looks at the user's objects, and running their code could change the training.
+"""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice

@@ -1,4 +1,7 @@
-"""Measures the memory that a rank's process, its loader workers and its device use, with the peaks and limits."""
+"""Measures the memory that a rank's process, its loader workers and its device use, with the peaks and limits.
+
+The readings show leaks, and say how near the run is to running out of memory.
+"""
 
 import os
 import time

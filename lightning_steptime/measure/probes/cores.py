@@ -1,4 +1,7 @@
-"""Finds the processor's model, and the cores that a rank really has under affinity masks and cgroup quotas."""
+"""Finds the processor's model, and the cores that a rank really has under affinity masks and cgroup quotas.
+
+Advice on workers and threads depends on them: a container often has far fewer cores than its machine.
+"""
 
 import math
 import os

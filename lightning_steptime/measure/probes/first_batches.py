@@ -1,5 +1,6 @@
 """Looks at a run's first batches while they are still on the host: are they pinned, padded, or the same again?
 
+These show kinds of waste that timings alone do not.
 This is a probe: the run calls its ``on_*`` methods, and saves what ``facts`` returns.
 """
 

@@ -1,4 +1,7 @@
-"""Counts the DataLoaders that are started inside a step, by the line that calls ``iter(loader)``."""
+"""Counts the DataLoaders that are started inside a step, by the line that calls ``iter(loader)``.
+
+Such a loader pays for its start, and perhaps for new workers, in every step.
+"""
 
 import traceback
 from collections import Counter

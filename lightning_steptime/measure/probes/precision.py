@@ -1,4 +1,7 @@
-"""Measures how much slower than float32 the run's 16-bit number format is on its CPU."""
+"""Measures how much slower than float32 the run's 16-bit number format is on its CPU.
+
+A CPU that lacks instructions for the format emulates it, so that a setting meant for speed costs time.
+"""
 
 import torch
 

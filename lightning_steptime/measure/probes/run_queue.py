@@ -1,5 +1,6 @@
 """Measures how long the training thread and the loader workers were ready to run but had no CPU core, on Linux.
 
+That tells a run that is slowed by other programs from one whose own code is slow.
 This is a probe: the run calls its ``on_*`` methods, calls ``after_due_step`` once the count of steps reaches
 ``due_steps``, and saves what ``facts`` returns.
 """

@@ -1,4 +1,7 @@
-"""Reads Linux's counts of how long a thread ran, and how long it was ready to run but had no core."""
+"""Reads Linux's counts of how long a thread ran, and how long it was ready to run but had no core.
+
+The second count shows that a run is slow because other work takes its cores.
+"""
 
 import time
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""Measures the CPU time of the process's threads, and finds the line that a busy one is running."""
+"""Measures the CPU time of the process's threads, and finds the line that a busy one is running.
+
+A busy Python thread holds the GIL, and so slows every phase of the training without appearing in any.
+"""
 
 import threading
 import time

@@ -1,4 +1,7 @@
-"""Caches the call stacks that the tracer has seen, without the functions that would tell a user nothing."""
+"""Caches the call stacks that the tracer has seen, without the functions that would tell a user nothing.
+
+The tracer needs the current stack at every call, and building it anew would cost too much.
+"""
 
 from types import FrameType
 

@@ -1,4 +1,7 @@
-"""Tells the user's code from libraries and frameworks, and finds the user's own line in a stack of frames."""
+"""Tells the user's code from libraries and frameworks, and finds the user's own line in a stack of frames.
+
+A finding should name a line that the user can change, and not one deep inside torch.
+"""
 
 import os
 import sys

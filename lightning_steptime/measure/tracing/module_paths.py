@@ -1,4 +1,7 @@
-"""Names the submodules of a model, with repeated layers folded into one."""
+"""Names the submodules of a model, with repeated layers folded into one.
+
+A report then has one row for the attention of all of a transformer's layers, and not one for each layer.
+"""
 
 from collections import Counter
 

@@ -1,4 +1,7 @@
-"""Computes the schedules that ``audit-lr`` knows by name."""
+"""Computes the schedules that ``audit-lr`` knows by name.
+
+A logged LR curve is compared with the one that the user says was intended.
+"""
 
 from dataclasses import dataclass, replace
 

@@ -1,4 +1,7 @@
-"""Finds the LR series in a log: TensorBoard events, a CSV file, or Hugging Face's trainer_state.json."""
+"""Finds the LR series in a log: TensorBoard events, a CSV file, or Hugging Face's trainer_state.json.
+
+`audit-lr` judges a past run by them, without needing its script.
+"""
 
 import json
 import re

@@ -1,5 +1,6 @@
 """Counts the updates and scheduler steps that a run will really make. All counts are per rank.
 
+A schedule that was made for other counts ends too early or too late.
 A window is the batches that gradient accumulation turns into one update.
 """
 

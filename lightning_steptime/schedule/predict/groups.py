@@ -1,4 +1,7 @@
-"""Finds parameter groups that were added after the scheduler was made."""
+"""Finds parameter groups that were added after the scheduler was made.
+
+A scheduler stores each group's base LR when it is made, so it may skip a later group, or crash on it.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial

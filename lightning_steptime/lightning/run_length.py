@@ -1,4 +1,7 @@
-"""Reads from a Trainer how long its fit will really be, how far it has come, and the settings that affect its LR.
+"""Reads from a Trainer how long its fit will really be, how far it has come, and what in it may affect the LR.
+
+An LR schedule is right only for one length of run, so the LR check needs the true one. The Trainer's own numbers
+mislead with streams, resumed runs and some callbacks, and the corrections for those are here.
 
 ``internals.NAME.of(x)`` reads a private attribute of Lightning's from ``x``, and ``is_a`` tests for a class by name.
 """
@@ -15,8 +18,8 @@ from lightning_steptime.lightning.loops import replicas, train_loaders
 from lightning_steptime.lightning.namespaces import Trainer, is_a, is_users
 
 
-def run_shape(trainer: Trainer, batch: int, batches_seen: int | None) -> dict[str, Any]:
-    """Return the fields of a ``Plan``, which describes what is left of the run.
+def plan_fields(trainer: Trainer, batch: int, batches_seen: int | None) -> dict[str, Any]:
+    """Return what is left of the run, as arguments for the ``Plan`` that the schedule's rules count updates with.
 
     ``batch`` counts this epoch's finished batches. ``batches_seen`` is the length of the last whole epoch, if any.
     """
@@ -28,7 +31,7 @@ def run_shape(trainer: Trainer, batch: int, batches_seen: int | None) -> dict[st
     sampler = getattr(loaders[0], "batch_sampler", None) if loaders else None
     size = getattr(sampler, "batch_size", None)
     length = _batches_per_epoch(trainer, batches_seen)
-    # Resumed at an epoch's end under max_steps, Lightning runs one more batch of it, and counts that as an epoch.
+    # After some resumes Lightning has counted an epoch twice. It stops by that count, so the run has one epoch fewer.
     lost_epochs = internals.EPOCHS_PROCESSED.of(trainer) - trainer.current_epoch
     has_time_limit = timer is not None and timer.time_remaining() is not None
     return {
@@ -37,10 +40,10 @@ def run_shape(trainer: Trainer, batch: int, batches_seen: int | None) -> dict[st
         "max_steps": None if trainer.max_steps == -1 else trainer.max_steps,
         "accumulation": _accumulation(trainer),
         "epoch": trainer.current_epoch,
-        "batch": min(batch, length - 1) if length else batch,
-        "updates_done": trainer.global_step,  # right under automatic optimization; else the caller converts it
+        "batch": min(batch, length - 1) if length else batch,  # resumed at an epoch's end, it runs one more batch
+        "updates_done": trainer.global_step,  # under manual optimization, the sum over all optimizers
         "world_size": trainer.world_size,
-        "replicas": replicas(trainer),
+        "replicas": replicas(trainer),  # the ranks that read different data
         "num_nodes": trainer.num_nodes,
         "batch_size": size if isinstance(size, int) else None,
         "optimizers": len(trainer.optimizers),
@@ -72,7 +75,7 @@ def _accumulation(trainer: Trainer) -> tuple[tuple[int, int], ...]:
 
 
 def _batches_per_epoch(trainer: Trainer, batches_seen: int | None) -> int | None:
-    # After the sampler was injected and the limits applied: one rank's share, whoever sharded it.
+    # This is one rank's share of the batches, with `limit_train_batches` applied.
     stated = trainer.num_training_batches
     streams = any(isinstance(getattr(loader, "dataset", None), IterableDataset) for loader in train_loaders(trainer))
     is_unreliable = math.isinf(stated) or streams  # a stream may be shorter than it says, or than its limit
@@ -95,13 +98,6 @@ def closes_step(trainer: Trainer) -> bool:
     return not internals.SHOULD_ACCUMULATE.of(trainer)()
 
 
-def end_epoch_after_this_batch(trainer: Trainer) -> None:
-    """Make the batch that is starting the last of its epoch, and have validation follow it."""
-    progress = internals.BATCH_PROGRESS.of(trainer)
-    progress.is_last_batch = True
-    trainer.val_check_batch = progress.current.ready
-
-
 def is_resumed(trainer: Trainer) -> bool:
     """Tell whether the fit resumes from a checkpoint, other than one with which the Tuner undoes its trial steps."""
     name = PurePath(str(trainer.ckpt_path)).name
@@ -113,7 +109,7 @@ def has_lr_finder(trainer: Trainer) -> bool:
 
 
 def warms_up_by_hand(trainer: Trainer) -> bool:
-    """Tell whether the user follows one of Lightning's own recipes for setting the LR beside a scheduler."""
+    """Tell whether the LR may be set beside a scheduler on purpose: in ``optimizer_step``, or by fine-tuning."""
     return is_users(trainer.lightning_module.optimizer_step) or _callback(trainer, "BaseFinetuning") is not None
 
 
