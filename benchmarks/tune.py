@@ -20,6 +20,7 @@ from PIL import Image
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
 
+from lightning_steptime import InputError  # noqa: E402
 from lightning_steptime.scripts.running import Script  # noqa: E402
 from lightning_steptime.tuning.trial import Request, import_ahead, run_trial  # noqa: E402
 
@@ -76,7 +77,10 @@ def search(name, folder, chosen):
 
     def step_seconds(edits, seconds):
         request = Request(Script(SCRIPTS, arguments=[name, folder]), seconds, variables={"EDITS": json.dumps(edits)})
-        return run_trial(request, 300).step_seconds
+        try:
+            return run_trial(request, 300).step_seconds
+        except InputError:  # some CPUs have no LSTM in bfloat16
+            return np.inf
 
     import_ahead(run_trial(Request(Script(SCRIPTS, arguments=[name, folder]), 0.5), 300))
     # The fastest of many noisy runs is a lucky one, so the finalists are timed again, in turn with the chosen.

@@ -205,6 +205,15 @@ def test_a_process_that_dies_is_reported():
         Throwaway.run(lambda process: print("out of luck") or os._exit(5))
 
 
+def test_the_result_does_not_wait_for_a_forked_worker():
+    def work(process):
+        if os.fork() == 0:
+            signal.pause()
+        return "done"
+
+    assert forked(lambda: Throwaway.run(work))[0] == 0
+
+
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_nothing_runs_on_after_the_command(is_killed, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))

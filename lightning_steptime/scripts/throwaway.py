@@ -6,6 +6,7 @@ network. Writes by native code or other programs are refused where Linux has Lan
 """
 
 import inspect
+import math
 import multiprocessing
 import os
 import pickle
@@ -13,6 +14,7 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,6 +28,8 @@ from lightning_steptime.scripts.overlay import Overlay
 from lightning_steptime.scripts.patching import Function, Replacement, replace_everywhere
 from lightning_steptime.scripts.redirection import redirect_files
 from lightning_steptime.scripts.trackers import disable_trackers
+
+_POLL_S = 0.05
 
 
 class Throwaway:
@@ -49,7 +53,7 @@ class Throwaway:
             process = context.Process(target=throwaway._main, args=(work,))
             process.start()
             try:
-                process.join(timeout)
+                _wait_for_exit(process, timeout)
                 if process.exitcode is None and not throwaway._result.exists():
                     raise TimeoutError
             finally:
@@ -132,6 +136,13 @@ def _end_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
         os.killpg(0, signal.SIGKILL)
+
+
+def _wait_for_exit(process: BaseProcess, timeout: float | None) -> None:
+    """Wait for the process alone. ``join`` would also wait for its forked children, such as a loader's workers."""
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    while process.exitcode is None and time.monotonic() < deadline:
+        process.join(_POLL_S)
 
 
 def _kill_with_descendants(process: BaseProcess) -> None:
