@@ -209,9 +209,9 @@ def test_the_result_does_not_wait_for_a_forked_worker():
     def work(process):
         if os.fork() == 0:
             signal.pause()
-        return "done"
+        return 7
 
-    assert forked(lambda: Throwaway.run(work))[0] == 0
+    assert forked(lambda: Throwaway.run(work))[0] == 7
 
 
 @pytest.mark.parametrize("is_killed", [False, True])
