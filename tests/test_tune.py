@@ -251,6 +251,15 @@ def test_real_trials_apply_their_settings_and_change_no_file(loop):
     assert Path("results.txt").read_text() == "a week's work"
 
 
+def test_a_script_may_import_lightning_before_torch_and_pass_lists_as_hydra_does():
+    loop = LIGHTNING.replace("devices=2", "callbacks=UserList([pl.Callback()])")
+    Path("train.py").write_text(f"import {PACKAGE}\nfrom collections import UserList\n{DATA}{loop}")
+    trial = 'run_trial(Request(Script("train.py"), 0.1, {"precision": "bf16-mixed"}), 200)'
+    code = f"from lightning_steptime.tuning.trial import *; print({trial}.settings['precision'])"
+    status, out, err = python("-c", code, fresh=True)
+    assert (status, out) == (0, "bf16-mixed\n"), err
+
+
 @pytest.mark.parametrize(
     ("code", "words"), [("import torch", "makes no optimizer update"), ("1 / 0", "fails at line 1: ZeroDivisionError")]
 )

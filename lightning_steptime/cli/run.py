@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from lightning_steptime.lightning import factory
+from lightning_steptime.lightning.arguments import watch_imports
 from lightning_steptime.scripts.patching import change_arguments, when_imported
 from lightning_steptime.scripts.running import Script, without_our_frames
 from lightning_steptime.tuning.results import Settings
@@ -73,6 +74,7 @@ class _Timing:
     def run(self, main: Callable[[], object]) -> None:
         began_ns = time.perf_counter_ns()
         timed: list[TimedLoop] = []  # stays empty until the script imports torch
+        watch_imports()
         when_imported("torch", lambda torch: timed.append(self._start(began_ns)))
         try:
             main()

@@ -1,16 +1,22 @@
 """Changes the arguments of every Trainer and Fabric that a script makes, for `tune` and `run --set`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from lightning_steptime.scripts.patching import change_arguments, when_imported
+from lightning_steptime.scripts.patching import change_arguments, watch_import, when_imported
 
 Arguments = dict[str, Any]
 
 _TRAINERS = ("pytorch_lightning.trainer.trainer", "lightning.pytorch.trainer.trainer")
 _FABRICS = ("lightning_fabric.fabric", "lightning.fabric.fabric")
 _ONE_DEVICE = {"devices": 1, "num_nodes": 1, "strategy": "auto"}
+
+
+def watch_imports() -> None:
+    """Call this before the script runs. Lightning imports torch, so ``change_trainers`` may come in its import."""
+    for name in (*_TRAINERS, *_FABRICS):
+        watch_import(name)
 
 
 def change_trainers(change: Callable[[Arguments], Arguments], also_fabric: bool = False) -> None:
@@ -32,7 +38,7 @@ def on_one_device(arguments: Arguments, on_several: Callable[[], None]) -> Argum
     devices = arguments.get("devices", "auto")
     if isinstance(devices, str) and "," in devices:
         devices = [int(part) for part in devices.split(",") if part.strip()]
-    is_listed = isinstance(devices, list | tuple)
+    is_listed = isinstance(devices, Sequence) and not isinstance(devices, str)
     count = len(devices) if is_listed else int(devices) if str(devices).isdigit() else 0
     if not count and arguments.get("accelerator") != "cpu":
         count = count_gpus()

@@ -10,6 +10,8 @@ from typing import Any
 
 Function = Callable[..., Any]
 
+_waiting: dict[str, list[Callable[[Any], None]]] = {}  # the patches for each module whose import has not ended
+
 
 class Replacement:
     """Calls ``function(original, ...)`` in place of ``original``. Like a built-in, it does not bind as a method."""
@@ -50,18 +52,25 @@ def _replace_in_class(owner: type, by_id: dict[int, Replacement]) -> None:
 
 def when_imported(name: str, patch: Callable[[Any], None]) -> None:
     """Call ``patch(module)`` now if the module is loaded, and otherwise as soon as it has been imported."""
-    if sys.modules.get(name):
-        patch(sys.modules[name])
+    watch_import(name)
+    if name in _waiting:
+        _waiting[name].append(patch)
     else:
-        sys.meta_path.insert(0, _PatchingFinder(name, patch))
+        patch(sys.modules[name])
+
+
+def watch_import(name: str) -> None:
+    """Prepare for a ``when_imported`` that may come in the middle of this module's import, when it is half made."""
+    if not sys.modules.get(name) and name not in _waiting:
+        _waiting[name] = []
+        sys.meta_path.insert(0, _PatchingFinder(name))
 
 
 class _PatchingFinder:
     """Finds one module as Python would, and has it patched after its code has run."""
 
-    def __init__(self, name: str, patch: Callable[[Any], None]) -> None:
+    def __init__(self, name: str) -> None:
         self._name = name
-        self._patch = patch
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != self._name:
@@ -74,7 +83,8 @@ class _PatchingFinder:
 
             def execute_and_patch(module: ModuleType) -> None:
                 execute(module)
-                self._patch(module)
+                for patch in _waiting.pop(name, ()):
+                    patch(module)
 
             vars(spec.loader)["exec_module"] = execute_and_patch
         return spec

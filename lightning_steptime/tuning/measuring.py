@@ -9,6 +9,7 @@ import sys
 import time
 import traceback
 from collections import deque
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ from lightning_steptime.scripts.patching import Replacement, change_arguments, r
 from lightning_steptime.scripts.throwaway import Throwaway
 from lightning_steptime.tuning import applying
 from lightning_steptime.tuning.results import Measurement, Place
-from lightning_steptime.tuning.trial import COUNT_FLOPS, FREE_DATA, LIBRARIES, NO_CALLBACKS, Request
+from lightning_steptime.tuning.trial import COUNT_FLOPS, FREE_DATA, LIBRARIES, NO_CALLBACKS, TRAINING_ARGUMENTS, Request
 
 _WARM_UP_STEPS = 3
 _MIN_STEPS = 3
@@ -78,7 +79,7 @@ class TrialProcess:
         from lightning_steptime.lightning.step_time_callback import StepTimeCallback
 
         callbacks = given.get("callbacks") or []
-        callbacks = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
+        callbacks = list(callbacks) if isinstance(callbacks, Sequence) else [callbacks]  # Hydra has its own lists
         others = [callback for callback in callbacks if not isinstance(callback, StepTimeCallback)]
         self._note_place("trainer")
         return {"callbacks": [*others, StepTimeCallback(summary=False, lines=False, charts=False, hang_after=None)]}
@@ -87,7 +88,7 @@ class TrialProcess:
         change_arguments(DataLoader, self._note_loader)
         change_arguments(torch.optim.Optimizer, lambda given: self._note_place("optimizer"))
         when_imported(
-            "transformers.training_args",
+            TRAINING_ARGUMENTS,
             lambda module: change_arguments(module.TrainingArguments, lambda given: self._note_place("arguments")),
         )
 

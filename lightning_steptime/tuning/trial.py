@@ -11,7 +11,8 @@ from typing import Any
 
 from lightning_steptime.errors import InputError
 from lightning_steptime.lightning import factory
-from lightning_steptime.scripts.patching import when_imported
+from lightning_steptime.lightning.arguments import watch_imports
+from lightning_steptime.scripts.patching import watch_import, when_imported
 from lightning_steptime.scripts.running import Script, failing_line
 from lightning_steptime.scripts.throwaway import Throwaway
 from lightning_steptime.tuning.results import Measurement, Settings
@@ -19,6 +20,7 @@ from lightning_steptime.tuning.results import Measurement, Settings
 FREE_DATA = "free_data"
 NO_CALLBACKS = "no_callbacks"
 COUNT_FLOPS = "count_flops"
+TRAINING_ARGUMENTS = "transformers.training_args"  # the module whose class holds a Hugging Face script's settings
 
 LIBRARIES = ("torch", "torch._dynamo", "pytorch_lightning", "lightning", "torchvision", "transformers", "accelerate")
 """These take seconds to import, and importing them starts no thread and no GPU. So trials can share the import."""
@@ -67,6 +69,8 @@ def _in_throwaway(request: Request, process: Throwaway) -> None:
         variables = {name: value for name, value in os.environ.items() if before.get(name) != value}
         started.append(TrialProcess(request, process, variables, began))
 
+    watch_imports()
+    watch_import(TRAINING_ARGUMENTS)
     when_imported("torch", start)
     script = request.script
     try:
