@@ -4,7 +4,7 @@ import copy
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -121,7 +121,7 @@ class Simulation:
             )
         self._devices = devices
         plugins = options.get("plugins") or []
-        if not isinstance(plugins, list):
+        if not isinstance(plugins, Sequence):  # Hydra has its own lists
             plugins = [plugins]
         plugins = [plugin for plugin in plugins if is_a(plugin, "CheckpointIO")]
         precision = options.get("precision")
@@ -129,7 +129,7 @@ class Simulation:
             precision = "32-true"
         loggers = options.get("logger")
         if loggers not in (None, True, False):
-            given = loggers if isinstance(loggers, list | tuple) else [loggers]
+            given = loggers if isinstance(loggers, Sequence) else [loggers]
             loggers = [
                 logger if type(logger).__name__ in _LOCAL_LOGGERS else _inert_logger(package, self._scratch)
                 for logger in given
@@ -231,7 +231,7 @@ def _count_devices(options: dict[str, Any]) -> int:
     devices = options.get("devices", "auto")
     if isinstance(devices, str) and "," in devices:
         devices = [part for part in devices.split(",") if part.strip()]
-    if isinstance(devices, list | tuple):
+    if isinstance(devices, Sequence) and not isinstance(devices, str):
         return len(devices)
     if str(devices).isdigit():
         return int(devices)
