@@ -149,6 +149,13 @@ make_trainer(max_epochs=20, accumulate_grad_batches=4, **where).fit(Model(linear
     assert (status, result["plan"]["updates"], codes) == (updates == 60, updates, ["lr-ends-early"] * (updates == 60))
 
 
+def test_a_list_of_devices_may_be_of_hydras_kind():
+    source = """
+from collections import UserList
+make_trainer(accelerator="gpu", devices=UserList([0, 2])).fit(Model(linear(20)), loader(40))"""
+    assert checked_source(source)[1]["plan"] == {"world_size": 2, "batches_per_epoch": 20, "updates": 20}
+
+
 GAN = """
 from lightning_steptime.lightning.preflight import trial
 trial._EPOCH_S = {epoch_s}

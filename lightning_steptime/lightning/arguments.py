@@ -1,7 +1,6 @@
-"""Changes the arguments of every Trainer and Fabric that a script makes, for `tune` and `run --set`."""
+"""Changes the arguments of every Trainer and Fabric that a script makes, for `tune`, `check-lr` and `run --set`."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from lightning_steptime.scripts.patching import change_arguments, watch_import, when_imported
@@ -19,16 +18,15 @@ def watch_imports() -> None:
         watch_import(name)
 
 
-def change_trainers(change: Callable[[Arguments], Arguments], also_fabric: bool = False) -> None:
+def change_trainers(change: Callable[[Arguments], Arguments]) -> None:
     """Update each Trainer's arguments with what ``change`` returns for them. It imports no Lightning."""
-
-    def patch(class_name: str, module: Any) -> None:
-        change_arguments(getattr(module, class_name), change)
-
     for name in _TRAINERS:
-        when_imported(name, partial(patch, "Trainer"))
-    for name in _FABRICS if also_fabric else ():
-        when_imported(name, partial(patch, "Fabric"))
+        when_imported(name, lambda module: change_arguments(module.Trainer, change))
+
+
+def change_fabrics(change: Callable[[Arguments], Arguments]) -> None:
+    for name in _FABRICS:
+        when_imported(name, lambda module: change_arguments(module.Fabric, change))
 
 
 def on_one_device(arguments: Arguments, on_several: Callable[[], None]) -> Arguments:

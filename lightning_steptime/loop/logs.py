@@ -4,6 +4,7 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from importlib import import_module
 from io import BytesIO
 from queue import SimpleQueue
 from threading import Thread
@@ -107,6 +108,9 @@ class _EventFile:
 
     def _add_summary(self, summary: Any, step: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event  # slow to import
+
+        # For the writing thread: if that imported it while this thread imports TensorBoard too, the two could deadlock.
+        import_module("tensorboard.summary.writer.record_writer")
 
         if self._queue.qsize() < _MAX_QUEUED_EVENTS:
             self._queue.put(Event(wall_time=time.time(), step=step, summary=summary).SerializeToString())

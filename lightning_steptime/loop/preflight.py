@@ -4,6 +4,7 @@ This runs in a throwaway process: a child process whose file writes are discarde
 """
 
 import copy
+import os
 import time
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -32,6 +33,10 @@ _NO_LENGTH = (
     " long such a run is. Pass --updates N or --epochs N."
 )
 _NO_EPOCHS = "{script} reads no DataLoader that has a length, so its epochs cannot be counted. Pass --updates N."
+_NOT_DISTRIBUTED = (
+    "{script} trains as {ranks}, although it was started as rank 0 of {asked}. If it needs an argument to join a"
+    " process group, pass that after --. If it really runs in one process, leave out --devices."
+)
 _IN_THE_RUN = "`lightning-steptime run` and StepTimer judge it in the run itself."
 
 _MIN_STEPS = 4  # by then every optimizer has shown itself, and a scheduler that counts updates has moved twice
@@ -114,6 +119,9 @@ class LoopPreflight:
         plan = checks[0].plan().from_the_start()
         if self._length != RunLength():
             plan = replace(plan, max_epochs=self._length.epochs, max_steps=self._length.updates)
+        if plan.world_size != (asked := int(os.environ.get("WORLD_SIZE", plan.world_size))):
+            ranks = counted(plan.world_size, "rank")
+            self._process.finish(InputError(_NOT_DISTRIBUTED.format(script=self._script, ranks=ranks, asked=asked)))
         if not plan.is_known():
             self._process.finish(InputError(_NO_EPOCHS.format(script=self._script)))
         log = steps.schedules.log

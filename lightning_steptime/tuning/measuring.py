@@ -130,7 +130,9 @@ class TrialProcess:
             on_several()
             original(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
 
-        arguments.change_trainers(partial(arguments.on_one_device, on_several=on_several), also_fabric=True)
+        on_one_device = partial(arguments.on_one_device, on_several=on_several)
+        arguments.change_trainers(on_one_device)
+        arguments.change_fabrics(on_one_device)
         replace_everywhere([Replacement(start_processes, first_rank_only), Replacement(dist.init_process_group, alone)])
 
     def after_script(self) -> None:

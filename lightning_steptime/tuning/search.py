@@ -30,6 +30,7 @@ _MOST_ROUNDS_TOGETHER = 4
 _CONFIRMING_ROUNDS = range(3, 9)  # the fewest and, if the interval stays wide and time is left, the most
 _NARROW_INTERVAL = 1.1
 _RUNS_FOR_THE_REST = 4  # the limits, the FLOPs and a batch size
+_RUNS_FOR_ONE_CHANGE = 3  # its trial and one confirming round, which is better than trying nothing
 _COMPILING_S = 90.0
 _NEGLIGIBLE_ONE_OFF_S = 2.0
 # A trial has hung if it takes this many times as long as the script's slowest run, plus this many seconds.
@@ -150,7 +151,7 @@ class Search:
             (share, change) for share, change in proposals if share >= _LEAST_EXPECTED_SHARE and change not in tried
         ]
         possible = [each for each in untried if "compile" not in each[1] or self._left() > _COMPILING_S]
-        reserved = 2 * _CONFIRMING_ROUNDS.start + 2
+        reserved = 2 * _CONFIRMING_ROUNDS.start + 2 if self.tuning.trials else _RUNS_FOR_ONE_CHANGE
         if possible and self._has_time_for(reserved):
             return max(possible, key=lambda each: each[0])[1]
         self._left_out += dict.fromkeys(name for _, change in untried for name in change)

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
-from lightning_steptime.base.patches import Function
+from lightning_steptime.base.patches import Function, patch_permanently
 from lightning_steptime.scripts.patching import Replacement, replace_everywhere
 
 Arguments = dict[str, Any]
@@ -27,6 +28,10 @@ def simulate_collectives() -> None:
         (dist.monitored_barrier, lambda original, arguments: None),
     ]
     replace_everywhere([Replacement(original, _by_name(stand_in)) for original, stand_in in stand_ins])
+    # Call the model alone, since DDP's exchange of gradients needs a real group.
+    patch_permanently(
+        DistributedDataParallel, "forward", lambda _: lambda ddp, *args, **kwargs: ddp.module(*args, **kwargs)
+    )
     # Lightning calls this one around prepare_data.
     dist.ProcessGroup.monitored_barrier = lambda *args, **kwargs: None  # type: ignore[attr-defined]
 

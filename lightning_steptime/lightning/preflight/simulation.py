@@ -1,4 +1,4 @@
-"""Runs a script's Trainers on the CPU as rank 0 of a simulated job, without logs or checkpoints, for ``check-lr``."""
+"""Runs a script's training on the CPU as rank 0 of a simulated job, without logs or checkpoints, for ``check-lr``."""
 
 import copy
 import json
@@ -19,6 +19,7 @@ from lightning_steptime.base.device import change_gpu_count, count_gpus
 from lightning_steptime.base.patches import Function, patch_permanently
 from lightning_steptime.errors import InputError
 from lightning_steptime.lightning import internals
+from lightning_steptime.lightning.arguments import change_fabrics
 from lightning_steptime.lightning.namespaces import PACKAGES, is_a
 from lightning_steptime.lightning.preflight.collectives import simulate_collectives
 
@@ -48,6 +49,10 @@ class Simulation:
     def install(self) -> None:
         if self._devices:  # for scripts that read the rank and the world size from the environment
             os.environ.update(_RANK_ZERO, WORLD_SIZE=str(self._world_size), LOCAL_WORLD_SIZE=str(self._devices))
+            # Without a GPU, Accelerate and Hugging Face's Trainer join a process group only if told to use the CPU.
+            os.environ["ACCELERATE_USE_CPU"] = "true"
+            os.environ.setdefault("MASTER_ADDR", "127.0.0.1")  # they ask for one, though nothing connects to it
+        change_fabrics(self._rewrite_fabric)
         change_gpu_count(self._device_count)
         patch_permanently(
             dist, "init_process_group", lambda _: lambda *args, **kwargs: self._init_fake_group(self._world_size)
@@ -99,6 +104,23 @@ class Simulation:
             return lambda trainer, **options: init(trainer, **self._rewrite(package, options))
 
         return rewriting
+
+    def _rewrite_fabric(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Return Fabric's arguments for rank 0 of a job that torchrun has started, so that it starts no other rank."""
+        if "parallel" in str(options.get("strategy")).lower():
+            raise InputError("Tensor parallelism cannot be simulated. Use `lightning-steptime run` for the real job.")
+        self._devices = self._asked_devices or _count_devices(options)
+        nodes = self._num_nodes or options.get("num_nodes", 1)
+        self._world_size = self._devices * nodes
+        os.environ.update(_RANK_ZERO, WORLD_SIZE=str(self._world_size), LOCAL_WORLD_SIZE=str(self._devices))
+        return {
+            "accelerator": "cpu",
+            "devices": self._devices,
+            "num_nodes": nodes,
+            "strategy": "ddp" if self._world_size > 1 else "auto",
+            "precision": "32-true",
+            "plugins": None,
+        }
 
     def _rewrite(self, package: ModuleType, options: dict[str, Any]) -> dict[str, Any]:
         """Return the Trainer's arguments as they have to be for rank 0 of the simulated world."""

@@ -224,6 +224,8 @@ def _judge_open_ended(curve: Curve, plan: Plan, prediction: Prediction) -> Predi
     if plan.batches_per_epoch is None:
         reason = "the loader has no length, and the run's is known only from its second epoch on"
     fix = "Set Trainer(max_steps=..., max_epochs=-1) to have it checked at the start."
+    if not plan.has_trainer:
+        fix = "Give the whole run's length in updates to have it checked at the start."
     note = not_checked("The schedule's length", reason, fix, ("unknown_length",))
     is_sure_end = end.declared or end.is_near_zero
     return replace(prediction, findings=[note], end=end, end_to_watch=end if is_sure_end else None)
