@@ -39,6 +39,7 @@ M_MMAP_THRESHOLD = -3
 
 def in_a_process(run):
     def report():
+        gc.collect()  # or earlier tests' garbage would be freed in the middle of the run
         LIBC.malloc_trim(0)
         LIBC.mallopt(M_MMAP_THRESHOLD, 1 << 17)  # so that a block takes its own size and no more
         print(json.dumps(run().to_dict()))

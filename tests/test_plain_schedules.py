@@ -198,6 +198,55 @@ def test_check_lr_takes_a_plain_loop(options, arguments, status, updates, found,
     assert (Path("weights.pt").read_text(), len(list(Path().iterdir()))) == ("trained", 2)
 
 
+DISTRIBUTED = """
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 800)
+loader = DataLoader(torch.ones(640, 4), 8)
+backward = torch.Tensor.backward
+{}
+for epoch in range(10):
+    for batch in loader:
+        backward(model(batch).sum())
+        optimizer.step()
+        scheduler.step()
+"""
+WAYS = {
+    "ddp": """
+torch.distributed.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(model)
+loader = DataLoader(loader.dataset, 8, sampler=DistributedSampler(loader.dataset))""",
+    "fabric": """
+from lightning_fabric import Fabric
+fabric = Fabric(accelerator="cuda", precision="16-mixed")
+fabric.launch()
+model, optimizer = fabric.setup(model, optimizer)
+loader, backward = fabric.setup_dataloaders(loader), fabric.backward""",
+    "accelerate": """
+from accelerate import Accelerator, state
+state.AcceleratorState._reset_state(True)  # an earlier test's
+model, optimizer, loader = Accelerator().prepare(model, optimizer, loader)""",
+}
+
+
+@pytest.mark.real_clock
+@pytest.mark.parametrize("way", WAYS)
+def test_check_lr_shards_the_data_as_the_framework_would(way, cli):
+    Path("train.py").write_text(DISTRIBUTED.format(WAYS[way]))
+    status, out, err = cli("check-lr", "train.py", "--json", "--epochs", 10, "--devices", 2, "--num-nodes", 2)
+    assert status == 1, err
+    assert json.loads(out)["plan"] == {"world_size": 4, "batches_per_epoch": 20, "updates": 200}
+    assert [each["evidence"]["causes"][0] for each in json.loads(out)["findings"]] == ["world_size"]
+
+
+@pytest.mark.real_clock
+def test_check_lr_passes_no_script_that_ignores_the_devices(refused):
+    Path("train.py").write_text(DISTRIBUTED.format(""))
+    assert "trains as 1 rank" in refused("check-lr", "train.py", "--epochs", 10, "--devices", 4)
+
+
 @pytest.mark.real_clock
 def test_check_lr_needs_the_length_and_sees_the_end_of_a_long_epoch(cli, refused, monkeypatch):
     Path("train.py").write_text(SCRIPT)

@@ -144,7 +144,7 @@ def _table(tuning: Tuning) -> list[str]:
 def _verdict(tuning: Tuning, script: Script) -> list[str]:
     best = tuning.best
     if best is None or best.gain is None:
-        return ["No change is recommended: none was confirmed to be faster."]
+        return [f"No change is recommended: none was {'confirmed to be faster' if tuning.trials else 'tried'}."]
     over = f", over its {tuning.planned_steps:,} steps" if tuning.planned_steps else ""
     together = f"Together: {_times(best.gain.speedup)} times as fast {_interval(best.gain)}{over}."
     if (whole := _whole_script_speedup(tuning)) and whole < _CLEARLY_LESS * best.gain.speedup:
