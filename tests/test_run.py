@@ -138,6 +138,7 @@ def test_set_changes_what_torch_is_given():
     settings += " cudnn_benchmark=1 precision=bf16-mixed"
     status, out, err = python(*RUN, script, *(f"--set={each}" for each in settings.split()))
     assert (status, json.loads(out)) == (0, [1, True, 4, True, 2, "high", True, "torch.bfloat16"]), err
+    assert load_report("steptime").settings["precision"] == "bf16-mixed"
 
 
 def test_set_gives_a_stream_no_more_workers():

@@ -60,7 +60,7 @@ def watch_torch(steps: StepFinder, patches: Patches, guard: Guard) -> None:
     patches.observe(torch.optim.Optimizer, "zero_grad", guarded(steps.before_optimizer_work))
     for context in (torch.no_grad, torch.inference_mode, torch.set_grad_enabled):
         patches.observe(context, "__exit__", guarded(steps.before_grad_mode_ends))
-    patches.enter_context(steps.first_step_patches).observe(torch.autocast, "__enter__", guarded(steps.before_autocast))
+    patches.enter_context(steps.early_patches).observe(torch.autocast, "__enter__", guarded(steps.before_autocast))
     steps.on_transformers_trainer = lambda kind: patches.observe(
         kind, internals.TRANSFORMERS_SAVE, guarded(steps.before_save)
     )

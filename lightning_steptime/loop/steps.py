@@ -50,7 +50,7 @@ class StepFinder:
     def __init__(self, loop: PlainLoop, new_run: Callable[[], tuple[TimedRun, Schedules, LoaderStarts]]) -> None:
         self.loop = loop
         self.module_hook = ModuleHook()
-        self.first_step_patches = Patches()
+        self.early_patches = Patches()
         self.on_transformers_trainer: Callable[[type], None] = lambda kind: None
         """Gets the class of Hugging Face's Trainer if that turns out to run the loop, to time its checkpoints."""
         self.has_stood_aside = False
@@ -322,7 +322,6 @@ class StepFinder:
         self.after_phase()
 
     def _start_run(self) -> None:
-        self.first_step_patches.close()
         if trainer_class := self.loop.describe_training(batches_in_a_step=max(1, len(self._used))):
             self.on_transformers_trainer(trainer_class)
         self.run.start()
@@ -369,6 +368,8 @@ class StepFinder:
         self._phases_in_step = 0
         self.run.end_step(at)
         self.loop.steps = self.run.counter.steps
+        if self.loop.steps == 2:  # not sooner, since `--set precision` takes effect from a model's second call
+            self.early_patches.close()
         self._step_began_ns = self.timeline.clock.now()
 
     def finish(self, failure: BaseException | None) -> None:

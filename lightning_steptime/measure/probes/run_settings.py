@@ -33,8 +33,9 @@ class RunSettings(Probe):
         self.due_steps = 2
 
     def after_due_step(self, steps: int, row: Row) -> None:
-        """Read the accumulation again, since a plain loop's first update may have had fewer batches."""
+        """Read again what may have been otherwise in a plain loop's first update: the precision and the batches."""
         self.due_steps = Probe.due_steps
+        self._facts["settings"] = self._facts["settings"] | _precision(self.loop, self.run.device)
         if batches := self.loop.settings().get("accumulate_grad_batches"):
             self._facts["settings"] = self._facts["settings"] | {"accumulate_grad_batches": batches}
 
@@ -65,7 +66,6 @@ def _describe(loop: Loop, device: Device) -> Settings:
         "module": type(loop.model()).__name__,
         "backend": str(torch.distributed.get_backend()) if is_distributed else "",
         "replicas": loop.replicas(),
-        "precision": loop.precision(),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
         "num_workers": [loader.num_workers for loader in loaders],
         "persistent_workers": [loader.persistent_workers for loader in loaders],
@@ -80,6 +80,11 @@ def _describe(loop: Loop, device: Device) -> Settings:
         settings["script"] = script
     if processor := processor_name():
         settings["processor"] = processor
+    return settings | _precision(loop, device)
+
+
+def _precision(loop: Loop, device: Device) -> Settings:
+    settings: Settings = {"precision": loop.precision()}
     if not device.is_cuda and "16" in loop.precision():
         settings["emulates_half_precision"] = emulates_half_precision(loop.precision())
     return settings
