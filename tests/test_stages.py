@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 from lightning_steptime import InputError, LRScheduleCheck, StepTimeCallback, load_report, section
 
 from harness import (
+    CLOCK,
     Recording,
     Samples,
     SlowToStart,
@@ -176,6 +177,15 @@ def test_a_slow_validation_loader(which):
 def test_what_is_left_of_a_validation_does_not_name_the_loaders_line():
     findings = validated(Evaluated(forward=10, validation=100), loader(10, ms=150)).findings
     assert {each.code: "lines" in each.evidence for each in findings} == {"input-bound": True, "slow-validation": False}
+
+
+def test_a_slow_line_in_validation_is_counted_once():
+    class Waiting(Evaluated):
+        def validation_step(self, *args):
+            CLOCK.ns += 300_000_000
+
+    [finding] = validated(Waiting(forward=10), loader(10)).findings
+    assert (finding.code, "Waiting.validation_step" in finding.message) == ("slow-validation", True)
 
 
 def test_validation_workers_that_start_each_time():

@@ -177,4 +177,5 @@ def validation(run: Run) -> list[Result]:
     finding = Finding("slow-validation", severity, message, fix, {"count": count}, seconds)
     if not is_partly_explained:  # or else the costliest line would be the other finding's
         finding = with_lines(finding, run.lines.costliest("validation"))
-    return [Result(finding)]
+    # A warning has named the costliest line already. After a mere note, that line may deserve a warning of its own.
+    return [Result(finding, {"validation": seconds} if finding.serious else {})]

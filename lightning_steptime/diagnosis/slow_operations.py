@@ -36,7 +36,7 @@ def many_small_operations(run: Run) -> list[Result]:
     at_least = "at least " if "cut_short" in run.facts.get("unseen", ()) else ""
     for loop in find_loops(run):
         # A loop that grows, such as over hooks that pile up, has been explained as a drift.
-        unexplained = {bucket: min(seconds, run.seconds(bucket)) for bucket, seconds in loop.seconds.items()}
+        unexplained = {bucket: min(seconds, run.unexplained[bucket]) for bucket, seconds in loop.seconds.items()}
         seconds = sum(unexplained.values())
         if seconds < sum(loop.seconds.values()) / 2:
             continue
