@@ -1,4 +1,8 @@
-"""The results of `tune` as plain data. A trial is some settings, timed in one or more short runs of the script."""
+"""The results of `tune` as plain data. A trial is some settings, timed in one or more short runs of the script.
+
+The search fills these in, and the output is written from them. A bucket is a phase of a step, such as `data`. A limit
+is a trial that shows the most that could be gained, such as with free data. A change is taken if it is recommended.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,7 +12,7 @@ Settings = dict[str, Value]
 
 
 class Place(NamedTuple):
-    """The line of the user's at which something is made."""
+    """The user's line that makes a loader, an optimizer or a Trainer."""
 
     location: str
     through: str

@@ -1,5 +1,6 @@
 """Defines stamps, which hold the times at which the host and the GPU passed a mark (a moment of the run).
 
+They let GPU work be timed without waiting for it: a CUDA event is queued at the mark, and its time is read later.
 The GPU runs queued work later than the host issues it. That delay is the lag. A stretch is the time between two marks.
 """
 
@@ -31,7 +32,7 @@ class Stamp:
         self.device_us: int | None = None
         self.lag_us: int | None = None
         self.is_unplaced = False
-        """Whether the stamp has no event because all were in use."""
+        """Whether the stamp has no event because all events of the pool were in use."""
 
 
 class Readings(NamedTuple):
@@ -42,7 +43,7 @@ class Readings(NamedTuple):
     lags: Integers | None = None
     """How far the device was behind the host."""
     unplaced: Any = None
-    """Whether the stretch that ends there also holds marks which the device could not stamp."""
+    """Whether the stretch that ends at each mark also holds marks which the device could not stamp."""
 
 
 def is_caught_up(elapsed_us: Any, lag_us: Any) -> Any:

@@ -6,6 +6,8 @@ get the GIL only when torch releases it, and so blame the tensor operation after
 Python runs slower while any trace function is set. So every frame gets line events, a library's too, and no loop can
 run on without the tracer checking its budget.
 
+Autograd numbers its nodes as it makes them. Noting which line ran at each number lets backward be charged to lines.
+
 A sample is an interval of time charged to one line. A launch is a call that may have queued a GPU kernel. ``clock`` is
 given only on a GPU. The handlers run at every event, so they leave all rare work to ``_slow_path``.
 """
@@ -94,7 +96,7 @@ class Tracer:
         self._running: dict[int, CodeLine] = {}  # by the id of each frame of the user's, the outermost first
         self._adopted: set[int] = set()  # the ids of those that were running before the trace
         self._remainder: Remainder | None = None  # times the calls that outlast the trace
-        self._in_running_calls: list[Sample] = []  # taken, from calls of the user's that have not returned yet
+        self._in_running_calls: list[Sample] = []  # samples already handed out, of calls that still run
         self._event_at = now()  # the time of the last event
         self._next_sample: float = self._event_at + INTERVAL_NS
         self.events = 0.0  # weighted by their cost
@@ -129,7 +131,7 @@ class Tracer:
                     raise
                 on_fault(error)
 
-        # The handlers call no Python but this, or the compiler would take that up.
+        # The handlers call no other Python function, since torch.compile would try to compile it.
         self._slow_path = guarded
         if "torch._dynamo" in sys.modules:  # a spawned loader worker need not import it
             self._slow_path = never_compiled(guarded)
@@ -152,7 +154,7 @@ class Tracer:
         return runs
 
     def start(self) -> None:
-        """Trace the calling thread too. Autograd's thread may join, since the first one waits for it."""
+        """Trace the calling thread. Autograd's thread may be traced as well, since the training thread waits for it."""
         if not self.is_stopped and is_thread_free():
             sys.settrace(self._trace)
             sys.setprofile(self._profile)
@@ -162,7 +164,7 @@ class Tracer:
         frames = []
         for frame, _ in traceback.walk_stack(None):
             function = self._user_code.function_of(frame)
-            if function.is_loop:
+            if function.is_loop:  # a framework's loop: the user's frames above it only wait for it
                 break
             if function.is_users and frame.f_trace is None:
                 frames.append(frame)
@@ -201,7 +203,7 @@ class Tracer:
         samples = self._sampler.take()
         self._in_running_calls += samples
         if self.is_stopped:
-            for sample in self._in_running_calls:  # the first layers alone would look like the whole model
+            for sample in self._in_running_calls:  # a cut trace saw only the first layers, so name no submodule
                 sample.module = None
             samples += self._after_the_end()
             self.release_running_calls()
