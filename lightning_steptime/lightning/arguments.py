@@ -29,21 +29,26 @@ def change_fabrics(change: Callable[[Arguments], Arguments]) -> None:
         when_imported(name, lambda module: change_arguments(module.Fabric, change))
 
 
+def listed_devices(devices: Any) -> list[Any] | None:
+    """Return the devices that an argument names one by one, as in ``[0, 2]`` or ``"0,2"``, and otherwise None."""
+    if isinstance(devices, str):
+        return [int(part) for part in devices.split(",") if part.strip()] if "," in devices else None
+    return list(devices) if isinstance(devices, Sequence) else None
+
+
 def on_one_device(arguments: Arguments, on_several: Callable[[], None]) -> Arguments:
     """Return the arguments that keep a job on one device, and call ``on_several`` if it would have had more."""
     from lightning_steptime.base.device import count_gpus
 
     devices = arguments.get("devices", "auto")
-    if isinstance(devices, str) and "," in devices:
-        devices = [int(part) for part in devices.split(",") if part.strip()]
-    is_listed = isinstance(devices, Sequence) and not isinstance(devices, str)
-    count = len(devices) if is_listed else int(devices) if str(devices).isdigit() else 0
+    listed = listed_devices(devices)
+    count = len(listed) if listed is not None else int(devices) if str(devices).isdigit() else 0
     if not count and arguments.get("accelerator") != "cpu":
         count = count_gpus()
     if max(1, count) * arguments.get("num_nodes", 1) == 1:
         return {}
     on_several()
-    return _ONE_DEVICE | {"devices": list(devices[:1])} if is_listed else _ONE_DEVICE
+    return _ONE_DEVICE | {"devices": listed[:1]} if listed is not None else _ONE_DEVICE
 
 
 def without_callbacks_and_loggers(arguments: Arguments) -> Arguments:

@@ -51,6 +51,7 @@ class StepFinder:
         self.loop = loop
         self.module_hook = ModuleHook()
         self.early_patches = Patches()
+        """The patches that are needed in the first two steps only."""
         self.on_transformers_trainer: Callable[[type], None] = lambda kind: None
         """Gets the class of Hugging Face's Trainer if that turns out to run the loop, to time its checkpoints."""
         self.has_stood_aside = False

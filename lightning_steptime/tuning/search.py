@@ -28,6 +28,7 @@ _LEAST_EXPECTED_SHARE = 0.015  # a change that could save less could not be told
 _MOST_ROUNDS = 2  # for one change alone
 _MOST_ROUNDS_TOGETHER = 4
 _CONFIRMING_ROUNDS = range(3, 9)  # the fewest and, if the interval stays wide and time is left, the most
+_RUNS_TO_TRY_AND_CONFIRM = 2 + 2 * _CONFIRMING_ROUNDS.start  # each round is a run with the change and one without
 _NARROW_INTERVAL = 1.1
 _RUNS_FOR_THE_REST = 4  # the limits, the FLOPs and a batch size
 _RUNS_FOR_ONE_CHANGE = 3  # its trial and one confirming round, which is better than trying nothing
@@ -151,7 +152,7 @@ class Search:
             (share, change) for share, change in proposals if share >= _LEAST_EXPECTED_SHARE and change not in tried
         ]
         possible = [each for each in untried if "compile" not in each[1] or self._left() > _COMPILING_S]
-        reserved = 2 * _CONFIRMING_ROUNDS.start + 2 if self.tuning.trials else _RUNS_FOR_ONE_CHANGE
+        reserved = _RUNS_TO_TRY_AND_CONFIRM if self.tuning.trials else _RUNS_FOR_ONE_CHANGE
         if possible and self._has_time_for(reserved):
             return max(possible, key=lambda each: each[0])[1]
         self._left_out += dict.fromkeys(name for _, change in untried for name in change)
@@ -166,7 +167,7 @@ class Search:
                 change |= trial.added
         if change and self._current is self.tuning.baseline:
             self._current = self._new_trial(change)  # the confirming runs are their test
-        elif change and self._has_time_for(2 * _CONFIRMING_ROUNDS.start + 2):
+        elif change and self._has_time_for(_RUNS_TO_TRY_AND_CONFIRM):
             self._try(change, _MOST_ROUNDS_TOGETHER)
 
     def _try(self, change: Settings, most_rounds: int) -> None:
@@ -208,7 +209,7 @@ class Search:
             may_be_unlucky = len(trial.runs) == 1 and gain.high > _BEYOND_DOUBT
             if gain.speedup < _PROMISING and not may_be_unlucky:
                 return "slower" if gain.high < 1 else "no gain"
-            if len(trial.runs) >= most_rounds or not self._has_time_for(2 * _CONFIRMING_ROUNDS.start + 2):
+            if len(trial.runs) >= most_rounds or not self._has_time_for(_RUNS_TO_TRY_AND_CONFIRM):
                 return _WITHIN_THE_NOISE if gain.speedup >= _PROMISING else "no gain"
             if not self._repeat(current):
                 current.reason = ""

@@ -19,7 +19,7 @@ from lightning_steptime.base.device import change_gpu_count, count_gpus
 from lightning_steptime.base.patches import Function, patch_permanently
 from lightning_steptime.errors import InputError
 from lightning_steptime.lightning import internals
-from lightning_steptime.lightning.arguments import change_fabrics
+from lightning_steptime.lightning.arguments import change_fabrics, listed_devices
 from lightning_steptime.lightning.namespaces import PACKAGES, is_a
 from lightning_steptime.lightning.preflight.collectives import simulate_collectives
 
@@ -48,7 +48,7 @@ class Simulation:
 
     def install(self) -> None:
         if self._devices:  # for scripts that read the rank and the world size from the environment
-            os.environ.update(_RANK_ZERO, WORLD_SIZE=str(self._world_size), LOCAL_WORLD_SIZE=str(self._devices))
+            self._set_rank_variables()
             # Without a GPU, Accelerate and Hugging Face's Trainer join a process group only if told to use the CPU.
             os.environ["ACCELERATE_USE_CPU"] = "true"
             os.environ.setdefault("MASTER_ADDR", "127.0.0.1")  # they ask for one, though nothing connects to it
@@ -67,6 +67,9 @@ class Simulation:
             strategies = import_module(f"{package.__name__}.strategies")
             for name in ("FSDPStrategy", "DeepSpeedStrategy"):  # they would ask for a GPU, or for deepspeed
                 patch_permanently(getattr(strategies, name), "__init__", _keep_config_only)
+
+    def _set_rank_variables(self) -> None:
+        os.environ.update(_RANK_ZERO, WORLD_SIZE=str(self._world_size), LOCAL_WORLD_SIZE=str(self._devices))
 
     def _device_count(self, real: Function) -> Function:
         """Return a ``device_count`` that gives torch and Lightning the real count, and others ``devices``."""
@@ -112,7 +115,7 @@ class Simulation:
         self._devices = self._asked_devices or _count_devices(options)
         nodes = self._num_nodes or options.get("num_nodes", 1)
         self._world_size = self._devices * nodes
-        os.environ.update(_RANK_ZERO, WORLD_SIZE=str(self._world_size), LOCAL_WORLD_SIZE=str(self._devices))
+        self._set_rank_variables()
         return {
             "accelerator": "cpu",
             "devices": self._devices,
@@ -251,10 +254,8 @@ def _inert_logger(package: ModuleType, scratch: str) -> Any:
 def _count_devices(options: dict[str, Any]) -> int:
     """Return the number of devices per node that the Trainer's arguments ask for."""
     devices = options.get("devices", "auto")
-    if isinstance(devices, str) and "," in devices:
-        devices = [part for part in devices.split(",") if part.strip()]
-    if isinstance(devices, Sequence) and not isinstance(devices, str):
-        return len(devices)
+    if (listed := listed_devices(devices)) is not None:
+        return len(listed)
     if str(devices).isdigit():
         return int(devices)
     accelerator = options.get("accelerator", "auto")

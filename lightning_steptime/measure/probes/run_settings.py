@@ -84,9 +84,10 @@ def _describe(loop: Loop, device: Device) -> Settings:
 
 
 def _precision(loop: Loop, device: Device) -> Settings:
-    settings: Settings = {"precision": loop.precision()}
-    if not device.is_cuda and "16" in loop.precision():
-        settings["emulates_half_precision"] = emulates_half_precision(loop.precision())
+    precision = loop.precision()
+    settings: Settings = {"precision": precision}
+    if not device.is_cuda and "16" in precision:
+        settings["emulates_half_precision"] = emulates_half_precision(precision)
     return settings
 
 
