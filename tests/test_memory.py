@@ -77,6 +77,47 @@ def test_healthy_growth_is_no_leak(case):
     assert leaks_in(in_a_process(run)) == []
 
 
+def leave_holes_in_the_heap(draw):
+    """The allocator then takes new pages for some steps after a buffer is full, though the buffer frees as much."""
+    LIBC.malloc.restype = ctypes.c_void_p
+    LIBC.mallopt(M_MMAP_THRESHOLD, 1 << 25)
+    pieces = [LIBC.malloc(size) for _ in range(40) for size in (draw.randrange(MB, 9 * MB), MB)]
+    for piece in pieces[::2]:
+        LIBC.free(ctypes.c_void_p(piece))
+    LIBC.malloc_trim(0)
+    LIBC.mallopt(M_MMAP_THRESHOLD, 1 << 17)
+
+
+def pop_the_oldest(model, loss):
+    model.buffer.append(block())
+    if len(model.buffer) > 72:
+        del model.buffer[0]
+
+
+def pop_the_oldest_key(model, loss):
+    model.buffer[f"step {model.batches}"] = block()
+    model.buffer.pop(f"step {model.batches - 72}", None)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    ("keep", "kind"), [(pop_the_oldest, list), (pop_the_oldest, deque), (pop_the_oldest_key, dict)]
+)
+def test_a_buffer_that_fills_late_is_no_leak_whatever_the_allocator_does(keep, kind, seed):
+    def run():
+        leave_holes_in_the_heap(random.Random(seed))
+        return fit(Keeping(keep, buffer=kind()))
+
+    assert leaks_in(in_a_process(run)) == []
+
+
+@pytest.mark.parametrize("reorder", [list.reverse, random.Random(0).shuffle, lambda kept: kept.insert(0, kept.pop())])
+def test_a_leak_whose_items_change_places_is_still_one(reorder):
+    model = Keeping(lambda model, loss: model.kept.append(block()) or reorder(model.kept), kept=[])
+    leak = only(in_a_process(lambda: fit(model)).findings)
+    assert (leak.severity, leak.evidence["holder"]) == ("warning", "Keeping.kept")
+
+
 def leaks_in(report):
     return [finding for finding in report.findings if finding.code == "memory-leak"]
 

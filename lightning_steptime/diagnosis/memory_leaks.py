@@ -4,8 +4,8 @@ A buffer that is still filling looks just like a leak. So growth is a warning on
 ended, or if it is about to use up the memory. Until then it is a note. A place is the host process, the loader
 workers or the device, and a holder is the Python object that was found to keep the memory.
 
-A holder's `bound` is "trimmed" if it has a maximum length, and "cleared" if it was seen to shrink. A sample's ceiling
-is the use at which memory runs out. Facts are values recorded for the whole run.
+A holder's `bound` is "trimmed" if it has a maximum length or drops old items for new ones, and "cleared" if it was seen
+to shrink. A sample's ceiling is the use at which memory runs out. Facts are values recorded for the whole run.
 """
 
 import math

@@ -182,8 +182,8 @@ class MemoryUse(TypedDict, total=False):
 class Holder(TypedDict, total=False):
     """What holds a growth of memory. Where none was found, ``lengthening`` may name a container that gains items.
 
-    ``bound`` is "cleared" if the holder has been seen to shrink, and "trimmed" if its type has a maximum length.
-    Then ``full_at_bytes`` is the memory that will be in use once it has that length.
+    ``bound`` is "cleared" if the holder has been seen to shrink, and "trimmed" if its type has a maximum length or it
+    drops old items for new ones. Then ``full_at_bytes`` is the memory that is in use when it is full.
     """
 
     name: str

@@ -17,6 +17,7 @@ _LEAST_SHARE = 0.3  # of the growth, which a holder without graphs must have
 _MANY_OBJECTS = 200_000  # fewer take too little memory for their copies to matter
 _MAX_MODULES = 200  # the latest imports are searched for globals
 _LEFT_AFTER_CLEARING = 0.5  # a container that keeps less than this share of its items has been cleared
+_SLOWER_GROWTH = 0.95  # of its earlier rate: two walks measure the same rate a little differently
 _LEAST_NEW_ITEMS = 16  # two walks count a container's items a little differently
 
 
@@ -82,6 +83,21 @@ def was_cleared(before: Census, after: Census, name: str) -> bool:
     then = before.walk.holdings[name]
     now = after.walk.holdings.get(name, Holding())
     return now.items + now.graph_depth < _LEFT_AFTER_CLEARING * (then.items + then.graph_depth)
+
+
+def has_become_full(before: Census, after: Census, holder: Holder, place: str) -> bool:
+    """Tell whether a holder has begun to drop old items for new ones between two walks, as a full buffer does.
+
+    The process's size can hide that, since the allocator may go on taking new pages for a while.
+    """
+    name = holder.get("name", "")
+    then = before.walk.holdings.get(name, Holding())
+    now = after.walk.holdings.get(name, Holding())
+    if then.first_item is None or now.first_item in (None, then.first_item):
+        return False
+    # A leak that is shuffled or sorted gets a new first item too, but it grows as fast as before.
+    steps = after.sample["steps"] - before.sample["steps"]
+    return now.sizes[place] - then.sizes[place] < _SLOWER_GROWTH * holder["bytes_per_step"] * steps
 
 
 def _gains_graphs(then: Holding, now: Holding, steps: float) -> bool:

@@ -12,7 +12,14 @@ import numpy as np
 
 from lightning_steptime.measure.memory import meter
 from lightning_steptime.measure.memory.errors import read_error
-from lightning_steptime.measure.memory.holders import Census, find_copied, find_holder, take_census, was_cleared
+from lightning_steptime.measure.memory.holders import (
+    Census,
+    find_copied,
+    find_holder,
+    has_become_full,
+    take_census,
+    was_cleared,
+)
 from lightning_steptime.measure.memory.worker_growth import WorkerGrowth
 from lightning_steptime.measure.probe import Probe
 from lightning_steptime.record.buckets import Row
@@ -192,6 +199,10 @@ class Memory(Probe):
             self._cleared.add(known["name"])
             if not found or "name" not in found:  # the allocator may keep what the holder has freed
                 found = known
+        elif known and has_become_full(before, after, known, place):
+            found = found or known
+            if found.get("name") == known["name"]:
+                found = {**found, "bound": "trimmed", "full_at_bytes": after.sample[place]}
         if found is not None:
             self._holders[place] = {**found, "bound": "cleared"} if found.get("name") in self._cleared else found
 

@@ -60,6 +60,8 @@ class Holding:
     """The part of ``sizes`` in containers that have a maximum length: a ``deque`` or an ``lru_cache``."""
     sizes_to_come: Counter[str] = field(default_factory=Counter)
     """The bytes that those containers will have gained when they are full."""
+    first_item: int | None = None
+    """The id of a list's or a deque's first item, or of a dict's first key. An id keeps nothing alive."""
 
 
 class _Visit(NamedTuple):
@@ -198,6 +200,8 @@ class Walk:
         if base is deque and visit.weight == 1 and (maxlen := deque.maxlen.__get__(visit.thing)):
             visit = visit._replace(filled=length / maxlen)
         self._holding(visit).items += round(visit.weight * length)
+        if not visit.is_named and base in (list, deque, dict):
+            self._holding(visit).first_item = id(next(base.__iter__(visit.thing)))
         self._add_bytes(visit, "host", visit.weight * base.__sizeof__(visit.thing))
         # An item's own parts, such as a model's gradients, differ far more than the items do.
         count = _SAMPLED_PARTS if visit.is_named and visit.weight * length < _SAMPLED_PARTS**3 else _SAMPLED_ITEMS
