@@ -92,6 +92,14 @@ def test_two_causes_come_costliest_first():
     assert codes(findings_of(rows)) == ["slow-checkpoint", "input-bound"]
 
 
+@pytest.mark.parametrize("stall_ms", [0, 3000])
+def test_the_wait_for_data_says_when_it_leaves_out_a_stall(stall_ms):
+    rows = made_up_rows(extra=lambda step: {"data": 15 + stall_ms * (step == 150)})
+    [finding] = [each for each in findings_of(rows) if each.code == "input-bound"]
+    assert finding.evidence["seconds_per_step"] == pytest.approx(0.0155, rel=0.05)
+    assert ("leaves out the waiting that other findings explain" in finding.message) == bool(stall_ms)
+
+
 def test_ignore():
     assert findings_of(made_up_rows(extra=always({"data": 10})), ignore=["input-bound"]) == []
 

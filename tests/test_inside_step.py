@@ -305,8 +305,7 @@ def test_a_stack_of_layers_under_accumulation_is_no_python_loop():
 
 def test_hooks_that_pile_up_are_a_drift_and_no_python_loop():
     def hook(module, inputs, output):
-        CLOCK.ns += 50_000
-        torch.max(output.detach())
+        return setattr(CLOCK, "ns", CLOCK.ns + 50_000) or output * 1  # on one line, as a real operation's time is
 
     class Hooking(Model):
         def loss(self, batch):

@@ -241,7 +241,7 @@ def test_the_summary(capsys):
         "LR of CostlySGD: 0.1 throughout.",
         "25.0 samples/s over the whole run, set-up included.",
         *memory_use(timer.report()),
-        "To try faster settings: lightning-steptime tune SCRIPT",
+        "To try faster settings: lightning-steptime tune SCRIPT [-- ARGUMENTS]",
         "No record was kept: give the Trainer a logger, or StepTimeCallback a dirpath.",
     ]
 

@@ -18,6 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_steptime import StepTimeCallback, StepTimer, load_report, load_steps, section
+from lightning_steptime.measure.outputs import Outputs
 
 from harness import CLOCK, Model, Samples, assert_ms, codes, loader, make_trainer, only, spend
 from loops import Net, NetWithLoss, sgd, step, timed_block, train
@@ -637,3 +638,31 @@ def test_what_follows_the_training_is_no_hang(batches, options, stops_in_loop, h
 
     timed_block(script, hang_after=0.3, **options)
     assert ("hang" in capfd.readouterr().err) == hangs
+
+
+def test_a_long_wait_in_our_own_work_is_not_put_on_the_users_line(monkeypatch):
+    def open_slowly(outputs):
+        for _ in range(100):
+            spend(20)
+            time.sleep(0.02)  # so that the watchdog looks meanwhile
+        open_outputs(outputs)
+
+    open_outputs = Outputs.open
+    monkeypatch.setattr(Outputs, "open", open_slowly)
+    model = Net(forward=3)
+    report = timed_block(train, model, sgd(model), loader(10))
+    assert (report.own_seconds, report.lines.get("logging", [])) == (pytest.approx(2), [])
+
+
+def test_the_advice_on_a_rollout_says_why_it_counts_as_validation():
+    def script():
+        model = Net(forward=50)
+        optimizer = sgd(model)
+        for _ in range(20):
+            with torch.no_grad():
+                for _ in range(8):
+                    model(BATCH)
+            step(model, optimizer, BATCH)
+
+    finding = only(timed_block(script).findings)
+    assert (finding.code, "this may be a rollout" in finding.fix) == ("slow-validation", True)

@@ -242,6 +242,14 @@ def test_check_lr_shards_the_data_as_the_framework_would(way, cli):
 
 
 @pytest.mark.real_clock
+@pytest.mark.parametrize(("strategy", "name"), [("'dp'", "dp"), ("DataParallelStrategy()", "DataParallelStrategy")])
+def test_check_lr_gives_no_plan_for_a_fabric_that_shards_otherwise(strategy, name, refused):
+    way = WAYS["fabric"].replace("Fabric(", f"Fabric(strategy={strategy}, ")
+    Path("train.py").write_text(DISTRIBUTED.format(f"from lightning_fabric.strategies import *{way}"))
+    assert f"The strategy {name} cannot be simulated" in refused("check-lr", "train.py", "--epochs", 10, "--devices", 2)
+
+
+@pytest.mark.real_clock
 def test_check_lr_passes_no_script_that_ignores_the_devices(refused):
     Path("train.py").write_text(DISTRIBUTED.format(""))
     assert "trains as 1 rank" in refused("check-lr", "train.py", "--epochs", 10, "--devices", 4)

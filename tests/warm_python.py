@@ -40,13 +40,16 @@ def serving():
         os.chmod(command, 0o700)
         with subprocess.Popen(
             [sys.executable, __file__, "--serve", str(listener.fileno())],
-            stdin=subprocess.PIPE,  # it ends when this is closed
+            stdin=subprocess.PIPE,  # it ends when this is closed, should the tests be killed
             pass_fds=[listener.fileno()],
             env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": ""},
             start_new_session=True,
-        ):
+        ) as server:
             listener.close()
-            yield command
+            try:
+                yield command
+            finally:
+                server.kill()  # a loader's worker that is still alive keeps its input open
 
 
 def ask(command, arguments):

@@ -82,6 +82,8 @@ def input_bound(run: Run) -> list[Result]:
         batches = run.digest.in_steps.get("batches", run.steps)
         fix = workers_fix(run, workers, whose="DataLoader's", part="data", wait=seconds / batches)
     message = f"Steps wait {run.per_step(seconds)} for data on average, {run.share(seconds)}."
+    if run.is_notable(run.seconds("data") - run.unexplained["data"]):
+        message += " That leaves out the waiting that other findings explain."
     evidence = {"seconds_per_step": seconds / run.steps, "num_workers": workers}
     finding = Finding("input-bound", severity, message, fix, evidence, seconds)
     finding = with_lines(finding, run.lines.costliest_in_part("data"), "the loading")

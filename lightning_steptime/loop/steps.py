@@ -253,7 +253,8 @@ class StepFinder:
         self._settle_loader(is_for_training=True)
         self.loop.models.note_backward()
         self.loop.is_after_update = False
-        reuses_a_batch = self._step_has_fetch and self._used and not self._fetched  # as for a second loss
+        # A second loss uses the same batch again, and so does each call of an optimizer's closure.
+        reuses_a_batch = (self._step_has_fetch or self._open_updates) and self._used and not self._fetched
         if not reuses_a_batch:
             self._used.append(self._fetched.popleft() if self._fetched else self.loop.current_shape)
         self._backward_timer = self._backward_timer or BackwardTimer(self.run.context)

@@ -16,6 +16,7 @@ from lightning_steptime.measure.recorder import Recorder
 from lightning_steptime.measure.tracing.frames import UserCode
 from lightning_steptime.measure.tracing.stacks import line_of_thread
 from lightning_steptime.measure.tracing.workers import WorkerLines
+from lightning_steptime.record.buckets import OWN_LOGGING
 from lightning_steptime.record.lines import Line
 from lightning_steptime.record.schema import DescribedHang as Hang
 
@@ -59,6 +60,7 @@ class Watchdog:
         self._noted_s = 0.0  # the part of that which a line has been charged with
         self._training_s = 0.0
         self._bucket = ""
+        self._is_in_our_work = False
         self._was_stalled = False
         self._long_waits: Counter[str] = Counter()
         self._busy = BusyShare()
@@ -131,7 +133,9 @@ class Watchdog:
     def _where(self) -> tuple[str, str] | None:
         """Return the user's line and its call, or None at a debugger's prompt or if the run has just moved on."""
         if not self._bucket:
-            self._bucket = self._run.timeline.preview().progress.position.bucket
+            position = self._run.timeline.preview().progress.position
+            self._bucket = position.bucket
+            self._is_in_our_work = OWN_LOGGING in position.details
         line = line_of_thread(self._training_thread, self._user_code)
         if line is None:
             self._forget_wait()
@@ -147,7 +151,8 @@ class Watchdog:
         seconds = self._still_s - self._noted_s
         self._noted_s = self._still_s
         place, call = line
-        if self._may_wait_for_gpu(call):
+        # In a plain loop our own work runs inside a call of the user's, whose line is not to blame for it.
+        if self._is_in_our_work or self._may_wait_for_gpu(call):
             return
         key = Line(place, call, is_tensor_work=call.startswith("torch") or not call).key(self._bucket)
         if (place or call) and (key in self._long_waits or len(self._long_waits) < _MAX_LINES):

@@ -1,4 +1,5 @@
 """Implements `tune`, which tries faster settings in short runs of a script, and `run --set`, which applies them.
 
-Only ``measuring.py`` and ``applying.py`` import torch, and only once the script has, since it may first set variables.
+Only ``trial_process.py``, ``stopwatch.py`` and ``applying.py`` import torch. They are imported once the script has
+imported it, since the script may first set environment variables that torch reads.
 """

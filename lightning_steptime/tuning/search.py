@@ -67,7 +67,7 @@ class Search:
         self._find_limits()
         self._try_batch_sizes()
         if self._left_out:
-            self.tuning.notes.append(f"There was no time for {', '.join(self._left_out)}. Raise --minutes for that.")
+            self.tuning.notes.append(f"There was no time for {'; '.join(self._left_out)}. Raise --minutes for that.")
 
     def _run_baseline(self) -> None:
         self._show("as it is")
@@ -155,7 +155,7 @@ class Search:
         reserved = _RUNS_TO_TRY_AND_CONFIRM if self.tuning.trials else _RUNS_FOR_ONE_CHANGE
         if possible and self._has_time_for(reserved):
             return max(possible, key=lambda each: each[0])[1]
-        self._left_out += dict.fromkeys(name for _, change in untried for name in change)
+        self._left_out += [as_text(change) for _, change in untried]
         return None
 
     def _try_doubtful_together(self) -> None:

@@ -52,7 +52,7 @@ def import_ahead(baseline: Measurement) -> None:
     os.environ.update(baseline.variables)
     for name in baseline.libraries:
         import_module(name)
-    import_module("lightning_steptime.tuning.measuring")
+    import_module("lightning_steptime.tuning.trial_process")
 
 
 def _in_throwaway(request: Request, process: Throwaway) -> None:
@@ -64,7 +64,7 @@ def _in_throwaway(request: Request, process: Throwaway) -> None:
     started: list[Any] = []
 
     def start(torch: object) -> None:
-        from lightning_steptime.tuning.measuring import TrialProcess
+        from lightning_steptime.tuning.trial_process import TrialProcess
 
         variables = {name: value for name, value in os.environ.items() if before.get(name) != value}
         started.append(TrialProcess(request, process, variables, began))

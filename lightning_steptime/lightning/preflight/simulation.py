@@ -110,8 +110,7 @@ class Simulation:
 
     def _rewrite_fabric(self, options: dict[str, Any]) -> dict[str, Any]:
         """Return Fabric's arguments for rank 0 of a job that torchrun has started, so that it starts no other rank."""
-        if "parallel" in str(options.get("strategy")).lower():
-            raise InputError("Tensor parallelism cannot be simulated. Use `lightning-steptime run` for the real job.")
+        _refuse_unless_simulable(options.get("strategy", "auto"), instead="`lightning-steptime run` for the real job")
         self._devices = self._asked_devices or _count_devices(options)
         nodes = self._num_nodes or options.get("num_nodes", 1)
         self._world_size = self._devices * nodes
@@ -128,15 +127,7 @@ class Simulation:
     def _rewrite(self, package: ModuleType, options: dict[str, Any]) -> dict[str, Any]:
         """Return the Trainer's arguments as they have to be for rank 0 of the simulated world."""
         strategy = options.get("strategy", "auto")
-        name = strategy if isinstance(strategy, str) else type(strategy).__name__
-        is_deepspeed = name.startswith("deepspeed") or is_a(strategy, "DeepSpeedStrategy")
-        is_parallel = (
-            is_deepspeed or name.startswith(("ddp", "fsdp")) or name == "DDPStrategy" or is_a(strategy, "FSDPStrategy")
-        )
-        if not is_parallel and name not in ("auto", "single_device", "SingleDeviceStrategy"):
-            raise InputError(
-                f"The strategy {name} cannot be simulated; DDP, FSDP and DeepSpeed can. Use LRScheduleCheck in the run."
-            )
+        _refuse_unless_simulable(strategy, instead="LRScheduleCheck in the run")
         devices = self._asked_devices or _count_devices(options)
         nodes = self._num_nodes or options.get("num_nodes", 1)
         # A script that has counted the GPUs may have sized its schedule for another number than it trains on.
@@ -159,12 +150,12 @@ class Simulation:
                 logger if type(logger).__name__ in _LOCAL_LOGGERS else _inert_logger(package, self._scratch)
                 for logger in given
             ]
-        is_distributed = devices * nodes > 1 or is_parallel
+        is_distributed = devices * nodes > 1 or _shards_data_by_rank(strategy)
         return options | {
             "accelerator": "cpu",
             "devices": devices,
             "num_nodes": nodes,
-            "strategy": self._strategy(package, is_deepspeed, strategy) if is_distributed else "auto",
+            "strategy": self._strategy(package, strategy) if is_distributed else "auto",
             "plugins": [*plugins, import_module(f"{package.__name__}.plugins.environments").LightningEnvironment()],
             "precision": precision,
             "limit_val_batches": 0 if options.get("limit_val_batches") == 0 else 1,  # for a validate() before the fit
@@ -175,13 +166,13 @@ class Simulation:
             "num_sanity_val_steps": 0,
         }
 
-    def _strategy(self, package: ModuleType, is_deepspeed: bool, users_strategy: object) -> Any:
+    def _strategy(self, package: ModuleType, users_strategy: object) -> Any:
         init_fake_group = self._init_fake_group
 
         class Simulated(import_module(f"{package.__name__}.strategies").DDPStrategy):  # type: ignore[misc]
             """Shards the data as DDP does, but starts no processes and does not wrap the model."""
 
-            handles_gradient_accumulation = is_deepspeed
+            handles_gradient_accumulation = _is_deepspeed(users_strategy)
             config = getattr(users_strategy, "config", None)  # DeepSpeed's
 
             def setup_distributed(self) -> None:
@@ -219,6 +210,29 @@ class Simulation:
         for name in _TRACKERS:
             if hasattr(loggers, name):
                 getattr(loggers, name).__new__ = staticmethod(lambda *_, **__: _inert_logger(package, self._scratch))
+
+
+def _name_of(strategy: object) -> str:
+    return strategy if isinstance(strategy, str) else type(strategy).__name__
+
+
+def _is_deepspeed(strategy: object) -> bool:
+    return _name_of(strategy).startswith("deepspeed") or is_a(strategy, "DeepSpeedStrategy")
+
+
+def _shards_data_by_rank(strategy: object) -> bool:
+    """Tell whether a strategy gives each device a process of its own, with an equal part of the data."""
+    name = _name_of(strategy)
+    is_ddp = name.startswith("ddp") or name == "DDPStrategy"
+    is_fsdp = name.startswith("fsdp") or is_a(strategy, "FSDPStrategy")
+    return is_ddp or is_fsdp or _is_deepspeed(strategy)
+
+
+def _refuse_unless_simulable(strategy: object, instead: str) -> None:
+    """Refuse a strategy that may split the data in another way, since its plan would be wrong."""
+    name = _name_of(strategy)
+    if not _shards_data_by_rank(strategy) and name not in ("auto", "single_device", "SingleDeviceStrategy"):
+        raise InputError(f"The strategy {name} cannot be simulated; DDP, FSDP and DeepSpeed can. Use {instead}.")
 
 
 def _keep_config_only(init: Function) -> Function:

@@ -74,7 +74,8 @@ def tune_hint(report: "Report") -> list[str]:
     may_help = any(finding.code in _HELPED_BY_TRIALS or finding.is_of_precision for finding in report.findings)
     if report.stage != "fit" or report.ending != COMPLETE or not (may_help or compute >= _WORTH_TUNING_S):
         return []
-    return [f"To try faster settings: lightning-steptime tune {report.settings.get('script', 'SCRIPT')}"]
+    script = report.settings.get("script", "SCRIPT")
+    return [f"To try faster settings: lightning-steptime tune {script} [-- ARGUMENTS]"]  # those are not recorded
 
 
 def throughput(report: "Report") -> list[str]:

@@ -1,44 +1,31 @@
 """Times the steps of one trial from inside its process, and ends that process once it has seen enough.
 
-A trial is a short run of the user's script with some settings changed. It runs in a throwaway process, whose file
-writes are discarded. A place is the user's line that makes a loader, an optimizer or a Trainer.
+A trial is a short run of the user's script with some settings changed. Its first steps are a warm-up and do not count.
 """
 
-import copy
 import sys
 import time
 import traceback
 from collections import deque
-from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
-from torch.multiprocessing.spawn import start_processes
-from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_steptime.base import internals
-from lightning_steptime.base.patches import Function, patch_permanently
 from lightning_steptime.errors import InputError
-from lightning_steptime.lightning import arguments
-from lightning_steptime.loop.plain_loop import RunLength
-from lightning_steptime.loop.timed_loop import TimedLoop
-from lightning_steptime.measure.options import Options
 from lightning_steptime.measure.probe import Probe
 from lightning_steptime.measure.probes.backward import first_root
 from lightning_steptime.measure.probes.cores import emulates_half_precision
 from lightning_steptime.measure.probes.flops import peak_flops, uses_tf32
-from lightning_steptime.measure.run import MORE_PROBES, TimedRun
-from lightning_steptime.measure.tracing.frames import UserCode
+from lightning_steptime.measure.run import TimedRun
 from lightning_steptime.record.buckets import Row
-from lightning_steptime.scripts.patching import Replacement, change_arguments, replace_everywhere, when_imported
 from lightning_steptime.scripts.throwaway import Throwaway
 from lightning_steptime.tuning import applying
 from lightning_steptime.tuning.results import Measurement, Place
-from lightning_steptime.tuning.trial import COUNT_FLOPS, FREE_DATA, LIBRARIES, NO_CALLBACKS, TRAINING_ARGUMENTS, Request
+from lightning_steptime.tuning.trial import COUNT_FLOPS, LIBRARIES, Request
 
 _WARM_UP_STEPS = 3
 _MIN_STEPS = 3
@@ -49,107 +36,19 @@ _AMPERE = 8  # the first generation of GPUs with bfloat16 and TF32
 _CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d, torch.nn.ConvTranspose2d)
 
 
-class TrialProcess:
-    """Prepares the throwaway process for one trial. Make it as soon as torch has been imported."""
+@dataclass
+class TrialState:
+    """What a trial was asked to do, and what has been learnt about its script so far."""
 
-    def __init__(self, request: Request, process: Throwaway, variables: dict[str, str], began: float) -> None:
-        self.began = began
-        self.request = request
-        self.process = process
-        self.variables = variables
-        self.places: dict[str, list[Place]] = {}
-        self.has_several_devices = bool(request.variables)
-        torch.manual_seed(0)
-        np.random.seed(0)
-        self._note_places()
-        self._keep_to_one_device()
-        applying.apply(request.settings | ({"num_workers": 0} if request.experiment == FREE_DATA else {}))
-        if request.experiment == FREE_DATA:
-            for fetch in internals.FETCHES:
-                patch_permanently(fetch.owner(fetch.module()), fetch.name, _repeating_first_batch)
-        arguments.change_trainers(self._with_timer)
-        if request.experiment == NO_CALLBACKS:
-            arguments.change_trainers(arguments.without_callbacks_and_loggers)
-        MORE_PROBES.append(partial(_Stopwatch, trial=self))
-        self._options = Options(summary=False, lines=False, hang_after=None)
-        self._timed = TimedLoop(self._options, RunLength(request.updates, request.epochs))
-        self._timed.start()
-
-    def _with_timer(self, given: dict[str, Any]) -> dict[str, Any]:
-        from lightning_steptime.lightning.step_time_callback import StepTimeCallback
-
-        callbacks = given.get("callbacks") or []
-        callbacks = list(callbacks) if isinstance(callbacks, Sequence) else [callbacks]  # Hydra has its own lists
-        others = [callback for callback in callbacks if not isinstance(callback, StepTimeCallback)]
-        self._note_place("trainer")
-        return {"callbacks": [*others, StepTimeCallback(summary=False, lines=False, charts=False, hang_after=None)]}
-
-    def _note_places(self) -> None:
-        change_arguments(DataLoader, self._note_loader)
-        change_arguments(torch.optim.Optimizer, lambda given: self._note_place("optimizer"))
-        when_imported(
-            TRAINING_ARGUMENTS,
-            lambda module: change_arguments(module.TrainingArguments, lambda given: self._note_place("arguments")),
-        )
-
-    def _note_loader(self, given: dict[str, Any]) -> dict[str, Any]:
-        return self._note_place("stream" if isinstance(given.get("dataset"), IterableDataset) else "loader")
-
-    def _note_place(self, owner: str) -> dict[str, Any]:
-        """Note the user's line that is making something, and change none of its arguments."""
-        user_code = UserCode([])
-        through = ""
-        for frame, line in traceback.walk_stack(None):
-            function = user_code.function_of(frame)
-            if function.is_users:
-                place = Place(f"{function.path}:{line}", through)
-                known = self.places.setdefault(owner, [])
-                known += [] if any(each.location == place.location for each in known) else [place]
-                break
-            package = str(frame.f_globals.get("__name__")).partition(".")[0]
-            is_plumbing = package in ("torch", "lightning_steptime", *sys.stdlib_module_names)
-            if (
-                not is_plumbing
-                and "wrapper" not in frame.f_code.co_name
-                and frame.f_code.co_name != "insert_env_defaults"
-            ):
-                through = package
-        return {}
-
-    def _keep_to_one_device(self) -> None:
-        """Make a distributed script run as a single rank in this process."""
-
-        def on_several() -> None:
-            self.has_several_devices = True
-
-        def first_rank_only(original: Function, fn: Function, args: Any = (), *more: Any, **options: Any) -> None:
-            on_several()
-            fn(0, *args)
-
-        def alone(original: Function, backend: str | None = None, *more: Any, **options: Any) -> None:
-            on_several()
-            original(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
-
-        on_one_device = partial(arguments.on_one_device, on_several=on_several)
-        arguments.change_trainers(on_one_device)
-        arguments.change_fabrics(on_one_device)
-        replace_everywhere([Replacement(start_processes, first_rank_only), Replacement(dist.init_process_group, alone)])
-
-    def after_script(self) -> None:
-        """End the timing of a plain loop that has run to its end."""
-        self._timed.close(None)
-
-
-def _repeating_first_batch(fetch: Function) -> Function:
-    """Wrap a fetch so that it repeats each data set's first batch, to time the script without loading."""
-    batches: dict[int, tuple[Any, Any]] = {}  # by the data set's id, with the data set to keep that id its own
-
-    def repeat(fetcher: Any, indices: Any) -> Any:
-        if id(fetcher.dataset) not in batches:
-            batches[id(fetcher.dataset)] = (fetcher.dataset, fetch(fetcher, indices))
-        return copy.copy(batches[id(fetcher.dataset)][1])  # a step may take items out of it
-
-    return repeat
+    request: Request
+    process: Throwaway
+    variables: dict[str, str]
+    """The environment variables that the script had set when it imported torch."""
+    began: float
+    """When the script started, by ``time.monotonic``."""
+    has_several_devices: bool
+    places: dict[str, list[Place]] = field(default_factory=dict)
+    """The user's lines that make something, by its kind, such as "loader"."""
 
 
 class _Moment(NamedTuple):
@@ -161,12 +60,12 @@ class _Moment(NamedTuple):
     buckets: dict[str, float]
 
 
-class _Stopwatch(Probe):
+class Stopwatch(Probe):
     """Takes the times of a few steps' ends, at which it waits for the device, and the losses of all steps."""
 
     name = "the timing of the trial"
 
-    def __init__(self, timed: TimedRun, trial: TrialProcess) -> None:
+    def __init__(self, timed: TimedRun, trial: TrialState) -> None:
         super().__init__(timed.context)
         self._timed = timed
         self._trial = trial

@@ -1,0 +1,132 @@
+"""Sets up the process of one trial: applies its settings, keeps it to one device, and adds the stopwatch.
+
+A trial is a short run of the user's script with some settings changed. It runs in a throwaway process, whose file
+writes are discarded. A place is the user's line that makes a loader, an optimizer or a Trainer.
+"""
+
+import copy
+import sys
+import traceback
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.multiprocessing.spawn import start_processes
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_steptime.base import internals
+from lightning_steptime.base.patches import Function, patch_permanently
+from lightning_steptime.lightning import arguments
+from lightning_steptime.loop.plain_loop import RunLength
+from lightning_steptime.loop.timed_loop import TimedLoop
+from lightning_steptime.measure.options import Options
+from lightning_steptime.measure.run import MORE_PROBES
+from lightning_steptime.measure.tracing.frames import UserCode
+from lightning_steptime.scripts.patching import Replacement, change_arguments, replace_everywhere, when_imported
+from lightning_steptime.scripts.throwaway import Throwaway
+from lightning_steptime.tuning import applying
+from lightning_steptime.tuning.results import Place
+from lightning_steptime.tuning.stopwatch import Stopwatch, TrialState
+from lightning_steptime.tuning.trial import FREE_DATA, NO_CALLBACKS, TRAINING_ARGUMENTS, Request
+
+
+class TrialProcess:
+    """Prepares the throwaway process for one trial. Make it as soon as torch has been imported."""
+
+    def __init__(self, request: Request, process: Throwaway, variables: dict[str, str], began: float) -> None:
+        # A request has variables only if the script would not start without those of torchrun.
+        self._state = TrialState(request, process, variables, began, has_several_devices=bool(request.variables))
+        torch.manual_seed(0)
+        np.random.seed(0)
+        self._note_places()
+        self._keep_to_one_device()
+        applying.apply(request.settings | ({"num_workers": 0} if request.experiment == FREE_DATA else {}))
+        if request.experiment == FREE_DATA:
+            for fetch in internals.FETCHES:
+                patch_permanently(fetch.owner(fetch.module()), fetch.name, _repeating_first_batch)
+        arguments.change_trainers(self._with_timer)
+        if request.experiment == NO_CALLBACKS:
+            arguments.change_trainers(arguments.without_callbacks_and_loggers)
+        MORE_PROBES.append(partial(Stopwatch, trial=self._state))
+        self._options = Options(summary=False, lines=False, hang_after=None)
+        self._timed = TimedLoop(self._options, RunLength(request.updates, request.epochs))
+        self._timed.start()
+
+    def _with_timer(self, given: dict[str, Any]) -> dict[str, Any]:
+        from lightning_steptime.lightning.step_time_callback import StepTimeCallback
+
+        callbacks = given.get("callbacks") or []
+        callbacks = list(callbacks) if isinstance(callbacks, Sequence) else [callbacks]  # Hydra has its own lists
+        others = [callback for callback in callbacks if not isinstance(callback, StepTimeCallback)]
+        self._note_place("trainer")
+        return {"callbacks": [*others, StepTimeCallback(summary=False, lines=False, charts=False, hang_after=None)]}
+
+    def _note_places(self) -> None:
+        change_arguments(DataLoader, self._note_loader)
+        change_arguments(torch.optim.Optimizer, lambda given: self._note_place("optimizer"))
+        when_imported(
+            TRAINING_ARGUMENTS,
+            lambda module: change_arguments(module.TrainingArguments, lambda given: self._note_place("arguments")),
+        )
+
+    def _note_loader(self, given: dict[str, Any]) -> dict[str, Any]:
+        return self._note_place("stream" if isinstance(given.get("dataset"), IterableDataset) else "loader")
+
+    def _note_place(self, owner: str) -> dict[str, Any]:
+        """Note the user's line that is making something, and change none of its arguments."""
+        user_code = UserCode([])
+        through = ""
+        for frame, line in traceback.walk_stack(None):
+            function = user_code.function_of(frame)
+            if function.is_users:
+                place = Place(f"{function.path}:{line}", through)
+                known = self._state.places.setdefault(owner, [])
+                known += [] if any(each.location == place.location for each in known) else [place]
+                break
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            is_plumbing = package in ("torch", "lightning_steptime", *sys.stdlib_module_names)
+            if (
+                not is_plumbing
+                and "wrapper" not in frame.f_code.co_name
+                and frame.f_code.co_name != "insert_env_defaults"
+            ):
+                through = package
+        return {}
+
+    def _keep_to_one_device(self) -> None:
+        """Make a distributed script run as a single rank in this process."""
+
+        def on_several() -> None:
+            self._state.has_several_devices = True
+
+        def first_rank_only(original: Function, fn: Function, args: Any = (), *more: Any, **options: Any) -> None:
+            on_several()
+            fn(0, *args)
+
+        def alone(original: Function, backend: str | None = None, *more: Any, **options: Any) -> None:
+            on_several()
+            original(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
+
+        on_one_device = partial(arguments.on_one_device, on_several=on_several)
+        arguments.change_trainers(on_one_device)
+        arguments.change_fabrics(on_one_device)
+        replace_everywhere([Replacement(start_processes, first_rank_only), Replacement(dist.init_process_group, alone)])
+
+    def after_script(self) -> None:
+        """End the timing of a plain loop that has run to its end."""
+        self._timed.close(None)
+
+
+def _repeating_first_batch(fetch: Function) -> Function:
+    """Wrap a fetch so that it repeats each data set's first batch, to time the script without loading."""
+    batches: dict[int, tuple[Any, Any]] = {}  # by the data set's id, with the data set to keep that id its own
+
+    def repeat(fetcher: Any, indices: Any) -> Any:
+        if id(fetcher.dataset) not in batches:
+            batches[id(fetcher.dataset)] = (fetcher.dataset, fetch(fetcher, indices))
+        return copy.copy(batches[id(fetcher.dataset)][1])  # a step may take items out of it
+
+    return repeat
