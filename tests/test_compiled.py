@@ -35,6 +35,8 @@ BREAKING = {
 @pytest.mark.parametrize("name", TRACEABLE)
 def test_a_whole_graph_stays_whole(name):
     graphs, weights = expected = outcome(TRACEABLE[name], True, [])
+    if not graphs and torch.__version__ < "2.5":
+        pytest.skip("this torch cannot compile it whole without us either")
     assert (bool(graphs), type(weights)) == (True, list)
     assert outcome(TRACEABLE[name], True, both()) == expected
 

@@ -666,3 +666,22 @@ def test_the_advice_on_a_rollout_says_why_it_counts_as_validation():
 
     finding = only(timed_block(script).findings)
     assert (finding.code, "this may be a rollout" in finding.fix) == ("slow-validation", True)
+
+
+@pytest.mark.parametrize("batches", [[BATCH] * 3, loader(3)], ids=["no loader", "loader"])
+def test_a_closure_that_is_called_again_and_again_has_one_batch(batches):
+    def script():
+        model = NetWithLoss(forward=1)
+        optimizer = torch.optim.LBFGS(model.parameters(), lr=1e-3, max_iter=5)
+        for batch in batches:
+
+            def closure(batch=batch):
+                loss = model(batch)
+                loss.backward()
+                return loss
+
+            optimizer.step(closure)
+
+    report = timed_block(script, dirpath="record")
+    assert_ms(report, forward=15)
+    assert (list(load_steps("record")["samples"]), report.settings["accumulate_grad_batches"]) == ([2, 2, 2], 1)

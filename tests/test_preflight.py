@@ -254,9 +254,8 @@ make_trainer(max_epochs=50).fit(model, loader())"""
 
 def test_trial_steps_overwrite_nothing():
     Path("weights.pt").write_text("trained for a week")
-    saving = (
-        "torch.save(self.state_dict(), 'weights.pt'); torch.load('weights.pt'); os.makedirs('samples', exist_ok=True)"
-    )
+    saving = "torch.save(self.state_dict(), 'weights.pt'); torch.load('weights.pt', weights_only=True)"
+    saving += "; os.makedirs('samples', exist_ok=True)"
     source = GAN.format(length=256, in_step=f"{BOTH}; {saving}", at_end="pass", epoch_s=1e9)
     assert checked_source(source, "--strict")[::2] == (0, [])
     assert Path("weights.pt").read_text() == "trained for a week"
@@ -289,7 +288,7 @@ class Data(pl.LightningDataModule):
         os.makedirs("data/raw")
         torch.save(torch.ones(80, 4), "data/raw/train.pt")
     def train_dataloader(self):
-        return DataLoader(torch.load("data/raw/train.pt"), 4)
+        return DataLoader(torch.load("data/raw/train.pt", weights_only=True), 4)
 
 make_trainer(max_epochs=3).fit(Model(linear(30)), Data())"""
     status, result, _ = checked_source(source, "--devices", 2)

@@ -3,6 +3,7 @@
 import inspect
 import json
 import pickle
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -47,7 +48,10 @@ def test_callbacks_that_458e602_pickled_before_a_fit_keep_their_options(capsys):
 
 @pytest.mark.parametrize("weights_only", [False, True])
 def test_callbacks_in_a_checkpoint_of_856a0d3(weights_only):
-    with torch.serialization.safe_globals([steptime.StepTimeCallback, steptime.LRScheduleCheck]):
+    if weights_only and torch.__version__ < "2.5":
+        pytest.skip("this torch has no safe_globals")
+    classes = [steptime.StepTimeCallback, steptime.LRScheduleCheck]
+    with torch.serialization.safe_globals(classes) if weights_only else nullcontext():
         checkpoint = torch.load(SAMPLES / "pickles/856a0d3.ckpt", weights_only=weights_only)
     timer, check = checkpoint["hyper_parameters"]["callbacks"]
     assert (timer.report().steps, timer.report().seconds["data"]) == (40, pytest.approx(3.9))

@@ -177,6 +177,8 @@ def test_the_halved_schedule_under_torchrun(length):
 
 
 def hugging_face_trainer(**options):
+    if not transformers.is_torch_available():
+        pytest.skip("this transformers needs a newer torch")
     config = transformers.GPT2Config(vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=1)
     samples = [{"input_ids": [1, 2, 3, 4], "labels": [1, 2, 3, 4]}] * 48
     arguments = transformers.TrainingArguments(

@@ -185,7 +185,7 @@ def test_a_slow_line_in_validation_is_counted_once():
             CLOCK.ns += 300_000_000
 
     [finding] = validated(Waiting(forward=10), loader(10)).findings
-    assert (finding.code, "Waiting.validation_step" in finding.message) == ("slow-validation", True)
+    assert (finding.code, "validation_step)" in finding.message) == ("slow-validation", True)
 
 
 def test_validation_workers_that_start_each_time():

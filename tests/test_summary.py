@@ -200,13 +200,13 @@ def test_the_slowdown_of_a_format_is_measured_without_a_random_number(monkeypatc
 def test_a_slow_precision_has_its_cost(kind, options, slowdown, cause, monkeypatch):
     class Large(Model):
         def loss(self, batch):
-            CLOCK.ns += 50_000_000  # an operator, which a tracer takes for a tensor's
+            CLOCK.ns += 500_000_000  # an operator, which a tracer takes for a tensor's
             return self.layer(batch.to(kind)).sum()
 
     monkeypatch.setattr(precision.Precision, "_time_product", lambda _, of: 1 if of is torch.float32 else slowdown)
     report = timed(Large().to(kind), loader(40), **options)
     found = [(each.evidence["causes"], each.severity, each.seconds_lost) for each in report.findings]
-    assert found == ([([cause], "warning", pytest.approx(2 * (1 - 1 / slowdown), rel=0.01))] if cause else [])
+    assert found == ([([cause], "warning", pytest.approx(20 * (1 - 1 / slowdown), rel=0.01))] if cause else [])
     assert ("by computing in 32 bits" in verdict(report)) == bool(cause)
 
 

@@ -104,8 +104,10 @@ OPERATIONS = [
     "np.save('a', np.arange(3)); np.load('a.npy', 'r+')[0] = 7; seen = np.load('a.npy')[0]",
     "np.arange(2).tofile('best.pt'); np.savetxt('notes.txt', [1]); seen = np.loadtxt('notes.txt')",
     "np.savetxt(Path('b'), [2]); seen = np.genfromtxt('b')",
-    "torch.save(torch.ones(2), 'best.pt'); seen = torch.load('best.pt', mmap=True).tolist(); os.remove('best.pt')",
-    "torch.serialization.save(obj=3, f=Path('new.pt')); seen = torch.load(f='new.pt'); os.remove('new.pt')",
+    "torch.save(torch.ones(2), 'best.pt'); seen = torch.load('best.pt', mmap=True, weights_only=True).tolist()"
+    "; os.remove('best.pt')",
+    "torch.serialization.save(obj=3, f=Path('new.pt')); seen = torch.load(f='new.pt', weights_only=True)"
+    "; os.remove('new.pt')",
     "from safetensors.torch import *; save_file({'w': torch.ones(1)}, 'best.pt'); seen = load_file('best.pt')",
     "from tokenizers import Tokenizer, models; Path('new.json').write_text(Tokenizer(models.BPE()).to_str())\n"
     "seen = Tokenizer.from_file('new.json').to_str()",

@@ -18,7 +18,7 @@ from lightning_steptime.measure.probes.loader_starts import LoaderStarts
 from lightning_steptime.measure.run import TimedRun
 from lightning_steptime.report.model import Report
 
-NO_UPDATE = "no optimizer made an update, so there was no training step to time."
+NO_UPDATE = "no optimizer made an update in this process, so there was no training step to time."
 
 
 class TimedLoop:

@@ -12,7 +12,6 @@ A sample is an interval of time charged to one line. A launch is a call that may
 given only on a GPU. The handlers run at every event, so they leave all rare work to ``_slow_path``.
 """
 
-import inspect
 import math
 import os
 import pprint
@@ -364,7 +363,7 @@ class Tracer:
         """Stop, and let the calls that are running be timed to their ends."""
         self.stop()
         latest = self._sampler.samples[-_LATEST_SAMPLES:]
-        calls = list(running_calls(inspect.currentframe(), self._user_code, self.runs_by_line(), latest))
+        calls = list(running_calls(_traced_frame(), self._user_code, self.runs_by_line(), latest))
         now = self._now()
         latest[-1].tracing_ns += now - self._sampler.began
         self._remainder = Remainder(self._now, now)
@@ -428,6 +427,16 @@ class Tracer:
         if not place or "grad_scaler" in frame.f_code.co_filename:
             return NO_LINE, is_torch_call
         return Line(place, call, is_tensor_work or is_torch_call or call.startswith("torch")), is_torch_call
+
+
+def _traced_frame() -> FrameType | None:
+    """Return the frame whose event is being handled. The handlers' own frames have a wrapper of torch's among them."""
+    traced = None
+    # From the caller on: a frame that referred to itself would keep the user's frames, and their tensors, alive.
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_globals is globals():
+            traced = frame.f_back
+    return traced
 
 
 def _package_of(function: Any) -> str:
