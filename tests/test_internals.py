@@ -34,7 +34,12 @@ def entries(value):
 VALUES = [*vars(internals).values(), *vars(lightnings).values()]
 TABLE = [entry for value in VALUES for entry in entries(value) if isinstance(entry, Private)]
 LOOPS = {"fit_loop", "epoch_loop", "val_loop", "validate_loop", "test_loop", "predict_loop"}
-SINCE_TORCH_2_5 = [internals.NODE_INPUTS, internals.IS_SPARSE_LOOKUP, internals.FRAME_CALLBACK]
+SINCE_TORCH_2_5 = [
+    internals.NODE_INPUTS,
+    internals.IS_SPARSE_LOOKUP,
+    internals.FRAME_CALLBACK,
+    *internals.HEADER_FOLDERS,
+]
 SOURCES = [
     path for path in (ROOT / "lightning_steptime").rglob("*.py") if path.name not in ("internals.py", "migration.py")
 ]
@@ -182,7 +187,7 @@ RUNS = [
 ]
 ELSEWHERE = re.compile(
     r"DDP|[Dd]istributed|DatasetFetcher|prepare_data|_get_iterator|cuda._sleep|_current_graph_task_id"
-    r"|_should_accumulate|epoch_loop$|spawn._wrap|_compiled_call_impl|tree_map_only"
+    r"|_should_accumulate|epoch_loop$|spawn._wrap|_compiled_call_impl|tree_map_only|_HEADER_"
 )
 """Only ranks, a loader's worker, a replay's child, and the commands read these."""
 

@@ -685,3 +685,15 @@ def test_a_closure_that_is_called_again_and_again_has_one_batch(batches):
     report = timed_block(script, dirpath="record")
     assert_ms(report, forward=15)
     assert (list(load_steps("record")["samples"]), report.settings["accumulate_grad_batches"]) == ([2, 2, 2], 1)
+
+
+@pytest.mark.parametrize(("folds", "expected"), [(1, {}), (2, {"CostlySGD": 0.04, "CostlySGD-1": 0.04})])
+def test_an_optimizer_keeps_its_time_from_before_the_next_was_made(folds, expected):
+    def script():
+        for _ in range(folds):
+            models.append(Net(forward=3, backward=1))
+            optimizers.append(sgd(models[-1]))
+            train(models[-1], optimizers[-1], loader(10))
+
+    models, optimizers = [], []
+    assert timed_block(script).optimizers == pytest.approx(expected)

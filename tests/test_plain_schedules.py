@@ -229,6 +229,7 @@ from accelerate import Accelerator, state
 state.AcceleratorState._reset_state(True)  # an earlier test's
 model, optimizer, loader = Accelerator().prepare(model, optimizer, loader)""",
 }
+WAYS["fabric run"] = WAYS["fabric"].replace("fabric.launch()", "")  # that command launches it
 
 
 @pytest.mark.real_clock

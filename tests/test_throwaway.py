@@ -19,7 +19,7 @@ from lightning_steptime.scripts import landlock, throwaway
 from lightning_steptime.scripts.running import Script
 from lightning_steptime.scripts.throwaway import Throwaway
 
-from launch import forked
+from launch import forked, python
 
 HEAD = """
 import bz2, glob, logging, os, shutil, sqlite3, subprocess, sys, tarfile, tempfile, zipfile
@@ -161,6 +161,22 @@ def test_the_hub_downloads_without_its_native_client(monkeypatch):
     monkeypatch.setattr(pytest.importorskip("huggingface_hub.constants"), "HF_HUB_DISABLE_XET", False)
     runtime = pytest.importorskip("huggingface_hub.utils._runtime")
     assert not Throwaway.run(lambda process: runtime.is_xet_available())
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_a_script_can_compile_for_the_cpu(tmp_path):
+    Path("script.py").write_text("""
+from lightning_steptime.scripts.throwaway import Throwaway
+
+def work(process):
+    import torch._inductor.config
+    torch._inductor.config.cpp.vec_isa_ok = False  # saves the trial compilations
+    return torch.compile(lambda values: values * 2 + 1)(torch.ones(2)).tolist()
+
+print(Throwaway.run(work))""")
+    (tmp_path / "temporary").mkdir()
+    status, out, err = python("script.py", fresh=True, TMPDIR=str(tmp_path / "temporary"))
+    assert (status, out, os.listdir(tmp_path / "temporary")) == (0, "[3.0, 3.0]\n", []), err
 
 
 def test_data_in_the_temporary_folder_is_found(tmp_path, monkeypatch):

@@ -48,6 +48,7 @@ NODE_NUMBER = Private("Node", "_sequence_nr")
 NODE_INPUTS = Private("Node", "_input_metadata")
 USES_COMPILED_AUTOGRAD = Private("torch._dynamo.compiled_autograd", "compiled_autograd_enabled")
 COMPILER_MODULE = "torch._dynamo.output_graph"
+HEADER_FOLDERS = [Private("torch._inductor.codecache", name) for name in ("_HEADER_DIR", "_HEADER_LOCK_DIR")]
 CUDA_SPIN = Private("torch.cuda", "_sleep")
 DDP_PRE_FORWARD = Private("DistributedDataParallel", "_pre_forward")
 DEFAULT_STORE = Private("torch.distributed.distributed_c10d", "_get_default_store")

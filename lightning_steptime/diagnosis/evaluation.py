@@ -174,9 +174,9 @@ def validation(run: Run) -> list[Result]:
     )
     severity = run.severity(seconds - _USUAL_SHARE * run.wall) or "note"
     fix = f"If that is more than you meant, validate {how}."
-    # Only Lightning tells us when it validates.
-    guess = " Any pass without gradients between steps counts as validation, so this may be a rollout or sampling."
-    fix += in_users_terms(run.settings, lightning="", plain=guess)
+    if not run.seconds(VALIDATION + "data"):  # without a loader, a plain loop's validation is only a guess
+        guess = " Any pass without gradients between steps counts as validation, so this may be a rollout or sampling."
+        fix += in_users_terms(run.settings, lightning="", plain=guess)
     finding = Finding("slow-validation", severity, message, fix, {"count": count}, seconds)
     if not is_partly_explained:  # or else the costliest line would be the other finding's
         finding = with_lines(finding, run.lines.costliest("validation"))

@@ -8,13 +8,13 @@ from lightning_steptime.scripts.patching import change_arguments, watch_import, 
 Arguments = dict[str, Any]
 
 _TRAINERS = ("pytorch_lightning.trainer.trainer", "lightning.pytorch.trainer.trainer")
-_FABRICS = ("lightning_fabric.fabric", "lightning.fabric.fabric")
+FABRICS = ("lightning_fabric.fabric", "lightning.fabric.fabric")
 _ONE_DEVICE = {"devices": 1, "num_nodes": 1, "strategy": "auto"}
 
 
 def watch_imports() -> None:
     """Call this before the script runs. Lightning imports torch, so ``change_trainers`` may come in its import."""
-    for name in (*_TRAINERS, *_FABRICS):
+    for name in (*_TRAINERS, *FABRICS):
         watch_import(name)
 
 
@@ -25,7 +25,7 @@ def change_trainers(change: Callable[[Arguments], Arguments]) -> None:
 
 
 def change_fabrics(change: Callable[[Arguments], Arguments]) -> None:
-    for name in _FABRICS:
+    for name in FABRICS:
         when_imported(name, lambda module: change_arguments(module.Fabric, change))
 
 

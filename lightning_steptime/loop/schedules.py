@@ -25,6 +25,8 @@ _MAX_CHECKS = 8  # a script that makes a new optimizer in each step must not pay
 class Schedules(LearningRates):
     """Records each update's LRs, keeps a ``ScheduleCheck`` for each optimizer, and announces what they find."""
 
+    may_gain_optimizers = True
+
     def __init__(self, run: RunContext, loop: PlainLoop) -> None:
         super().__init__(run)
         self.log = FindingLog(run.options.ignore, has_expect=False)

@@ -60,6 +60,7 @@ def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequen
     peers = sorted((peer for peer in peers if peer.rank != own.rank), key=lambda peer: peer.rank)
     line_times = LineTimes(digest)
     spread = {name: _median_and_p95(seconds) * 1e3 for name, seconds in _durations(digest)}
+    by_optimizer = _seconds(BY_OPTIMIZER, digest)
     return Report(
         world_size=int(facts["world_size"]),
         steps=digest.steps,
@@ -84,7 +85,7 @@ def build_report(digest: Digest, peers: Sequence[RankTotals] = (), flaws: Sequen
         functions=costliest_functions(digest, line_times),
         startup_seconds=facts.get("startup_seconds"),
         threads=_threads(digest),
-        optimizers=_seconds(BY_OPTIMIZER, digest),
+        optimizers=by_optimizer if len(by_optimizer) > 1 else {},
         samples_per_s=_samples_per_s(digest),
         host=facts.get("host"),
         hparams=dict(facts.get("hparams", {})),

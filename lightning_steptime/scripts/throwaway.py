@@ -18,14 +18,17 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
+from lightning_steptime.base import internals
 from lightning_steptime.errors import InputError
 from lightning_steptime.scripts.landlock import refuse_writes_outside
 from lightning_steptime.scripts.overlay import Overlay
-from lightning_steptime.scripts.patching import Function, Replacement, replace_everywhere
+from lightning_steptime.scripts.patching import Function, Replacement, replace_everywhere, when_imported
 from lightning_steptime.scripts.redirection import redirect_files
 from lightning_steptime.scripts.trackers import disable_trackers
 
@@ -98,6 +101,7 @@ class Throwaway:
         sys.dont_write_bytecode = True
         os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
         _make_temporary_files_in(self.scratch / "tmp")
+        _keep_compiled_code_in(self.scratch / "tmp")
         refuse_writes_outside(str(self.scratch))
         redirect_files(Overlay(str(self.scratch)))
         disable_trackers(self.scratch)
@@ -127,8 +131,18 @@ def _make_temporary_files_in(folder: Path) -> None:
     makers: list[Function] = [tempfile.mkdtemp, tempfile.mkstemp, tempfile.NamedTemporaryFile]
     replace_everywhere([Replacement(maker, in_folder) for maker in makers])
     os.putenv("TMPDIR", str(folder))
-    for cache in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):  # torch.compile has other programs write there
+
+
+def _keep_compiled_code_in(folder: Path) -> None:
+    """Move the caches of ``torch.compile``, since the compilers that it starts cannot see the overlay's files."""
+    for cache in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         os.environ[cache] = str(folder / cache.lower())
+    for private in internals.HEADER_FOLDERS:  # the precompiled C++ headers follow neither variable
+        when_imported(private.root, partial(_set_folder, name=private.name, folder=folder / private.name.lower()))
+
+
+def _set_folder(module: ModuleType, name: str, folder: Path) -> None:
+    setattr(module, name, str(folder))
 
 
 def _end_with_parent() -> None:

@@ -19,9 +19,10 @@ from lightning_steptime.base.device import change_gpu_count, count_gpus
 from lightning_steptime.base.patches import Function, patch_permanently
 from lightning_steptime.errors import InputError
 from lightning_steptime.lightning import internals
-from lightning_steptime.lightning.arguments import change_fabrics, listed_devices
+from lightning_steptime.lightning.arguments import FABRICS, change_fabrics, listed_devices
 from lightning_steptime.lightning.namespaces import PACKAGES, is_a
 from lightning_steptime.lightning.preflight.collectives import simulate_collectives
+from lightning_steptime.scripts.patching import when_imported
 
 _TRACKERS = ("WandbLogger", "MLFlowLogger", "CometLogger", "NeptuneLogger", "LitLogger")
 _LOCAL_LOGGERS = ("TensorBoardLogger", "CSVLogger")
@@ -53,6 +54,8 @@ class Simulation:
             os.environ["ACCELERATE_USE_CPU"] = "true"
             os.environ.setdefault("MASTER_ADDR", "127.0.0.1")  # they ask for one, though nothing connects to it
         change_fabrics(self._rewrite_fabric)
+        for name in FABRICS:
+            when_imported(name, lambda module: patch_permanently(module.Fabric, "__init__", _launching))
         change_gpu_count(self._device_count)
         patch_permanently(
             dist, "init_process_group", lambda _: lambda *args, **kwargs: self._init_fake_group(self._world_size)
@@ -210,6 +213,16 @@ class Simulation:
         for name in _TRACKERS:
             if hasattr(loggers, name):
                 getattr(loggers, name).__new__ = staticmethod(lambda *_, **__: _inert_logger(package, self._scratch))
+
+
+def _launching(init: Function) -> Function:
+    """Launch each Fabric as soon as it is made, as ``fabric run`` does for a script that does not do so itself."""
+
+    def init_and_launch(fabric: Any, *args: Any, **kwargs: Any) -> None:
+        init(fabric, *args, **kwargs)
+        fabric.launch()
+
+    return init_and_launch
 
 
 def _name_of(strategy: object) -> str:

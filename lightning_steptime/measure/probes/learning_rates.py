@@ -18,6 +18,8 @@ class LearningRates(Probe):
     """
 
     name = "the watch on the optimizers"
+    may_gain_optimizers = False
+    """Whether more optimizers may turn up later in the run. Then the time of even a single one is kept."""
 
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
@@ -29,7 +31,7 @@ class LearningRates(Probe):
     def after_update(self, used: UsedLRs, optimizers: Sequence[Any]) -> None:
         """Note the update that ``reader`` has just read."""
         self.has_updated = True
-        if len(optimizers) > 1:
+        if len(optimizers) > 1 or self.may_gain_optimizers:
             self.timeline.mark(UPDATED, optimizer_name(used.optimizer, optimizers))
         for name, lr in zip(used.names, used.latest, strict=False):
             if lr is not None:
