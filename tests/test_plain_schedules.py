@@ -251,6 +251,14 @@ def test_check_lr_gives_no_plan_for_a_fabric_that_shards_otherwise(strategy, nam
 
 
 @pytest.mark.real_clock
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch cannot be told to skip compiling")
+def test_check_lr_compiles_nothing(cli):
+    Path("train.py").write_text(DISTRIBUTED.format("model = torch.compile(model, backend=lambda *args: 1 / 0)"))
+    status, _, err = cli("check-lr", "train.py", "--epochs", 10)
+    assert status == 0, err
+
+
+@pytest.mark.real_clock
 def test_check_lr_passes_no_script_that_ignores_the_devices(refused):
     Path("train.py").write_text(DISTRIBUTED.format(""))
     assert "trains as 1 rank" in refused("check-lr", "train.py", "--epochs", 10, "--devices", 4)

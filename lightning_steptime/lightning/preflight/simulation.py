@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 from unittest.mock import MagicMock
 
+import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
@@ -62,6 +63,8 @@ class Simulation:
         )
         patch_permanently(DataLoader, torch_internals.MAKE_LOADER_ITERATOR.name, _without_workers)
         simulate_collectives()
+        if hasattr(torch.compiler, "set_stance"):  # since torch 2.6
+            torch.compiler.set_stance("force_eager")  # compiling can take minutes, and changes no LR
         for package in PACKAGES:  # `pytorch_lightning` and `lightning.pytorch`, where installed
             patch_permanently(package.Trainer, "__init__", self._trainer_in(package))
             patch_permanently(package.Trainer, "fit", self._fit)
