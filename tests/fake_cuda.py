@@ -24,6 +24,7 @@ import torch
 from lightning_steptime.base import device
 from lightning_steptime.lightning.examples import selftest_workload
 from lightning_steptime.measure.clock import clocks, event_clock
+from lightning_steptime.measure.probes import run_queue
 from lightning_steptime.measure.tracing import frames
 
 from harness import CLOCK, spend
@@ -217,6 +218,7 @@ class FakeCuda:
                 (device, "is_cuda", lambda device: True),
                 (device.Device, "named", classmethod(lambda kind, name: kind(torch.device("cpu")))),
                 (clocks, "host_time", lambda: CLOCK),
+                (run_queue, "waited_ns", lambda: None),
                 (event_clock, "time", SimpleNamespace(sleep=lambda seconds: spend(seconds * 1e3))),
                 (FakeCuda, "current", self),
                 (frames, "_is_installed", lambda path: path == __file__ or is_installed(path)),

@@ -48,7 +48,7 @@ def test_the_plan_is_that_of_a_real_two_process_run():
     arguments = ["--real", "--total", 63]
     status, out, _ = check_lr(SCRIPTS / "big_job.py", "--json", "--", *arguments)
     real = python(SCRIPTS / "big_job.py", *arguments)[1].splitlines()[-1]
-    assert (status, list(json.loads(out)["plan"].values())) == (0, [int(word) for word in real.split()])
+    assert (status, list(json.loads(out)["plan"].values())) == (0, [int(word) for word in real.split()]), out
 
 
 @pytest.mark.skipif(LIGHTNING < (2, 4), reason="its LightningCLI does not work with this jsonargparse")

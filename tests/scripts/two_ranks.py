@@ -21,6 +21,7 @@ from lightning_steptime.measure import alerts
 from lightning_steptime.measure.clock import clocks
 from lightning_steptime.measure.outputs import Outputs
 from lightning_steptime.measure.peers import Peers
+from lightning_steptime.measure.probes import run_queue
 
 from fake_cuda import FakeCuda
 from harness import CLOCK, Model, Recording, lightning, loader, make_trainer, pl, spend
@@ -29,6 +30,7 @@ from safety import both, wraps_of
 from schedules import linear
 
 clocks.host_time = lambda: CLOCK
+run_queue.waited_ns = lambda: None  # the real wait for a core has no place on that clock
 GROUP, WORK = torch.distributed.ProcessGroup, torch.distributed.Work
 ALL_REDUCE, WORK_WAIT = vars(GROUP)["allreduce"], vars(WORK)["wait"]
 PATCHES = ExitStack()
