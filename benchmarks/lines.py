@@ -148,8 +148,8 @@ def cost(name, layers, seconds):
     """How much longer the traced steps were than the steps before them, as a share of the run."""
     ends, rows, close_step = [], [], TimedRun._close_step
 
-    def watched(run):
-        if row := close_step(run):
+    def watched(run, at=None):
+        if row := close_step(run, at):
             ends.append(time.perf_counter())
             rows.append(row)
         return row

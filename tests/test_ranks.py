@@ -39,6 +39,19 @@ def report_of(fault, slow_ranks, waits_in, world=8):
     return load_report("record")
 
 
+@pytest.mark.parametrize("slow_rank", [0, 1])
+@pytest.mark.parametrize("bucket", ["forward", "backward", "optimizer", "other"])
+def test_a_stragglers_slow_line_is_counted_once(bucket, slow_rank):
+    for rank in range(2):
+        rows = rows_of(rank, bucket, lambda step: 30, [slow_rank], "comm")
+        for row in rows:  # the line has the extra time only
+            row |= {key: 30_000 for key in row if key.startswith("line/")}
+        write_record("record", rows, fit="fit0-00", rank=rank, world_size=2)
+    finding = only(load_report("record").findings)
+    assert (finding.code, finding.evidence["lines"][0]["location"]) == ("straggler", "train.py:7")
+    assert finding.seconds_lost == pytest.approx(12, rel=0.02)
+
+
 @pytest.mark.parametrize("waits_in", ["comm", "forward", "other"])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_one_ranks_fault_is_one_warning_with_its_rank_host_and_line(fault, waits_in):

@@ -133,7 +133,7 @@ def _explain_straggler(straggler: Finding, groups: list[list[_Seen]], ranks: lis
         return replace(straggler, severity="note", fix="", seconds_lost=None)
     for group, each in own:
         cause = each.finding
-        if cause.traits.bucket == bucket and each.cost > seconds / 2:
+        if (cause.traits.bucket or cause.bucket) == bucket and each.cost > seconds / 2:
             groups.remove(group)
             others = sorted(other.rank.rank for other in group if other is not each)
             message = f"{straggler.message} There: {cause.message}{_also_on(others)}"
