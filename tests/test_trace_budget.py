@@ -2,8 +2,10 @@
 
 import gc
 import operator
+import queue
 import sys
 import threading
+import time
 import weakref
 from itertools import repeat
 
@@ -21,6 +23,7 @@ from lightning_steptime.measure.watchdog import Watchdog
 from lightning_steptime.record.search import find_record
 
 from harness import CLOCK, Model, Samples, Validated, loader, timed
+from launch import forked
 from records import findings_of, made_up_rows
 
 MS = 1_000_000
@@ -302,3 +305,28 @@ def test_a_threads_line_is_found_among_more_than_a_hundred(collects):
 def test_the_standard_library_is_not_the_users_however_its_folder_is_spelled():
     assert not UserCode([]).owns("threading", threading.__file__.swapcase())
     assert UserCode([]).owns("train", __file__.swapcase())
+
+
+def test_a_thread_that_frees_a_returning_calls_locals_can_be_looked_at():
+    """A tensor releases the GIL as it is freed. Here a weak reference's callback does so, and waits."""
+
+    def returning(_):
+        local = Samples(1)
+        references.append(weakref.ref(local, gate.get))
+
+    def called_from_native_code():
+        list(map(returning, [0]))
+
+    def look():
+        thread = threading.Thread(target=called_from_native_code)
+        thread.start()
+        while not references or references[0]() is not None:
+            time.sleep(0.01)
+        time.sleep(0.05)
+        print(line_of_thread(thread.ident, UserCode([]))[0])
+        gate.put(None)
+        thread.join()
+
+    references, gate = [], queue.SimpleQueue()
+    status, out, err = forked(look)
+    assert (status, "called_from_native_code" in out) == (0, True), err

@@ -1,7 +1,8 @@
 """Finds the line of the user's code that another thread is running.
 
 Walking its frames from Python can crash the interpreter: a garbage collection may let that thread run on during the
-walk. ``faulthandler`` writes all stacks at once, without releasing the GIL, and we read its text.
+walk. ``faulthandler`` writes all stacks at once, without releasing the GIL, and we read its text. From Python 3.13
+on it is the other way round: a collection runs only between bytecodes, and ``faulthandler`` can crash.
 """
 
 import faulthandler
@@ -45,6 +46,9 @@ def line_of_thread(thread: int, user_code: UserCode) -> tuple[str, str] | None:
 
 def _stack_of(thread: int) -> list[tuple[str, int, str]]:
     """Return each frame's path, line and function, the innermost first."""
+    # faulthandler can crash there if any thread is freeing the locals of a call that native code has made.
+    if sys.version_info >= (3, 13):
+        return _walked_stack_of(thread)
     with tempfile.TemporaryFile() as file:
         faulthandler.dump_traceback(file)
         file.seek(0)
