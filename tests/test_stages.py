@@ -1,6 +1,7 @@
 """`validate`, `test` and `predict` get what `fit` gets, and a fit's validation is split in the same way."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -185,7 +186,8 @@ def test_a_slow_line_in_validation_is_counted_once():
             CLOCK.ns += 300_000_000
 
     [finding] = validated(Waiting(forward=10), loader(10)).findings
-    assert (finding.code, "validation_step)" in finding.message) == ("slow-validation", True)
+    name = "Waiting.validation_step)" if sys.version_info >= (3, 11) else "(validation_step)"  # no qualified names
+    assert (finding.code, name in finding.message) == ("slow-validation", True)
 
 
 def test_validation_workers_that_start_each_time():

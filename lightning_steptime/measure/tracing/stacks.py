@@ -46,7 +46,7 @@ def line_of_thread(thread: int, user_code: UserCode) -> tuple[str, str] | None:
 
 def _stack_of(thread: int) -> list[tuple[str, int, str]]:
     """Return each frame's path, line and function, the innermost first."""
-    # faulthandler can crash there if any thread is freeing the locals of a call that native code has made.
+    # From 3.13 on, faulthandler crashes if a thread is freeing the locals of a function that native code has called.
     if sys.version_info >= (3, 13):
         return _walked_stack_of(thread)
     with tempfile.TemporaryFile() as file:
