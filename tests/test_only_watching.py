@@ -44,8 +44,10 @@ def mlflow_points(logger):
 
 
 def mlflow_logger():
-    pytest.importorskip("mlflow")
-    return pl.loggers.MLFlowLogger(tracking_uri=Path("my runs").absolute().as_uri())
+    """One new experiment in ten draws from ``random`` for its id, so it is made here, before the run is seeded."""
+    uri = Path("my runs").absolute().as_uri()
+    pytest.importorskip("mlflow").MlflowClient(uri).create_experiment("mine")
+    return pl.loggers.MLFlowLogger("mine", tracking_uri=uri)
 
 
 LOGGERS = [
@@ -130,11 +132,11 @@ def test_weights_logs_and_files_are_those_without_us(seed, disk, tmp_path, monke
     def run(folder, *ours):
         (tmp_path / folder).mkdir()
         monkeypatch.chdir(tmp_path / folder)
+        logger = make_logger()
         torch.compiler.reset()
         torch.manual_seed(seed)
         random.seed(seed)
         model = Drawn(python, is_compiled)
-        logger = make_logger()
         trainer = make_trainer(*ours, logger=logger, log_every_n_steps=every, max_epochs=2, enable_checkpointing=True)
         trainer.fit(model, loader(6, shuffle=True), loader(2))
         weights = [parameter.tolist() for parameter in model.parameters()]
