@@ -39,7 +39,7 @@ class Authors:
         self._hooks: dict[str, str] = {}  # by Lightning's name for the action; empty if it is no hook of the user's
         self._running: list[str] = []  # the hooks that are running, the innermost last
         self._lrs: list[Any] = []  # of all parameter groups, at the last reading
-        self._set_by_schedulers: list[Any] = []
+        self._set_by_schedulers: list[Any] = []  # each scheduler's `_last_lr` list, at the last reading
 
     def watch(self, patches: Patches) -> None:
         patches.wrap(self._trainer.profiler, "profile", self._around_hooks)
@@ -90,7 +90,7 @@ class Authors:
         optimizers = self._strategy.optimizers
         before = self._lrs
         self._lrs = [group.get("lr") for optimizer in optimizers for group in optimizer.param_groups]
-        # Each step of a scheduler makes a new list of the LRs that it has set. One without that list cannot be watched.
+        # A scheduler's step makes a new `_last_lr` list. If a scheduler has no such list, no hook is ever blamed.
         earlier = self._set_by_schedulers
         schedulers = [config.scheduler for config in self._strategy.lr_scheduler_configs]
         self._set_by_schedulers = [state_of(each).get(internals.LAST_LRS.name) for each in schedulers]

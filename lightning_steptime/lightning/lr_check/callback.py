@@ -1,8 +1,11 @@
-"""``LRScheduleCheck``: passes Lightning's hooks to a ``CheckedFit``, announces findings, and stops ranks together.
+"""``LRScheduleCheck``, which a user adds to a Trainer to learn whether the LR schedule fits the run.
 
-Calls go through a guard, which turns an error of ours into a warning so that training goes on. The ranks talk through a
-mailbox in ``torch.distributed``'s key-value store. ``PART`` and ``mailbox.PART`` name what the guard switches off after
-an error. A finding is one problem that we report, and is ``serious`` if it is more than a note.
+A ``CheckedFit`` does the checking. The callback passes Lightning's hooks to it, announces its findings (``serious`` if
+more than a note), and with ``on_error="raise"`` stops all ranks at the same step, through ``Ranks``.
+
+From the base class come ``_guard.run(part, f, *args)``, which turns an error of ours into a warning and then skips that
+part; ``_send`` and ``_receive``, which bring findings from a copy of the callback, as under ``ddp_spawn``, to the
+original's ``_keep_result``; and pickling, through ``_not_pickled``, ``_plain_state`` and ``_restore``.
 """
 
 import pickle
@@ -45,7 +48,7 @@ class LRScheduleCheck(Callback):
     """
 
     is_lr_check = True
-    _is_preflight = False
+    _is_preflight = False  # True in the subclass for `check-lr`, which stops the script before it really trains
     _not_pickled = ("_fit", "_ranks", "_started", "_stop", "on_before_optimizer_step")
 
     def __init__(
@@ -103,7 +106,7 @@ class LRScheduleCheck(Callback):
         if stage != "fit" or self._is_repeated_setup(trainer):
             return
         self._end()
-        # One that LIGHTNING_STEPTIME=1 has added gives way to the user's own.
+        # A check that LIGHTNING_STEPTIME=1 has added gives way to the user's own.
         if self.is_automatic and self._first_of(LRScheduleCheck, trainer) is not self:
             return
         self._begin_run(trainer)
@@ -117,7 +120,7 @@ class LRScheduleCheck(Callback):
                 PART, watch_failure, trainer, self._fit.patches, partial(self.on_exception, trainer, pl_module)
             )
         earlier = takewhile(lambda callback: callback is not self, trainer.callbacks)
-        topic = f"lr{sum(isinstance(callback, LRScheduleCheck) for callback in earlier)}"  # each check has its own
+        topic = f"lr{sum(isinstance(callback, LRScheduleCheck) for callback in earlier)}"  # a mailbox for each check
         box = loops.open_mailbox(trainer, topic, self._guard)
         self._ranks = Ranks(box) if box else None
 
@@ -159,7 +162,7 @@ class LRScheduleCheck(Callback):
             self._guard.run(PART, fit.finish)
             if self._ranks:
                 self._compare_ranks(fit, self._ranks, final=True)
-            self._settle(fit, "end")
+            self._announce_and_agree(fit, "end")
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
@@ -176,17 +179,17 @@ class LRScheduleCheck(Callback):
     def _start(self, fit: CheckedFit) -> None:
         self._started = True
         self._guard.run(PART, fit.start)
-        self._settle(fit, "start")
+        self._announce_and_agree(fit, "start")
         # The first LR differs from `expect`, but the training step may still set it before the first update.
         if any(check.pending_mismatch for check in fit.checks):
-            # Not a method of the class, since under manual optimization that hook may be compiled.
+            # Patch the hook in only when it is needed, since under manual optimization it may run in `torch.compile`.
             fit.patches.wrap(self, "on_before_optimizer_step", followed_by(self._before_first_update, fit))
 
     def _before_first_update(self, fit: CheckedFit) -> None:
         for check in fit.checks:
             if check.pending_mismatch:
                 self._guard.run(PART, check.before_first_update)
-                self._settle(fit, "first update")
+                self._announce_and_agree(fit, "first update")
 
     def _compare_ranks(self, fit: CheckedFit, ranks: Ranks, final: bool = False) -> None:
         def compare() -> None:
@@ -197,7 +200,7 @@ class LRScheduleCheck(Callback):
         self._guard.run(mailbox.PART, compare)
         self._announce(fit)
 
-    def _settle(self, fit: CheckedFit, moment: str) -> None:
+    def _announce_and_agree(self, fit: CheckedFit, moment: str) -> None:
         """Announce new findings and, with ``on_error="raise"``, agree with the other ranks on whether to stop."""
         self._announce(fit)
         if self._ranks and self._on_error == "raise":
@@ -205,6 +208,7 @@ class LRScheduleCheck(Callback):
             self._raise(self._stop if mailbox.PART in self._guard.failed else agreed)
 
     def _announce(self, fit: CheckedFit) -> None:
+        """Print new findings on rank 0. With ``on_error="raise"`` a serious one raises, or asks all ranks to stop."""
         findings = fit.log.unannounced
         fit.log.unannounced = []
         if findings:  # now, since no hook of ours runs in a spawned process that crashes

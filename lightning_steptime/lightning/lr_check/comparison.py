@@ -57,7 +57,7 @@ class ReportedLRs:
     def __init__(self, schedulers: Sequence[Any]) -> None:
         self._schedulers = schedulers
         self._positions = list(map(position_of, schedulers))
-        self._moved: list[Any] = []
+        self._moved: list[Any] = []  # the schedulers that were stepped most recently
 
     def expected(self, position: int, live: LRs, tolerance: float) -> LRs:
         """Return the LRs of a scheduler that stepped last, preferring one that agrees with ``live``."""
@@ -77,6 +77,7 @@ class ReportedLRs:
 
 
 def agree(live: LRs, expected: LRs, tolerance: float) -> bool:
+    """Tell whether the LRs match within a relative tolerance. An expected NaN matches; empty ``expected`` fails."""
     pairs = zip(live, expected, strict=False)
     return bool(expected) and all(
         math.isclose(a, b, rel_tol=tolerance, abs_tol=1e-15) or math.isnan(b) for a, b in pairs
@@ -93,7 +94,12 @@ def explain(
     by_lightning: bool,
     author: str,
 ) -> Finding:
-    """Return the finding for LRs that differ from the scheduler's. ``author`` is the last hook that changed one."""
+    """Return the finding for LRs that differ from the scheduler's. ``author`` is the last hook that changed one.
+
+    There are three cases: an inner scheduler drives another optimizer; the scheduler may have set these LRs itself, so
+    that the replay is what is wrong ("not checked"); or other code has changed them. ``by_lightning`` says that
+    Lightning steps the scheduler.
+    """
     name = type(scheduler).__name__
     if not all(drives(inner, optimizer) for inner in with_inner([scheduler])):
         return detached(name, live[0], is_inner=True)

@@ -53,7 +53,11 @@ class _Comparison(NamedTuple):
 
 
 class ExpectCheck:
-    """Compares one LR with ``expect`` at each update."""
+    """Compares the first parameter group's LR with ``expect``.
+
+    ``OptimizerCheck`` calls ``compare_predicted`` before training, ``compare_live`` for each update, and ``conclude``
+    at the end, for differing updates that have not been judged yet.
+    """
 
     def __init__(self, expect: Expect, replayer: Replayer, report: Callable[[Finding], object]) -> None:
         self._expect = expect
@@ -63,8 +67,8 @@ class ExpectCheck:
         self._lrs = array("d")  # the values of `expect` from update `_start` on
         self._differing: list[tuple[int, float]] = []  # the live points since the first that differed
         self._is_off = False  # whether `expect` has failed, and is no longer called
-        self._has_diverged = False
-        self._is_isolated = True  # whether a child process can be had
+        self._has_diverged = False  # whether a mismatch other than a shift was reported, which ends the comparing
+        self._is_isolated = True  # whether `expect` runs in a child process; False if none can be started
         self._shift = 0  # the updates by which the live curve is known to be ahead
         self.curve: Points = ()
         """The expected LRs at the updates of the last prediction. It is empty if none was compared."""

@@ -61,7 +61,12 @@ class _ConfiguredScheduler(NamedTuple):
 
 
 class CheckedFit:
-    """Holds the LR check's state for one call of ``fit``, and passes each event to the optimizers' checks."""
+    """The LR check's state for one call of ``fit``, which passes each event on to the optimizers' checks.
+
+    ``LRScheduleCheck`` calls ``note_configuration`` before a checkpoint is restored, ``start`` as training begins,
+    ``before_batch`` and ``after_batch`` around each batch, ``finish`` if training ends normally, and always ``close``.
+    Updates arrive through the wrappers that ``start`` installs. The callback announces the findings in ``log``.
+    """
 
     def __init__(
         self, trainer: Trainer, expect: Expect | None, ignore: tuple[str, ...], guard: Guard, is_preflight: bool = False
@@ -77,23 +82,23 @@ class CheckedFit:
         self.plan: Plan | None = None
         """The plan of the run as it stood when training began."""
         self.timer_logs = False
-        """Whether a StepTimeCallback logs the expected LRs along with its own metrics."""
-        self._log_every = 0
+        """Set by the callback: whether a StepTimeCallback logs the expected LRs along with its own metrics."""
+        self._log_every = 0  # steps between logged points; 0 if this rank logs none
         self._logs = loggers.TrainerLogs(trainer, guard)
         self._writer = PointWriter(self._logs.loggers, guard, time.perf_counter_ns)
         self.updated_at = -1
-        """The logging step of the latest update."""
+        """The logging step of the latest update, or -1 before the first."""
         self.batches_seen: int | None = None
         """The length of the last whole epoch."""
         self._count_every = 1  # batches between two checks of the schedulers' step counts
         self.no_updates: no_updates.NoUpdatesCheck | None = None
         """The check for a run that never updates. It exists only under manual optimization, until the first update."""
         self._hook_effects: HookEffects | None = None
-        self._configured: list[resume.ScheduleSettings] = []  # before the checkpoint; empty unless the fit is resumed
+        self._settings_before_resume: list[resume.ScheduleSettings] = []  # empty unless the fit is resumed
         self._configured_schedulers: list[_ConfiguredScheduler] = []
         self._checked_optimizers: list[int] = []  # the ids of the Trainer's optimizers when the checks were made
-        self._updated_in_epoch: set[int] = set()  # ids too
-        self._has_rested = False  # whether some optimizers, but not all, went a whole epoch without an update
+        self._updated_in_epoch: set[int] = set()  # the ids of the optimizers that have made an update in this epoch
+        self._had_epoch_with_idle_optimizer = False  # idle: without an update, while another optimizer had one
         self._replayers: dict[int | str, Replayer] = defaultdict(self._make_replayer)  # by optimizer index, or "expect"
         self._expect_check: ExpectCheck | None = None
         self._scaler_check: ScalerCheck | None = None
@@ -121,7 +126,7 @@ class CheckedFit:
         ]
         self.used.note_configuration()
         if run_length.is_resumed(self.trainer):
-            self._configured = self._configurations()
+            self._settings_before_resume = self._configurations()
 
     def _optimizers(self) -> list[Any]:
         """Return the real optimizers: where ``configure_optimizers`` gives None, Lightning makes one without groups."""
@@ -147,8 +152,9 @@ class CheckedFit:
         # Lightning's count can be checked at any time; the user's own steps have to be watched in every batch.
         self._count_every = _BATCHES_BETWEEN_COUNTS if trainer.lightning_module.automatic_optimization else 1
         self._log_every = self._logs.interval() if trainer.is_global_zero else 0
-        restored = self._configurations() if self._configured else []
-        for optimizer, old, new in zip(self._optimizers(), self._configured, restored, strict=False):
+        # A checkpoint overwrites the schedulers' settings, so report any change in the script that it has undone.
+        restored = self._configurations() if self._settings_before_resume else []
+        for optimizer, old, new in zip(self._optimizers(), self._settings_before_resume, restored, strict=False):
             if old.constant_lrs != new.constant_lrs and self.hook_effects().may_set_lr:
                 old = replace(old, constant_lrs=())  # a hook may have set the checkpoint's LR, so do not compare it
             if finding := resume.replaced(old, new):
@@ -157,8 +163,8 @@ class CheckedFit:
             self._expect_check = ExpectCheck(self._expect, self._replayers["expect"], self._add_for_first_optimizer)
         if self._optimizers() and not (trainer.lightning_module.automatic_optimization or trainer.fast_dev_run):
             self.no_updates = no_updates.NoUpdatesCheck(trainer, self.add)
-        self._renew_checks(is_resumed=bool(self._configured))
-        self.used.start(is_resumed=bool(self._configured))
+        self._renew_checks(is_resumed=bool(self._settings_before_resume))
+        self.used.start(is_resumed=bool(self._settings_before_resume))
         guarded = partial(self._guard.run, PART)
         self.used.reader = watch_updates(trainer, self.patches, guarded, self._after_update)
         self.patches.wrap(trainer.strategy, "setup_optimizers", followed_by(guarded, self._forget_dropped_optimizers))
@@ -195,7 +201,7 @@ class CheckedFit:
         self._detached = []
 
     def _make_replayer(self) -> Replayer:
-        """Return a replayer with an equal share of the time, so that one schedule that hangs leaves others theirs."""
+        """Return a replayer with an equal share of the time, so that a schedule that hangs cannot use it all up."""
         shares = len(self._optimizers())
         if self._expect:
             shares += 1
@@ -205,11 +211,15 @@ class CheckedFit:
 
     def plan_now(self) -> Plan:
         """Return the plan of what is left of the run."""
-        batch = run_length.batches_done_in_epoch(self.trainer) if self.plan or self._configured else 0
+        batch = run_length.batches_done_in_epoch(self.trainer) if self.plan or self._settings_before_resume else 0
         return Plan(**run_length.plan_fields(self.trainer, batch, self.batches_seen))
 
     def _renew_checks(self, is_resumed: bool = False, replace_all: bool = False) -> None:
-        """Predict again wherever a scheduler was swapped, a parameter group added or the loader's length changed."""
+        """Bring ``checks`` up to date with the Trainer's optimizers, and predict again where needed.
+
+        An optimizer gets a new check if it is new itself, or if its schedulers or parameter groups have changed. A
+        check that is kept predicts again only if the plan has changed, as when the loader's length has.
+        """
         self._forget_dropped_optimizers()
         self._checked_optimizers = [id(optimizer) for optimizer in self.trainer.optimizers]
         plan = self.plan_now()
@@ -232,7 +242,7 @@ class CheckedFit:
                 if plan.is_known():  # notes that were made while the run's length was unknown are now out of date
                     self.log.withdraw_guesses(optimizer_name(optimizer, self.trainer.optimizers))
                 check.predict(plan, is_resumed)
-                if check.replacement_notice:
+                if check.replacement_notice:  # no serious finding has used it, so it becomes a note of its own
                     self.add(
                         Finding("lr-replaced", "note", check.replacement_notice, "", {"causes": ["swapped"]}), optimizer
                     )
@@ -295,16 +305,16 @@ class CheckedFit:
 
     def optimizers_take_turns(self) -> bool:
         """Tell whether one optimizer has had no update in an epoch, or so far, while another has."""
-        return self._has_rested or (not self._whole_epochs and self._is_one_resting())
+        return self._had_epoch_with_idle_optimizer or (not self._whole_epochs and self._is_one_optimizer_idle())
 
-    def _is_one_resting(self) -> bool:
+    def _is_one_optimizer_idle(self) -> bool:
         """Tell whether some optimizers, but not all, have made an update in this epoch."""
         return 0 < len(self._updated_in_epoch) < len(self.checks)
 
     def end_epoch(self) -> None:
-        """Judge which optimizers were stepped in the epoch that has just ended."""
+        """Note which optimizers were stepped in the epoch that has just ended."""
         self._whole_epochs += 1
-        self._has_rested = self._has_rested or self._is_one_resting()
+        self._had_epoch_with_idle_optimizer = self._had_epoch_with_idle_optimizer or self._is_one_optimizer_idle()
         self._updated_in_epoch.clear()
         if self.no_updates and self.no_updates.batches >= no_updates.MIN_BATCHES:
             self.no_updates.judge()

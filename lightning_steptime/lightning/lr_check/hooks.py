@@ -1,5 +1,6 @@
 """Finds out what the user's hooks do to the LR, by calling them in a sandboxed child at points all over the run.
 
+A prediction from the scheduler alone would raise false alarms if a hook sets the LR or swaps the scheduler.
 The child has no data, so each hook is given None for its batch. A hook that fails on that counts as untried. The plan
 is the run's batches and epochs, and ``state_of(x)`` is the object's ``__dict__``.
 """
@@ -44,7 +45,7 @@ class HookEffects:
     untried: dict[str, str] = field(default_factory=dict)
     """The hooks that could not be tried, each with the reason."""
     replaces_schedulers: bool = False
-    reads_epoch: bool = False
+    reads_epoch: bool = False  # whether a hook read `current_epoch`
     filled_attributes: set[str] = field(default_factory=set)
     """The user's attributes that were None, empty or 0, and that a hook gave a value."""
 
@@ -137,7 +138,7 @@ class _HookTrial:
 
     def _run_through(self, hooks: tuple[str, ...], notes_failures: bool = False) -> None:
         users_hooks = _users_hooks(self._trainer, hooks)
-        for due, epoch, batch, global_step in self._moments():
+        for due, epoch, batch, global_step in self._sampled_points():
             pretend_position(self._trainer, epoch, global_step)
             for owner, name in self._counters:
                 state_of(owner)[name] = global_step
@@ -146,7 +147,7 @@ class _HookTrial:
                 if failure and notes_failures:
                     self._effects.untried.setdefault(_name(owner, hook), failure)
 
-    def _moments(self) -> Iterator[tuple[tuple[str, ...], int, int, int]]:
+    def _sampled_points(self) -> Iterator[tuple[tuple[str, ...], int, int, int]]:
         """Yield the hooks that are due, with the epoch, the batch and the global step, in the order of a run."""
         plan = self._plan.from_the_start()
         window = plan.accumulation_in(0)  # batches for each update

@@ -1,4 +1,7 @@
-"""Under manual optimization, finds a run in which no optimizer is ever stepped."""
+"""Under manual optimization, finds a run in which no optimizer is ever stepped.
+
+Lightning steps none there, so a forgotten ``optimizer.step()`` gives a run that looks normal and learns nothing.
+"""
 
 from collections.abc import Callable
 from itertools import islice
@@ -19,7 +22,11 @@ _SAMPLED_VALUES = 16
 
 
 class NoUpdatesCheck:
-    """Reports a module that runs training steps while its weights never change. Drop it at the first update."""
+    """Reports a module that runs training steps while its weights never change.
+
+    The owner calls ``before_batch`` for each batch, and ``judge`` when an epoch or the run ends. It drops this object
+    at the first update.
+    """
 
     def __init__(self, trainer: Trainer, report: Callable[[Finding], object]) -> None:
         self._trainer = trainer

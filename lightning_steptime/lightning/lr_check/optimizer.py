@@ -1,9 +1,11 @@
-"""Predicts one optimizer's LRs, and compares them with the real ("live") ones at each update.
+"""Checks one optimizer's LR schedule: in advance, and then against the real ("live") LRs of each update.
 
-The prediction is a replay: a copy of the scheduler is run ahead over the plan, which is what is left of the run. A
-position is a count of scheduler steps, the cadence is how often they are made, and ``expect`` is the user's intended
-schedule. ``is_preflight`` is true under ``check-lr``, which stops the script before it really trains. A finding is
-``serious`` if it is more than a note. ``count.is_wrong`` says that the scheduler's steps have left the plan.
+To judge a schedule in advance, a copy of the scheduler is run ahead ("replayed") over the plan, which is what is left
+of the run. Comparing each update with that replay then catches what the user's code does to the LR during training.
+
+A position is a count of scheduler steps, and the cadence is how often they are made. ``expect`` is the user's function
+for the intended LRs. ``is_preflight`` is true under the ``check-lr`` command, which stops the script before it really
+trains. A finding is ``serious`` if it is more than a note. timm is a library whose schedulers do not count their steps.
 """
 
 import weakref
@@ -41,13 +43,28 @@ from lightning_steptime.schedule.replay.schedulers import (
     uses_torch_step,
 )
 
-_DEVICE_LR_EVERY = 20  # updates between two comparisons of an LR that is on a GPU, since each needs an event
+_DEVICE_LR_EVERY = 20  # updates between two comparisons of an LR that is on a GPU, since each needs a CUDA event
+_FLOAT_TOLERANCE = 1e-9  # relative, for an LR that is a Python float
+_TENSOR_TOLERANCE = 1e-3  # for any other LR, such as a tensor, which may have less precision
+# Updates in a row at LR 0 are reported when they reach `WASTED_SHARE` of the run, but no later than this.
+_MAX_ZERO_UPDATES = 1000
+_ZERO_UPDATES_IN_UNKNOWN_RUN = 100  # the limit if the run's length is unknown
 # These findings are about how the schedule is carried out, so they do not make the schedule itself wrong.
-_SHOWN_BY_THE_CURVE = ("lr-mismatch", "lr-extra-steps", "lr-plateau")
+_NOT_FAULTS_OF_THE_SCHEDULE = ("lr-mismatch", "lr-extra-steps", "lr-plateau")
 
 
 class OptimizerCheck:
-    """Checks one optimizer for as long as it keeps its schedulers and parameter groups."""
+    """The LR check of one optimizer, for as long as it keeps its schedulers and parameter groups.
+
+    ``CheckedFit`` calls ``predict``, then ``before_batch`` and ``after_update`` during training, and ``finish`` at the
+    end. It calls ``predict`` again if the plan changes, and makes a new check once ``is_current`` is False.
+
+    Three things can go wrong. Each has a flag, which decides what is still compared and which LRs are logged:
+
+    - ``_schedule_is_faulty``: the schedule as written has a serious finding. For example, it ends too early.
+    - ``count.is_wrong``: the scheduler was stepped too often or too seldom, or was reset.
+    - ``_lrs_left_schedule``: an update used other LRs than the scheduler's, or the scheduler was reset.
+    """
 
     def __init__(
         self,
@@ -62,10 +79,10 @@ class OptimizerCheck:
         self._hook_effects = hook_effects
         """Tries the user's hooks in a child process, so call it only where the answer changes a finding."""
         self.takes_turns = False
-        """Whether one of the run's optimizers has been left out for a time."""
+        """Set by the caller: whether one of the run's optimizers has gone without updates while another had some."""
         self._trainer = trainer
         self._replayer = replayer
-        self._add = report
+        self._add_finding = report  # returns False if the user ignores the finding's code
         self.expect = expect
         self.optimizer = optimizer
         self.names = group_names(optimizer, trainer.optimizers)
@@ -77,29 +94,30 @@ class OptimizerCheck:
         self.plateaus = [
             PlateauCheck(trainer, c, report, replayer.is_preflight) for c in configs if plateau_in(c.scheduler)
         ]
-        self.live: LRs = ()
-        self.expected: LRs = ()
+        self.live: LRs = ()  # the LRs of the latest update that was read, by parameter group
+        self.expected: LRs = ()  # what the latest update's LRs should have been, for logging; empty if unknown
         self.prediction: Prediction | None = None
-        self.pending_mismatch: Finding | None = None  # with `expect`; it is held back until the first update
+        self.pending_mismatch: Finding | None = None  # a mismatch with `expect`, kept for `before_first_update`
         self.replacement_notice = ""
-        """A sentence saying that the scheduler was replaced, which the next serious finding begins with."""
+        """Set by the caller: a sentence on the scheduler's replacement, which begins the next serious finding."""
         self._scheduler_state = state_of(self.schedulers[0]) if self.schedulers else {}
         self._quick_table: LRTable | None = None
-        """The replayed LRs, for as long as an update that equals its entry needs no other work."""
+        """The replayed LRs for the fast path of ``after_update``, or None while updates need the full check."""
         self._plan: Plan | None = None
-        self._source: comparison.ReplayedLRs | comparison.ReportedLRs | None = None  # of the expected LRs
+        self._expected_source: comparison.ReplayedLRs | comparison.ReportedLRs | None = None
+        # A replay needs a single scheduler that follows no metric. This also turns False once a replay has failed.
         self._can_replay = len(configs) == 1 and not self.plateaus
         self._follows_a_metric = any(config.reduce_on_plateau for config in configs)
-        self._has_begun = False
-        self._has_diverged = False  # whether the live LRs have left the schedule
-        self._is_wrong = False  # whether the schedule itself has a serious finding
-        self._position = 0
-        self._author = ""  # the hook that has last changed an LR
-        self._zeros = 0  # updates in a row at LR 0
-        self._copy: tuple[int, LRs, list[Any], Any] | None = None
-        """LRs on their way from a GPU: the update, the expected LRs, the copies, and the event that follows those."""
+        self._is_counting = False  # False until the first `predict` has called `count.begin`
+        self._lrs_left_schedule = False
+        self._schedule_is_faulty = False
+        self._position = 0  # the scheduler's position when it was last read
+        self._author = ""  # the user's hook that last changed an LR, as "Class.method"
+        self._updates_at_zero = 0  # in a row
+        self._pending_gpu_read: tuple[int, LRs, list[Any], Any] | None = None
+        """An update's index, its expected LRs, its LRs being copied from the GPU, and the event after those copies."""
         lr = optimizer.param_groups[0].get("lr")
-        self._tolerance = 1e-9 if isinstance(lr, float) else 1e-3
+        self._tolerance = _FLOAT_TOLERANCE if isinstance(lr, float) else _TENSOR_TOLERANCE
         self._read_every = _DEVICE_LR_EVERY if getattr(lr, "is_cuda", False) else 1
 
     def is_current(self) -> bool:
@@ -119,28 +137,29 @@ class OptimizerCheck:
         """Replay the schedule over the plan and report its problems. Call it first, and whenever the plan changes."""
         self._plan = plan
         self._quick_table = None
-        self._is_wrong = False
+        self._schedule_is_faulty = False
         if not self.schedulers:
             return
-        # SWA's own schedule has no end to get wrong.
+        # The schedule of stochastic weight averaging (SWA) has no end to get wrong.
         is_judged = not self._trainer.fast_dev_run and not plan.is_in_swa
         try:
-            if not self._has_begun:
-                self._examine(plan)
+            if not self._is_counting:
+                self._check_set_up(plan)
             stepped = self.count.as_stepped(plan) if is_judged else None  # a plan and a cadence, if that is known
             if self._can_replay and stepped:
-                self._predict(*stepped, is_resumed)
-            elif self._can_replay and not self._has_begun:
-                self._use(self._replayer.run(self.schedulers, partial(next_steps, self.count.position())))
+                self._replay_and_judge(*stepped, is_resumed)
+            elif self._can_replay and not self._is_counting:  # nothing to judge yet, but updates can be compared
+                table = self._replayer.run(self.schedulers, partial(next_steps, self.count.position()))
+                self._compare_with_table(table)
         except NotReplayable as reason:
-            self._give_up(reason)
-        if not self._has_begun:
-            self._begin(all(self._keeps_count(scheduler) for scheduler in self.schedulers))
+            self._give_up_replay(reason)
+        if not self._is_counting:
+            self._start_counting(all(self._keeps_count(scheduler) for scheduler in self.schedulers))
         if is_judged and (stepped := self.count.as_stepped(plan)):
             for plateau in self.plateaus:
                 plateau.predict(*stepped)
 
-    def _examine(self, plan: Plan) -> None:
+    def _check_set_up(self, plan: Plan) -> None:
         """Report problems of the set-up itself, and raise ``NotReplayable`` where no replay need be tried."""
         if len(self.plateaus) == len(self.schedulers):
             return
@@ -148,8 +167,8 @@ class OptimizerCheck:
             raise NotReplayable("the LR also follows a metric, which cannot be known in advance")
         try:
             self.count.try_users_hook(plan)
-        except NotReplayable:
-            self._begin(has_counter=False)
+        except NotReplayable:  # the user's `lr_scheduler_step` does more than step it, so distrust `last_epoch`
+            self._start_counting(has_counter=False)
             raise
         if finding := unscheduled_group(self._replayer, self.schedulers, self.names):
             self._report(finding)
@@ -165,61 +184,80 @@ class OptimizerCheck:
         """Tell whether the scheduler's ``last_epoch`` counts its steps, as far as can be told without a replay."""
         return position_of(scheduler) is not None and uses_torch_step(scheduler)
 
-    def _begin(self, has_counter: bool) -> None:
-        self._has_begun = True
+    def _start_counting(self, has_counter: bool) -> None:
+        """Start counting scheduler steps from here. ``has_counter`` says whether ``last_epoch`` counts them."""
+        self._is_counting = True
         self.count.begin(has_counter)
         self._position = self.count.position()
 
-    def _use(self, table: LRTable) -> None:
+    def _compare_with_table(self, table: LRTable) -> None:
         """Compare the updates with this replayed table from now on, or raise ``NotReplayable``."""
-        if not self._has_begun:
-            self._begin(table.counts_its_steps)
+        if not self._is_counting:
+            self._start_counting(table.counts_its_steps)
         if not (self.count.automatic or table.counts_its_steps or is_timm(self.schedulers[0])):
             raise NotReplayable("it does not say how often it has been stepped")
-        self._source = comparison.ReplayedLRs(self.schedulers[0], table, self._replayer)
+        self._expected_source = comparison.ReplayedLRs(self.schedulers[0], table, self._replayer)
 
-    def _predict(self, plan: Plan, cadence: Cadence, is_resumed: bool) -> None:
+    def _replay_and_judge(self, plan: Plan, cadence: Cadence, is_resumed: bool) -> None:
+        """Replay the only scheduler over the plan, and report the findings that the user's hooks do not overturn."""
         planned = PlannedRun(plan, cadence, self.count.position(), is_resumed)
         prediction = predict(self._replayer, self.schedulers[0], planned)
         # A schedule cannot be predicted if it reads an attribute that is unset now, and that a hook fills in later.
         if prediction.unset_read and (filled := prediction.unset_read & self._hook_effects().filled_attributes):
             raise reads_progress(min(filled))
         self.prediction = prediction
-        self._use(prediction.table)
-        findings = prediction.findings
-        if self.expect and self.count.automatic and all(finding.severity != "error" for finding in findings):
-            mismatch = self.expect.compare_predicted(prediction.points[: prediction.points_before_swa], plan)
-            if mismatch and self.may_be_set_by_hand():  # only the live LRs can be compared
-                self.expect.curve = ()
-            elif mismatch and mismatch.serious and self._differs_from_the_start(plan):
-                self.pending_mismatch = mismatch
-                findings = []
-            elif mismatch and (mismatch.serious or not findings):
-                findings = [mismatch]
+        self._compare_with_table(prediction.table)
+        findings = self._findings_given_expect(prediction, plan)
         if any(finding.code == "lr-shape" for finding in findings) and self._is_set_by_hand():
             findings = [finding for finding in findings if finding.code != "lr-shape"]  # hooks change the curve
-        ends_early = next((finding for finding in findings if finding.code == "lr-ends-early"), None)
-        is_stepped_repeatedly = cadence.times > 1  # several `step()` calls in a row
-        if ends_early and not is_stepped_repeatedly:
-            others = [finding for finding in findings if finding is not ends_early]
-            if self._may_rest(ends_early, plan, cadence):
-                findings = others
-                prediction.end_to_watch = prediction.end  # `before_batch` reports it if the run does go past it
-                if self._replayer.is_preflight:
-                    reason = "it is too short unless the scheduler is stepped in some epochs only"
-                    findings.append(not_checked("The schedule's length", reason, JUDGED_IN_THE_RUN))
-            elif ends_early.serious and self._hook_effects().replaces_schedulers:
-                findings = [length.holds_only_if(ends_early, "your hooks do not replace the scheduler before"), *others]
-                prediction.end_to_watch = prediction.end
+        is_stepped_repeatedly = cadence.times > 1  # several `step()` calls in a row, which explain an early end
+        if not is_stepped_repeatedly:
+            findings = self._defer_early_end(findings, prediction, plan, cadence)
         for finding in findings:
             if is_stepped_repeatedly and finding.code == "lr-ends-early" and finding.serious:
                 message = f"The scheduler is stepped {cadence.times} times in a row. {finding.message}"
                 finding = replace(finding, code="lr-extra-steps", message=message, fix="Step it once in each place.")
-                self._is_wrong = True
+                self._schedule_is_faulty = True
             if finding.serious and self.replacement_notice:
                 finding = replace(finding, message=f"{self.replacement_notice} {finding.message}")
                 self.replacement_notice = ""
             self._report(finding)
+
+    def _findings_given_expect(self, prediction: Prediction, plan: Plan) -> list[Finding]:
+        """Return the prediction's findings, or in their place a mismatch with ``expect``. Errors are never replaced."""
+        findings = prediction.findings
+        if self.expect and self.count.automatic and all(finding.severity != "error" for finding in findings):
+            mismatch = self.expect.compare_predicted(prediction.points[: prediction.points_before_swa], plan)
+            if mismatch and self.may_be_set_by_hand():  # the replay lacks the hooks' changes, so it proves nothing
+                self.expect.curve = ()
+            elif mismatch and mismatch.serious and self._differs_from_the_start(plan):
+                self.pending_mismatch = mismatch
+                return []
+            elif mismatch and (mismatch.serious or not findings):
+                return [mismatch]
+        return findings
+
+    def _defer_early_end(
+        self, findings: list[Finding], prediction: Prediction, plan: Plan, cadence: Cadence
+    ) -> list[Finding]:
+        """Return the findings with "lr-ends-early" dropped or made a note, if the run may never reach that end.
+
+        The end is then kept in ``end_to_watch``, and ``before_batch`` reports it if the run does go past it.
+        """
+        ends_early = next((finding for finding in findings if finding.code == "lr-ends-early"), None)
+        if not ends_early:
+            return findings
+        others = [finding for finding in findings if finding is not ends_early]
+        if self._may_skip_epochs(ends_early, plan, cadence):
+            prediction.end_to_watch = prediction.end
+            if self._replayer.is_preflight:
+                reason = "it is too short unless the scheduler is stepped in some epochs only"
+                others.append(not_checked("The schedule's length", reason, JUDGED_IN_THE_RUN))
+            return others
+        if ends_early.serious and self._hook_effects().replaces_schedulers:
+            prediction.end_to_watch = prediction.end
+            return [length.holds_only_if(ends_early, "your hooks do not replace the scheduler before"), *others]
+        return findings
 
     def _differs_from_the_start(self, plan: Plan) -> bool:
         """Tell whether even the first LR is not the expected one. The training step may then still put it right."""
@@ -237,17 +275,24 @@ class OptimizerCheck:
         self.pending_mismatch = None
 
     def _is_set_by_hand(self) -> bool:
+        """Tell whether code other than the scheduler, such as a hook of the user's, is taken to set the LR."""
         return run_length.warms_up_by_hand(self._trainer) or bool(self._hook_effects().lr_setters)
 
     def may_be_set_by_hand(self) -> bool:
+        """Like ``_is_set_by_hand``, but also true if one of the user's hooks could not be tried."""
         return run_length.warms_up_by_hand(self._trainer) or self._hook_effects().may_set_lr
 
     def _is_covered_by_expect(self) -> bool:
         """Tell whether each update will be compared with ``expect``, which ``check-lr`` cannot do."""
         return self.expect is not None and not self._replayer.is_preflight
 
-    def _may_rest(self, ends_early: Finding, plan: Plan, cadence: Cadence) -> bool:
-        """Tell whether a short schedule may be stepped in some epochs only, as when two optimizers take turns."""
+    def _may_skip_epochs(self, ends_early: Finding, plan: Plan, cadence: Cadence) -> bool:
+        """Tell whether the user may step the scheduler in some epochs only, so that a short schedule is long enough.
+
+        That needs manual optimization, and one of these signs: the optimizers take turns; a scheduler that is stepped
+        by epoch has hooks that read ``current_epoch``; or one that is stepped by batch lasts a whole number of epochs,
+        and no known mistake (``causes``) explains its length.
+        """
         if self.count.automatic or self._trainer.max_epochs == 1:
             return False
         if self.takes_turns:
@@ -258,10 +303,10 @@ class OptimizerCheck:
         fills_whole_epochs = steps_an_epoch and (ends_early.schedule_steps or 1) % steps_an_epoch == 0
         return bool(fills_whole_epochs and not ends_early.causes)
 
-    def _give_up(self, reason: NotReplayable) -> None:
+    def _give_up_replay(self, reason: NotReplayable) -> None:
         """Stop replaying, fall back on the LRs that the schedulers report, and tell the user why."""
         self._can_replay = False
-        self._source = None
+        self._expected_source = None
         if not self._follows_a_metric:
             self._trust_last_lrs()
         if not self._is_covered_by_expect():
@@ -271,16 +316,17 @@ class OptimizerCheck:
             self._report(not_checked(f"The curve of {name}", str(reason), fix))
 
     def _trust_last_lrs(self) -> None:
+        """Compare the updates with the LRs that the schedulers say they last set, if all of them keep that record."""
         if all(map(self._keeps_count, self.schedulers)):
-            self._source = comparison.ReportedLRs(self.schedulers)
+            self._expected_source = comparison.ReportedLRs(self.schedulers)
 
     def _report(self, finding: Finding) -> None:
-        is_kept = self._add(finding)
-        if is_kept and finding.serious and finding.code not in _SHOWN_BY_THE_CURVE:
-            self._is_wrong = True
+        is_kept = self._add_finding(finding)
+        if is_kept and finding.serious and finding.code not in _NOT_FAULTS_OF_THE_SCHEDULE:
+            self._schedule_is_faulty = True
 
     def before_batch(self, plan_now: Callable[[], Plan]) -> None:
-        """Check the scheduler's step count, and whether a run without a set end has outlived its schedule."""
+        """Check the scheduler's step count, and whether the run has outlived a schedule whose end is being watched."""
         self._notice_reset()
         has_found_cadence = self.count.before_batch()
         if has_found_cadence:
@@ -296,7 +342,7 @@ class OptimizerCheck:
     def after_change_by_hook(self, author: str, group: int, before: float, after: float) -> None:
         """Note a change that no scheduler has made. It becomes a warning if an update then leaves the schedule."""
         if not self._author:
-            self._add(changed_by_hook(self.names[group], self.count.updates, before, after, author))
+            self._add_finding(changed_by_hook(self.names[group], self.count.updates, before, after, author))
         self._author = author
 
     def _notice_reset(self) -> int:
@@ -306,23 +352,26 @@ class OptimizerCheck:
         self._position = position
         if position < before and self.count.has_counter and not self.count.is_wrong:
             self.count.is_wrong = True
-            self._has_diverged = True
+            self._lrs_left_schedule = True
             if uses_torch_step(self.schedulers[0]):
                 self._report(comparison.was_reset(self.schedulers[0], before, position, self.count.updates))
             else:
                 self._report(not_checked(f"The live LR of {self.names[0]}", "its scheduler's count started again"))
-            self._source = None
+            self._expected_source = None
             self.expected = ()
         return position
 
     def after_update(self, used: list[Any]) -> bool:
-        """Count an update and compare the LRs that it used. Return False, uncounted, if this check is out of date."""
+        """Count an update and compare ``used``, its LR in each group. The code here is the fast path for a healthy run.
+
+        Return False, without counting, if this check is out of date. The caller then repeats the call on a new check.
+        """
         count = self.count
         table = self._quick_table
         position = self._scheduler_state.get("last_epoch")
         if table is None or type(position) is not int:
             return self._check_update_in_full(used)
-        if position < self._position or self._is_wrong or count.is_wrong:
+        if position < self._position or self._schedule_is_faulty or count.is_wrong:
             return self._check_update_in_full(used)
         live = tuple(used)
         if live != table.at(position) or not live[0]:  # updates at LR 0 have to be counted
@@ -332,7 +381,7 @@ class OptimizerCheck:
         self.live = live
         self.expected = live
         self._position = position
-        self._zeros = 0
+        self._updates_at_zero = 0
         count.updates += 1
         return True
 
@@ -349,34 +398,37 @@ class OptimizerCheck:
             self.expected = () if lr is None else (lr,)
             if live and self._plan and not count.is_wrong:
                 self.expect.compare_live(count.updates, live[0], self._plan)
-        elif self._source and not self._compare(live):
+        elif self._expected_source and not self._compare(live):
             return False
         if is_read and is_on_gpu:
             live = self._compare_earlier_copy(used)
         if live:
-            if live != self.live:
+            if live != self.live:  # the first LR that is read counts as constant, until another comes
                 count.constant_lr = None if self.live else live[0]
                 self.live = live
-            self._zeros = 0 if any(live) else self._zeros + self._read_every
-            if self._zeros >= level.MIN_ZERO_UPDATES:
+            self._updates_at_zero = 0 if any(live) else self._updates_at_zero + self._read_every
+            if self._updates_at_zero >= level.MIN_ZERO_UPDATES:
                 self._check_zeros()
         count.updates += 1
         self._quick_table = self._table_for_quick_checks()
         return True
 
     def _compare_earlier_copy(self, copies: list[Any]) -> LRs:
-        """Keep these LRs, which are still on their way from the GPU. Compare and return the ones kept before."""
+        """Keep these LRs, which are still on their way from the GPU. Compare and return the ones kept before.
+
+        Staying one read behind avoids waiting for the GPU. The result is empty if no earlier copy can be used.
+        """
         device = Device(self._trainer.strategy.root_device)
         if device.is_capturing():
             return ()
-        if self._copy is None:
-            self._copy = (self.count.updates, self.expected, copies, device.recorded_event())
+        if self._pending_gpu_read is None:
+            self._pending_gpu_read = (self.count.updates, self.expected, copies, device.recorded_event())
             return ()
-        earlier_update, earlier_expected, earlier_copies, event = self._copy
+        earlier_update, earlier_expected, earlier_copies, event = self._pending_gpu_read
         if not event.query():  # the GPU has not finished the earlier copies
             self.live = ()
             return ()
-        self._copy = (self.count.updates, self.expected, copies, device.recorded_event())
+        self._pending_gpu_read = (self.count.updates, self.expected, copies, device.recorded_event())
         live = self._compare_copy(earlier_update, earlier_expected, earlier_copies)
         # The ranks compare their LRs, so one from an older update than usual must not be given out.
         return live if earlier_update == self.count.updates - self._read_every else ()
@@ -385,7 +437,7 @@ class OptimizerCheck:
         live = tuple(map(float, copies))
         if self.count.is_wrong:
             return live
-        is_comparable = not (self._is_wrong or self._has_diverged or any(map(is_timm, self.schedulers)))
+        is_comparable = not (self._schedule_is_faulty or self._lrs_left_schedule or any(map(is_timm, self.schedulers)))
         if self.expect and self._plan:
             self.expect.compare_live(update, live[0], self._plan)
         elif expected and is_comparable and not comparison.agree(live, expected, self._tolerance):
@@ -394,7 +446,7 @@ class OptimizerCheck:
 
     def _table_for_quick_checks(self) -> LRTable | None:
         """Return the replayed table if every update's LRs are simply its entry at the scheduler's ``last_epoch``."""
-        source = self._source
+        source = self._expected_source
         if not isinstance(source, comparison.ReplayedLRs) or source.is_timm or self.expect:
             return None
         is_comparable = self.live and self._read_every == 1 and source.table.groups == len(self.names)
@@ -405,25 +457,27 @@ class OptimizerCheck:
         count = self.count
         position = self._notice_reset()
         try:
-            expected = self._source.expected(position, live, self._tolerance) if self._source else ()
+            expected = self._expected_source.expected(position, live, self._tolerance) if self._expected_source else ()
         except NotReplayable as reason:
-            self._give_up(reason)
+            self._give_up_replay(reason)
             expected = ()
         if live and expected and live != expected and not comparison.agree(live, expected, self._tolerance):
             if not self.is_current():
                 return False
-            if not (self._has_diverged or count.is_wrong):
+            if not (self._lrs_left_schedule or count.is_wrong):
                 self._report_difference(live, expected, count.updates)
-        # The logged curve is what the LR should be. Where the schedule is wrong, that is not the schedule itself.
-        if self._is_wrong:
+        # `self.expected` is logged as what the LR should be, so a faulty schedule or step count is corrected for.
+        if self._schedule_is_faulty:
             resized = self.prediction and self.prediction.resized  # the same schedule, made to fit the run
             expected = resized.at(count.updates, position) if resized else ()
         elif count.is_wrong:
             expected = self.prediction.table.at(count.planned_position()) if self.prediction else ()
+        # Nothing is logged for a single scheduler that could not be replayed.
         self.expected = expected if self._can_replay or len(self.schedulers) > 1 else ()
         return True
 
     def _report_difference(self, live: LRs, expected: LRs, update: int) -> None:
+        """Report live LRs that are not the scheduler's. It is only a note if the user seems to warm up by hand."""
         count = self.count
         scheduler = self.schedulers[-1]
         finding = comparison.explain(
@@ -436,26 +490,28 @@ class OptimizerCheck:
                 finding = comparison.timm_not_stepped(finding)
         is_meant = finding.code == "lr-mismatch" and run_length.warms_up_by_hand(self._trainer)
         self._report(replace(finding, severity="note") if is_meant else finding)
-        self._has_diverged = True
+        self._lrs_left_schedule = True
 
     def _check_zeros(self) -> None:
         """Report a long stretch of updates at LR 0 that neither the prediction nor ``expect`` accounts for."""
         prediction = self.prediction
         plan = self._plan
-        was_predicted = prediction and (prediction.is_complete or prediction.findings) and not self._has_diverged
+        was_predicted = prediction and (prediction.is_complete or prediction.findings) and not self._lrs_left_schedule
         is_intended = self.expect and self.expected and not any(self.expected)
         if plan is None or was_predicted or is_intended:
             return
-        limit = min(1000, length.WASTED_SHARE * plan.updates) if plan.is_known() else 100
-        has_just_reached_limit = limit <= self._zeros < max(limit, level.MIN_ZERO_UPDATES) + self._read_every
+        limit: float = _ZERO_UPDATES_IN_UNKNOWN_RUN
+        if plan.is_known():
+            limit = min(_MAX_ZERO_UPDATES, length.WASTED_SHARE * plan.updates)
+        has_just_reached_limit = limit <= self._updates_at_zero < max(limit, level.MIN_ZERO_UPDATES) + self._read_every
         if has_just_reached_limit:
-            message = f"The last {self._zeros:,} updates of {self.names[0]} were at LR 0."
+            message = f"The last {self._updates_at_zero:,} updates of {self.names[0]} were at LR 0."
             self._report(level.stuck_at_zero(message, plan))
 
     @property
     def follows_prediction(self) -> bool:
         """Whether the whole run was replayed and judged, and every LR so far has been the replayed one."""
-        return self.prediction is not None and self.prediction.is_complete and not self._has_diverged
+        return self.prediction is not None and self.prediction.is_complete and not self._lrs_left_schedule
 
     def finish(self, whole_epochs: int) -> None:
         if self.expect and self._plan:

@@ -29,9 +29,9 @@ _HIGHER_IS_BETTER = re.compile(
     r"|\b(acc|f1|auc|auroc|m? ?iou|dice|m?ap|psnr|ssim|bleu|rouge|r2|ndcg|mrr|mcc|top ?\d)\d*\b"
 )
 _NEGATED = re.compile(r"\b(neg|negative|minus|inv|inverse)\b|^-")
-_VALUES_WITH_A_NAME = 3  # the least that show a wrong mode, if the metric's name suggests the other one
-_VALUES_WITHOUT = 4  # the same, if its name suggests nothing
-_MIN_EQUAL_VALUES = 4
+_MIN_VALUES_WITH_NAME_HINT = 3  # values needed to report a wrong mode, if the metric's name suggests the other mode
+_MIN_VALUES_WITHOUT_HINT = 4  # the same, if its name suggests nothing
+_MIN_EQUAL_VALUES = 4  # in a row, for repeats to count as periodic
 _MIN_STEPS_FOR_A_PATIENCE = 6  # a shorter run is a trial, which no patience would suit
 _PATIENCE_MEANT_AS_OFF = 1000  # pytorch-forecasting's default, for one
 _MOSTLY_WORSE = 0.6  # of a metric's changes; noise alone would make half of them worse
@@ -66,7 +66,11 @@ def usual_mode(metric: str | None) -> str | None:
 
 
 class PlateauCheck:
-    """Checks one plateau scheduler for the wrong mode, a stale metric, and a patience that is never reached."""
+    """Checks one plateau scheduler for the wrong mode, a stale metric, and a patience that is never reached.
+
+    ``predict`` judges the settings in advance. In the run, each metric value reaches ``after_step``: from
+    ``notice_step`` if Lightning steps the scheduler, or else through ``watch_plateau_steps``. ``finish`` comes last.
+    """
 
     def __init__(self, trainer: Trainer, config: Any, report: Callable[[Finding], object], is_preflight: bool) -> None:
         self._trainer = trainer
@@ -98,7 +102,7 @@ class PlateauCheck:
         self._last_repeats = 0  # the same for the value before
         self._is_same_object = False  # whether all those repeats were one object
         self._has_reported_mode = False
-        self._knows_the_period = False  # whether the steps for each new value have been reported
+        self._has_reported_period = False  # whether the steps for each new value have been reported
         self.was_judged = False
         """Whether its patience was compared with the run's length."""
 
@@ -185,11 +189,12 @@ class PlateauCheck:
             self._position = position
             calls = run_length.scheduler_calls(self._trainer)
             given = internals.CALLBACK_METRICS.of(self._trainer).get(self._metric)
-            if calls != self._lightnings_calls and given is not None:  # a step of the user's had a value of its own
+            if calls != self._lightnings_calls and given is not None:  # Lightning stepped it, not the user
                 self.after_step(given)
             self._lightnings_calls = calls
 
     def after_step(self, given: Any) -> None:
+        """Track the metric value that the scheduler was just given: either a repeat, or a new value."""
         value = float(given.detach() if isinstance(given, torch.Tensor) else given)
         self._metric = self._metric or run_length.name_of_logged(self._trainer, given)
         is_repeat = self._steps > 0 and value == self._last_value
@@ -220,9 +225,9 @@ class PlateauCheck:
         is_stepped_within_epochs = self._steps > 2 * (self._trainer.current_epoch + 1)
         repeats_as_before = repeats == self._last_repeats and repeats >= _MIN_EQUAL_VALUES
         is_periodic = has_changed and repeats_as_before and is_stepped_within_epochs
-        if self._knows_the_period or repeats < patience + 2 or not (self._is_same_object or is_periodic):
+        if self._has_reported_period or repeats < patience + 2 or not (self._is_same_object or is_periodic):
             return
-        self._knows_the_period = has_changed
+        self._has_reported_period = has_changed
         name = self._metric or "its metric"
         times = (
             f"{repeats:,} times for each new value" if has_changed else f"{repeats:,} times on one and the same value"
@@ -246,7 +251,10 @@ class PlateauCheck:
         self._report_problem("stale_metric", message, fix, steps_per_value=repeats)
 
     def _check_direction(self, value: float) -> None:
-        """Report a metric that keeps moving the way that the scheduler's mode takes for worse."""
+        """Report a metric that keeps moving the way that the scheduler's mode takes for worse.
+
+        If the metric's name suggests the other mode, most changes must be for the worse. If it suggests none, all must.
+        """
         mode = self._state["mode"]
         sign = 1 if mode == "min" else -1
         self._values += 1
@@ -258,10 +266,11 @@ class PlateauCheck:
         usual = usual_mode(self._metric)
         changes = self._values - 1
         if usual is None:  # it may as well be a loss that diverges, so more evidence is needed
-            is_wrong = self._values >= max(_VALUES_WITHOUT, self._state["patience"] + 2) and self._worsenings == changes
+            values_needed = max(_MIN_VALUES_WITHOUT_HINT, self._state["patience"] + 2)
+            is_wrong = self._values >= values_needed and self._worsenings == changes
         else:
             keeps_worsening = self._worsenings > _MOSTLY_WORSE * changes and sign * (value - self._first_value) > 0
-            is_wrong = usual != mode and self._values >= _VALUES_WITH_A_NAME and keeps_worsening
+            is_wrong = usual != mode and self._values >= _MIN_VALUES_WITH_NAME_HINT and keeps_worsening
         if is_wrong and not self._has_reported_mode:
             other = "max" if mode == "min" else "min"
             moved = "risen" if mode == "min" else "fallen"

@@ -1,7 +1,7 @@
 """Notices when code reads a value that changes as a fit goes on, such as ``global_step``.
 
-A schedule that does cannot be replayed, that is, run ahead of the training to predict its LRs. The functions that watch
-reads change classes permanently, so they are for a process that will not go on to train.
+A schedule that reads such a value cannot be replayed, that is, run ahead of the training to predict its LRs.
+Watching for reads changes classes permanently, so it is only for a process that will not go on to train.
 """
 
 from collections.abc import Callable
@@ -47,13 +47,14 @@ def unset_attributes(owner: Any) -> tuple[str, ...]:
     if isinstance(owner, torch.nn.Module):
         values |= dict(owner.named_buffers(recurse=False))
         bases = (kind for kind in type(owner).__mro__ if kind.__name__ == "LightningModule" and not is_users(kind))
-        for name in vars(next(bases, torch.nn.Module)()):
+        blank_module = next(bases, torch.nn.Module)()  # its attributes are Lightning's or torch's, not the user's
+        for name in vars(blank_module):
             values.pop(name, None)
     return tuple(name for name, value in values.items() if _is_unset(value))
 
 
 def _is_unset(value: Any) -> bool:
-    if type(value) is torch.Tensor:
+    if type(value) is torch.Tensor:  # a scalar on a GPU is not read, and counts as unset
         return value.numel() == 1 and not (value.is_cpu and value.item())
     return value is None or (type(value) in (int, float, list, dict) and not value)
 

@@ -18,27 +18,31 @@ _StopState = tuple[int, str | None]
 
 
 class Ranks:
-    """Exchanges this rank's LRs, and requests to stop, with the other ranks."""
+    """Exchanges this rank's LRs, and requests to stop, with the other ranks.
+
+    Every rank calls ``join`` once, and ``compare`` every ``EVERY_N_STEPS`` steps. To stop, any rank calls
+    ``ask_to_stop``; all ranks then get the reason from the same call of ``pass_check`` or ``agree``.
+    """
 
     def __init__(self, mailbox: Mailbox) -> None:
         self._mailbox = mailbox
-        self._own: deque[tuple[int, dict[str, float]]] = deque(maxlen=3)
-        self._checks = -1
+        self._recent_lrs: deque[tuple[int, dict[str, float]]] = deque(maxlen=3)  # other ranks may lag behind
+        self._checks = -1  # the number of the last check that this rank passed
 
     def join(self) -> None:
         self._mailbox.join()
 
     def compare(self, step: int, lrs: dict[str, float], final: bool = False) -> Finding | None:
-        """Post this rank's LRs. On rank 0, return a finding if another rank's differ from its own at that step."""
+        """Post this rank's LRs. On rank 0, return a finding if another rank's differ at the same step."""
         self._mailbox.share([step, lrs])
-        self._own.append((step, lrs))
+        self._recent_lrs.append((step, lrs))
         if final:
             self._mailbox.count("ended", 1)
         if self._mailbox.rank:
             return None
         if final:
             self._mailbox.wait_at_the_end("ended")
-        own = dict(self._own)
+        own = dict(self._recent_lrs)
         for rank, (at, theirs) in self._mailbox.shared().items():
             for name, lr in own.get(at, {}).items():
                 if not math.isclose(lr, theirs.get(name, lr), rel_tol=1e-6):
@@ -75,7 +79,7 @@ class Ranks:
         return message if stop_at <= check else None
 
     def agree(self, moment: str) -> str | None:
-        """Wait until every rank has reached this moment, and return the reason to stop, if any."""
+        """Wait for every rank to reach the named point of the fit, such as "start". Return any reason to stop."""
         self._mailbox.count(moment, 1)
         if moment == "start":
             self._mailbox.wait_for_all(moment, _START_PATIENCE_S)

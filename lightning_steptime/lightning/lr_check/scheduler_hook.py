@@ -25,7 +25,7 @@ def index_passed_by_hook(trainer: Trainer, scheduler: Any, last_position: int, s
     """Return "epoch" or "step" if the hook passes that index to a scheduler of timm's, and otherwise None.
 
     Raise ``NotReplayable`` if it does more than step the scheduler in the same way up to ``last_position``.
-    Where there can be no child, it is taken to do just that.
+    Where no child process can be started, the hook is assumed to step the scheduler plainly.
     """
     with suppress(NoIsolation):
         return run_in_child(partial(_try_hook, trainer, scheduler, last_position), seconds)
@@ -33,6 +33,11 @@ def index_passed_by_hook(trainer: Trainer, scheduler: Any, last_position: int, s
 
 
 def _try_hook(trainer: Trainer, scheduler: Any, last_position: int) -> Iterator[str | None]:
+    """Yield the result of ``index_passed_by_hook``. This runs in the child.
+
+    A scheduler of the timm library is told its index, so the question is which one it gets. For any other scheduler,
+    the hook must read no progress counter, pass no argument, and step equally often at the run's start and at its end.
+    """
     if is_timm(scheduler):
         pretend_position(trainer, _EPOCH, _GLOBAL_STEP)
         yield _unit_of([call[0] for call in _steps_made(trainer, scheduler) if call])

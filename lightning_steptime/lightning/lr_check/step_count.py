@@ -1,5 +1,6 @@
 """Counts the steps of one optimizer's schedulers, and checks that they are as many as planned.
 
+This catches a scheduler that both Lightning and the user step, and one that nobody steps.
 A position is a count of scheduler steps. The cadence is how often they are made: Lightning's configuration gives it,
 and under manual optimization it is observed. The plan is the batches and epochs that are left of the run.
 """
@@ -20,9 +21,11 @@ from lightning_steptime.schedule.plan.counts import Cadence, Plan
 from lightning_steptime.schedule.predict.notices import not_checked
 from lightning_steptime.schedule.replay.schedulers import drives, is_timm, position_of, state_of
 
-_IDLE_UPDATES = 1000  # so that a run of one long epoch need not end before it is reported
+_IDLE_UPDATES = 1000  # a scheduler that has never moved is reported after this many updates, even within an epoch
 _LAST_STEPS = 2  # many hooks leave out the run's last steps, which no update uses
 _HOOK_SECONDS = 2.0  # for two calls of lr_scheduler_step in a child; nearly all of it is to spare
+_ASSUMED_EPOCHS = 20  # for a run without max_epochs
+_MISSING_STEPS_WITH_SCALER = 25  # users skip the scheduler when a gradient scaler skips an update, as it does at first
 
 
 def configs_of(trainer: Trainer, optimizer: Any) -> list[Any]:
@@ -32,7 +35,11 @@ def configs_of(trainer: Trainer, optimizer: Any) -> list[Any]:
 
 
 class StepCount:
-    """Counts one optimizer's updates and its first scheduler's steps."""
+    """Counts one optimizer's updates and its first scheduler's steps.
+
+    ``OptimizerCheck`` calls ``try_users_hook`` and ``begin`` once, ``before_batch`` during training, and ``finish``. It
+    also advances ``updates``, maintains ``constant_lr``, and sets ``is_wrong`` if the scheduler is reset.
+    """
 
     def __init__(self, trainer: Trainer, configs: list[Any], updates: int, report: Callable[[Finding], object]) -> None:
         self._trainer = trainer
@@ -44,11 +51,11 @@ class StepCount:
         self.automatic = trainer.lightning_module.automatic_optimization
         self.cadence = self._configured_cadence() if configs else None
         """How often the scheduler is stepped. Under manual optimization it is None until it has been observed."""
-        self.is_wrong = False  # whether the count has been found to differ from the plan
+        self.is_wrong = False  # whether the scheduler was stepped too often or too seldom, or was reset
         self.is_idle = False  # whether the scheduler has been reported as never stepped by the user
         self.constant_lr: float | None = None
         """The optimizer's LR, for as long as it has had no other."""
-        self.has_counter = False
+        self.has_counter = False  # whether the scheduler's `last_epoch` counts its steps
         self._is_stepped_by_lightning = False
         self._first_position = 0
         self._first_calls = run_length.scheduler_calls(trainer)
@@ -88,7 +95,7 @@ class StepCount:
         return self._manual is not None
 
     def position(self) -> int:
-        """Return how often the scheduler has been stepped."""
+        """Return how often the scheduler has been stepped. If it keeps no count, the run's progress stands in."""
         if self.has_counter:
             position = self._state.get("last_epoch")
             return position if type(position) is int else position_of(self._scheduler) or 0
@@ -107,8 +114,9 @@ class StepCount:
     def as_stepped(self, plan: Plan) -> tuple[Plan, Cadence] | None:
         """Return the plan and cadence to predict with, or None while the cadence is unknown.
 
-        Under manual optimization it is the same run with an update for each scheduler step, and max_steps counted in
-        those.
+        Under manual optimization the Trainer knows nothing of the user's accumulation, and ``max_steps`` counts every
+        optimizer's steps. So the plan is restated as an automatic run: the batches between two scheduler steps become
+        one accumulation window, and ``max_steps`` is converted to such windows.
         """
         cadence = self.cadence
         if cadence is None:
@@ -142,7 +150,7 @@ class StepCount:
 
         Some users step a scheduler only every few epochs, so one that counts epochs is given half the run.
         """
-        half_the_run = max(2, ((plan.max_epochs or 20) - plan.epoch) / 2)
+        half_the_run = max(2, ((plan.max_epochs or _ASSUMED_EPOCHS) - plan.epoch) / 2)
         is_overdue = self._trainer.current_epoch - plan.epoch >= half_the_run
         if self._manual and (is_overdue or self._configs[0].interval == "step"):
             self.check_idle()
@@ -172,7 +180,10 @@ class StepCount:
         return pattern is not None
 
     def check_count(self, final: bool = False) -> None:
-        """Report a scheduler that has made more or fewer steps than Lightning asked of it."""
+        """Report a scheduler that has made more or fewer steps than Lightning asked of it.
+
+        A few steps either way are tolerated, and missing steps must also exceed a quarter of the planned ones.
+        """
         made = self.position() - self._first_position
         planned = self.planned_position() - self._first_position
         if made == planned or self.is_wrong:
@@ -181,8 +192,7 @@ class StepCount:
         allowed_extra = 0 if by_epoch else 1
         allowed_missing = 1 if by_epoch else 4
         if getattr(self._trainer.precision_plugin, "scaler", None) and not final:
-            # Users skip the scheduler when the gradient scaler skips an update, as it does at first.
-            allowed_missing = 25
+            allowed_missing = _MISSING_STEPS_WITH_SCALER
         if made - planned > allowed_extra and planned:
             code = "lr-extra-steps"
             fix = "Lightning steps the scheduler itself: remove your own call to its step()."

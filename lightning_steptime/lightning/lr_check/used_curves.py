@@ -1,7 +1,7 @@
-"""Judges the LR curves that a fit has really used, whoever set them.
+"""Judges the shape of the LR curves that a fit has really used, which covers LRs that no scheduler predicts.
 
-A look is one such judgement during the run. A lost scheduler is one that was built, but never given to Lightning. The
-plan is what is left of the run, and ``hook_effects()`` tries the user's hooks in a child to see if they set LRs.
+It also finds a "lost" scheduler: one that was built, but never given to Lightning. The plan is what is left of the run,
+and ``hook_effects()`` tries the user's hooks in a child process to see if they set LRs.
 """
 
 import gc
@@ -21,14 +21,18 @@ from lightning_steptime.schedule.plan.counts import Plan
 from lightning_steptime.schedule.replay.schedulers import state_of
 from lightning_steptime.schedule.shape import JUDGED_CURVES, Circumstances, base_lr_of, judge_shape, never_moves
 
-_FIRST_LOOK = 6  # updates; a warm-up that starts at its peak shows by then
-_MOST_BETWEEN_LOOKS = 1000
+_UPDATES_BEFORE_JUDGING = 6  # a warm-up that starts at its peak shows by then
+_MAX_UPDATES_BETWEEN_JUDGEMENTS = 1000
 _LEAST_UPDATES = 20  # a shorter run is a trial, whose LR need not move
 _RETURN_IT = 'Return it from configure_optimizers under the key "lr_scheduler".'
 
 
 class UsedCurves:
-    """Judges each optimizer's curves at growing intervals."""
+    """Judges each optimizer's curves at growing intervals, and once more at the end.
+
+    ``CheckedFit`` calls ``note_configuration``, ``start``, ``after_update`` for each update, and ``finish``. After
+    ``start`` it replaces ``reader`` with the one that records the run's LRs.
+    """
 
     def __init__(
         self, trainer: Trainer, report: Callable[[Finding, Any], object], hook_effects: Callable[[], HookEffects]
@@ -39,7 +43,7 @@ class UsedCurves:
         self._hook_effects = hook_effects
         # These three are keyed by the optimizer's id.
         self._used: dict[int, UsedLRs] = {}
-        self._looks: dict[int, tuple[int, int]] = {}  # each optimizer's first update, and the one of its next look
+        self._judgement_times: dict[int, tuple[int, int]] = {}  # the first update, and the next one to judge at
         self._restored: dict[int, list[Any]] = {}  # the LRs from the checkpoint, by parameter group
         self._with_lost_scheduler: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -52,6 +56,7 @@ class UsedCurves:
             )
 
     def start(self, is_resumed: bool) -> None:
+        """Note the LRs that a checkpoint restored, and report a lost scheduler that is sure never to be stepped."""
         trainer = self._trainer
         if is_resumed:
             self._restored = {id(each): [group.get("lr") for group in each.param_groups] for each in trainer.optimizers}
@@ -65,7 +70,7 @@ class UsedCurves:
     def forget(self, optimizer: Any) -> None:
         """Stop judging an optimizer that the Trainer has dropped."""
         self._used.pop(id(optimizer), None)
-        self._looks.pop(id(optimizer), None)
+        self._judgement_times.pop(id(optimizer), None)
         self._restored.pop(id(optimizer), None)
 
     def _report_lost_scheduler(self, optimizer: Any) -> None:
@@ -75,15 +80,17 @@ class UsedCurves:
     def after_update(self, used: UsedLRs, check: OptimizerCheck, plan: Plan | None) -> None:
         key = id(check.optimizer)
         self._used[key] = used
-        if key not in self._looks:
+        if key not in self._judgement_times:
             this_update = used.updates - 1
-            self._looks[key] = (this_update, this_update + _FIRST_LOOK)
-        first, due = self._looks[key]
+            self._judgement_times[key] = (this_update, this_update + _UPDATES_BEFORE_JUDGING)
+        first, due = self._judgement_times[key]
         if used.updates >= due:
-            self._looks[key] = (first, due + min(_MOST_BETWEEN_LOOKS, due - first))  # the gaps double
+            gap = min(_MAX_UPDATES_BETWEEN_JUDGEMENTS, due - first)  # the gaps double
+            self._judgement_times[key] = (first, due + gap)
             self._judge(check, plan, has_ended=False)
 
     def finish(self, checks: list[OptimizerCheck], plan: Plan | None) -> None:
+        """Judge the whole curves, and report a lost scheduler if the LR has in fact never moved."""
         for check in checks:
             if used := self._used.get(id(check.optimizer)):
                 curves = used.curves(wait=True).values()
@@ -118,6 +125,7 @@ class UsedCurves:
                 restored_lr=restored[group] if is_unchecked else None,
                 judges_length=has_ended and not is_length_checked_elsewhere and group == 0,
             )
+            # A flawed curve is judged a second time, to name its author, which is costly to find.
             has_flaw = not check.expect and judge_shape(curve, known)
             if has_flaw and (finding := judge_shape(curve, self._with_author(known, check))):
                 message = f"{names[0]}: {finding.message}" if len(distinct(curves)) > 1 else finding.message
