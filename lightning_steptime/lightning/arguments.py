@@ -1,4 +1,7 @@
-"""Changes the arguments of every Trainer and Fabric that a script makes, for `tune`, `check-lr` and `run --set`."""
+"""Changes the arguments of every Trainer and Fabric that a script makes, for `tune`, `check-lr` and `run --set`.
+
+Those commands run the user's script unedited, so the constructors are patched as the script imports Lightning.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +16,7 @@ _ONE_DEVICE = {"devices": 1, "num_nodes": 1, "strategy": "auto"}
 
 
 def watch_imports() -> None:
-    """Call this before the script runs. Lightning imports torch, so ``change_trainers`` may come in its import."""
+    """Call this before the script runs, so that ``change_trainers`` works even in the middle of Lightning's import."""
     for name in (*_TRAINERS, *FABRICS):
         watch_import(name)
 
@@ -42,7 +45,8 @@ def on_one_device(arguments: Arguments, on_several: Callable[[], None]) -> Argum
 
     devices = arguments.get("devices", "auto")
     listed = listed_devices(devices)
-    count = len(listed) if listed is not None else int(devices) if str(devices).isdigit() else 0
+    stated_count = int(devices) if str(devices).isdigit() else 0  # 0 for "auto" and -1, which take all that there are
+    count = len(listed) if listed is not None else stated_count
     if not count and arguments.get("accelerator") != "cpu":
         count = count_gpus()
     if max(1, count) * arguments.get("num_nodes", 1) == 1:

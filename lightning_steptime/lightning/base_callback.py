@@ -14,13 +14,18 @@ from lightning_steptime.lightning.handoff import Handoff
 from lightning_steptime.lightning.namespaces import LightningCallback, Trainer
 from lightning_steptime.record.migration import current_callback_state
 
-_HANDOFF = "the results' return to the launcher"
-# Lightning attaches the last two, which would drag the whole model into a pickle.
+_HANDOFF = "the results' return to the launcher"  # what the guard switches off, and names, if the handoff fails
+# Lightning attaches the module's `log` and `log_dict` to each callback, and they would pickle the whole model.
 _NEVER_PICKLED = ("_guard", "_handoff", "_listings", "_hook_calls", "log", "log_dict")
 
 
 class Callback(LightningCallback):  # type: ignore[misc]
-    """A callback for either package's Trainer. It pickles as its options and results, as plain data."""
+    """A callback that works with the Trainers of both ``pytorch_lightning`` and ``lightning.pytorch``.
+
+    A subclass calls ``_reset`` in ``__init__``, ``_begin_run`` in ``setup``, ``_send`` with its results, ``_receive``
+    before it gives results out, and ``_forget_module`` when a run ends. It implements ``_keep_result``,
+    ``_plain_state`` and ``_restore``, and lists in ``_not_pickled`` the attributes that belong to a running stage.
+    """
 
     is_lr_check = False
     """If True, it has ``findings`` and ``share_expected_lrs``, which are all that ``StepTimeCallback`` uses of it."""
@@ -40,6 +45,7 @@ class Callback(LightningCallback):  # type: ignore[misc]
         self._hook_calls: Counter[str] = Counter()  # by hook, modulo `_listings`
 
     def _is_repeated_setup(self, trainer: Trainer) -> bool:
+        """Count how often this callback is listed, and tell whether this call of ``setup`` is a repeat."""
         self._listings = max(1, sum(other is self for other in trainer.callbacks))
         return self._is_repeated("setup")
 
@@ -73,6 +79,7 @@ class Callback(LightningCallback):  # type: ignore[misc]
             self._keep_result(stage, result)
 
     def _keep_result(self, stage: str, result: Any) -> None:
+        """Keep a result that a copy of this callback passed to ``_send``."""
         raise NotImplementedError
 
     def _plain_state(self) -> dict[str, Any]:
@@ -80,7 +87,7 @@ class Callback(LightningCallback):  # type: ignore[misc]
         raise NotImplementedError
 
     def _restore(self, state: dict[str, Any]) -> bool:
-        """Take in what ``_plain_state`` gave, and tell whether it has results."""
+        """Load what ``_plain_state`` gave, and tell whether it has results."""
         raise NotImplementedError
 
     def _own_attributes(self, state: dict[str, Any]) -> dict[str, Any]:

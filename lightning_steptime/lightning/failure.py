@@ -11,7 +11,8 @@ from lightning_steptime.lightning.namespaces import Trainer
 def watch_failure(trainer: Trainer, patches: Patches, on_failure: Callable[[BaseException], None]) -> None:
     """Call ``on_failure`` when the stage raises, possibly more than once.
 
-    A callback's ``on_exception`` is not called in a spawned process, after another's has failed, or by the Tuner.
+    The ``on_exception`` hook is not enough. Lightning does not call it in a spawned process, under the Tuner, or after
+    another callback's ``on_exception`` has raised.
     """
 
     def telling(on_exception: Function) -> Function:

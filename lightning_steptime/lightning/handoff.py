@@ -17,12 +17,14 @@ from lightning_steptime.base.guard import ignoring_errors, warn
 from lightning_steptime.lightning import internals
 from lightning_steptime.lightning.namespaces import Trainer, is_a
 
-_MAX_ORIGINALS = 8
+_MAX_ORIGINALS = 8  # how many callbacks of a chain of copies of copies get the results
 
 
 class Handoff:
     """Passes results from a callback's copies to the original, through a temporary file if they are in another process.
 
+    Each callback has one. ``state`` and ``restore`` (on pickling) and ``follow`` (on a deep copy) link a copy to its
+    original. The copy then calls ``begin`` and ``send``, and the original calls ``receive``.
     Unlike Lightning's own return queue, the file survives a failed fit.
     """
 
@@ -45,15 +47,16 @@ class Handoff:
         self._originals = [*original._originals[: _MAX_ORIGINALS - 1], original]
 
     def send(self, trainer: Trainer, stage: str, result: Any) -> None:
+        """Deliver a result to the originals: to their inboxes, or from a spawned process to their files."""
         originals = [original for original in self._originals if not original._has_run]
         if not self._is_in_spawned_process:
             for original in originals:
-                original._inbox = _with(original._inbox, stage, json.loads(json.dumps(result)))
+                original._inbox = _with_result(original._inbox, stage, json.loads(json.dumps(result)))
         elif trainer.local_rank == 0:
             for handoff in (self, *originals):  # `self` has the same file name as the callback in the parent process
                 descriptor, draft = tempfile.mkstemp()
                 with os.fdopen(descriptor, "w") as file:
-                    json.dump(_with(handoff._read(), stage, result), file)
+                    json.dump(_with_result(handoff._read(), stage, result), file)
                 os.replace(draft, _path(handoff._name))
 
     def receive(self) -> dict[str, Any]:
@@ -95,7 +98,7 @@ class Handoff:
         return {}
 
 
-def _with(results: dict[str, Any], stage: str, result: Any) -> dict[str, Any]:
+def _with_result(results: dict[str, Any], stage: str, result: Any) -> dict[str, Any]:
     """Return the results with this stage's replaced, and moved to the end."""
     return {name: sent for name, sent in results.items() if name != stage} | {stage: result}
 

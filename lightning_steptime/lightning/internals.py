@@ -1,4 +1,8 @@
-"""Every name of Lightning's that we rely on and that is not its public API. ``base/internals.py`` has the rest."""
+"""Every name of Lightning's that we rely on and that is not its public API, in one place for when a release moves one.
+
+``Private(root, path)`` is an attribute at a dotted ``path``, and ``root`` says what kind of object or which module has
+it. ``NAME.of(x)`` reads it from ``x``. ``base/internals.py`` has the private names of other libraries.
+"""
 
 from lightning_steptime.base.internals import Private
 

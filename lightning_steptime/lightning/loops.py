@@ -14,7 +14,7 @@ from lightning_steptime.lightning.namespaces import Trainer, is_a
 
 
 def logging_step(trainer: Trainer) -> int:
-    """Return the step at which ``self.log`` logs now. Unlike ``global_step``, it counts each step once in any mode."""
+    """Return the step at which ``self.log`` logs now. It counts a step once, however many optimizers update."""
     return int(internals.LOGGING_STEP.of(trainer))
 
 

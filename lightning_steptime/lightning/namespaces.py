@@ -75,6 +75,7 @@ def import_installed_packages() -> list[ModuleType]:
 
 
 def __getattr__(name: str) -> list[ModuleType]:
+    """Provide ``PACKAGES`` lazily, so that only code which asks for it imports Lightning."""
     if name == "PACKAGES":
         return import_installed_packages()
     raise AttributeError(name)
@@ -86,7 +87,7 @@ def is_a(thing: object, *class_names: str) -> bool:
 
 
 def is_users(hook: object) -> bool:
-    """Tell whether a hook was written outside Lightning."""
+    """Tell whether a function or class was written outside Lightning."""
     return not _is_lightnings(hook)
 
 

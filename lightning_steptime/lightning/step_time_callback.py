@@ -1,8 +1,19 @@
-"""``StepTimeCallback``: passes Lightning's hooks to a ``TimedStage``, and keeps each stage's report.
+"""``StepTimeCallback``, which a user adds to a Trainer to learn where the time of each step goes.
 
-A stage is one call of ``fit``, ``validate``, ``test`` or ``predict``. Calls go through a guard, which turns an error of
-ours into a warning so that training goes on; ``TIMING`` names the part that it then switches off. ``TimedStage.run``
-does the timing, through probes, each of which patches the Trainer or torch to take one kind of measurement.
+A stage is one call of ``fit``, ``validate``, ``test`` or ``predict``. The callback only routes Lightning's hooks and
+keeps each stage's report. ``setup`` makes a ``TimedStage``, which does the timing; ``on_*_start``, ``on_*_batch_end``
+and ``on_*_end`` are passed to it; and ``teardown`` or ``on_exception`` closes it and takes its report.
+
+The base class, ``Callback``, solves four problems that this callback shares with ``LRScheduleCheck``:
+
+- Our errors must not stop training. ``_guard.run(TIMING, f, *args)`` calls ``f``; if that raises, it warns, returns
+  None, and skips all later calls for ``TIMING``. ``_begin_run`` makes a new guard for each stage.
+- Under ``ddp_spawn`` a copy of the callback does the run. The copy calls ``_send`` with its report, and the user's
+  original calls ``_receive``, which passes each report to ``_keep_result``. ``_handoff`` carries them.
+- Callbacks get pickled into checkpoints. The base leaves out the attributes in ``_not_pickled``, saves what
+  ``_plain_state`` returns, and on loading calls ``_reset`` and then ``_restore``.
+- One object may be in ``trainer.callbacks`` several times (``_listings``), and then gets each hook that many times.
+  ``_is_repeated`` is true for all but the first of those calls.
 """
 
 import os
@@ -86,13 +97,14 @@ class StepTimeCallback(Callback):
         super()._reset()
         self._stage: TimedStage | None = None
         self._nested = 0  # stages that the user's code has started inside the one being timed
-        self._leader: StepTimeCallback | None = None  # the one that times the run, if it is another in this Trainer
+        # Of several StepTimeCallbacks in a Trainer only one times the run. The others refer to it as their leader.
+        self._leader: StepTimeCallback | None = None
         self._reports: dict[str, Report] = {}
-        self._began_ns: int | None = None
+        self._began_ns: int | None = None  # when Lightning began the coming stage; see `__setattr__`
 
     def __setattr__(self, name: str, value: object) -> None:
-        # Lightning attaches `log` as a stage begins. It then connects the ranks, and calls `prepare_data` and the
-        # DataModule's `setup`, all before the first hook of a callback.
+        # Lightning sets `log` on each callback as a stage begins, so that is where start-up is timed from. The first
+        # hook would be too late: it follows connecting the ranks, `prepare_data` and the DataModule's `setup`.
         if name == "log":
             self._began_ns = clocks.host_time()()
         super().__setattr__(name, value)
@@ -119,6 +131,7 @@ class StepTimeCallback(Callback):
         return self._reports.get(stage) or Report(stage=stage)
 
     def _keep_result(self, stage: str, result: Any) -> None:
+        """Keep a report that a copy of this callback has sent. The base class's ``_receive`` calls it."""
         self._keep(stage, Report.from_dict(result))
 
     def _keep(self, stage: str, report: Report) -> None:
@@ -141,7 +154,7 @@ class StepTimeCallback(Callback):
         leader = self._first_of(StepTimeCallback, trainer)
         self._leader = None if leader is self else leader
         if self._leader:
-            if leader._options != self._options and not self.is_automatic:
+            if leader._options != self._options and not self.is_automatic:  # not added by LIGHTNING_STEPTIME=1
                 warn("This Trainer has two StepTimeCallbacks. The first one times the run, with its own options.")
             return
         self._stage = self._guard.run(TIMING, TimedStage, trainer, stage, self._options, self._guard, began_ns)
@@ -156,7 +169,6 @@ class StepTimeCallback(Callback):
                 self._guard.run(TIMING, timed.run.before_validation)
 
     def _after_batch(self, stage: str, batch: object) -> None:
-        # A callback that is in `trainer.callbacks` more than once (`_listings`) gets each hook that many times.
         if (timed := self._stage) and not (self._listings > 1 and self._is_repeated(stage)):
             if timed.stage == stage and not self._nested:
                 self._guard.run(TIMING, timed.add_batch, batch)
@@ -180,7 +192,8 @@ class StepTimeCallback(Callback):
         self._start("predict")
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
-        # Under manual optimization this hook may be compiled, and our wrapper of `backward` passes on the loss.
+        # Show the loss to the measurements that asked for it. Under manual optimization this hook may run inside
+        # `torch.compile`, so there our wrapper of `backward` does that instead.
         if pl_module.automatic_optimization and (timed := self._stage) and timed.run.timeline.loss_listeners:
             timed.run.timeline.notify_loss_listeners(loss)
 
@@ -217,7 +230,7 @@ class StepTimeCallback(Callback):
         self._finish("predict")
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """End the run. ``stage`` is of no use here: a ``trainer.validate()`` inside a fit leaves its own behind."""
+        """End the run. ``stage`` is ignored: after a ``trainer.validate()`` inside a fit, it no longer says "fit"."""
         if self._is_repeated("teardown"):
             return
         if self._nested:
@@ -231,18 +244,19 @@ class StepTimeCallback(Callback):
         self._forget_module()
 
     def _end(self, failure: BaseException | None) -> None:
+        """Close the stage being timed, if any, even if a signal handler raises in the middle of that."""
         if timed := self._stage:
             try:
                 self._close(timed, failure)
-            except BaseException:  # a signal handler's, as when the launcher terminates the ranks after one has failed
+            except BaseException:  # from a signal handler, as when the launcher terminates the ranks
                 self._close(timed, failure)
                 raise
             finally:
-                if self._stage:  # it was interrupted twice
+                if self._stage:  # both attempts were interrupted; at least undo our patches of the Trainer and torch
                     timed.run.remove_probes()
 
     def _close(self, timed: TimedStage, failure: BaseException | None) -> None:
-        """End the run. Everything before the summary may be repeated after an interruption."""
+        """Keep, send and print the stage's report. All but the printing is safe to repeat after an interruption."""
         if self._stage is None:
             return
         report = timed.close(failure)
@@ -256,6 +270,7 @@ class StepTimeCallback(Callback):
         return {"_options": dict(vars(self._options)), "_reports": reports}
 
     def _restore(self, state: dict[str, Any]) -> bool:
+        """Load what ``_plain_state`` saved, and tell whether it held any report."""
         self._options = Options(**state["_options"])
         self._reports = {stage: Report.from_dict(report) for stage, report in state["_reports"].items()}
         return bool(self._reports)

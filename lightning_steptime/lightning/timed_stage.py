@@ -1,8 +1,8 @@
 """Connects one stage of a Trainer to ``TimedRun``, the timing code that does not depend on Lightning.
 
-It says where steps and epochs end, and chooses the probes, each of which takes one kind of measurement. A mark is a
-timestamp, and a row holds one step's numbers. The guard turns an error of ours into a warning, and switches off the
-named part, such as ``TIMING``. ``followed_by(f, *args)`` makes a wrapper that calls ``f(*args)`` after the original.
+It says where steps and epochs end, and chooses the probes, each of which patches the Trainer or torch to take one kind
+of measurement. The guard turns an error of ours into a warning, and switches off the named part, such as ``TIMING``.
+``followed_by(f, *args)`` makes a wrapper that calls ``f(*args)`` after the original.
 """
 
 from collections.abc import Callable
@@ -37,6 +37,8 @@ class TimedStage:
     """The timing of one call of ``fit``, ``validate``, ``test`` or ``predict``.
 
     A step is one batch. In a fit with gradient accumulation, it is all the batches of one update.
+    ``StepTimeCallback`` calls ``set_up`` in its ``setup`` hook, ``start`` as the loop begins, ``add_batch`` for each
+    batch, and ``close`` at the end. The ends of steps and epochs come from the wrappers that ``set_up`` installs.
     """
 
     def __init__(self, trainer: Trainer, stage: str, options: Options, guard: Guard, began_ns: int | None) -> None:
@@ -130,7 +132,7 @@ class TimedStage:
     def _after_batch(self) -> None:
         self._has_counted_batch = False
         self._guard.run(TIMING, self._end_step_if_over)
-        if TIMING in self._guard.failed:  # nothing would collect further marks
+        if TIMING in self._guard.failed:  # nothing would collect the probes' further timestamps
             self.run.remove_probes()
 
     def _end_step_if_over(self) -> None:
@@ -139,7 +141,7 @@ class TimedStage:
 
     def _is_step_over(self) -> bool:
         """Tell whether a step is open and has had its last batch. In a fit, the logging step has then moved on."""
-        row = self.run.counter.row  # None until the open step has a batch
+        row = self.run.counter.row  # the open step's numbers; None until it has a batch
         return row is not None and (self.stage != "fit" or self._loop.logging_step() != row["step"])
 
     def close(self, failure: BaseException | None) -> Report:

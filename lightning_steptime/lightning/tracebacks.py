@@ -21,7 +21,11 @@ _BUCKETS_BY_FUNCTION = {
 
 
 def bucket_of(frames: Sequence[FrameType], stage: str) -> str:
-    """Return the bucket in which the error was raised. The outermost frame comes first."""
+    """Return the bucket in which the error was raised, going from the outermost frame, which comes first, inwards.
+
+    Validation within a fit, fetching data and hooks own everything that they call, so they end the search. Otherwise
+    the innermost function in ``_BUCKETS_BY_FUNCTION`` decides: ``optimizer_step``, for one, calls the forward pass.
+    """
     bucket = "setup"
     for frame in frames:
         function = frame.f_code.co_name
@@ -30,9 +34,9 @@ def bucket_of(frames: Sequence[FrameType], stage: str) -> str:
             return "validation"
         if module.endswith(".fetchers"):
             return "data"
-        if function == "advance":
+        if function == "advance":  # one iteration of a loop of Lightning's, so the set-up is over
             bucket = "other"
-        elif bucket != "setup" and function.startswith("on_") and ".loops." not in module:
+        elif bucket != "setup" and function.startswith("on_") and ".loops." not in module:  # loops have `on_*` too
             return "callbacks"
         bucket = _BUCKETS_BY_FUNCTION.get(function, bucket)
     return bucket

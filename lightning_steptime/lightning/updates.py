@@ -1,6 +1,7 @@
 """Reads the LRs of each update that one of a Trainer's optimizers makes, once for both callbacks.
 
-The callbacks are ``StepTimeCallback`` and ``LRScheduleCheck``. ``never_compiled`` keeps a function and all that it
+``StepTimeCallback`` logs these LRs and ``LRScheduleCheck`` checks them. They are read right after the optimizer's step,
+since by the end of the batch a scheduler may have changed them. ``never_compiled`` keeps a function and all that it
 calls out of ``torch.compile``; ``passed_through`` keeps only the function itself out.
 """
 
@@ -65,7 +66,7 @@ class _StepWatcher:
         self._patches = Patches()
         self._listeners: tuple[_Listener, ...] = ()
         self._timer: ManualStepTimer | None = None
-        self._is_in_strategy = False
+        self._is_in_strategy = False  # while True, torch's global hooks ignore the step, so that it counts once
         self._is_in_raw_step = False
         self._may_step_raw = not module.automatic_optimization or is_users(module.optimizer_step)
         # DeepSpeed is called for each batch, and updates only at the end of an accumulation window.
@@ -92,6 +93,8 @@ class _StepWatcher:
             self._patches.close()
 
     def _watching(self, optimizer_step: Function) -> Function:
+        """Wrap ``strategy.optimizer_step``. ``plain`` is for the usual run, in which each call is one update."""
+
         def plain(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             result = optimizer_step(optimizer, *args, **kwargs)
             self._report(optimizer)
