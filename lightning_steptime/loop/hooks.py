@@ -24,19 +24,23 @@ def watch_torch(steps: StepFinder, patches: Patches, guard: Guard) -> None:
     thread = get_native_id()
 
     def guarded(observer: Observer) -> Observer:
+        """Run an observer, and the after-call function that it returns, under the guard and in our thread only."""
+
         def before(*args: Any, **kwargs: Any) -> AfterCall:
             if get_native_id() != thread or steps.stands_aside():
                 return None
             after = guard.run(TIMING, partial(observer, **kwargs) if kwargs else observer, *args)
-            kind = WithResult if type(after) is WithResult else partial
+            kind = WithResult if type(after) is WithResult else partial  # a `WithResult` must still get the result
             return after and kind(guard.run, TIMING, after)
 
         return before
 
     def as_hook(listener: Function) -> Function:
-        def hook(subject: Any, args: Any, kwargs: Any = None) -> None:
+        """Do the same for an optimizer's step hook."""
+
+        def hook(optimizer: Any, args: Any, kwargs: Any = None) -> None:
             if get_native_id() == thread and not steps.stands_aside():
-                guard.run(TIMING, listener, subject, args)
+                guard.run(TIMING, listener, optimizer, args)
 
         return never_compiled(hook)
 

@@ -1,7 +1,11 @@
-"""Tells what each DataLoader of a plain loop is for: the epoch's batches, a validation, or a single step.
+"""Works out what each DataLoader of a hand-written loop is for, so that the wait for it is charged to the right phase.
 
-It also times the loaders with marks: timestamped events that enter or leave a span, such as the wait for a batch. The
-main pass is the one that gives the epoch's batches. A pass is unsettled until its first batch shows its purpose.
+A pass is one iteration over a loader, from ``iter(loader)`` on. It may be:
+
+- the main pass, which gives the training batches. A new main pass begins an epoch.
+- a validation.
+- inner: started within a step, as by ``next(iter(loader))`` in each step, or by a data set that reads a loader.
+- undecided, until the ``StepFinder`` sees whether its first batch is used for training or for validation.
 """
 
 import sys
@@ -22,22 +26,22 @@ _DATA = Span("data")
 _START = Span("loader_start")
 _VALIDATION_DATA = Span("data", f"{LOADER}0/data", is_validations=True)
 _VALIDATION_START = Span("loader_start", f"{LOADER}0/loader_start", is_validations=True)
-_STARTS_IN_A_ROW = 2  # a loader that is dropped after one step this often is started in each step, without epochs
+_STARTS_IN_A_ROW = 2  # once this many passes in a row were dropped after one step, further passes count as inner
 
 
 @dataclass
 class _Pass:
     """One pass over a loader. It keeps neither the loader nor its iterator alive."""
 
-    loader: "weakref.ref[Any] | None"
-    first_step: int
+    loader: "weakref.ref[Any] | None"  # None if the start of the pass was not seen
+    first_step: int  # the number of finished steps when it began
     is_validation: bool = False
-    is_in_step: bool = False
+    is_inner: bool = False
     batches: int = 0
     is_exhausted: bool = False
     iterator: "weakref.ref[Any] | None" = None
     dataset_id: int | None = None
-    main_batches: int = 0
+    main_batches_at_start: int = 0
     """The main pass's count of batches when this pass began."""
 
     @property
@@ -49,22 +53,26 @@ class _Pass:
 
 
 class Loaders:
-    """Marks the starts and fetches of all loaders, and tells the ``StepFinder`` of those that are for training."""
+    """Times the starts and fetches of all loaders, and tells the ``StepFinder`` of those that are for training.
+
+    ``hooks.py`` calls ``before_start``, ``before_fetch`` and ``before_shutdown`` ahead of a loader's ``__iter__``, its
+    iterator's ``__next__`` and the shutdown of its workers. Each may return a function to run after that call.
+    """
 
     def __init__(self, steps: StepFinder) -> None:
         self._steps = steps
         self._loop = steps.loop
         self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
         self._main: _Pass | None = None
-        self._unsettled: _Pass | None = None
-        self._short_passes = 0
-        self._depth = 0  # a data set may read a loader of its own
-        steps.on_first_batch = self._settle
+        self._undecided: _Pass | None = None
+        self._one_step_passes = 0
+        self._depth = 0  # how many starts and fetches are under way; they nest if a data set reads another loader
+        steps.on_first_batch = self._classify
 
     def before_start(self, loader: Any) -> AfterCall:
         current = self._begin_pass(loader)
         span = _VALIDATION_START if current.is_validation else _START
-        if current.is_in_step:
+        if current.is_inner:
             span = INNER_LOADER
             self._steps.loader_starts.count()
         self._enter(span)
@@ -77,21 +85,22 @@ class Loaders:
         current = _Pass(weakref.ref(loader) if loader is not None else None, self._loop.steps)
         is_main_loader = main is not None and main.is_of(loader)
         current.dataset_id = None if loader is None else id(loader.dataset)
-        current.main_batches = main.batches if main else 0
+        current.main_batches_at_start = main.batches if main else 0
         if self._depth:
-            current.is_in_step = True
+            current.is_inner = True
         elif self._is_validation(current):
             self._begin_validation(current)
         elif main and main.is_open and not is_main_loader:
-            current.is_in_step = main.batches > 0  # or else the two are read together, as by `zip`
-            if current.is_in_step and steps.phases.is_training and not steps.phases.is_in_forward:
+            # A second loader, opened within the epoch. Before the first batch, the two are read together, as by `zip`.
+            current.is_inner = main.batches > 0
+            if current.is_inner and steps.phases.is_training and not steps.phases.is_in_forward:
                 self._await_first_batch(current)
         else:
             self._begin_training_pass(current)
         return current
 
     def _is_validation(self, current: _Pass) -> bool:
-        if not torch.is_grad_enabled():  # before any model or update, it rather prepares the data
+        if not torch.is_grad_enabled():  # before any model call or update, such a pass only prepares the data
             return self._loop.models.are_known or self._steps.phases.is_training
         # Many loops return to train mode only inside the epoch, so eval mode says nothing of the training's data.
         reads_other_data = self._main is not None and self._main.dataset_id != current.dataset_id
@@ -99,7 +108,7 @@ class Loaders:
 
     def _begin_validation(self, current: _Pass) -> None:
         current.is_validation = True
-        current.is_in_step = False
+        current.is_inner = False
         self._steps.enter_validation()
         self._steps.phases.leave_forward()
         self._steps.reads_validation_loader = True
@@ -108,6 +117,7 @@ class Loaders:
         self._steps.loader_starts.validation_loader = settings_of(loader)
 
     def _begin_training_pass(self, current: _Pass) -> None:
+        """Handle a pass that replaces the main one: the first, a restart within each step, or perhaps a new epoch."""
         steps = self._steps
         main = self._main
         steps.leave_validation()
@@ -115,42 +125,41 @@ class Loaders:
         steps.end_step(is_followed_by_other_work=main is None or main.is_exhausted)
         current.first_step = self._loop.steps
         was_dropped_at_once = main is not None and not main.is_exhausted and self._loop.steps == main.first_step + 1
-        self._short_passes = self._short_passes + 1 if was_dropped_at_once else 0
-        current.is_in_step = self._short_passes >= _STARTS_IN_A_ROW or (
-            main is not None and main.is_in_step and self._loop.steps == main.first_step
-        )
+        self._one_step_passes = self._one_step_passes + 1 if was_dropped_at_once else 0
+        follows_inner_in_same_step = main is not None and main.is_inner and self._loop.steps == main.first_step
+        current.is_inner = self._one_step_passes >= _STARTS_IN_A_ROW or follows_inner_in_same_step
         if not steps.phases.is_training:
-            self._take_for_training(current)
+            self._make_main(current)
             steps.may_begin_training(discard_earlier=True)
             steps.run.forget_batches()
-        elif current.is_in_step:
+        elif current.is_inner:
             self._main = current
         else:
             self._await_first_batch(current)
 
     def _await_first_batch(self, current: _Pass) -> None:
-        self._unsettled = current
+        self._undecided = current
         self._steps.awaits_first_batch = True
         self._steps.phases.before_loader_start()
 
-    def _settle(self, is_for_training: bool) -> None:
-        """Act on what the first batch of the latest pass has been used for."""
-        current = self._unsettled
-        self._unsettled = None
+    def _classify(self, is_for_training: bool) -> None:
+        """Make the undecided pass a validation, or else the main pass of a new epoch unless it is an inner pass."""
+        current = self._undecided
+        self._undecided = None
         if current is None:
             return
         if not is_for_training:
             current.is_validation = True
-            current.is_in_step = False
+            current.is_inner = False
             self._steps.reads_validation_loader = True
             self._steps.forget_batches()
-        elif not current.is_in_step:
+        elif not current.is_inner:
             self._main = current
             self._loop.begin_epoch(current.loader and current.loader())
             self._steps.phases.end_epoch()
             self._steps.run.after_epoch()
 
-    def _take_for_training(self, current: _Pass) -> None:
+    def _make_main(self, current: _Pass) -> None:
         self._main = current
         self._steps.forget_batches()
         self._loop.note_training_loader(current.loader and current.loader())
@@ -177,6 +186,7 @@ class Loaders:
         return WithResult(self._after_fetch, current, span)
 
     def _before_validation_fetch(self, current: _Pass) -> Span:
+        """Return the span that the fetch is charged to. The first fetch of a pass counts as the loader's start."""
         self._steps.enter_validation()
         self._steps.phases.leave_forward()
         self._steps.reads_validation_loader = current.is_validation
@@ -186,29 +196,35 @@ class Loaders:
         return _VALIDATION_DATA if current.batches else _VALIDATION_START
 
     def _before_training_fetch(self, current: _Pass) -> Span:
+        """Correct which pass is the main one if this fetch shows that, and return the span that it is charged to."""
         steps = self._steps
         main = self._main
-        if current is not self._unsettled and main is not None and not main.is_open and current.batches:
-            self._main = current  # it has outlived the pass that it was started in
+        if current is not self._undecided and main is not None and not main.is_open and current.batches:
+            self._main = current  # the main pass is over, and this one is still being read
         elif main and self._is_trained_on_instead(current, main):
-            current.is_in_step = False
-            self._take_for_training(current)
-        if current is self._main or (current is self._unsettled and not current.is_in_step):
+            current.is_inner = False
+            self._make_main(current)
+        if current is self._main or (current is self._undecided and not current.is_inner):
             steps.before_training_fetch()
             steps.may_begin_training()
-        if current.is_in_step:
+        if current.is_inner:
             return INNER_LOADER
         return _DATA if current.batches else _START
 
     def _is_trained_on_instead(self, current: _Pass, main: _Pass) -> bool:
-        """Tell whether this pass gives the updates' batches, and the main one was only opened to look at a sample."""
-        is_beside_main = current is not main and current is not self._unsettled
+        """Tell whether this pass gives the training batches, and the main one was only opened to look at a sample.
+
+        That shows at this pass's second fetch: there has been an update, and the main pass has given no batch since.
+        """
+        is_beside_main = current is not main and current is not self._undecided
         has_updated_since = self._steps.has_update or self._loop.steps > current.first_step
-        return is_beside_main and current.batches == 1 and has_updated_since and main.batches == current.main_batches
+        is_main_idle = main.batches == current.main_batches_at_start
+        return is_beside_main and current.batches == 1 and has_updated_since and is_main_idle
 
     def _after_fetch(self, current: _Pass, span: Span, batch: Any) -> None:
         steps = self._steps
-        is_main = current is self._main or (current is self._unsettled and not current.is_in_step)
+        is_main = current is self._main or (current is self._undecided and not current.is_inner)
+        # This runs in a `finally` clause around the fetch, so the fetch's exception is still the current one.
         current.is_exhausted = batch is None and isinstance(sys.exc_info()[1], StopIteration)
         self._leave(span)
         if is_main and not self._depth:
@@ -225,14 +241,15 @@ class Loaders:
 
     def before_shutdown(self, iterator: Any) -> AfterCall:
         current = self._passes.get(iterator)
-        if current is None or not current.is_in_step:
+        if current is None or not current.is_inner:
             return None
         self._steps.timeline.mark(Mark(ENTER, INNER_LOADER))
         return partial(self._steps.timeline.mark, Mark(LEAVE, INNER_LOADER))
 
     def _enter(self, span: Span) -> None:
         self._depth += 1
-        self._steps.module_hook.remove()  # a data set's transforms are modules too
+        self._steps.module_hook.remove()  # a data set's transforms may be modules, and do not begin a forward pass
+        # Outside a forward pass the mark takes only the host's time, and records no GPU event.
         self._steps.timeline.mark(Mark(ENTER, span) if self._steps.phases.is_in_forward else Mark(ENTER, span, ON_HOST))
 
     def _leave(self, span: Span) -> None:

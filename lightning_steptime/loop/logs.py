@@ -19,8 +19,8 @@ from lightning_steptime.measure.logs.writer import Logger
 
 LogFunction = Callable[[dict[str, float], int], object]
 
-_INTERVAL = 50  # as in Lightning
-_MAX_QUEUED_EVENTS = 10_000  # behind a disk that does not answer; later ones are dropped
+_INTERVAL = 50  # steps between logged points, as in Lightning
+_MAX_QUEUED_EVENTS = 10_000  # bounds the memory if the disk hangs or fails; events beyond it are dropped
 _END_WAIT_S = 2.0
 _UPLOAD_EVERY_S = 300.0  # an object store cannot append, so each upload is a file
 
@@ -116,6 +116,7 @@ class _EventFile:
             self._queue.put(Event(wall_time=time.time(), step=step, summary=summary).SerializeToString())
 
     def _write_all(self) -> None:
+        """Write the queued events until ``close`` queues None. After a failed write they are kept for the next try."""
         filesystem, folder = url_to_fs(self._folder)
         folder = _folder_of_a_new_run(filesystem, folder)
         is_local = isinstance(filesystem, LocalFileSystem)
@@ -128,7 +129,7 @@ class _EventFile:
             is_last = None in events
             waiting = [*waiting, *filter(None, events)][-_MAX_QUEUED_EVENTS:]
             if waiting and (is_local or is_last or time.monotonic() > written_at + _UPLOAD_EVERY_S):
-                if not (path and is_local):
+                if not (path and is_local):  # one file on a local disk, and a new one for each upload
                     path = f"{folder}/events.out.tfevents.{time.time():.0f}.{socket.gethostname()}.steptime"
                 if self._guard.attempt(self.name, _append, filesystem, path, waiting, is_local):
                     waiting = []

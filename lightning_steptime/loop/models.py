@@ -16,10 +16,14 @@ _WRAPPERS = ("torch.nn.parallel", "torch._dynamo", "torch.distributed", "lightni
 
 
 class Models:
-    """The outermost modules with weights that the loop has called, each without wrappers such as DDP."""
+    """The outermost modules with weights that the loop has called, each without wrappers such as DDP.
+
+    It learns of a model when ``model_of`` is first called with it.
+    """
 
     def __init__(self) -> None:
         self._models: list[weakref.ref[torch.nn.Module]] = []
+        # Both are keyed by a module's id. `_modules` shows whether that id still belongs to the same module.
         self._model_of: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self._modules: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self._ddp: weakref.ref[DistributedDataParallel] | None = None
@@ -55,6 +59,7 @@ class Models:
         for part in module.modules():
             self._modules[id(part)] = part
             self._model_of[id(part)] = model
+        # An earlier model that has turned out to be a part of this one is no longer a model.
         others = [other for other in self.all() if self._model_of[id(other)] is other and other is not model]
         self._models = [weakref.ref(each) for each in (*others[: _MAX_MODELS - 1], model)]
         self._trained = None

@@ -10,7 +10,8 @@ class ModuleHook:
     """A global forward pre-hook that is registered only while a forward pass is awaited.
 
     A global hook costs microseconds for each submodule, and ``torch.compile`` compiles differently while there is one.
-    So it is removed at the first call, and before any compiling.
+    So the ``StepFinder`` calls ``expect_call`` after each phase, and ``remove`` at the first module call that follows.
+    The hook also removes itself before any compiling. ``install`` comes first, and ``switch_off`` is final.
     """
 
     def __init__(self) -> None:
@@ -25,14 +26,15 @@ class ModuleHook:
         self._hook = observed(_no_hook, before_module)
         patches.callback(self.switch_off)
         compiled_module = internals.COMPILED_MODULE.get()
-        if "__call__" in vars(compiled_module):  # it would warn of a global hook, before that is called
+        # A compiled module's own `__call__` warns if there is a global hook, so we must get in ahead and remove ours.
+        if "__call__" in vars(compiled_module):
             patches.observe(compiled_module, "__call__", before_compiled_module)
         self._dynamo_callbacks = internals.DYNAMO_CALLBACKS.get()
         patches.callback(self._remove_callback)
         self.expect_call()
 
     def expect_call(self, is_optional: bool = False) -> None:
-        """Have the next call of a module reported. An optional one is within a phase, and only shows another model."""
+        """Register the hook. ``is_optional`` means that a phase is under way, and no further call need come in it."""
         self.is_awaited = True
         self._is_optional = is_optional
         if self._hook and id(self) not in self._hooks:

@@ -1,7 +1,8 @@
 """Marks where set-up, the forward pass and validation begin and end, none of which is one call in a plain loop.
 
-A mark is a timestamped event. Its meaning often shows only later: a batch was the first of training once a backward
-pass follows it. Such a moment gets a provisional mark, which changes nothing unless it is replaced.
+A mark is a timestamped event. A boundary often shows only later: a batch was the first of training if a backward pass
+follows it. So each candidate gets a provisional ``_MAYBE_`` mark, which has no effect unless ``Timeline.replace_last``
+later turns it into a real mark with the same time. That returns False if the provisional mark is no longer there.
 """
 
 from typing import Any
@@ -24,36 +25,42 @@ _MAYBE_EPOCH_ENDS = Mark(NOTE, "an epoch may end, or a validation begin")
 
 # What loops do to a loss that the model has returned: they scale it, add others to it, and average it.
 _SCALING_NODES = ("MulBackward", "DivBackward", "AddBackward", "SubBackward", "NegBackward", "ToCopyBackward")
-_MOST_SCALING_NODES = 8
+_MAX_SCALING_NODES = 8
 _LONGEST_PAUSE_NS = 1_000_000_000  # with more between a batch and its use, that batch was only looked at
 
 
 class Phases:
-    """Tracks whether a run is in set-up, a forward pass or a validation, and marks each change."""
+    """Tracks whether a run is in set-up, a forward pass or a validation, and marks each change.
+
+    The ``StepFinder`` and ``Loaders`` drive it. For each batch they call ``after_phase`` (the fetch has ended),
+    ``enter_forward``, ``after_model`` and ``before_backward``. The middle two are missing if no module call is seen.
+    """
 
     def __init__(self, timeline: Timeline) -> None:
         self.is_training = False
+        """Whether set-up is over. It stays True during a validation."""
         self.is_in_forward = False
         self.is_validating = False
         self._timeline = timeline
         self._next_node_number = internals.NEXT_NODE_NUMBER.get()
-        self._node_at_return: int | None = None
-        self._may_begin_at: int | None = None  # the time of the latest event since set-up may have ended
+        self._node_at_return: int | None = None  # autograd numbers its nodes; those from here on came after the model
+        self._candidate_active_ns: int | None = None  # if there is a candidate for set-up's end: the latest activity
         self._has_called_model = False
         self._timeline.mark(Mark(ENTER, _SETUP))
 
     def may_begin_training(self, discard_earlier: bool) -> None:
-        """Note that set-up ends here if a backward pass follows. A recent earlier note stands, unless discarded."""
+        """Mark a candidate for the end of set-up. An earlier one is kept, unless discarded or followed by a pause."""
         if self.is_training:
             return
         now = self._timeline.clock.now()
-        if discard_earlier or self._may_begin_at is None or now - self._may_begin_at > _LONGEST_PAUSE_NS:
+        if discard_earlier or self._candidate_active_ns is None or now - self._candidate_active_ns > _LONGEST_PAUSE_NS:
             self.leave_forward()
             self._timeline.mark(_MAYBE_SETUP_ENDS)
             self._timeline.mark(_MAYBE_STEPS_BEGIN)
-        self._may_begin_at = now
+        self._candidate_active_ns = now
 
     def begin_training(self) -> None:
+        """End set-up at the latest candidate, or now if there is none."""
         if self.is_training:
             return
         self.is_training = True
@@ -61,14 +68,14 @@ class Phases:
             (_MAYBE_SETUP_ENDS, Mark(LEAVE, _SETUP)),
             (_MAYBE_STEPS_BEGIN, Mark(ENTER, STEP_LOOP)),
         ):
-            if self._may_begin_at is None or not self._timeline.replace_last(provisional, mark):
+            if self._candidate_active_ns is None or not self._timeline.replace_last(provisional, mark):
                 self._timeline.mark(mark)
 
     def after_phase(self) -> None:
         """Note that a forward pass begins here, unless a module is seen to be called."""
         self._has_called_model = False
-        if self._may_begin_at is not None and not self.is_training:
-            self._may_begin_at = self._timeline.clock.now()
+        if self._candidate_active_ns is not None and not self.is_training:
+            self._candidate_active_ns = self._timeline.clock.now()
         self._timeline.mark(_MAYBE_FORWARD_BEGINS)
 
     def enter_forward(self) -> None:
@@ -81,8 +88,8 @@ class Phases:
     def after_model(self) -> None:
         """Note the return of the outermost module. The forward pass ends here if that has computed the loss too."""
         self._node_at_return = self._next_node_number()
-        if self._may_begin_at is not None and not self.is_training:
-            self._may_begin_at = self._timeline.clock.now()
+        if self._candidate_active_ns is not None and not self.is_training:
+            self._candidate_active_ns = self._timeline.clock.now()
         self._timeline.mark(_MAYBE_FORWARD_ENDS)
 
     def leave_forward(self) -> None:
@@ -91,7 +98,11 @@ class Phases:
             self._timeline.mark(_LEAVE_FORWARD)
 
     def before_backward(self, loss: Any) -> None:
-        """End the forward pass. One that called no module, or a compiled function, began after the phase before it."""
+        """End the forward pass, which includes the loss, and correct its bounds.
+
+        If no module call was seen, as with a compiled function, it began where the phase before it ended. If the model
+        has returned the loss itself, it ended at that return. Otherwise it ends now.
+        """
         timeline = self._timeline
         returned_at = self._node_at_return
         self._node_at_return = None
@@ -116,7 +127,7 @@ class Phases:
         self.leave_forward()
         self.is_validating = True
         if not self.is_training:
-            self._may_begin_at = None
+            self._candidate_active_ns = None
             self._timeline.mark(Mark(LEAVE, _SETUP))
         enter = Mark(ENTER, _VALIDATION)
         if not (since_loader_start and self._timeline.replace_last(_MAYBE_EPOCH_ENDS, enter)):
@@ -133,11 +144,11 @@ class Phases:
 
 
 def _is_only_scaled(loss: Any, first_node_number: int) -> bool:
-    """Tell whether the operations from this autograd node on have done no more than scale the loss."""
+    """Tell whether all autograd nodes made since the model returned merely scale the loss, so the model computed it."""
     nodes = [loss.grad_fn if loss is not None else None]
-    for node in nodes:
+    for node in nodes:  # the list grows as the graph is walked
         if node is not None and internals.NODE_NUMBER.of(node)() >= first_node_number:
-            if len(nodes) > _MOST_SCALING_NODES or not node.name().startswith(_SCALING_NODES):
+            if len(nodes) > _MAX_SCALING_NODES or not node.name().startswith(_SCALING_NODES):
                 return False
             nodes += [following for following, _ in node.next_functions]
     return True

@@ -27,7 +27,7 @@ from lightning_steptime.measure.tracing.frames import UserCode
 from lightning_steptime.record.schema import Settings
 
 _PRECISIONS = {torch.float64: "64", torch.float32: "32", torch.float16: "16", torch.bfloat16: "bf16"}
-_RUNNERS = ("pytest", "ipykernel", "lightning_steptime")
+_RUNNERS = ("pytest", "ipykernel", "lightning_steptime")  # these may be `__main__`, but are not the user's code
 _BUCKETS_BY_MODULE = {
     "torch.utils.data": "data",
     "torch.autograd": "backward",
@@ -45,7 +45,11 @@ class RunLength:
 
 
 class PlainLoop:
-    """A loop that the user has written, or that a library runs. It refers to the user's objects only weakly."""
+    """What is known so far of a training loop without a Lightning Trainer. It holds the user's objects only weakly.
+
+    It observes nothing itself: the ``StepFinder`` and ``Loaders`` set its public attributes and call the methods above
+    the protocol's. ``measure/loop.py`` documents the protocol's methods.
+    """
 
     stage = "fit"
     is_manual = True
@@ -67,12 +71,13 @@ class PlainLoop:
         """The shape of the batch that the model was last given."""
         self.validating = False
         self.is_in_forward = False
+        """Whether the run ended within a forward pass. It is set only at the end."""
         self.is_between_epochs = False
         self.is_after_update = False
         """Whether no fetch or pass of training has begun since the last update."""
         self.training_iterator: weakref.ref[Any] | None = None
         self._epoch = 0
-        self._framework = ""
+        self._framework = ""  # empty until the first update
         self._autocast: torch.dtype | None = None
         self._loader: weakref.ref[Any] | None = None
         self._loader_options: list[LoaderOptions] = []
@@ -199,10 +204,15 @@ class PlainLoop:
 
     def expects_progress(self) -> bool:
         """Tell whether the training is known to go on. After its end a script may do anything, for any time."""
-        if not self._framework or self.validating:
-            return bool(self._framework)
-        if self.is_between_epochs or not self.is_after_update:
-            return not self.is_between_epochs
+        if not self._framework:  # still in set-up
+            return False
+        if self.validating:
+            return True
+        if self.is_between_epochs:
+            return False
+        if not self.is_after_update:  # in the middle of a step
+            return True
+        # The latest update may have been the last, unless more are planned or the loader's iterator is still alive.
         if self.length.updates:
             return self.steps + 1 < self.length.updates  # the last step may not have been counted yet
         return self.training_iterator is not None and self.training_iterator() is not None
@@ -227,6 +237,7 @@ class PlainLoop:
             return "validation", None
         for module in map(stack.module_of, reversed(frames)):
             for prefix, bucket in _BUCKETS_BY_MODULE.items():
+                # A custom autograd Function passes through `torch.autograd.function` in the forward pass too.
                 if module.startswith(prefix) and not module.startswith("torch.autograd.function"):
                     return bucket, self.current_shape
         if self.is_in_forward:
@@ -235,7 +246,10 @@ class PlainLoop:
 
 
 def _length_of(loader: Any) -> int | None:
-    """Return a loader's number of batches, or None. A stream is not asked: the loader would then check its length."""
+    """Return a loader's number of batches, or None.
+
+    With an ``IterableDataset``, calling ``len`` would make the loader warn if more batches come, so it is not called.
+    """
     if not isinstance(loader.dataset, torch.utils.data.IterableDataset):
         with ignoring_errors(TypeError, NotImplementedError):
             return len(loader)

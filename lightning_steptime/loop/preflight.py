@@ -41,12 +41,17 @@ _IN_THE_RUN = "`lightning-steptime run` and StepTimer judge it in the run itself
 
 _MIN_STEPS = 4  # by then every optimizer has shown itself, and a scheduler that counts updates has moved twice
 _EPOCH_S = 5.0  # a longer epoch is cut short, to see what happens at its end
+# The script is stopped at either limit, even if it is still unclear how often a scheduler is stepped.
 _MAX_S = 60.0
 _MAX_EPOCHS = 10
 
 
 class LoopPreflight:
-    """Watches a plain loop in the throwaway process, and ends that process with the verdict."""
+    """Watches a plain loop in the throwaway process, and ends that process with the verdict.
+
+    ``check_script`` calls ``start`` before the script, ``stop`` if a Lightning Trainer turns out to do the training,
+    and ``after_script`` if the script ends by itself. Usually ``_after_update`` has ended the process before that.
+    """
 
     def __init__(self, script: str, length: RunLength) -> None:
         self._script = script
@@ -55,20 +60,21 @@ class LoopPreflight:
     def start(self, process: Throwaway) -> None:
         self._process = process
         self._patches = Patches()
+        # Each scheduler's state and its optimizer's LRs at the first update, which `_judge` restores.
         self._first_states: dict[ScheduleCheck, tuple[dict[str, Any], tuple[float, ...]]] = {}
         self._began: float | None = None
-        self._has_cut = False
-        self._patches.wrap_private(internals.NEXT_BATCH, internals.NEXT_BATCH.module(), self._ending_early)
+        self._cuts_epochs_short = False
+        self._patches.wrap_private(internals.NEXT_BATCH, internals.NEXT_BATCH.module(), self._with_short_epochs)
         self._patches.wrap(StepTimer, "__enter__", lambda enter: self._in_place_of_timer)
         self._patches.callback(register_optimizer_step_pre_hook(self._before_update).remove)
-        # It is not told the run's length, since the schedule is to be judged from its start, after these updates.
+        # With the run's length, the timer would judge each schedule mid-run. `_conclude` does so from its start.
         self._timed = TimedLoop(Options(summary=False, lines=False, hang_after=None), RunLength())
         self._timed.start()
         self._patches.callback(self._timed.close, None)
         self._patches.callback(register_optimizer_step_post_hook(self._after_update).remove)
 
     def _in_place_of_timer(self, timer: StepTimer) -> StepTimer:
-        """Leave the script's own timer off, since ours would stand aside for it, and take the length that it has."""
+        """Keep a ``StepTimer`` in the script from starting, since it would displace ours. Use its length if needed."""
         if self._length == RunLength():
             self._length = timer.length
         return timer
@@ -89,6 +95,7 @@ class LoopPreflight:
         return self._timed.steps.schedules.checks if self._timed.steps else []
 
     def _after_update(self, *args: Any) -> None:
+        """Conclude once each scheduler's cadence (how often it is stepped) is known, or a limit is reached."""
         loop = self._timed.loop
         for check in self._checks():
             if check not in self._first_states and (scheduler := check.scheduler()):
@@ -100,12 +107,14 @@ class LoopPreflight:
         if not waiting or elapsed > _MAX_S or loop.epoch() >= _MAX_EPOCHS:
             self._conclude()
         if elapsed > _EPOCH_S and not any(check.has_moved for check in waiting):
-            self._has_cut = True
+            self._cuts_epochs_short = True
 
-    def _ending_early(self, fetch: Function) -> Function:
+    def _with_short_epochs(self, fetch: Function) -> Function:
+        """Wrap the loaders' ``__next__``, so that a scheduler that is stepped by epoch shows that without a wait."""
+
         def fetch_or_end(iterator: Any) -> Any:
             count = vars(iterator)["steptime_fetches"] = vars(iterator).get("steptime_fetches", 0) + 1
-            if self._has_cut and count > _MIN_STEPS * self._timed.loop.batches_in_a_step:
+            if self._cuts_epochs_short and count > _MIN_STEPS * self._timed.loop.batches_in_a_step:
                 raise StopIteration
             return fetch(iterator)
 
@@ -159,7 +168,7 @@ class LoopPreflight:
                 group["lr"] = lr
             check.judge(plan, check.cadence)
         else:
-            if not (check.has_moved or self._has_cut):
+            if not (check.has_moved or self._cuts_epochs_short):
                 check.report_idle_scheduler()
             reason = f"{counted(self._timed.loop.steps, 'update')} did not show how often its scheduler is stepped"
             check.report(not_checked(what, reason, _IN_THE_RUN))

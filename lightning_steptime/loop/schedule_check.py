@@ -36,24 +36,29 @@ from lightning_steptime.schedule.replay.schedulers import (
 from lightning_steptime.schedule.shape import JUDGED_CURVES, Circumstances, base_lr_of, judge_shape
 
 REPLAY_SECONDS = 4.0
-_FIRST_LOOK = 6  # updates; a warm-up that starts at its peak shows by then
-_MOST_BETWEEN_LOOKS = 1000
+_FIRST_SHAPE_CHECK = 6  # updates; a warm-up that starts at its peak shows by then
+_MAX_UPDATES_BETWEEN_SHAPE_CHECKS = 1000
 _IDLE_UPDATES = 100  # without epochs, a scheduler that has not moved for this many updates has been forgotten
 _TOLERANCE = 1e-6
-_MOST_WRAPPERS = 2
+_MAX_OPTIMIZER_WRAPPERS = 2
 
 
 class _Move(NamedTuple):
     """An update before which the scheduler had been stepped."""
 
-    update: int
+    update: int  # counted from 0
     epoch: int
-    steps: int
-    is_epochs_first: bool
+    steps: int  # calls of `scheduler.step()` since the previous update
+    is_first_of_epoch: bool
 
 
 class ScheduleCheck:
-    """Finds an optimizer's scheduler, learns how often it is stepped, and compares its length with the run's."""
+    """Finds an optimizer's scheduler, learns how often it is stepped, and compares its length with the run's.
+
+    ``Schedules`` creates it at the optimizer's first update, and calls ``after_update`` at each later one,
+    ``after_step`` after each training step, and ``finish`` at the end. If the run's length is known, the schedule is
+    judged as soon as the cadence is. Otherwise it is judged when the run outlasts it, or at the end.
+    """
 
     def __init__(
         self,
@@ -62,7 +67,7 @@ class ScheduleCheck:
         report: Callable[[Finding], object],
         our_work: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """Start the check. Call this at the optimizer's first update."""
+        """``report`` receives each finding. Time within ``our_work()`` is counted as our overhead."""
         optimizer = used.optimizer
         self.optimizer = weakref.ref(optimizer)
         self.name = used.names[0]
@@ -75,16 +80,17 @@ class ScheduleCheck:
         self._replayer = Replayer(REPLAY_SECONDS)
         self._base_lr = base_lr_of(optimizer.param_groups[0])
         self._updates = 1
-        self._next_look = _FIRST_LOOK
+        self._next_shape_check = _FIRST_SHAPE_CHECK
         self._first_epoch = loop.epoch()
         self._last_epoch = loop.epoch()
         self._moves: list[_Move] = []
-        self._end: ScheduleEnd | None = None
+        self._end: ScheduleEnd | None = None  # the schedule's end, if the run itself must show whether it fits
         self._first_move: int | None = None  # the update before which the scheduler was first stepped
         self._described_for_batches = 0  # the accumulation with which the length was last described
         self._steps_an_update = 0
-        self._has_outlived = False
+        self._has_reported_overrun = False
         self.is_set_by_others = False
+        """Whether the LR in use has differed from the scheduler's, so that other code must be setting it."""
         scheduler = self._find_scheduler(optimizer)
         self.scheduler: Callable[[], Any] = weakref.ref(scheduler) if scheduler else lambda: None
         self.scheduler_name = type(scheduler).__name__ if scheduler else ""
@@ -112,17 +118,19 @@ class ScheduleCheck:
         self._updates += 1
         if (scheduler := self.scheduler()) is not None:
             self._follow(scheduler, used)
-        if self._updates >= self._next_look:
-            self._next_look += min(_MOST_BETWEEN_LOOKS, self._updates)
+        if self._updates >= self._next_shape_check:
+            self._next_shape_check += min(_MAX_UPDATES_BETWEEN_SHAPE_CHECKS, self._updates)  # the gaps double
             with self._our_work():
                 self._judge_curves(has_ended=False)
 
     def _follow(self, scheduler: Any, used: UsedLRs) -> None:
+        """Learn the cadence, and report an LR that is not the scheduler's, or a run that outlasts the schedule."""
         position = position_of(scheduler) or 0
         epoch = self._loop.epoch()
         if self.cadence is None and position > self._position:
-            move = _Move(self._updates - 1, epoch, position - self._position, is_epochs_first=epoch != self._last_epoch)
-            self._moves = [*self._moves[-2:], move]
+            is_first_of_epoch = epoch != self._last_epoch
+            move = _Move(self._updates - 1, epoch, position - self._position, is_first_of_epoch)
+            self._moves = [*self._moves[-2:], move]  # `_observed_cadence` needs the last three
             self._first_move = self._first_move or move.update
             if cadence := self._observed_cadence():
                 self.cadence = cadence
@@ -131,15 +139,15 @@ class ScheduleCheck:
         self._position = position
         self._last_epoch = epoch
         lr = used.by_group[0]
-        if type(lr) is not float:  # it is on a GPU
+        if type(lr) is not float:  # a tensor on a GPU, and reading it would make the host wait
             return
         given = last_lrs(scheduler)[:1] if uses_torch_step(scheduler) else ()
         if given and not self.is_set_by_others and not math.isclose(lr, given[0], rel_tol=_TOLERANCE):
             self.is_set_by_others = True
             self.report(changed_by_others(self.name, used.updates - 1, lr, given[0], "your own code", "note"))
         end = self._end
-        if end and not self._has_outlived and position > (1 + length.WASTED_SHARE) * end.position + 1:
-            self._has_outlived = True
+        if end and not self._has_reported_overrun and position > (1 + length.WASTED_SHARE) * end.position + 1:
+            self._has_reported_overrun = True
             self.report(length.outlived(end, position, lr))
 
     @property
@@ -150,18 +158,26 @@ class ScheduleCheck:
         return self._first_move > self._moves[-1].update - self._moves[-2].update + 1
 
     def _observed_cadence(self) -> Cadence | None:
-        """Return the cadence once the scheduler has moved after the first epoch, or twice in the same way."""
+        """Return the cadence if the latest moves show it, and otherwise None.
+
+        - A single move means "once an epoch" if it came at the start of the second epoch.
+        - Two moves that each came at the start of an epoch mean "every so many epochs".
+        - Two equal moves after equal gaps mean "every so many updates". The first gap counts from update 0.
+
+        Where an epoch has only one update, the two kinds cannot be told apart, and it counts as stepping by update.
+        """
         *earlier, last = self._moves
         if not earlier:
-            is_by_epoch = last.is_epochs_first and last.update > 1 and last.epoch == self._first_epoch + 1
+            is_by_epoch = last.is_first_of_epoch and last.update > 1 and last.epoch == self._first_epoch + 1
             return Cadence("epoch", 1, last.steps) if is_by_epoch else None
         gap = last.update - earlier[-1].update
-        if gap > 1 and last.is_epochs_first and earlier[-1].is_epochs_first:
+        if gap > 1 and last.is_first_of_epoch and earlier[-1].is_first_of_epoch:
             return Cadence("epoch", last.epoch - earlier[-1].epoch, last.steps)
         gap_before = earlier[-1].update - (earlier[-2].update if len(earlier) > 1 else 0)
         if gap != gap_before or last.steps != earlier[-1].steps:
             return None
-        return Cadence("step", gap * self._loop.batches_in_a_step if gap > 1 else 1, last.steps)
+        frequency = gap * self._loop.batches_in_a_step if gap > 1 else 1  # in batches, but 1 means at each update
+        return Cadence("step", frequency, last.steps)
 
     def plan(self) -> Plan:
         """Return what is left of the run, from the update that is being made."""
@@ -202,7 +218,10 @@ class ScheduleCheck:
             return None
 
     def after_step(self) -> str | None:
-        """Return a sentence on the schedule's length after the first step, and anew if the second has more batches."""
+        """Return a sentence for the user on how long the schedule is, or None if there is nothing new to say.
+
+        There is one after the first step, and a correction if the second step accumulates more batches.
+        """
         batches = self._loop.batches_in_a_step
         if self._described_for_batches == batches or (scheduler := self.scheduler()) is None:
             return None
@@ -214,19 +233,22 @@ class ScheduleCheck:
             prediction = self._predict(replace(self.plan(), max_epochs=None, max_steps=None), Cadence())
         if prediction is None or prediction.end is None:
             return None
-        self._end = prediction.end_to_watch if prediction.end.then != "has only warmed up" else None
-        what = "warms up for" if prediction.end.then == "has only warmed up" else "lasts"
+        is_only_warm_up = prediction.end.then == "has only warmed up"
+        self._end = None if is_only_warm_up else prediction.end_to_watch
+        what = "warms up for" if is_only_warm_up else "lasts"
         how_long = self._describe_length(prediction.end.position, self._steps_an_update)
         correction = "" if is_first else f"With {batches} batches to an update, "
         return f"{correction}{self.scheduler_name} {what} {how_long}."
 
     def _describe_length(self, positions: int, steps_an_update: int) -> str:
+        """Word a number of scheduler steps. ``steps_an_update`` is 0 if the scheduler has not been stepped yet."""
         loop = self._loop
         updates = math.ceil(positions / max(1, steps_an_update))
         text = counted(updates, "update")
         if loop.batches_per_epoch:
             epochs = updates / math.ceil(loop.batches_per_epoch / loop.batches_in_a_step)
-            text += f", which is {epochs:,.{0 if epochs >= 100 or epochs.is_integer() else 2}f} "
+            decimals = 0 if epochs >= 100 or epochs.is_integer() else 2
+            text += f", which is {epochs:,.{decimals}f} "
             text += f"{'epoch' if epochs == 1 else 'epochs'} of this loader"
         if steps_an_update:
             return text
@@ -241,7 +263,7 @@ class ScheduleCheck:
         if self.scheduler_name and not self.has_moved:
             self.report_idle_scheduler()
         elif not (is_judged or self.is_set_by_others) and (finding := self._misfit()):
-            log.withdraw_lengths(self.name.partition("/")[0])
+            log.withdraw_lengths(self.name.partition("/")[0])  # the optimizer's name, without its group's
             self.report(finding)
         self._judge_curves(has_ended=True)
 
@@ -267,6 +289,7 @@ class ScheduleCheck:
             self.report(Finding("lr-not-stepped", "warning", message, fix, {"causes": []}))
 
     def _judge_curves(self, has_ended: bool) -> None:
+        """Judge the shape of the LRs that were really used. Only the first curve is checked for its base and length."""
         curves = distinct(self._used.curves(wait=has_ended))
         follows_scheduler = bool(self.scheduler_name) and not self.is_set_by_others
         for index, (curve, names) in enumerate(list(curves.items())[:JUDGED_CURVES]):
@@ -287,9 +310,10 @@ def _schedulers_of(optimizer: Any) -> list[Any]:
     """Return the optimizer's outermost schedulers, whoever holds them. They may have been made before the timer was."""
     found = []
     optimizers = [optimizer]
-    for _ in range(1 + _MOST_WRAPPERS):  # Fabric and Accelerate give the script a wrapper around its optimizer
+    for _ in range(1 + _MAX_OPTIMIZER_WRAPPERS):  # Fabric and Accelerate give the script a wrapper around its optimizer
         holders = [each for each in _holders_of(optimizers) if hasattr(type(each), "step")]
         holders = [each for each in holders if hasattr(type(each), "state_dict")]
+        # A holder with `zero_grad` is a wrapper, whose own holders are searched next. Any other is a scheduler.
         optimizers = [each for each in holders if hasattr(type(each), "zero_grad")]
         found += [each for each in holders if not hasattr(type(each), "zero_grad")]
         if not optimizers:

@@ -17,13 +17,17 @@ from lightning_steptime.record.schema import UpdateFacts
 from lightning_steptime.schedule.finding_log import FindingLog
 from lightning_steptime.schedule.scaler import ScalerCheck
 
-PART = "the LR check"
+PART = "the LR check"  # the name under which the guard switches these checks off if they raise
 
-_MAX_CHECKS = 8  # a script that makes a new optimizer in each step must not pay for a search each time
+_MAX_CHECKS = 8  # a script that makes a new optimizer in each step must not pay for a scheduler search each time
 
 
 class Schedules(LearningRates):
-    """Records each update's LRs, keeps a ``ScheduleCheck`` for each optimizer, and announces what they find."""
+    """The probe that records each update's LRs, keeps a ``ScheduleCheck`` for each optimizer, and announces findings.
+
+    The ``StepFinder`` calls ``read_update`` after each update, and ``watch_scaler`` at each ``GradScaler.step``.
+    The ``TimedRun`` calls ``on_step`` and ``on_end``.
+    """
 
     may_gain_optimizers = True
 

@@ -1,4 +1,7 @@
-"""Reads the training thread's own stack: which framework runs the loop, and what its functions hold."""
+"""Reads from the call stack what a plain loop never passes to us.
+
+That is Hugging Face's Trainer, if it runs the loop, and the user's local variables, for the search for a memory leak.
+"""
 
 import inspect
 import traceback
@@ -32,7 +35,8 @@ def users_variables(user_code: UserCode) -> Iterator[tuple[str, object]]:
     for frame, _ in traceback.walk_stack(None):
         code = frame.f_code
         is_function = code.co_flags & inspect.CO_OPTIMIZED
-        may_hold_its_locals = {"locals", "vars"} & set(code.co_names)  # reading them would change what it holds
+        # A function that calls `locals()` may keep that dict, which `_variables` would refresh and then clear.
+        may_hold_its_locals = {"locals", "vars"} & set(code.co_names)
         if is_function and not may_hold_its_locals and user_code.owns(module_of(frame), code.co_filename):
             yield from _variables(frame).items()
 

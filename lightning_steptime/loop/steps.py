@@ -1,10 +1,15 @@
-"""Finds a plain loop's steps from its fetches, passes and updates.
+"""Infers the steps of a hand-written training loop, which has no hooks to announce them, from its calls into torch.
 
-A step is the batches of one update, or of one update of each optimizer. It ends at the first fetch after an update.
-Without a loader, it ends once each optimizer of the step before has made its update.
-Phases are timed with marks, which are timestamped events on the run's timeline. A ``before_`` method is called ahead
-of a function of torch's, and may return a function to run after it. The module hook reports one call of a module each
-time that it is told to expect one.
+A step is the batches of one update (an ``optimizer.step()``), or of one update of each of several optimizers. Since
+another optimizer may follow, an update alone does not end the step. The first of these does:
+
+- the next fetch from the training loader, or a new pass over that loader;
+- a validation, a checkpoint, or the end of the run;
+- a second update by the same optimizer, which shows that the step ended at the previous update;
+- in a step without a fetch, the update after which all optimizers of the previous step have made one.
+
+Time is measured with marks, which are timestamped events on the run's timeline. Where a step may have ended, a
+provisional mark is left, which can be turned into the step's end later.
 """
 
 import traceback
@@ -33,7 +38,7 @@ _ENTER_OPTIMIZER = Mark(ENTER, _OPTIMIZER)
 _LEAVE_OPTIMIZER = Mark(LEAVE, _OPTIMIZER)
 _CHECKPOINT = Span("checkpoint")
 _MAYBE_STEP_ENDS = Mark(NOTE, "the step may end", ON_HOST)
-_MAX_UNUSED_BATCHES = 1024  # more are not an accumulation window that was read ahead
+_MAX_UNUSED_BATCHES = 1024  # the most batches that a loop is assumed to read ahead for gradient accumulation
 _PHASES_BETWEEN_SAVES = 1000  # so that the marks of a script that ends no step do not pile up
 
 
@@ -45,32 +50,46 @@ class _ReturnHook(partial[None]):
 
 
 class StepFinder:
-    """Receives the training thread's calls into torch, and marks and counts the steps of a ``TimedRun``."""
+    """The state machine that marks and counts the steps of a ``TimedRun``, driven by the loop's calls into torch.
+
+    ``hooks.py`` calls each ``before_`` method ahead of a torch function, and runs the function that the method returns,
+    if any, afterwards. ``Loaders`` reports the fetches, and ``TimedLoop`` calls ``finish``. An ordinary step is::
+
+        before_training_fetch, add_batch, before_module, before_backward    # once for each accumulated batch
+        before_update, after_update                                         # once for each optimizer
+
+    Set-up lasts until the first backward pass or update. ``run`` is started at the end of the first update, when the
+    model and the optimizer are known. ``module_hook`` reports one module call, and is armed again after each phase.
+    """
 
     def __init__(self, loop: PlainLoop, new_run: Callable[[], tuple[TimedRun, Schedules, LoaderStarts]]) -> None:
         self.loop = loop
         self.module_hook = ModuleHook()
         self.early_patches = Patches()
-        """The patches that are needed in the first two steps only."""
+        """Patches that ``hooks.py`` adds, and that are undone after the second step."""
         self.on_transformers_trainer: Callable[[type], None] = lambda kind: None
-        """Gets the class of Hugging Face's Trainer if that turns out to run the loop, to time its checkpoints."""
+        """Set by ``hooks.py``, to time checkpoints. It gets the class of Hugging Face's Trainer if that is the loop."""
         self.has_stood_aside = False
+        """Whether ``stands_aside`` has ever been true."""
         self.awaits_first_batch = False
-        """Whether a loader has been started that may be for training or for validation."""
+        """Set by ``Loaders`` if only the use of a new loader's first batch can show whether it is for training."""
         self.on_first_batch: Callable[[bool], None] = lambda is_for_training: None
+        """Set by ``Loaders``, and called with the answer to that question."""
         self.reads_validation_loader = False
+        """Set by ``Loaders`` during a validation loader's pass. Enabled gradients do not end the validation then."""
         self._new_run = new_run
         self._begin_run()
         self._backward_timer: BackwardTimer | None = None
         self._return_hook: Any = None
-        self._fetched: deque[Shape | None] = deque(maxlen=_MAX_UNUSED_BATCHES)  # not used in a backward pass yet
-        self._used: deque[Shape | None] = deque(maxlen=_MAX_UNUSED_BATCHES)  # not counted in a step yet
+        # A batch's shape is "unused" from its fetch to its backward pass, and then "uncounted" until the update.
+        self._unused_batches: deque[Shape | None] = deque(maxlen=_MAX_UNUSED_BATCHES)
+        self._uncounted_batches: deque[Shape | None] = deque(maxlen=_MAX_UNUSED_BATCHES)
         self._step_has_fetch = False
-        self._has_fresh_batch = False
-        self._stepped: set[int] = set()  # the ids of the optimizers that have stepped in the open step
-        self._usually_stepped: set[int] = set()
-        self._open_updates = 0  # a scaler's, a wrapper's and a subclass's step each call another
-        self._is_update_unread = False
+        self._has_batch_since_update = False
+        self._updated_optimizers: set[int] = set()  # the ids of the optimizers that have updated in the open step
+        self._last_steps_optimizers: set[int] = set()  # the same for the previous step
+        self._update_depth = 0  # `step()` calls nest: that of a GradScaler, a wrapper or a subclass calls another
+        self._has_unread_lrs = False
         self._phases_in_step = 0
         self._step_began_ns = 0
         self._updated_ns = 0
@@ -92,10 +111,10 @@ class StepFinder:
     @property
     def has_update(self) -> bool:
         """Whether the open step has made an update."""
-        return bool(self._stepped)
+        return bool(self._updated_optimizers)
 
     def may_begin_training(self, discard_earlier: bool = False) -> None:
-        """Note that training may begin here, perhaps in place of an earlier such moment."""
+        """Note that set-up may end now. ``discard_earlier`` rules out any earlier candidate for its end."""
         if not self.phases.is_training:
             self._follow_device()
             self.phases.may_begin_training(discard_earlier)
@@ -114,7 +133,7 @@ class StepFinder:
             self._step_began_ns = self.timeline.clock.now()
 
     def after_phase(self) -> None:
-        """Await the next forward pass."""
+        """Await the next forward pass, now that a fetch, backward pass, update, validation or checkpoint has ended."""
         self._phases_in_step += 1
         if self._phases_in_step % _PHASES_BETWEEN_SAVES == 0:
             self.run.save_if_due()
@@ -125,31 +144,33 @@ class StepFinder:
     # Batches
 
     def before_training_fetch(self) -> None:
+        """End whatever is still open, including the step if it has made an update."""
         self.leave_validation()
         self.phases.leave_forward()
-        if self._open_updates and not _is_inside_an_update():  # it has raised, and the loop has caught that
-            for _ in range(self._open_updates):
+        if self._update_depth and not _is_inside_an_update():  # an update has raised, so `after_update` never came
+            for _ in range(self._update_depth):
                 self.timeline.mark(_LEAVE_OPTIMIZER)
-            self._open_updates = 0
+            self._update_depth = 0
         self.end_step()
         self._step_has_fetch = True
         self.loop.is_after_update = False
 
     def add_batch(self, batch: Any) -> None:
         """Note a batch of the training loader. Some frameworks read ahead, so it counts only once it is used."""
-        self._has_fresh_batch = True
-        self._fetched.append(self.run.context.guard.run("samples per second", batch_shape, batch))
+        self._has_batch_since_update = True
+        self._unused_batches.append(self.run.context.guard.run("samples per second", batch_shape, batch))
         if self.run.wants_batches:
             self.run.look_at(batch)
 
     def forget_batches(self) -> None:
-        self._fetched.clear()
-        self._has_fresh_batch = False
+        self._unused_batches.clear()
+        self._has_batch_since_update = False
 
     # Forward passes and validation
 
     def before_module(self, module: torch.nn.Module, args: Any) -> None:
-        if self._begin_call(module, args) and not isinstance(module, torch.jit.ScriptModule):  # that takes no hook
+        """Handle a module call, and watch for its return, unless it is a ScriptModule, which accepts no hooks."""
+        if self._begin_call(module, args) and not isinstance(module, torch.jit.ScriptModule):
             self._remove_return_hook()
             self._return_hook = module.register_forward_hook(_ReturnHook(self._after_module), always_call=True)
 
@@ -162,13 +183,17 @@ class StepFinder:
         return self._after_call if self.module_hook.is_awaited and self._begin_call(module, args) else None
 
     def _begin_call(self, module: torch.nn.Module, args: Any) -> bool:
-        """Decide what a call of a module begins, and tell whether its return matters."""
+        """Decide whether a module call is training or validation, and enter the forward phase.
+
+        Return True for a training forward pass, whose return the caller must then report to ``_after_call``.
+        """
         model = self.loop.models.model_of(module)
         if model is None and not self.phases.is_validating:  # a transform or a loss, which has no weights
             return False
         self.module_hook.remove()
         has_gradients = torch.is_grad_enabled()
-        if self.awaits_first_batch and self.loop.models.are_in_eval_mode():  # also on the training's own data
+        # A new loader whose first batch meets eval mode is a validation, even on the training data with gradients on.
+        if self.awaits_first_batch and self.loop.models.are_in_eval_mode():
             self.enter_validation()
         elif has_gradients and not self.reads_validation_loader:
             self.leave_validation()
@@ -179,18 +204,23 @@ class StepFinder:
             self.phases.enter_forward()
             return False
         if not self.phases.is_in_forward:
-            self.loop.current_shape = self._fetched[0] if self._fetched else batch_shape(args)
-            self._settle_loader(is_for_training=True)
-        self.may_begin_training(discard_earlier=not (self._has_fresh_batch or self.phases.is_in_forward))
+            self.loop.current_shape = self._unused_batches[0] if self._unused_batches else batch_shape(args)
+            self._classify_loader(is_for_training=True)
+        # During set-up: the first step begins at this call, unless a fetch or another model's call has led up to it.
+        self.may_begin_training(discard_earlier=not (self._has_batch_since_update or self.phases.is_in_forward))
         self.phases.enter_forward()
         self.loop.is_after_update = False
         return True
 
     def _is_evaluation(self, model: torch.nn.Module | None) -> bool:
-        """Tell a validation from a teacher's or a generator's pass, which also runs without gradients."""
+        """Tell whether a call without gradients is a validation, rather than a teacher's or a GAN generator's pass.
+
+        Eval mode decides it. Without eval mode, the call must come between steps, be of a trained model (a teacher is
+        not), and the loop must have a single optimizer (a GAN has two).
+        """
         if self.loop.models.are_in_eval_mode():
             return True
-        is_within_step = (self._has_fresh_batch and not self.awaits_first_batch) or self._open_updates > 0
+        is_within_step = (self._has_batch_since_update and not self.awaits_first_batch) or self._update_depth > 0
         optimizers = self.loop.optimizers()
         return not is_within_step and len(optimizers) == 1 and self.loop.models.is_trained(model)
 
@@ -208,9 +238,10 @@ class StepFinder:
         return self.loop.note_autocast
 
     def enter_validation(self) -> None:
+        """End the open step and begin a validation, back at its loader's start if that loader was still undecided."""
         if not self.phases.is_validating:
             since_loader_start = self.awaits_first_batch
-            self._settle_loader(is_for_training=False)
+            self._classify_loader(is_for_training=False)
             self.end_step(is_followed_by_other_work=True)
             self.phases.enter_validation(since_loader_start)
             self.loop.validating = True
@@ -224,7 +255,8 @@ class StepFinder:
             self.reads_validation_loader = False
             self.after_phase()
 
-    def _settle_loader(self, is_for_training: bool) -> None:
+    def _classify_loader(self, is_for_training: bool) -> None:
+        """Tell ``Loaders`` what its newest loader is for, if it is waiting to learn that."""
         if self.awaits_first_batch:
             self.awaits_first_batch = False
             self.on_first_batch(is_for_training)
@@ -233,6 +265,7 @@ class StepFinder:
         return self._after_grad_mode if self.phases.is_validating else None
 
     def _after_grad_mode(self) -> None:
+        """End the validation with its outermost ``no_grad`` block, or only the forward pass if its loader goes on."""
         if torch.is_grad_enabled() and self.reads_validation_loader:
             self.phases.leave_forward()
         elif torch.is_grad_enabled():
@@ -242,21 +275,28 @@ class StepFinder:
     # Backward passes
 
     def before_backward(self, roots: Any = (), *args: Any, **kwargs: Any) -> AfterCall:
-        """Take the arguments of autograd's engine, which runs both ``backward()`` and ``torch.autograd.grad``."""
-        is_backward_call = kwargs.get("accumulate_grad")
-        if not is_backward_call or self.timeline.is_in_our_backward():  # inside a pass that is being timed
+        """End the forward pass, time the backward pass, and move a batch from unused to uncounted.
+
+        The arguments are those of autograd's engine. It also runs ``torch.autograd.grad`` and the nested passes of
+        activation checkpointing, neither of which uses up a batch.
+        """
+        is_backward_call = kwargs.get("accumulate_grad")  # False for `torch.autograd.grad`
+        if not is_backward_call or self.timeline.is_in_our_backward():
             return self.before_nested_backward(roots, *args, **kwargs)
         self.module_hook.remove()
         self.leave_validation()
         self._begin_training()
         self.phases.before_backward(first_root(roots))
-        self._settle_loader(is_for_training=True)
+        self._classify_loader(is_for_training=True)
         self.loop.models.note_backward()
         self.loop.is_after_update = False
         # A second loss uses the same batch again, and so does each call of an optimizer's closure.
-        reuses_a_batch = (self._step_has_fetch or self._open_updates) and self._used and not self._fetched
+        # Outside a closure, a loop without a loader gives no sign of that, so there each backward pass is a new batch.
+        can_see_reuse = self._step_has_fetch or self._update_depth
+        reuses_a_batch = can_see_reuse and self._uncounted_batches and not self._unused_batches
         if not reuses_a_batch:
-            self._used.append(self._fetched.popleft() if self._fetched else self.loop.current_shape)
+            shape = self._unused_batches.popleft() if self._unused_batches else self.loop.current_shape
+            self._uncounted_batches.append(shape)
         self._backward_timer = self._backward_timer or BackwardTimer(self.run.context)
         return partial(self._after_backward, self._backward_timer.before_pass(roots, *args, **kwargs))
 
@@ -275,11 +315,11 @@ class StepFinder:
 
     def before_update(self, optimizer: Any, args: Any) -> None:
         self._enter_update(optimizer)
-        self._is_update_unread = True
+        self._has_unread_lrs = True
 
     def after_update(self, optimizer: Any, args: Any) -> None:
-        if self._is_update_unread:  # the innermost step is the update
-            self._is_update_unread = False
+        if self._has_unread_lrs:  # of nested `step()` calls, only the innermost is read: it makes the real update
+            self._has_unread_lrs = False
             self.schedules.guarded(self.schedules.read_update, optimizer, self.loop.add_optimizer(optimizer))
         self._leave_update(optimizer)
 
@@ -290,54 +330,61 @@ class StepFinder:
         return partial(self._leave_update, optimizer)
 
     def _enter_update(self, optimizer: Any) -> None:
-        if not self._open_updates:
+        if not self._update_depth:
             self.leave_validation()
             self._begin_training()
             self.phases.leave_forward()
-            if id(optimizer) in self._stepped:  # then the step ended at the update before
+            if id(optimizer) in self._updated_optimizers:  # its second update, so the step ended at the previous update
                 self._end_step(_MAYBE_STEP_ENDS)
-        self._open_updates += 1
+        self._update_depth += 1
         self.module_hook.expect_call(is_optional=True)  # a closure may call the model
         self.timeline.mark(_ENTER_OPTIMIZER)
 
     def _leave_update(self, optimizer: Any) -> None:
-        if not self._open_updates:  # the timer began within this update
+        """Leave one ``step()`` call. After the outermost, count the batches, and end the step or mark that it may."""
+        if not self._update_depth:  # the timer began within this update
             return
         self.timeline.mark(_LEAVE_OPTIMIZER)
         self.phases.is_in_forward = False
-        self._open_updates -= 1
-        if self._open_updates:
+        self._update_depth -= 1
+        if self._update_depth:
             return
         if not self.run.has_started:
             self._start_run()
-        elif self.loop.steps == 1 and not self._stepped:
-            self.loop.note_second_step(batches=len(self._used))
+        elif self.loop.steps == 1 and not self._updated_optimizers:  # the first update of the second step
+            self.loop.note_second_step(batches=len(self._uncounted_batches))
         self._count_batches()
         self.loop.is_after_update = True
-        self._stepped.add(id(optimizer))
-        self._has_fresh_batch = False
+        self._updated_optimizers.add(id(optimizer))
+        self._has_batch_since_update = False
         self._updated_ns = self.timeline.clock.now()
-        if not self._step_has_fetch and self._usually_stepped and self._stepped >= self._usually_stepped:
+        # Without a loader no fetch will end the step, so it ends when the previous step's optimizers have all updated.
+        expected = self._last_steps_optimizers
+        if not self._step_has_fetch and expected and self._updated_optimizers >= expected:
             self._end_step(None)
         else:
             self.timeline.mark(_MAYBE_STEP_ENDS)
         self.after_phase()
 
     def _start_run(self) -> None:
-        if trainer_class := self.loop.describe_training(batches_in_a_step=max(1, len(self._used))):
+        if trainer_class := self.loop.describe_training(batches_in_a_step=max(1, len(self._uncounted_batches))):
             self.on_transformers_trainer(trainer_class)
         self.run.start()
 
     def _count_batches(self) -> None:
         """Count the batches of a step at its first update. A second optimizer's passes use the same ones."""
-        if not self._stepped:
-            for shape in self._used or [self._fetched.popleft() if self._fetched else self.loop.current_shape]:
+        if not self._updated_optimizers:
+            unused = self._unused_batches
+            # An update without a backward pass still counts as one batch.
+            for shape in self._uncounted_batches or [unused.popleft() if unused else self.loop.current_shape]:
                 self.run.counter.add_batch(shape)
-            while len(self._fetched) > 1:  # the step has taken several batches for one backward pass
-                self.run.counter.add_batch(self._fetched.popleft())
-        self._used.clear()
+            # One unused batch may have been read ahead. Any more have shared a backward pass in this step.
+            while len(unused) > 1:
+                self.run.counter.add_batch(unused.popleft())
+        self._uncounted_batches.clear()
 
     def before_optimizer_work(self, *args: Any, **kwargs: Any) -> AfterCall:
+        """Charge ``zero_grad`` or ``unscale_`` to the optimizer's phase, without counting an update."""
         self.timeline.mark(_ENTER_OPTIMIZER)
         return partial(self.timeline.mark, _LEAVE_OPTIMIZER)
 
@@ -356,16 +403,18 @@ class StepFinder:
     def end_step(self, is_followed_by_other_work: bool = False) -> None:
         """End the open step if it has made an update.
 
-        Before other work, such as a validation, a pause that is longer than the step was is no part of that step.
+        The time since the update normally belongs to the step. But if a validation, a checkpoint or the end of an
+        epoch or of the run follows, and that time is longer than the step itself was, the step ends back at the update.
         """
-        if self._stepped:
-            is_long_ago = self.timeline.clock.now() - self._updated_ns > self._updated_ns - self._step_began_ns
+        if self._updated_optimizers:
+            since_update_ns = self.timeline.clock.now() - self._updated_ns
+            is_long_ago = since_update_ns > self._updated_ns - self._step_began_ns
             self._end_step(_MAYBE_STEP_ENDS if is_followed_by_other_work and is_long_ago else None)
 
     def _end_step(self, at: Mark | None) -> None:
-        """End the step now, or back at the latest mark ``at``."""
-        self._usually_stepped = self._stepped
-        self._stepped = set()
+        """End the step back at the latest occurrence of the provisional mark ``at``, or now if that is None."""
+        self._last_steps_optimizers = self._updated_optimizers
+        self._updated_optimizers = set()
         self._step_has_fetch = False
         self._phases_in_step = 0
         self.run.end_step(at)
@@ -378,7 +427,7 @@ class StepFinder:
         """End the last step, and the run."""
         self.module_hook.switch_off()
         self._remove_return_hook()
-        self.loop.is_in_forward = self.phases.is_in_forward
+        self.loop.is_in_forward = self.phases.is_in_forward  # for `PlainLoop.locate_error`
         if failure is not None:
             self.run.fail(failure)
         self.phases.leave_forward()

@@ -24,8 +24,10 @@ NO_UPDATE = "no optimizer made an update in this process, so there was no traini
 class TimedLoop:
     """The timing of one ``with StepTimer()`` block, or of one script under the `run` command.
 
-    The device and the rank are not known until the script has set them up. Each time that they turn out to differ,
-    before training has begun, the run is replaced by a new one with the same beginning.
+    Its owner calls ``start``, runs the user's code, and then calls ``close`` and ``present``.
+
+    The device and the rank are not known until the script has set them up. Whenever they change before training has
+    begun, the ``StepFinder`` calls ``_new_run`` again, and the new run keeps the original start time.
     """
 
     def __init__(
@@ -93,7 +95,7 @@ class TimedLoop:
         """Raise the remaining warnings, print the summary, and end the logs."""
         if steps := self.steps:
             steps.run.present(report)
-            is_news = self.expects_training and not steps.has_stood_aside and TIMING not in self._guard.failed
-            if is_news and not steps.run.has_started and self.loop.rank == 0 and report.ending == "complete":
+            expects_update = self.expects_training and not steps.has_stood_aside and TIMING not in self._guard.failed
+            if expects_update and not steps.run.has_started and self.loop.rank == 0 and report.ending == "complete":
                 say(NO_UPDATE)
         self._logs.close()
