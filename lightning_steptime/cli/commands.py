@@ -38,7 +38,7 @@ def demo(arguments: Namespace) -> int:
 
 
 def selftest(arguments: Namespace) -> int:
-    with redirect_stderr(io.StringIO()):
+    with redirect_stderr(io.StringIO()):  # hides what libraries print as they load
         from lightning_steptime.cli.selftest import run
 
     os.environ.pop(VARIABLE, None)  # it adds our callbacks to every Trainer, and some fits must run without them
@@ -94,7 +94,7 @@ def compare(arguments: Namespace) -> int:
     from lightning_steptime.report.compare import compare, incomplete_runs
     from lightning_steptime.report.render.comparison_text import comparison_text
 
-    has_gate = arguments.fail_over is not None
+    has_gate = arguments.fail_over is not None  # the gate is the pass-or-fail verdict that a CI job asks for
     records = [find_record(path, arguments.stage) for path in (arguments.before, arguments.after)]
     try:
         result = compare(*records, allow_slower_machine=arguments.allow_slower_machine)

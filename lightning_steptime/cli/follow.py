@@ -23,8 +23,8 @@ from lightning_steptime.report.progress import Progress, progress_of
 from lightning_steptime.report.render.progress_text import screen_text, update_line
 
 _POLL_S = 0.5
-_LAST_WRITE_S = 3  # a shared file system can show a write late
-_SILENCE_S = 600  # a run on another machine cannot be seen to die
+_LAST_WRITE_S = 3  # the wait after a run has died, since a shared file system can show its last write late
+_SILENCE_S = 600  # a run on another machine cannot be seen to die, so it counts as over after this long a silence
 _FOLLOWED_RANKS = 16  # the others count with the totals that they send to rank 0
 
 
@@ -85,12 +85,13 @@ def follow(record: Record, stream: TextIO) -> Record:
     grew_at = time.monotonic()
     while True:
         with reading(record):
-            patience = _patience(lead.facts)  # before reading, so that a dying run's last write is not missed
+            # Ask whether the run is alive before reading, so that a dying run's last write is not missed.
+            allowed_silence_s = _allowed_silence_s(lead.facts)
             has_grown = _read_on(record, files)
             if has_grown:
                 grew_at = time.monotonic()
             may_go_on = lead.flaw == NO_END  # otherwise the file is complete or damaged
-            if not may_go_on or time.monotonic() - grew_at > patience:
+            if not may_go_on or time.monotonic() - grew_at > allowed_silence_s:
                 break
             is_news = has_grown and "rank" in lead.facts  # a file with only its header has no report yet
             report = read_report(replace(record, ranks={**files})) if is_news else None
@@ -102,7 +103,7 @@ def follow(record: Record, stream: TextIO) -> Record:
     return replace(record, ranks=record.ranks | files)
 
 
-def _patience(facts: Facts) -> float:
+def _allowed_silence_s(facts: Facts) -> float:
     """Return the seconds without a write after which the run counts as over."""
     ending = ending_of(facts)
     if ending == RUNNING:
@@ -115,13 +116,13 @@ def _read_on(record: Record, files: dict[int, GrowingFile]) -> bool:
     """Read what is new, also in the files of ranks that had not written yet. Tell whether the lead has grown."""
     lead = next(iter(files.values()))
     has_grown = False
-    with suppress(FileNotFoundError):  # a run starts a removed file again
+    with suppress(FileNotFoundError):  # if the file was deleted, the running job will create it again
         has_grown = lead.read_on()
         if has_grown and len(record.ranks) < lead.facts.get("world_size", 1):
             record.ranks.update(ranks_beside(lead) | record.ranks)
         for rank in sorted(record.ranks)[1:_FOLLOWED_RANKS]:
             if rank not in files:
                 files[rank] = GrowingFile(record.ranks[rank])
-            with suppress(InputError):  # the report notes it
+            with suppress(InputError):  # another rank's file cannot be read, which the report will say
                 files[rank].read_on()
     return has_grown

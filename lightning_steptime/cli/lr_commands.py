@@ -21,7 +21,8 @@ from lightning_steptime.record.lr_curve import LRCurve, described
 from lightning_steptime.report.render import figures
 from lightning_steptime.scripts.running import Script
 
-_UNDECIDED = 3
+_UNDECIDED = 3  # an exit status
+_INTENDED_CURVE_POINTS = 1000  # in the plot
 
 
 class _Outcome(NamedTuple):
@@ -81,7 +82,8 @@ def audit_lr(arguments: Namespace) -> int:
     intended: figures.Curves = {}
     if schedule:
         findings = audit(series, schedule, arguments.world_size)
-        updates = np.unique(np.rint(np.linspace(0, max(schedule.total_steps, points.updates[-1]), 1000)))
+        last_update = max(schedule.total_steps, points.updates[-1])
+        updates = np.unique(np.rint(np.linspace(0, last_update, _INTENDED_CURVE_POINTS)))
         intended = {"intended": (updates, schedule(updates))}
     else:
         findings = audit_shape(series, curve, arguments.lr, total_steps)
@@ -108,7 +110,10 @@ def _in_epochs(text: str) -> str:
 
 
 def _conclude(arguments: Namespace, data: dict[str, Any], head: list[str], outcome: _Outcome, if_fine: str) -> int:
-    """Print the result of an LR check, and return its exit status. ``if_fine`` is said if there is no finding."""
+    """Print the result of an LR check, and return its exit status.
+
+    The JSON output begins with ``data``. The text begins with ``head``, and says ``if_fine`` if there is no finding.
+    """
     findings = outcome.findings
     body = [str(finding) for finding in findings]
     if any(finding.serious for finding in findings):

@@ -14,6 +14,7 @@ from lightning_steptime.formatting import printable
 from lightning_steptime.record.buckets import STAGES
 
 _SCRIPT_COMMANDS = ("run", "tune", "check-lr")
+# The module in `cli/` that has each command's function, which is named like the command. The default is `commands`.
 _MODULES = {"run": "run", "tune": "tune", "check-lr": "lr_commands", "audit-lr": "lr_commands"}
 _STAGE = "default: the last fit, or else the last stage that ran"
 _STRICT = "exit 3 if anything could not be checked (default: only if nothing could be)"
@@ -59,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, purpose: str, has_json: bool = True) -> Callable[..., Any]:
+        """Add a subcommand, and return its ``add_argument``."""
         subparser = commands.add_parser(name, help=purpose, description=purpose)
         subparser.set_defaults(function=name.replace("-", "_"))
         if has_json:
@@ -159,7 +161,7 @@ def _number(kind: Callable[[str], float], least: float) -> Callable[[str], float
         except ValueError:
             value = math.nan
         if not least <= value < 1e15:  # NaN and infinity fail too
-            if 0 < least < 1:
+            if 0 < least < 1:  # callers pass a tiny minimum to mean "above 0"
                 allowed = "positive number"
             elif kind is int:
                 allowed = f"whole number from {least}"

@@ -1,6 +1,7 @@
 """The `run` command: it runs a script as ``python`` would, and times its training.
 
-Nothing here imports torch or numpy before the script does, since the script may first set their variables.
+Nothing here imports torch or numpy before the script does, since the script may first set their environment variables.
+Ranks that the script starts are timed too: see ``_rank_under_run`` for new programs, and ``_SpawnedRank`` for spawning.
 """
 
 import os
@@ -31,7 +32,7 @@ def run(arguments: Namespace) -> int:
     timing = _Timing(dirpath, arguments.updates, arguments.epochs, parse(arguments.set), is_spawned=is_a_later_rank)
     os.environ.update({factory.VARIABLE: "1", factory.RUN_VARIABLE: dirpath})  # a Lightning Trainer gets the callbacks
     path = os.path.abspath(script.name)
-    change_arguments(subprocess.Popen, lambda given: _through_us(given["args"], script, path, timing))
+    change_arguments(subprocess.Popen, lambda given: _rank_under_run(given["args"], script, path, timing))
     try:
         timing.run(script.run)
     except SystemExit:
@@ -45,20 +46,21 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _through_us(command: Any, script: Script, path: str, timing: "_Timing") -> dict[str, Any]:
+def _rank_under_run(command: Any, script: Script, path: str, timing: "_Timing") -> dict[str, Any]:
     """Return the ``Popen`` arguments that make a new rank of the script run under this command too.
 
     Lightning and Fabric start their ranks as new programs. Any other program is left as it is.
     """
-    own = ["-m", script.name] if script.is_module else [path]
-    is_a_rank = isinstance(command, list) and command[: 1 + len(own)] == [sys.executable, *own]
+    script_words = ["-m", script.name] if script.is_module else [path]
+    is_a_rank = isinstance(command, list) and command[: 1 + len(script_words)] == [sys.executable, *script_words]
     if not is_a_rank:
         return {}
     options = [f"--dirpath={timing.dirpath}", *(f"--set={name}={value}" for name, value in timing.settings.items())]
     options += [
         f"--{name}={count}" for name, count in (("updates", timing.updates), ("epochs", timing.epochs)) if count
     ]
-    return {"args": [sys.executable, "-m", "lightning_steptime", "run", *own, *options, "--", *command[1 + len(own) :]]}
+    script_args = command[1 + len(script_words) :]
+    return {"args": [sys.executable, "-m", "lightning_steptime", "run", *script_words, *options, "--", *script_args]}
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,10 @@ class _Timing:
     epochs: int | None
     settings: Settings
     is_spawned: bool
+    """Whether this process is a rank that the script has started."""
 
     def run(self, main: Callable[[], object]) -> None:
+        """Call ``main``, and start timing as soon as torch has been imported."""
         began_ns = time.perf_counter_ns()
         timed: list[TimedLoop] = []  # stays empty until the script imports torch
         watch_imports()
@@ -113,7 +117,10 @@ class _Timing:
 
 
 class _SpawnedRank:
-    """Stands in for the function that each process of ``torch.multiprocessing.spawn`` begins with."""
+    """Replaces the function that each process of ``torch.multiprocessing.spawn`` begins with, to time that process.
+
+    ``_Timing._start`` sets ``original`` and ``parent``. A forked child inherits them; in a pickled copy they are None.
+    """
 
     def __init__(self, timing: _Timing) -> None:
         self._timing = timing
@@ -121,8 +128,8 @@ class _SpawnedRank:
         self.parent: TimedLoop | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle only the options. That happens as a rank is spawned, whose own torch still has the original."""
-        if self.parent:  # the training is then in the ranks
+        """Pickle only the options. The new process imports torch afresh, and finds the original function there."""
+        if self.parent:  # being pickled means that ranks are being spawned, so the parent itself need not train
             self.parent.expects_training = False
         return _SpawnedRank, (self._timing,)
 

@@ -26,10 +26,10 @@ from lightning_steptime.measure.probes import run_queue
 _STEPS = 60
 _COST_TOLERANCE = 0.1
 _OVERHEAD_ROUNDS = 4
-_BUSY_SHARE = 0.02  # as large as the tightest tolerance of a duration
+_BUSY_SHARE = 0.02  # waiting this share of the time for a core can explain a failed check, since it equals _TOLERANCE
 _MISSING = "missing"
 _LABELS = {"pass": "ok", "fail": "FAILED", "undecided": "too busy"}
-# How far our number may be from the independent one: a share of it, and a fixed part for the clock's own steps.
+# How far our number may be from the independent one: a share of it, and a fixed part for the clock's resolution.
 _TOLERANCE = 0.02
 _TOLERANCE_ON_A_GPU_MS = 0.05
 _TOLERANCE_ON_A_CPU_MS = 1.0
@@ -47,7 +47,7 @@ class Check:
     reference: str
     passed: bool
     core_wait_share: float | None = None
-    """The share of its runs in which the thread was ready and had no core."""
+    """The share of the check's time that the thread spent waiting for a CPU core, or None if that is unknown."""
 
     @property
     def verdict(self) -> str:
@@ -162,12 +162,12 @@ def _warnings(outcome: Outcome) -> list[Finding]:
     return [finding for finding in outcome.report.findings if finding.serious]
 
 
-def _finding(name: str, outcome: Outcome, expected: str) -> Check:
+def _check_warning(name: str, outcome: Outcome, expected: str) -> Check:
     found = ", ".join(finding.code for finding in _warnings(outcome)) or "none"
     return Check(f"{name}: warning", found, expected, passed=found == expected)
 
 
-def _cost(workload: Workload, name: str, faulty: Outcome, fixed: Outcome) -> Check:
+def _check_cost(workload: Workload, name: str, faulty: Outcome, fixed: Outcome) -> Check:
     """Check the warnings' cost against what the same run saves without the cause."""
     cost = sum(finding.seconds_lost or 0 for finding in _warnings(faulty)) * 1000 / max(1, faulty.report.steps)
     saved = statistics.mean(faulty.step_ms) - statistics.mean(fixed.step_ms)
@@ -183,7 +183,7 @@ def _healthy(workload: Workload) -> Iterator[Check]:
     yield _ms(
         workload, "all buckets, against a stopwatch", outcome.report.wall_seconds * 1e3, outcome.wall_seconds * 1e3
     )
-    yield _finding("healthy run", outcome, "none")
+    yield _check_warning("healthy run", outcome, "none")
 
 
 def _profiled(workload: Workload) -> Iterator[Check]:
@@ -197,8 +197,8 @@ def _stalled_loader(workload: Workload) -> Iterator[Check]:
     costs = Costs(forward=3, backward=5, optimizer=2, data=40)
     faulty = workload.fit(costs, _STEPS)
     fixed = workload.fit(replace(costs, data=0), _STEPS)
-    yield _finding("host stall in the loader", faulty, "input-bound")
-    yield _cost(workload, "host stall in the loader", faulty, fixed)
+    yield _check_warning("host stall in the loader", faulty, "input-bound")
+    yield _check_cost(workload, "host stall in the loader", faulty, fixed)
     if workload.device.is_cuda:
         idle = faulty.report.device.get("idle_seconds", 0) * 1000 / _STEPS
         added_ms = statistics.mean(faulty.step_ms) - statistics.mean(fixed.step_ms)
@@ -209,12 +209,12 @@ def _hidden_sync(workload: Workload) -> Iterator[Check]:
     costs = Costs(forward=25, backward=10, optimizer=2, host=20, syncs=True)
     faulty = workload.fit(costs, _STEPS)
     fixed = workload.fit(replace(costs, syncs=False), _STEPS)
-    yield _finding("hidden sync", faulty, "host-sync")
+    yield _check_warning("hidden sync", faulty, "host-sync")
     lines = [line for finding in _warnings(faulty) for line in finding.lines]
     function = lines[0]["function"].rpartition(".")[2] if lines else "none"
     yield Check("hidden sync: its place", function, "training_step", passed=function == "training_step")
-    yield _cost(workload, "hidden sync", faulty, fixed)
-    yield _finding("sync that costs nothing", workload.fit(replace(costs, host=0), _STEPS), "none")
+    yield _check_cost(workload, "hidden sync", faulty, fixed)
+    yield _check_warning("sync that costs nothing", workload.fit(replace(costs, host=0), _STEPS), "none")
 
 
 def _side_stream(workload: Workload) -> Iterator[Check]:
@@ -233,7 +233,7 @@ def _side_stream(workload: Workload) -> Iterator[Check]:
 
 def _host_bound(workload: Workload) -> Iterator[Check]:
     costs = Costs(forward=0.02, backward=0.02, optimizer=0.02, host=20)
-    yield _finding("slow host", workload.fit(costs, _STEPS), "host-bound")
+    yield _check_warning("slow host", workload.fit(costs, _STEPS), "host-bound")
 
 
 def _overhead(workload: Workload) -> Iterator[Check]:

@@ -12,7 +12,7 @@ from lightning_steptime.tuning.search import Search
 from lightning_steptime.tuning.trial import Request
 
 _INTERRUPTED = 130  # as a shell reports a Ctrl-C
-# A run times its steps for a hundredth of the whole time, within these limits.
+# Each trial run of the script times its steps for a hundredth of --minutes, within these limits.
 _RUNS_IN_THE_TIME = 100
 _SHORTEST_RUN_S = 0.5
 _LONGEST_RUN_S = 10.0

@@ -31,7 +31,7 @@ class Overlay:
         self._working_folders: dict[str, str] = {}  # the path of each location that has been the working folder
 
     def resolve(self, name: str, follow_symlinks: bool = True) -> str:
-        """Return the path that a name stands for in this view."""
+        """Do what ``os.path.realpath`` does, but with the working folder and the symbolic links of this view."""
         path, pending = _split(name if os.path.isabs(name) else os.path.join(self.getcwd(), name))
         links = 0
         while pending:
@@ -40,7 +40,7 @@ class Overlay:
                 path = os.path.dirname(path)
                 continue
             path = os.path.join(path, part)
-            if _is_the_kernels(path):
+            if _is_dev_or_proc(path):
                 return os.path.join(path, *pending)
             if (pending or follow_symlinks) and stat.S_ISLNK(_mode(location := self.locate(path))):
                 links += 1
@@ -55,6 +55,7 @@ class Overlay:
         if self._is_removed(path):
             return copy
         mode = _mode(copy)
+        # The copy of an original folder holds only the changed files, so the folder itself is read from the original.
         is_original_folder = stat.S_ISDIR(mode) and stat.S_ISDIR(_mode(path))
         return copy if mode and not is_original_folder else path
 
@@ -67,7 +68,7 @@ class Overlay:
             raise _error(errno.ENOENT, path)
         _make_folders(os.path.dirname(copy))
         mode = _mode(self.locate(path))
-        if not mode or _mode(copy):
+        if not mode or _mode(copy):  # a new file, or one that has been copied already
             return copy
         if stat.S_ISDIR(mode):
             _make_folders(copy)
@@ -127,7 +128,8 @@ class Overlay:
         return self._working_folders.get(location, location)
 
     def _copy_of(self, path: str) -> str:
-        if _is_the_kernels(path) or (path + os.sep).startswith(self._scratch + os.sep):
+        """Return the path's counterpart in the scratch folder, or the path itself if it needs no redirecting."""
+        if _is_dev_or_proc(path) or (path + os.sep).startswith(self._scratch + os.sep):
             return path
         drive, rest = os.path.splitdrive(path)
         return self._copies + drive.replace(":", "") + rest
@@ -161,7 +163,7 @@ class Overlay:
         rename(draft, copy)
 
 
-def _is_the_kernels(path: str) -> bool:
+def _is_dev_or_proc(path: str) -> bool:
     """Tell whether a path names a device or a process. /dev/shm holds ordinary files."""
     return path.startswith(("/dev/", "/proc/")) and not (path + "/").startswith("/dev/shm/")
 

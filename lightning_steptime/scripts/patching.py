@@ -1,4 +1,7 @@
-"""Replaces functions permanently, in a process that one of our commands has started for a script."""
+"""Replaces functions permanently, so that `run`, `tune` and `check-lr` can change what a script does without an edit.
+
+Unlike ``base/patches.py`` it has no undo, since the process is ours, and it can patch a module that is imported later.
+"""
 
 import functools
 import inspect
@@ -25,7 +28,7 @@ class Replacement:
         return self._function(self.original, *args, **kwargs)
 
     def __reduce__(self) -> str:
-        return self.original.__name__
+        return self.original.__name__  # pickled by name, like the function that it replaces
 
 
 def replace_everywhere(replacements: Collection[Replacement], spared: Collection[str] = ()) -> None:
@@ -60,7 +63,7 @@ def when_imported(name: str, patch: Callable[[Any], None]) -> None:
 
 
 def watch_import(name: str) -> None:
-    """Prepare for a ``when_imported`` that may come in the middle of this module's import, when it is half made."""
+    """Watch for the named module's import, so that a ``when_imported`` during that import waits until it has ended."""
     if not sys.modules.get(name) and name not in _waiting:
         _waiting[name] = []
         sys.meta_path.insert(0, _PatchingFinder(name))
@@ -91,7 +94,7 @@ class _PatchingFinder:
 
 
 def change_arguments(kind: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
-    """Update the arguments of each call of a class with what ``change`` returns for those that were given."""
+    """Patch a class's constructor. ``change`` gets each call's arguments by name, and returns those to override."""
     constructor = kind.__init__
     signature = inspect.signature(constructor)
 
@@ -99,7 +102,7 @@ def change_arguments(kind: Any, change: Callable[[dict[str, Any]], dict[str, Any
     def changed(*args: Any, **kwargs: Any) -> None:
         try:
             bound = signature.bind(*args, **kwargs)
-        except TypeError:  # the class says best what is wrong
+        except TypeError:  # the arguments do not fit, so let the constructor raise its own error
             constructor(*args, **kwargs)
             return
         bound.arguments.update(change(dict(bound.arguments)))

@@ -64,6 +64,7 @@ def redirect_files(overlay: Overlay) -> None:
     ):
         functions |= dict.fromkeys(names, partial(files.call_at, locate, follows_symlinks))
     replacements = [Replacement(getattr(os, name), functions[name]) for name in functions if hasattr(os, name)]
+    # `shutil` and others look functions up in these sets, so each replacement must be wherever its original is.
     for supported in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
         supported.update([each for each in replacements if each.original in supported])
     replace_everywhere([*replacements, Replacement(open, _open)], _SPARED_MODULES)
@@ -89,6 +90,7 @@ class _FileFunctions:
         self._open_paths: dict[int, str] = {}  # by descriptor, since `shutil.rmtree` names files relative to one
 
     def _path(self, name: Any, dir_fd: int | None = None, follow_symlinks: bool = True) -> str:
+        """Return the resolved path, as the script sees it, for a file's name or descriptor."""
         if isinstance(name, int):
             if name not in self._open_paths:
                 raise OSError(errno.EBADF, os.strerror(errno.EBADF))
@@ -102,7 +104,7 @@ class _FileFunctions:
     def call_at(
         self, locate: Callable[[str], str], follows: bool, original: Function, /, path: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        """Call a function whose first argument is a file, on that file's location."""
+        """Call a function whose first argument is a path, with the real location that ``locate`` gives for it."""
         if isinstance(path, int):
             return original(path, *args, **kwargs)
         resolved = self._path(path, kwargs.pop("dir_fd", None), kwargs.get("follow_symlinks", follows))
@@ -184,6 +186,7 @@ class _FileFunctions:
         return original(*arguments, **kwargs)
 
     def _native_location(self, file: Any, use: str) -> Any:
+        """Return the real location for a file argument. File objects, URLs and in-memory databases pass unchanged."""
         if not isinstance(file, str | bytes | os.PathLike) or file in ("", ":memory:"):
             return file
         name = os.fsdecode(file)

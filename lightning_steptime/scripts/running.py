@@ -13,7 +13,7 @@ from types import ModuleType, TracebackType
 
 from lightning_steptime.errors import InputError
 
-_OUR_MAIN = sys.modules["__main__"]  # its functions are still running when the script's module takes its place
+_OUR_MAIN = sys.modules["__main__"]  # kept alive, since it is still running when the script's module replaces it
 _OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 
 
@@ -33,7 +33,7 @@ class Script:
         raise InputError(f"{self.name} is not a file.{hint}")
 
     def run(self) -> None:
-        """Run it as ``__main__``, which it stays. Whatever it raises comes through, ``SystemExit`` too."""
+        """Run the script as ``__main__``, which is not restored afterwards. Even ``SystemExit`` comes through."""
         main = ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={})
         sys.modules["__main__"] = main
@@ -54,7 +54,7 @@ class Script:
 
 
 def _search_first(folder: str) -> None:
-    """Put the script's folder where Python has put that of our own command."""
+    """Replace our command's folder in ``sys.path`` by the script's. Under ``python -P`` there is no such entry."""
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = folder
 

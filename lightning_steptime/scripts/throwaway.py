@@ -1,4 +1,4 @@
-"""Runs a function in a process that changes no file of the user's, and leaves none behind.
+"""Gives `tune` and `check-lr` a process in which a user's script changes no file, and leaves none behind.
 
 The process sees its own changes, which are kept in a temporary folder. Its output is hidden, and it starts no run in a
 tracker. This guards against accidents, and not against a hostile script: the process has the user's rights and the
@@ -33,10 +33,14 @@ from lightning_steptime.scripts.redirection import redirect_files
 from lightning_steptime.scripts.trackers import disable_trackers
 
 _POLL_S = 0.05
+_KILLED = -9  # the exit code after SIGKILL, which the kernel sends when memory runs out
 
 
 class Throwaway:
-    """The throwaway process, as the function that runs in it sees it. ``scratch`` is its temporary folder."""
+    """A handle on the throwaway process, whose temporary folder is ``scratch``.
+
+    The parent calls ``Throwaway.run(work)``. In the child, ``work`` gets the handle, and may end early with ``finish``.
+    """
 
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch
@@ -63,7 +67,7 @@ class Throwaway:
                 _kill_with_descendants(process)
             if not throwaway._result.exists():
                 said = throwaway.last_line_of_output()
-                if process.exitcode == -9:
+                if process.exitcode == _KILLED:
                     raise InputError("The script's process was killed, most likely for a lack of memory.")
                 raise InputError(f"The script's process ended with status {process.exitcode}. {said}".strip())
             result = pickle.loads(throwaway._result.read_bytes())
@@ -72,7 +76,7 @@ class Throwaway:
         return result
 
     def finish(self, result: object) -> NoReturn:
-        """End the process at once, so that no handler of the script's runs. An exception is raised by ``run``."""
+        """Exit at once, without the script's clean-up. ``run`` returns ``result``, or raises it if it is an error."""
         self._result.write_bytes(pickle.dumps(result))
         os._exit(0)
 
