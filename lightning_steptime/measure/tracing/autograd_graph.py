@@ -26,14 +26,14 @@ from lightning_steptime.record.lines import Line
 from lightning_steptime.record.schema import Operations
 from lightning_steptime.record.stacks import Stack
 
-_NS_PER_NODE = 8_000  # to find it, and to add and remove its hook
-_NS_PER_HOOK = 30_000  # with its sample
-_NODES_OF_A_LOOP = 100  # from one line and one submodule
-_HOOKS_IN_LOOPS = 200
+_NS_PER_NODE = 8_000  # the cost of finding a node, and of adding and removing its hook
+_NS_PER_HOOK = 30_000  # the cost of running a hook, with the sample that it takes
+_NODES_OF_A_LOOP = 100  # this many nodes from one line in one submodule count as a long Python loop
+_HOOKS_IN_LOOPS = 200  # about this many nodes of all such loops are hooked, at most
 _GOLDEN_RATIO = 0.6180339887498949  # sampling by its multiples aliases with no period of a loop
-_RUNS_OF_A_LOOP = 8
-_LOOPED_LINES = 8
-_LARGE_TABLE = 500_000
+_RUNS_OF_A_LOOP = 8  # a line is in a loop if it runs this often for each batch
+_LOOPED_LINES = 8  # how many lines are considered for having the most nodes, and how many for the most runs
+_LARGE_TABLE = 500_000  # values in an embedding table
 _OPAQUE_NODES = {"CompiledFunction": "compiled", "CheckpointFunction": "checkpointed", "Graphed": "graphed"}
 
 
@@ -52,7 +52,11 @@ def nodes_of(loss: Any) -> Iterator[Any]:
 
 
 class BackwardPass:
-    """The nodes of one backward pass, each with the line and the submodule that made it, in the order of the pass."""
+    """The nodes of one backward pass, each with the line and the submodule that made it, in the order of the pass.
+
+    Create it and call ``hook`` just before the pass. Half of ``budget_ns`` is for walking the graph, and half for the
+    hooks. If the graph is too large for that, or compiled autograd is on, ``is_visible`` is False and it has no nodes.
+    """
 
     def __init__(self, loss: Any, tracer: Tracer, user_code: UserCode, budget_ns: float) -> None:
         self._tracer = tracer
@@ -60,9 +64,9 @@ class BackwardPass:
         self._most_hooks = budget_ns / 2 / _NS_PER_HOOK
         most_nodes = max(0, int(budget_ns / 2 / _NS_PER_NODE))
         nodes = list(islice(nodes_of(loss), most_nodes + 1))
-        self.is_visible = len(nodes) <= most_nodes and not internals.USES_COMPILED_AUTOGRAD.get()  # can be followed
+        self.is_visible = len(nodes) <= most_nodes and not internals.USES_COMPILED_AUTOGRAD.get()
         numbered = [(internals.NODE_NUMBER.of(node)(), node) for node in nodes] if self.is_visible else []
-        # A parameter's own node has the highest number of all, and may outlive the step.
+        # Leave out the parameters' AccumulateGrad nodes, which may outlive the step. They have the highest number.
         numbered = [(number, node) for number, node in numbered if number < sys.maxsize]
         numbered.sort(key=itemgetter(0), reverse=True)
         self._origins = sorted(tracer.origins.items())
@@ -84,14 +88,15 @@ class BackwardPass:
         return call_tree.stack
 
     def unseen(self) -> set[str]:
-        """Return what runs as one node, so that its parts cannot be told apart."""
+        """Return the kinds of code in this pass, such as "compiled", that run as one node and so hide their lines."""
         names = {node.name() for node, _ in self._nodes}
         return {what for start, what in _OPAQUE_NODES.items() if any(name.startswith(start) for name in names)}
 
     def dense_gradients(self) -> dict[str, list[int]]:
-        """Return by line the rows of a large embedding table whose gradient is dense and comes from lookups alone.
+        """Find the large embedding tables that get a dense gradient although only lookups use them.
 
-        Where one line looks up several tables, its time is the largest one's, so only that counts.
+        Return, by the line of the lookup, ``[rows in the table, rows looked up]``. Where one line looks up several
+        tables, the largest takes most of the time, so only that table counts.
         """
         if torch.__version__ < "2.5":  # its nodes do not tell the shape of their gradient
             return {}
@@ -119,7 +124,7 @@ class BackwardPass:
         return math.prod(internals.NODE_INPUTS.of(node)[0].shape[:-1])
 
     def hook(self) -> None:
-        """Have nodes tell the tracer that they begin. Of a long Python loop's nodes, a sample stands for the rest."""
+        """Have nodes tell the tracer that they begin. An unhooked node's time goes to the last hooked one before it."""
         tracer = self._tracer
         training_thread = get_ident()
         queue_after_backward = internals.QUEUE_AFTER_BACKWARD.get()
@@ -135,19 +140,19 @@ class BackwardPass:
             tracer.enter_node(node)
 
         def after_last_node() -> None:
-            tracer.start()
+            tracer.start()  # in case this thread is not traced yet
             tracer.enter_node(None)
             if get_ident() != training_thread:
                 tracer.leave_thread()
 
-        for node, (line, module) in self._chosen():
+        for node, (line, module) in self._nodes_to_hook():
             named = Line(self._user_code.place_of(line), node.name(), is_tensor_work=True)
             path = tracer.module_paths.get(module, "")
             described = Node(named, path, self._stack(node), is_in_python=isinstance(node, BackwardCFunction))
             tracer.node_hooks.callback(node.register_prehook(partial(before_node, described)).remove)
 
-    def _chosen(self) -> Iterator[tuple[Any, tuple[CodeLine | None, int]]]:
-        """Yield the nodes to hook: all outside long loops, and a sample of those inside."""
+    def _nodes_to_hook(self) -> Iterator[tuple[Any, tuple[CodeLine | None, int]]]:
+        """Yield all nodes outside long loops, and of each stretch inside, the first and an evenly spread share."""
         counts = Counter(origin for _, origin in self._nodes)
         looped = sum(count for count in counts.values() if count >= _NODES_OF_A_LOOP)
         share = min(_HOOKS_IN_LOOPS, self._most_hooks / 2) / max(1, looped)

@@ -20,14 +20,18 @@ _LOGGING = ("LightningModule.log", "LightningModule.log_dict")
 
 
 class CallTree(dict[int, "CallTree"]):
-    """Stands for one stack, and maps the id of a function's code to the stack that a call of it gives."""
+    """One call stack, as a node in the tree of all stacks seen so far.
+
+    ``tree[id(code)]`` is the node after a call of that function: a longer stack, the same node if the function is not
+    worth naming, or the empty root if the function is a Trainer's or a loader's own loop.
+    """
 
     def __init__(self, stack: Stack = (), root: "CallTree | None" = None) -> None:
         self.stack = stack
         self._root = self if root is None else root
 
     def add(self, frame: FrameType, user_code: UserCode) -> None:
-        """Cache the stack that a call of this frame's function gives. ``user_code`` keeps its code's id valid."""
+        """Add the entry for this frame's function. ``user_code`` keeps the code alive, so that its id is not reused."""
         function = user_code.function_of(frame)
         call = Call(f"{function.path}:{frame.f_code.co_firstlineno}", function.name, function.is_users)
         tree = self

@@ -19,8 +19,10 @@ def module_paths(root: torch.nn.Module) -> dict[int, str]:
         repeated = _repeated(children)
         for name, child in children.items():
             if id(child) not in paths:
-                own = "" if name in internals.WRAPPED_MODULES else "*" if name in repeated else name
-                paths[id(child)] = ".".join(filter(None, (paths[id(parent)], own)))
+                part = "*" if name in repeated else name
+                if name in internals.WRAPPED_MODULES:  # such as the `_orig_mod` that torch.compile inserts
+                    part = ""
+                paths[id(child)] = ".".join(filter(None, (paths[id(parent)], part)))
                 parents.append(child)
     return paths
 

@@ -22,7 +22,7 @@ from lightning_steptime.measure.tracing.frames import CodeLine, UserCode
 from lightning_steptime.record.lines import AND_AFTER, NOT_TRACED, Line
 from lightning_steptime.record.stacks import Stack
 
-_LONG_CALL_NS = 1_000_000  # a shorter one, such as that of a key function, leaves the loop to be found in its caller
+_LONG_CALL_NS = 1_000_000  # if the calls end sooner, as a sort's key function does, the slow loop is in their caller
 _EXPRESSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>", "<lambda>")
 
 
@@ -36,7 +36,12 @@ class RunningCall(NamedTuple):
 
 
 class Remainder:
-    """Charges the time after the end of a trace to the calls that were running then, and else to no line."""
+    """Divides the time after the end of a trace among the calls that were running then.
+
+    The tracer calls ``watch`` for each frame as it stops, and ``take`` at the end of each later phase. The time goes to
+    the innermost call until that ends, and then to its caller. Once ``_LONG_CALL_NS`` has been charged, a caller gets
+    time only if it was in a loop, since it has otherwise gone on to other lines. All other time is ``NOT_TRACED``.
+    """
 
     def __init__(self, now: Callable[[], int], since: int) -> None:
         self._now = now
@@ -71,7 +76,7 @@ class Remainder:
                 samples.append(self._charge(index, ended_at, node_number))
                 self._innermost = index + 1
                 if self._charged_ns >= _LONG_CALL_NS and not self._is_in_loop(self._innermost):
-                    self._innermost = len(self._calls)  # the caller has gone on to other lines
+                    self._innermost = len(self._calls)  # charge no more calls
         samples.append(self._charge(self._innermost, self._now(), self._next_node_number()))
         return samples
 
@@ -104,13 +109,13 @@ def running_calls(
     def is_in_loop(frame: FrameType | None) -> bool:
         return frame is not None and runs.get((id(frame.f_code), frame.f_lineno), 0) > 1
 
-    is_tensor_work = 2 * sum(sample.line.is_tensor_work for sample in latest) > len(latest)  # for most of them
+    is_tensor_work = sum(sample.line.is_tensor_work for sample in latest) > len(latest) / 2
     while frame is not None and not (function := user_code.function_of(frame)).is_loop:
         caller = frame.f_back
         is_tensor_work |= function.call.startswith("torch")
         is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
         if is_generator and is_in_loop(caller):
-            pass  # it lives as long as its caller's loop, whose body may be what takes the time
+            pass  # the generator lives as long as its caller's loop, whose body may be what takes the time
         elif function.is_users and frame.f_code.co_name in _EXPRESSIONS:
             yield frame, RunningCall(Line(function.place(frame.f_lineno), "", is_tensor_work), is_in_loop(frame))
         elif function.is_users:

@@ -15,14 +15,18 @@ from lightning_steptime.record.stacks import Stack
 LONG_CALL_NS = 500_000
 _OVERHEAD_OF_AN_EVENT_NS = 1_000  # a call into torch makes several events, and costs some microseconds at any size
 _LONGEST_OWN_WORK_NS = 150_000  # any longer means that the thread was descheduled, which must not end the trace
-_MOST_TRACING_SHARE = 0.97  # the tightest loops run some 30 times slower under the tracer
-# The cost of an event is an estimate, and the budget must hold where that is too low. Plain Python varies most.
+_MOST_TRACING_SHARE = 0.97  # of a sample; the tightest loops run some 30 times slower under the tracer
+# The budget is charged this multiple of the events' estimated cost, in case that is too low. Plain Python varies most.
 _MARGIN_IN_TENSOR_WORK = 1.25
 MARGIN_IN_PYTHON = 3
 
 
 class Sampler:
-    """Collects one trace's samples. On a GPU, each has stamps (CUDA events) that show what the device did in it."""
+    """Collects one trace's samples. One is always open, and the tracer calls ``charge`` to end it and begin the next.
+
+    On a GPU, each sample has stamps (CUDA events) at its start and its end, which show what the device did in it. One
+    that ends in a long call has a third from before that call, which shows whether the call waited for the device.
+    """
 
     def __init__(self, now: Callable[[], int], event_ns: float, clock: EventClock | None) -> None:
         self._now = now
@@ -30,8 +34,8 @@ class Sampler:
         self._clock = clock
         self.samples: list[Sample] = []
         self._collections = _count_collections()
-        self._events = 0.0
-        self._own_ns = 0
+        self._events = 0.0  # the tracer's count when the open sample began
+        self._own_ns = 0  # the time given to `discount` during the open sample
         self._start = clock.stamp() if clock else None
         self._after_launch: Stamp | None = None
         self.began = now()
@@ -40,7 +44,7 @@ class Sampler:
         """The most that the tracing can have added to all samples so far."""
 
     def discount(self, since: int, most_ns: int = _LONGEST_OWN_WORK_NS) -> None:
-        """Count the time since then as the tracing's own, and up to ``most_ns`` of it as spent."""
+        """Leave the time from ``since`` until now out of the open sample. Up to ``most_ns`` of it counts as spent."""
         own_ns = self._now() - since
         self._own_ns += own_ns
         self.spent_ns += min(most_ns, own_ns)
@@ -53,7 +57,10 @@ class Sampler:
     def charge(
         self, line: Line, module: str, stack: Stack, until: int, events: float, call_ns: int, is_torch_call: bool
     ) -> None:
-        """End the open sample. ``call_ns`` is the time since the tracer's last event, and ``events`` their count."""
+        """End the open sample at ``until``, and begin the next.
+
+        ``events`` is the tracer's count of events so far. ``call_ns`` is the time between its last two events.
+        """
         called_at = self._now()
         elapsed = max(0, until - self.began - self._own_ns)
         estimate = (events - self._events) * self._event_ns
@@ -78,7 +85,7 @@ class Sampler:
         self._events = events
         self._own_ns = 0
         self.began = self._now()
-        sample.tracing_ns += self.began - (until if call_ns else called_at)
+        sample.tracing_ns += self.began - (until if call_ns else called_at)  # the cost of taking this sample
         margin = _MARGIN_IN_TENSOR_WORK if line.is_tensor_work else MARGIN_IN_PYTHON
         self.spent_ns += round(min(elapsed, margin * estimate))
         self.spent_ns += min(_LONGEST_OWN_WORK_NS, self.began - called_at)

@@ -21,13 +21,20 @@ from lightning_steptime.record.buckets import Row
 from lightning_steptime.record.schema import TracingFacts
 
 _FIRST_STEP = 3  # the steps before it warm up
-_GROWTH = 1.5  # of the count of steps, from one trace to the next
-_RETRY = 1.05  # the same, if the budget did not allow a trace
+_NEXT_TRACE_FACTOR = 1.5  # after a trace at step n, the next is due at about 1.5 n
+_RETRY_FACTOR = 1.05  # used instead if the trace could not start
 _SCALE_ON_A_GPU = 4  # queued kernels hide most of the cost, and waits are found only in a step that is traced whole
 
 
 class TracedSteps(Probe):
-    """Traces single steps and validations, at growing intervals, and less often if that is costly."""
+    """Traces single steps and validations, at growing intervals, and less often if that is costly.
+
+    A step's trace starts in ``before_next_step`` and stops in ``after_due_step``. In between, the timeline calls
+    ``_take`` at each change of phase, and ``_on_loss`` before each backward pass. A validation's trace starts in
+    ``on_epoch``, and ``_trace_middle_of_validation`` goes on from there.
+
+    A trace is "whole" if it lasted until it was stopped here, and "cut short" if the tracer had stopped by itself.
+    """
 
     name = "the tracing of lines"
 
@@ -45,7 +52,7 @@ class TracedSteps(Probe):
             self.due_steps = _FIRST_STEP
         self._validations = 0
         self._next_validation = 1
-        self._batches_to_middle = -1  # of a validation that is traced
+        self._batches_to_middle = -1  # counts down in a traced validation, and is negative otherwise
         self._is_tracing_a_step = False
         self._is_needed = False  # whether the next trace should run even if the budget is used up
         self._module_paths: dict[int, str] | None = None
@@ -67,8 +74,8 @@ class TracedSteps(Probe):
                 row["traced"] = 1  # traced whole on a GPU, so its waits for the device can be worked out
             self._has_whole_step |= not self._tracer.is_stopped
             self._tracer.leave_thread()
-            has_better_counts = self._tracer.is_stopped and "looped_lines" in self._facts  # than a cut trace gives
-            if not has_better_counts and (looped := looped_lines(self._tracer, self._user_code, row["batches"])):
+            keeps_earlier = self._tracer.is_stopped and "looped_lines" in self._facts  # a cut trace counts too few
+            if not keeps_earlier and (looped := looped_lines(self._tracer, self._user_code, row["batches"])):
                 self._facts["looped_lines"] = looped
             if self._tracer.has_met_compiled_autograd:
                 self._unseen.add("backward")
@@ -83,7 +90,7 @@ class TracedSteps(Probe):
             self._budget.lend_for_a_step(self.timeline.clock.now(), steps)  # only the first may exceed the budget
             self._is_tracing_a_step = self._start(self._is_needed)
             self._is_needed = False
-            self._next_step = round(steps * (_GROWTH if self._is_tracing_a_step else _RETRY)) + 1
+            self._next_step = round(steps * (_NEXT_TRACE_FACTOR if self._is_tracing_a_step else _RETRY_FACTOR)) + 1
         self.due_steps = steps + 1 if self._tracer else self._next_step
 
     def on_epoch(self) -> None:
@@ -105,7 +112,10 @@ class TracedSteps(Probe):
             self.guarded(self._trace_middle_of_validation)
 
     def _trace_middle_of_validation(self) -> None:
-        """Trace whole batches from the middle on. The first have one-time costs, and miss what grows with each."""
+        """Pause the trace at the first batch, resume at the middle one, and stop once half its allowance is spent.
+
+        The first batches would mislead: they have one-time costs, and lack any cost that grows with each batch.
+        """
         if self._is_tracing_a_step:
             return
         if self._batches_to_middle == 0:
@@ -134,7 +144,10 @@ class TracedSteps(Probe):
         return self._facts | {"unseen": sorted(self._unseen)} if self.run.options.lines else {}
 
     def _start(self, is_needed: bool, least_ns: float = 0) -> bool:
-        """Start a trace if the budget allows one and no other tracer is active, and tell whether it has started."""
+        """Start a trace if the budget allows one and no other tracer is active, and tell whether it has started.
+
+        Once allowed, the trace may cost ``least_ns`` even if the budget gives less.
+        """
         now = self.timeline.clock.now
         if not is_thread_free():
             if not self._has_traced:
@@ -171,7 +184,7 @@ class TracedSteps(Probe):
         return True
 
     def _take(self, tracer: Tracer, updates_before: int) -> list[Sample]:
-        # A trace that ends after the update, as in rich's progress bar, has seen all of the model.
+        # A trace that is still on after the update has seen the whole model, even if a progress bar then cuts it short.
         if not (tracer.is_stopped or self.loop.is_manual) and self.loop.updates() > updates_before:
             self._has_whole_step = True
         return tracer.take()
@@ -192,7 +205,7 @@ class TracedSteps(Probe):
         if backward.is_visible:
             self._unseen = (self._unseen - {"backward"}) | backward.unseen()
             self._facts["dense_gradients"] = backward.dense_gradients()
-        elif "dense_gradients" not in self._facts:
+        elif "dense_gradients" not in self._facts:  # no earlier pass was visible either
             self._unseen.add("backward")
 
     def _stop(self) -> None:

@@ -1,15 +1,24 @@
-"""A line tracer, built on ``sys.settrace`` and ``sys.setprofile``, that divides time among the user's lines.
+"""A line tracer, which divides a step's time among the user's lines, so that a report can name the slow ones.
 
-It samples at calls, returns and line events, since an operator or a plain loop makes no call. A sampling thread would
-get the GIL only when torch releases it, and so blame the tensor operation after slow Python.
+It uses ``sys.setprofile`` for calls and returns, and ``sys.settrace`` for lines, since an operator or a plain loop
+makes no call. A sampling thread would get the GIL only when torch releases it, and so blame the tensor operation after
+slow Python.
 
-Python runs slower while any trace function is set. So every frame gets line events, a library's too, and no loop can
-run on without the tracer checking its budget.
+Time is cut into samples. The first event after ``INTERVAL_NS`` or more ends the open sample, and all of it is charged
+to the line that ran just before that event (see ``_line_before``). Five things add to this:
 
-Autograd numbers its nodes as it makes them. Noting which line ran at each number lets backward be charged to lines.
+- Submodules and stacks. The handlers track the running submodule and the call stack, and each sample carries both.
+- GPU launches. Queuing a kernel is quick, so the sample would usually end on a later line, which would get the kernel's
+  time. Hence any call long enough to have queued one is noted in ``_launch_line``, and the sample is ended early, when
+  the user's next line begins or a submodule's call begins or ends.
+- Autograd. It numbers its nodes as it makes them, and the tracer notes the line, submodule and stack at each number.
+  In backward, hooks from autograd_graph.py pass those to ``enter_node``, and the node's time is charged to them.
+- The tracer's own cost. It is estimated from the count of events, subtracted from the samples, and summed.
+- The budget. That sum is checked after each sample, and the trace stops for good near the limit. It is then "cut
+  short", and remainder.py times the calls that were still running. Python is slower under any trace function, so a
+  library's frames get line events too: otherwise a loop in one could run on without a check.
 
-A sample is an interval of time charged to one line. A launch is a call that may have queued a GPU kernel. ``clock`` is
-given only on a GPU. The handlers run at every event, so they leave all rare work to ``_slow_path``.
+The handlers (``_on_*``) run at every event, so they leave all rare work to ``_slow_path``.
 """
 
 import math
@@ -47,7 +56,7 @@ _INTERVAL_IN_COSTS = 10  # so that taking samples adds a tenth at most
 # What a line event costs, in units of a call's or a return's, as measured on Python 3.11.
 _COST_OF_A_USERS_LINE = 2.4
 _COST_OF_A_LIBRARYS_LINE = 0.6
-_USABLE_BUDGET = 0.9  # the rest is for the last sample, and for turning the samples into a row
+_USABLE_BUDGET = 0.9  # the other tenth is for the last sample, and for turning the samples into a row
 _LATEST_SAMPLES = 50  # enough to tell whether the loop in which a trace ends is tensor work
 
 
@@ -69,7 +78,12 @@ class Node(NamedTuple):
 
 
 class Tracer:
-    """Traces from ``start`` until ``stop``, or until it has cost ``budget_ns``. One event costs ``event_ns``."""
+    """One trace, of a step, a part of a validation or a worker's batch.
+
+    Its owner (``TracedSteps`` or ``WorkerLoop``) calls ``start``, then ``take`` at the end of each phase, and ``stop``.
+    The tracer also stops by itself: near ``budget_ns``, at code that cannot be traced, or after an error of its own,
+    which goes to ``on_fault``. ``event_ns`` is the cost of one event. ``clock`` is given only on a GPU.
+    """
 
     def __init__(
         self,
@@ -92,13 +106,13 @@ class Tracer:
         self._launch_ns = _SHORTEST_LAUNCH_NS + event_ns if clock else math.inf
         self._plain_python_ns = _PLAIN_PYTHON_NS + MARGIN_IN_PYTHON * _COST_OF_A_USERS_LINE * event_ns
         self._kinds = user_code.kinds  # by the id of a function's code: FRAMEWORK, USERS and so on
-        self._running: dict[int, CodeLine] = {}  # by the id of each frame of the user's, the outermost first
-        self._adopted: set[int] = set()  # the ids of those that were running before the trace
+        self._running: dict[int, CodeLine] = {}  # by frame id, the current line of each user's frame, outermost first
+        self._adopted: set[int] = set()  # the ids of the user's frames that were running before the trace
         self._remainder: Remainder | None = None  # times the calls that outlast the trace
-        self._in_running_calls: list[Sample] = []  # samples already handed out, of calls that still run
+        self._revisable_samples: list[Sample] = []  # already handed out, but `take` may yet clear their submodule
         self._event_at = now()  # the time of the last event
-        self._next_sample: float = self._event_at + INTERVAL_NS
-        self.events = 0.0  # weighted by their cost
+        self._next_sample: float = self._event_at + INTERVAL_NS  # the time at which the open sample is due to end
+        self.events = 0.0  # their count so far, weighted by their cost
         self.is_stopped = False
         self.origins: dict[int, tuple[CodeLine | None, int]] = {}
         """By autograd's node number, the user's line and the module's id that made the nodes from that one on."""
@@ -106,8 +120,7 @@ class Tracer:
         """By autograd's node number, the stack that made the nodes from that one on."""
         self._root = CallTree() if call_tree is None else call_tree
         self._stacks: dict[int, CallTree] = {}  # by the id of each frame that has begun during the trace
-        self._current = self._root
-        self._launched_in = self._root
+        self._stack_now = self._root
         self.runs: dict[tuple[CodeLine, int], int] = {}
         """How often each of the user's lines has run within each submodule, which is given by its id."""
         self.node_hooks = Patches()
@@ -115,10 +128,11 @@ class Tracer:
         self.has_met_compiled_autograd = False
         self.module_paths = module_paths or {}
         self._module_code = internals.MODULE_RUN.get().__code__ if module_paths else None
-        self._modules = [0]  # the ids of those that are running, the outermost first
-        self._node: Node | None = None
-        self._frames_around_node = 0
-        self._launched: Line | None = None  # the line that may have queued a kernel since the last sample
+        self._modules = [0]  # the ids of the running submodules, outermost first, after a 0 that stands for none
+        self._node: Node | None = None  # the autograd node that is running
+        self._frames_around_node = 0  # how many of the user's frames were running when that node began
+        self._launch_line: Line | None = None  # the line that may have queued a kernel in the open sample
+        self._launch_stack = self._root  # the stack at that launch
         self._next_node_number = internals.NEXT_NODE_NUMBER.get()
 
         def guarded(method: Callable[..., None], *arguments: Any) -> None:
@@ -196,21 +210,26 @@ class Tracer:
         self.node_hooks.close()
 
     def take(self) -> list[Sample]:
-        """Return the samples since the last call. Call it from a traced thread."""
+        """End the open sample, and return the samples since the last call. Call it from a traced thread.
+
+        A trace that is cut short has seen only the model's first layers, which would look like the costliest. So its
+        samples lose their submodule. That includes samples returned earlier, which are changed in place, if a function
+        that the user's code entered during the trace has been running ever since.
+        """
         if not self.is_stopped:
-            self._charge(self._launched or (self._node.line if self._node else NO_LINE), self._now())
+            self._charge(self._launch_line or (self._node.line if self._node else NO_LINE), self._now())
         samples = self._sampler.take()
-        self._in_running_calls += samples
+        self._revisable_samples += samples
         if self.is_stopped:
-            for sample in self._in_running_calls:  # a cut trace saw only the first layers, so name no submodule
+            for sample in self._revisable_samples:
                 sample.module = None
-            samples += self._after_the_end()
+            samples += self._samples_after_stop()
             self.release_running_calls()
-        if self.is_stopped or self._running.keys() <= self._adopted:
-            self._in_running_calls = []
+        if self.is_stopped or self._running.keys() <= self._adopted:  # or every call begun in the trace has returned
+            self._revisable_samples = []
         return samples
 
-    def _after_the_end(self) -> list[Sample]:
+    def _samples_after_stop(self) -> list[Sample]:
         """Return the samples for the time since the trace stopped."""
         self._remainder = self._remainder or Remainder(self._now, self._sampler.began)
         samples = self._remainder.take()
@@ -219,12 +238,12 @@ class Tracer:
         return samples
 
     def discount(self, since: int, *most_ns: int) -> None:
-        """Count the time since then as the tracing's own."""
+        """Leave the time from ``since`` until now out of the open sample. See ``Sampler.discount`` for ``most_ns``."""
         self._sampler.discount(since, *most_ns)
         self._event_at = self._now()
 
     def enter_node(self, node: Node | None) -> None:
-        """End the sample of the autograd node that has been running, and begin that of the next."""
+        """End the sample of the autograd node that has been running, and begin ``node``'s. None ends the pass."""
         self._slow_path(Tracer._enter_node, node)
 
     def _enter_node(self, node: Node | None) -> None:
@@ -239,7 +258,7 @@ class Tracer:
         self._frames_around_node = len(self._running)
 
     def _pass_module(self, frame: FrameType, event: str) -> None:
-        """Note that a submodule's call begins or ends."""
+        """Note that a module's call begins or ends. A module that is no part of the model counts as its caller."""
         began = self._now()
         self._end_launch()
         if event == "call":
@@ -253,8 +272,8 @@ class Tracer:
 
     def _end_launch(self) -> None:
         """End the sample if it may have queued a kernel, whose time must not go to the next line or submodule."""
-        if self._launched and self._may_go_on():
-            self._charge(self._launched, self._now())
+        if self._launch_line and self._may_go_on():
+            self._charge(self._launch_line, self._now())
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> None:
         """Handle a call or a return, as the ``sys.setprofile`` function."""
@@ -268,7 +287,8 @@ class Tracer:
             self._slow_path(Tracer._sample, frame, event, argument, at)
         else:
             self._event_at = at
-        # The kinds from USERS up need handling. A function not yet classified gets the highest.
+        # FRAMEWORK and LIBRARY, the kinds below USERS, need nothing. The default sends an unclassified function to
+        # `_enter_function`, which classifies it.
         if event == "call" and (kind := self._kinds.get(id(frame.f_code), NOT_TRACEABLE)) >= USERS:
             if kind != USERS:
                 self._slow_path(Tracer._enter_function, frame)
@@ -276,7 +296,7 @@ class Tracer:
                 frame.f_trace = self._users_trace
         elif frame.f_code is self._module_code and event in ("call", "return"):
             self._slow_path(Tracer._pass_module, frame, event)
-        if event == "call":  # the rest keeps track of the current stack
+        if event == "call":  # from here on, keep track of the current stack
             caller = self._stacks.get(id(frame.f_back), self._root)
             if id(frame.f_code) not in caller:
                 self._slow_path(Tracer._add_call, caller, frame)
@@ -286,8 +306,8 @@ class Tracer:
             current = self._stacks.get(id(frame.f_back), self._root)
         else:
             return
-        if current is not self._current:
-            self._current = self.stack_origins[self._next_node_number()] = current
+        if current is not self._stack_now:
+            self._stack_now = self.stack_origins[self._next_node_number()] = current
 
     def _add_call(self, caller: CallTree, frame: FrameType) -> None:
         began = self._now()
@@ -295,12 +315,13 @@ class Tracer:
         self.discount(began)
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> None:
+        """Handle a line, a return or an exception in one of the user's frames, as its ``f_trace``."""
         if self.is_stopped:
             frame.f_trace = None
             self._slow_path(Tracer.leave_thread)
             return
         self.events += _COST_OF_A_USERS_LINE
-        if event == "return":  # it is timed by the other handler, which comes just after
+        if event == "return":  # `_on_call` gets the same return just after this, and times it
             self._running.pop(id(frame), None)
             self.origins[self._next_node_number()] = (next(reversed(self._running.values()), None), self._modules[-1])
             return
@@ -310,7 +331,7 @@ class Tracer:
                 self._slow_path(Tracer._sample, frame, event, argument, at)
             else:
                 self._event_at = at
-            if self._launched is not None:
+            if self._launch_line is not None:
                 self._slow_path(Tracer._end_launch)
         self._running[id(frame)] = line = (id(frame.f_code), frame.f_lineno or 0)  # some instructions have no line
         self.origins[self._next_node_number()] = origin = (line, self._modules[-1])
@@ -347,12 +368,12 @@ class Tracer:
             self._pass_module(frame, "call")
 
     def _charge(self, line: Line, until: int, call_ns: int = 0, is_torch_call: bool = False) -> None:
-        """End a sample. The next one is long enough to be worth what this one cost."""
-        stack = (self._launched_in if line is self._launched else self._current).stack
+        """End the open sample at ``until``, charge it to ``line``, set when the next is due, and check the budget."""
+        stack = (self._launch_stack if line is self._launch_line else self._stack_now).stack
         if self._node and line is self._node.line:
             stack = self._node.stack
         self._sampler.charge(line, self._module_path(), stack, until, self.events, call_ns, is_torch_call)
-        self._launched = None
+        self._launch_line = None
         self._event_at = self._now()
         interval = max(INTERVAL_NS, _INTERVAL_IN_COSTS * (self._event_at - until))
         self._next_sample = self._event_at + min(interval, LONG_CALL_NS)
@@ -371,7 +392,7 @@ class Tracer:
             self._remainder.watch(frame, call._replace(stack=self._stacks.get(id(frame), self._root).stack))
 
     def _module_path(self) -> str:
-        """Return the submodule to charge. In backward it is the node's, unless checkpointing runs one again."""
+        """Return the submodule to charge. In backward that is the node's, unless checkpointing reruns a forward."""
         if self._node and len(self._modules) == 1:
             return self._node.module
         return self.module_paths.get(self._modules[-1], "")
@@ -391,19 +412,31 @@ class Tracer:
             return
         call_ns = at - self._event_at
         line, is_torch_call = self._line_before(frame, event, argument, call_ns)
-        if at < self._next_sample:
+        if at < self._next_sample:  # not due, so we are here for a possible launch
             self._sampler.follow_queue()
-            if line.is_tensor_work or not self._launched:
-                self._launched = line
-                self._launched_in = self._current
+            if line.is_tensor_work or not self._launch_line:
+                self._launch_line = line
+                self._launch_stack = self._stack_now
             self.discount(at)
             return
-        if self._launched and self._launched.place == line.place and call_ns < INTERVAL_NS:
-            line = self._launched
+        if self._launch_line and self._launch_line.place == line.place and call_ns < INTERVAL_NS:
+            line = self._launch_line  # the same source line: name its launch, and not the short call that came after
         self._charge(line, at, call_ns, is_torch_call)
 
     def _line_before(self, frame: FrameType, event: str, argument: Any, call_ns: int) -> tuple[Line, bool]:
-        """Return the line that was running up to this event, and whether it was inside a function of torch."""
+        """Return the line to charge for the ``call_ns`` since the last event, and whether they were spent inside torch.
+
+        Outside backward, the time is charged:
+        - to the user's innermost line on the stack, because that is the line that the user can change;
+        - to no line, if the user has no frame there, or inside ``GradScaler``, whose work is not its caller's fault.
+
+        While an autograd node runs, the time is charged:
+        - to the forward line that made the node, because the line that calls ``backward`` explains nothing;
+        - to that forward line also inside the user's custom autograd function, because its code is the node's work;
+        - but to the custom function's own line for a long torch call on a GPU, because that line may be waiting for
+          the device, and also if the forward line is unknown;
+        - to the user's own line in any other code that the node calls, such as a hook, because that is extra work.
+        """
         busy = (frame.f_back or frame) if event == "call" else frame  # before a call, the caller was running
         running = self._running.get(id(frame)) if event == "line" else None
         previous_line_number = running[1] if running else None  # at a line event, the frame is on the next line already
@@ -412,12 +445,14 @@ class Tracer:
             package = _package_of(argument)
             call = call or f"{package.lstrip('_')}.{argument.__name__}"
             is_torch_call = is_tensor_work = package == "torch"
-        else:  # a long stretch without a call is an operator, which may be a tensor's
+        else:
+            # An operator such as `a @ b` makes no event, and shows only as a long gap between two. Take it for tensor
+            # work in the user's own code (where `call` is empty), and in a module that imports torch.
             is_torch_call = False
             is_tensor_work = call_ns > self._plain_python_ns and (not call or "torch" in busy.f_globals)
         if str(busy.f_globals.get("__name__")).startswith("torch"):
             is_torch_call = True
-        if node := self._node:  # in backward the time is the node's, except in a hook of the user's
+        if node := self._node:
             is_in_hook = len(self._running) > self._frames_around_node or self._kinds.get(id(frame.f_code)) == USERS
             may_wait = self._clock is not None and is_torch_call and call_ns >= LONG_CALL_NS
             if not (place and is_in_hook):
@@ -430,7 +465,10 @@ class Tracer:
 
 
 def _traced_frame() -> FrameType | None:
-    """Return the frame whose event is being handled. The handlers' own frames have a wrapper of torch's among them."""
+    """Return the frame whose event is being handled: the caller of the outermost frame of this file.
+
+    The first frame outside this file will not do, since ``never_compiled`` puts a wrapper of torch's among ours.
+    """
     traced = None
     # From the caller on: a frame that referred to itself would keep the user's frames, and their tensors, alive.
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
@@ -450,7 +488,10 @@ def _package_of(function: Any) -> str:
 
 
 def cost_of_an_event(now: Callable[[], int]) -> float:
-    """Measure the nanoseconds that one tracer event costs, on library code. A bare call would cost too little."""
+    """Measure the nanoseconds that one tracer event costs, by running some library code untraced and then traced.
+
+    Calls of an empty function would give too low a figure.
+    """
 
     def calls() -> int:
         began = now()
@@ -461,7 +502,7 @@ def cost_of_an_event(now: Callable[[], int]) -> float:
     tracer = Tracer(now, UserCode([]), event_ns=0, budget_ns=math.inf, on_fault=lambda error: None)
     try:
         tracer.start()
-        # The median of three runs.
+        # The median of three runs, each without the time for taking samples. `tracer.events` counts all three.
         traced = sorted(calls() - sum(sample.tracing_ns for sample in tracer.take()) for _ in range(3))[1]
     finally:
         tracer.stop()

@@ -26,14 +26,19 @@ from lightning_steptime.record.stacks import Stack, stack_key, without_small
 MAX_WORKERS = 32
 _TRACED_WORKERS = 2
 _MESSAGE_BYTES = 8192
-_GROWTH = 4  # of the count of batches, from one trace to the next
+_NEXT_TRACE_FACTOR = 4  # after a trace at batch n, the next is due at batch 4 n
+_SEND_MEAN_EVERY = 64  # batches
 _SENT_LINES = 12
 _SMALLEST_STACK_SHARE = 0.04
 _KINDS = LINES, STACKS, STUCK, BATCH_SECONDS = range(4)
 
 
 class Messages:
-    """Shared memory with messages from each worker: its lines and stacks, where it is stuck, and a batch's time."""
+    """Shared memory in which a loader's workers leave results for the training process.
+
+    Each worker has one slot of JSON for each kind of message, and overwrites it without a lock. ``LINES`` and
+    ``STACKS`` have microseconds by key, ``STUCK`` has ``[line, call, state]``, and ``BATCH_SECONDS`` a mean.
+    """
 
     def __init__(self, workers: int) -> None:
         shape = min(workers, MAX_WORKERS), len(_KINDS), _MESSAGE_BYTES
@@ -45,6 +50,7 @@ class Messages:
             self._bytes.numpy()[worker, kind] = memoryview(data)
 
     def read(self, kind: int) -> dict[int, Any]:
+        """Return the latest message of this kind from each worker that has one, by the worker's number."""
         messages = {}
         for worker, data in enumerate(self._bytes.numpy()[:, kind]):
             with ignoring_errors(ValueError):  # none yet, or just being written
@@ -53,7 +59,11 @@ class Messages:
 
 
 class WorkerLoop:
-    """The wrapper that replaces torch's ``_worker_loop`` while a loader starts its workers."""
+    """The main function of a worker process, in place of torch's ``_worker_loop``.
+
+    workers.py creates it in the training process, and each worker calls its own copy. That wraps the fetching of a
+    batch, and then runs torch's ``loop``. ``stuck_after`` is the seconds between two checks for a stuck worker.
+    """
 
     def __init__(
         self, messages: Messages, traces: bool, stuck_after: float | None, loop: Function | None = None
@@ -77,16 +87,18 @@ class WorkerLoop:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         loop = self._loop or internals.WORKER_LOOP.get()
-        with ignoring_errors():  # a worker's warning would repeat without end
+        with ignoring_errors():  # silently, since every new worker would repeat the warning
             setattr(internals.WORKER_LOOP.module(), internals.WORKER_LOOP.name, loop)  # unwrap it here
             for fetch in internals.FETCHES:  # torch's methods that load one batch
-                patch_permanently(fetch.owner(fetch.module()), fetch.name, self._watched)
+                patch_permanently(fetch.owner(fetch.module()), fetch.name, self._wrap_fetch)
             if self._stuck_after:
                 arguments = threading.get_ident(), self._stuck_after, BusyShare()
-                threading.Thread(target=self._watch, args=arguments, name="lightning-steptime", daemon=True).start()
+                threading.Thread(
+                    target=self._report_if_stuck, args=arguments, name="lightning-steptime", daemon=True
+                ).start()
         return loop(*args, **kwargs)
 
-    def _watched(self, fetch: Function) -> Function:
+    def _wrap_fetch(self, fetch: Function) -> Function:
         def watched(*args: Any) -> Any:
             if self._is_fetching:  # a loader inside the data set
                 return fetch(*args)
@@ -113,7 +125,7 @@ class WorkerLoop:
     def _make_tracer(self) -> Tracer | None:
         worker: Any = get_worker_info()
         now = time.perf_counter_ns
-        self._next_traced *= _GROWTH
+        self._next_traced *= _NEXT_TRACE_FACTOR
         began = now()
         allowed_ns = self._budget.allow(began)
         if not (self._traces and allowed_ns and worker.id < _TRACED_WORKERS and is_thread_free()):
@@ -146,12 +158,12 @@ class WorkerLoop:
         self._untraced_batches += 1
         self._untraced_seconds += seconds
         is_power_of_two = self._untraced_batches.bit_count() == 1
-        if is_power_of_two or self._untraced_batches % 64 == 0:
+        if is_power_of_two or self._untraced_batches % _SEND_MEAN_EVERY == 0:
             with ignoring_errors():
                 worker: Any = get_worker_info()
                 self._messages.write(worker.id, BATCH_SECONDS, self._untraced_seconds / self._untraced_batches)
 
-    def _watch(self, thread: int, stuck_after: float, busy: BusyShare) -> None:
+    def _report_if_stuck(self, thread: int, stuck_after: float, busy: BusyShare) -> None:
         """Report, from a background thread, the line at which the worker is stuck, if it is."""
         batches_before = -1
         with ignoring_errors():
@@ -159,7 +171,7 @@ class WorkerLoop:
                 busy.restart()
                 time.sleep(stuck_after)
                 if worker := get_worker_info():
-                    # Before the first batch it may be in worker_init_fn.
+                    # Stuck means no new batch since the last check, while in a fetch or, perhaps, in worker_init_fn.
                     is_stuck = batches_before == self._batches and (self._is_fetching or not batches_before)
                     line = line_of_thread(thread, UserCode([worker.dataset])) if is_stuck else None
                     state = "spinning" if busy.is_spinning() else "waiting"
