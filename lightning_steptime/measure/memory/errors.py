@@ -1,4 +1,7 @@
-"""Reads an out-of-memory error: where it arose, for which batch, and what the allocator said. It keeps no frame."""
+"""Reads an out-of-memory error for the report: where it arose, for which batch, and what the allocator said.
+
+The result is plain data. Keeping a frame of the traceback would keep its tensors alive.
+"""
 
 import re
 import traceback
@@ -23,7 +26,7 @@ _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 <
 
 def read_error(error: BaseException, loop: Loop) -> OutOfMemory | None:
     """Return what is known of the error, if it or its cause is a lack of memory."""
-    if not (where := _place_of(error)):
+    if not (where := _exhausted_memory(error)):
         return read_error(error.__cause__, loop) if error.__cause__ else None
     stack = list(traceback.walk_tb(error.__traceback__))
     bucket, shape = loop.locate_error([frame for frame, _ in stack])
@@ -38,7 +41,8 @@ def read_error(error: BaseException, loop: Loop) -> OutOfMemory | None:
     return found
 
 
-def _place_of(error: BaseException) -> str | None:
+def _exhausted_memory(error: BaseException) -> str | None:
+    """Return "host" or "device" for the memory that ran out, or None for any other error."""
     if isinstance(error, MemoryError):
         return "host"
     if not isinstance(error, RuntimeError | OSError):
@@ -55,6 +59,7 @@ def _figures(message: str) -> dict[str, int]:
 
 
 def _line(stack: list[tuple[FrameType, int]], user_code: UserCode) -> tuple[str, str]:
+    """Return the user's innermost line in the traceback and the library function that it called, or empty strings."""
     call = ""
     for frame, number in reversed(stack):
         function = user_code.function_of(frame)

@@ -1,6 +1,7 @@
 """Finds the holder of a memory leak: the attribute or global variable that keeps the growing data.
 
-It compares two walks, each of which measures what the user's objects hold. A place is ``host`` or ``device``.
+It compares two walks (see walk.py), each of which measures what the user's objects hold. A place is ``host`` or
+``device``. A tensor's autograd graph cannot be measured, so a holder of graphs may cost far more than its own bytes.
 """
 
 import sys
@@ -42,19 +43,27 @@ def take_census(loop: Loop, sample: MemorySample) -> Census:
         return verdicts[name]
 
     modules = [module for name, module in list(sys.modules.items()) if is_users(name)]
+    searched = modules[-_MAX_MODULES:] + modules[:1]  # the first is normally `__main__`
     walk = Walk(is_users)
-    walk.run(list(loop.memory_roots()), modules[-_MAX_MODULES:] + modules[:1])
+    walk.run(list(loop.memory_roots()), searched)
     return Census(walk, sample)
 
 
 def find_holder(before: Census, after: Census, place: str) -> Holder:
-    """Return the holder of a place's growth. Without one, return the container that gained the most items."""
+    """Return what best explains a place's growth between two walks. That is the first of these that exists:
+
+    1. the name that gained the most bytes, if they are ``_LEAST_SHARE`` of the growth or more;
+    2. of the names that keep more and more autograd graphs, the one that gained the most bytes;
+    3. as a hint only, under ``lengthening``, the container that gained the most items, if it gained many.
+
+    If there is none, the result is empty.
+    """
     steps = max(1, after.sample["steps"] - before.sample["steps"])
     grown = after.sample[place] - before.sample.get(place, 0)
     pairs = {
         name: (before.walk.holdings.get(name, Holding()), now)
         for name, now in after.walk.holdings.items()
-        if name in before.walk.holdings or before.walk.is_complete
+        if name in before.walk.holdings or before.walk.is_complete  # an unfinished walk may just have missed the name
     }
     sizes = {name: now.sizes[place] - then.sizes[place] for name, (then, now) in pairs.items()}
     with_graphs = [name for name, (then, now) in pairs.items() if _gains_graphs(then, now, steps)]
@@ -66,7 +75,7 @@ def find_holder(before: Census, after: Census, place: str) -> Holder:
         holder: Holder = {"name": name, "kind": now.kind, "keeps_graph": name in with_graphs}
         holder["bytes_per_step"] = max(0, sizes[name]) / steps
         if now.bounded_sizes[place] - then.bounded_sizes[place] > sizes[name] / 2:
-            holder["bound"] = "trimmed"
+            holder["bound"] = "trimmed"  # most of the gain is in containers that have a maximum length
             # The items' graphs are not measured, so the place may grow by more than the items do.
             scale = max(1, grown / max(1, sizes[name]))
             holder["full_at_bytes"] = after.sample[place] + scale * now.sizes_to_come[place]
@@ -102,12 +111,17 @@ def has_become_full(before: Census, after: Census, holder: Holder, place: str) -
 
 def _gains_graphs(then: Holding, now: Holding, steps: float) -> bool:
     """Tell whether a holder keeps more tensors with an autograd graph, or one whose graph grows with each step."""
-    is_deeper = now.graph_depth == sys.maxsize or (0 < then.graph_depth <= now.graph_depth - steps / 2)
-    return now.graphs >= then.graphs + 2 or is_deeper
+    has_more_graphs = now.graphs >= then.graphs + 2
+    is_too_deep_to_measure = now.graph_depth == sys.maxsize
+    is_deeper = 0 < then.graph_depth <= now.graph_depth - steps / 2  # by a node in every second step, or more
+    return has_more_graphs or is_too_deep_to_measure or is_deeper
 
 
 def find_copied(census: Census) -> Holder:
-    """Return the data set's attribute with very many Python objects, which each worker copies as it reads them."""
+    """Return the largest holder of very many Python objects, preferring a data set's attribute.
+
+    Reading an object changes its reference count, so each forked worker ends up with its own copy of them all.
+    """
     large = {name: each for name, each in census.walk.holdings.items() if each.objects >= _MANY_OBJECTS}
     of_data = [name for name, each in large.items() if each.kind == "dataset"] or list(large)
     if not of_data:

@@ -47,7 +47,7 @@ class Limit(NamedTuple):
 
 
 class Pages(NamedTuple):
-    """The bytes that a process has to itself, and those with each shared page divided among its users."""
+    """A process's bytes. ``private`` has no shared pages. ``proportional`` adds its share of each (Linux's PSS)."""
 
     private: int
     proportional: int
@@ -127,13 +127,14 @@ def _cgroups() -> Iterator[tuple[Path, str, str, str]]:
         _, controllers, name = line.split(":", 2)
         own = Path(name.lstrip("/"))
         for path in (own, *own.parents):  # a container mounts its own cgroup as the root
-            if not controllers:
+            if not controllers:  # cgroup v2
                 yield CGROUP / path, "memory.max", "memory.current", ""
             elif "memory" in controllers.split(","):
                 yield CGROUP / "memory" / path, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
 
 
 def _numbers_in(path: Path, unit: int = 1024) -> dict[str, int]:
+    """Return the bytes by name from lines such as "VmSwap: 12 kB". ``unit`` is the bytes in the file's unit."""
     return {name.decode(): int(number) * unit for name, number in _NAMED_NUMBER.findall(_read(path))}
 
 

@@ -1,6 +1,7 @@
 """Reads objects and classes without running a property, a ``__getattr__`` or a metaclass's method.
 
-The search for a leak looks at the user's objects, and running their code could change the training.
+The search for a leak looks at the user's objects, and running their code could change the training. Hence the odd
+spellings: ``type.__dict__["__mro__"].__get__(kind)`` is ``kind.__mro__``, read so that no metaclass can step in.
 """
 
 from collections.abc import Iterable, Iterator
@@ -37,7 +38,7 @@ def module_name(kind: type) -> str:
 def attributes(thing: object) -> Iterator[tuple[str, object]]:
     """Yield what an object's dictionary and slots hold."""
     has_read_dictionary = False
-    for kind in bases_of(type(thing))[:-1]:
+    for kind in bases_of(type(thing))[:-1]:  # all but `object`
         namespace = namespace_of(kind)
         descriptor = namespace.get("__dict__")
         if not has_read_dictionary and type(descriptor) in (GetSetDescriptorType, MemberDescriptorType):

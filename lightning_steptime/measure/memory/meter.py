@@ -19,54 +19,59 @@ _NEW_PEAK = 1.01  # a peak that is hardly higher keeps the phase of the one befo
 
 
 class MemoryMeter:
-    """Reads memory without waiting for the device. ``refresh`` does the slow readings, in the watchdog's thread."""
+    """Reads a run's memory without waiting for the device, and remembers the peaks.
+
+    The memory probe calls ``start``, and then ``read`` between steps, which is quick. The slow readings (workers and
+    limits) are made by ``refresh`` in the watchdog's thread, and ``read`` uses the latest. On a GPU the probe also asks
+    ``has_new_device_peak``, and answers a yes with ``name_device_peak``. tracing/workers.py fills ``worker_pids``.
+    """
 
     def __init__(self, device: Device) -> None:
         self.worker_pids: set[int] = set()
         self._device = device
         self._refreshing = Lock()
-        self._refresh_at = 0.0
-        self._workers: int | None = None
+        self._next_refresh_at = 0.0
+        self._workers: int | None = None  # the bytes that the workers add, or None without a reading
         self._workers_peak = 0
         self._host_limit: int | None = None
-        self._host_free_and_used: int | None = None  # what we use plus what is free: the most that we could use
+        self._host_ceiling: int | None = None  # what we use plus what is free: the most that we could use
         self._host_peak = 0
-        self._mapped_files = 0
-        self._earlier_host_peak = 0
+        self._library_bytes = 0
+        self._earlier_host_peak = 0  # the system's own figure for the process's peak, when last read
         self._device_limit: int | None = None
         self._device_peak = 0
         self._named_peak = 0  # the device's peak when its phase was last noted
-        self._torch_peak = 0
         self._peak_bucket: str | None = None  # that phase, such as "backward"
+        self._torch_peak = 0  # torch's own figure for the peak, when last read
 
     def start(self) -> None:
         """Note the peaks so far, which belong to whatever the process did before this run."""
         sizes = host.status()
         self._earlier_host_peak = sizes.peak
-        self._mapped_files = sizes.mapped_files  # the libraries; what is mapped later is page cache
+        self._library_bytes = sizes.mapped_files  # files that are mapped later count as page cache
         if self._device.is_cuda:
             self._torch_peak = self._device.memory_counters().peak
         self._read_limits()
 
     def refresh(self) -> None:
         began = time.monotonic()
-        if began < self._refresh_at or not self._refreshing.acquire(blocking=False):
+        if began < self._next_refresh_at or not self._refreshing.acquire(blocking=False):
             return
         try:
             self._read_workers()
             self._read_limits()
         finally:
             self._refreshing.release()
-        self._refresh_at = began + max(_SHORTEST_PAUSE_S, _PAUSE_IN_READINGS * (time.monotonic() - began))
+        self._next_refresh_at = began + max(_SHORTEST_PAUSE_S, _PAUSE_IN_READINGS * (time.monotonic() - began))
 
     def _read_limits(self) -> None:
         sizes = host.status()
         if limits := host.limits(sizes):
             self._host_limit = min(limit.size for limit in limits)
-            self._host_free_and_used = min(limit.free for limit in limits) + self._used(sizes) + (self._workers or 0)
+            self._host_ceiling = min(limit.free for limit in limits) + self._used(sizes) + (self._workers or 0)
 
     def _read_workers(self) -> None:
-        """Measure what the workers add. Pages shared with this process count as its own, and other pages once."""
+        """Measure the bytes that the workers add: those of this process and its workers, less this process's own."""
         ended = {pid for pid in self.worker_pids.copy() if not host.allocated_by(pid)}
         self.worker_pids -= ended
         workers = [pages for pid in self.worker_pids.copy() if (pages := host.pages_of(pid))]
@@ -77,30 +82,35 @@ class MemoryMeter:
         # `proportional` divides each shared page among its users, so the sum counts it once.
         together = own.proportional + sum(pages.proportional for pages in workers)
         added = together - max(before, host.held(host.status()))
-        self._workers = max(added, sum(pages.private for pages in workers))  # a forked rank shares with its parent too
+        # `added` is too low if this rank was itself forked, and so shares pages with its parent.
+        self._workers = max(added, sum(pages.private for pages in workers))
         self._workers_peak = max(self._workers_peak, self._workers)
 
     def _used(self, sizes: host.Status) -> int:
-        """Return the process's bytes, and count them towards the host's peak."""
+        """Return the process's bytes, with its libraries but no other mapped files, and update the host's peak."""
         files = sizes.mapped_files
-        used = host.held(sizes) + min(files, self._mapped_files)
+        used = host.held(sizes) + min(files, self._library_bytes)
         highest = used
         if sizes.peak > self._earlier_host_peak:  # the system's peak has risen, perhaps between our readings
             self._earlier_host_peak = sizes.peak
-            highest = max(used, sizes.peak - max(0, files - self._mapped_files))
+            highest = max(used, sizes.peak - max(0, files - self._library_bytes))
         self._host_peak = max(self._host_peak, highest + (self._workers or 0))
         return used
 
     def read(self) -> dict[str, int]:
-        """Return the bytes in use by place. A place's ``_ceiling`` is the use at which it would run out."""
+        """Return the bytes in use under "host", "workers" and "device", as far as they are known.
+
+        A key that ends in "_ceiling" has the use at which memory would run out. "retries" and "releases" are running
+        counts of torch's GPU allocator.
+        """
         sample: dict[str, int] = {}
         sizes = host.status()
         if used := self._used(sizes):
             sample |= {"host": used, "address_space": sizes.address_space}
         if (workers := self._workers) is not None:
             sample["workers"] = workers
-        if self._host_free_and_used is not None:
-            sample["host_ceiling"] = self._host_free_and_used
+        if self._host_ceiling is not None:
+            sample["host_ceiling"] = self._host_ceiling
         if self._device.is_cuda:
             self._device_limit = self._device_limit or self._device.memory_limit()
             counters = self._device.memory_counters()
@@ -109,8 +119,9 @@ class MemoryMeter:
         return sample
 
     def has_new_device_peak(self) -> bool:
-        """Tell whether the device's use is clearly higher than ever in this run. The user may reset torch's peak."""
+        """Update the device's peak, and tell whether it is clearly higher than at the last ``name_device_peak``."""
         counters = self._device.memory_counters()
+        # Torch's peak counts only when it changes: it may date from before this run, and the user may reset it.
         highest = counters.peak if counters.peak != self._torch_peak else counters.allocated
         self._torch_peak = counters.peak
         self._device_peak = max(self._device_peak, highest)

@@ -35,34 +35,41 @@ from lightning_steptime.record.memory import (
 )
 from lightning_steptime.record.schema import Holder, MemoryFacts
 
+# The pause between two samples, usually and while memory grows. It is also at most a share of the steps so far.
 _PAUSE_S = 1.0
 _PAUSE_IN_GROWTH_S = 0.25
 _PAUSE_IN_STEPS_SO_FAR = 0.1  # so that a short run has enough samples too
 _PAUSE_IN_STEPS_OF_GROWTH = 0.04  # so that the samples show where the growth ends
 _WATCHED_STEPS = 3  # the device's peak is usually set in these
 _FIRST_CENSUS_BYTES = MIN_GROWTH_BYTES / 2  # a holder takes two walks, and is wanted when the growth is reported
+_LARGE_WORKERS_BYTES = 2 * MIN_GROWTH_BYTES  # from this size on, look for what the workers copy
 _RESERVE_BYTES = 8_000_000
 
 
 class Memory(Probe):
-    """Takes a sample after each of the first steps, and later once a second, or more often while memory grows."""
+    """Takes a sample after each of the first steps, and later once a second, or more often while memory grows.
+
+    The samples serve to find leaks. On a GPU it also finds the phase that sets the peak, by reading the peak at each
+    change of phase: in the first steps, and for one more step whenever the peak has risen unwatched. If the run fails
+    for lack of memory, it records the circumstances.
+    """
 
     name = meter.PART
 
     def on_setup(self) -> None:
         self._meter = self.run.memory
         self._meter.start()
-        # It is never written to, so it takes no RAM. Freed after a failure, it leaves room to report a lack of memory.
+        # Address space that is freed after a failure, to leave room for the report. Unwritten, it takes no RAM.
         self._reserve = [np.empty(_RESERVE_BYTES, np.uint8)]
         self.patches.callback(self._reserve.clear)
         self._began = self.timeline.clock.now()
         self._facts: MemoryFacts = {"memory_samples": []}
         self._worker_growth = WorkerGrowth()
-        self._cleared: set[str] = set()
-        self._seen_in_two_epochs: set[str] = set()
-        self._census: Census | None = None
+        self._cleared: set[str] = set()  # the names of holders that have been seen to lose most of their items
+        self._seen_in_two_epochs: set[str] = set()  # the names that `_look_for_clearing` has checked
+        self._census: Census | None = None  # the latest
         self._next_census: dict[str, float] = {}  # by place, the bytes at which the next census is due
-        self._holders: dict[str, Holder] = {}
+        self._holders: dict[str, Holder] = {}  # by place
         self._rose_at = -math.inf  # the second of the run in which memory last reached a new high
         self._is_validating = False
         self.due_steps = 1
@@ -74,7 +81,7 @@ class Memory(Probe):
 
     def after_due_step(self, steps: int, row: Row) -> None:
         has_risen = self._note_device_peak()
-        is_watching = steps < _WATCHED_STEPS or has_risen  # if it rises again, that shows in which phase
+        is_watching = steps < _WATCHED_STEPS or has_risen  # to catch the phase if the peak rises again
         self._watch_phases(is_watching)
         sample = self._sample(steps)
         is_growing = sample["seconds"] < self._rose_at + _PAUSE_S
@@ -106,7 +113,7 @@ class Memory(Probe):
             return
         found["step"] = run.counter.logging_step()
         if run.counter.shapes and found["bucket"] != "validation":
-            found["usual_shape"] = list(_usual(run.counter.shapes))
+            found["usual_shape"] = list(_median_shape(run.counter.shapes))
             found["largest_shape"] = list(max(run.counter.shapes, key=math.prod))
         self._facts["out_of_memory"] = found
         self._meter.read()  # it updates the host's peak
@@ -126,7 +133,7 @@ class Memory(Probe):
             self._meter.name_device_peak(self.timeline.position().bucket)
 
     def _note_device_peak(self) -> bool:
-        """Tell whether the peak has risen in steps whose phases were not watched."""
+        """Record any rise of the GPU's peak, and tell whether there was one in training whose phase is unknown."""
         was_validating = self._is_validating
         self._is_validating = False
         if not (self.run.device.is_cuda and self._meter.has_new_device_peak()):
@@ -167,8 +174,8 @@ class Memory(Probe):
                 self._update_holder(place, before, self._census)
 
     def _look_for_holders(self, sample: MemorySample, is_last: bool) -> None:
-        """Walk the user's objects once growth is seen, again a little later, and then each time that it has doubled."""
-        if "workers" not in self._holders and sample.get("workers", 0) >= 2 * MIN_GROWTH_BYTES:
+        """Take a census once growth is seen, again a little later, and then each time that the growth has doubled."""
+        if "workers" not in self._holders and sample.get("workers", 0) >= _LARGE_WORKERS_BYTES:
             # A forked worker copies the Python objects that it reads, so look for what holds many.
             self._holders["workers"] = find_copied(take_census(self.loop, sample))
         samples = samples_of(self._facts)
@@ -191,6 +198,11 @@ class Memory(Probe):
             self.run.request_review()  # diagnose the run now, so that the warning can name the holder
 
     def _update_holder(self, place: str, before: Census, after: Census) -> None:
+        """Revise a place's holder from two censuses, and note whether its growth has a bound.
+
+        A known holder is replaced only after much further growth. It is marked "cleared" if it has lost most of its
+        items, and "trimmed" if it now drops old items for new ones.
+        """
         known = self._holders.get(place)
         found: Holder | None = None
         if after.sample[place] - before.sample[place] >= (NOISE_BYTES if known is None else _FIRST_CENSUS_BYTES):
@@ -207,7 +219,7 @@ class Memory(Probe):
             self._holders[place] = {**found, "bound": "cleared"} if found.get("name") in self._cleared else found
 
 
-def _usual(shapes: dict[tuple[int, ...], int]) -> tuple[int, ...]:
+def _median_shape(shapes: dict[tuple[int, ...], int]) -> tuple[int, ...]:
     """Return the shape of the batch of median size, from the count of each shape."""
     ordered = sorted(shapes, key=math.prod)
     half = sum(shapes.values()) / 2

@@ -1,7 +1,8 @@
 """Measures the memory that the user's objects hold, by the name of each attribute, to help find a leak.
 
 It runs none of their code: every attribute and item is read through a built-in type's own method. Its result has names
-and sizes only.
+and sizes only. A name is a path of attributes, such as ``Model.encoder.outputs``. It ends at the first container or
+metric, and all that lies inside counts under it. Of a large container only some items are visited, and scaled up.
 """
 
 import functools
@@ -33,12 +34,13 @@ from lightning_steptime.measure.memory.inspection import (
 MAX_OBJECTS = 30_000
 MAX_SECONDS = 0.25
 _MAX_DEPTH = 8
-_SAMPLED_ITEMS = 12
-_SAMPLED_PARTS = 100
+_SAMPLED_ITEMS = 12  # about this many of a container's items are visited
+_SAMPLED_PARTS = 100  # the same for a container inside another,
+_MANY_PARTS = 1_000_000  # unless it and those that it stands for have this many items
 _MAX_GRAPH_DEPTH = 5000
 _PLAIN = {id(kind) for kind in (int, float, complex, str, bytes, bytearray)}
 _CACHED_FUNCTION = type(functools.lru_cache(lambda: None))
-_NOT_ENTERED = ("Trainer", "Strategy", "Logger", "InteractiveShell", "Thread")
+_NOT_ENTERED = ("Trainer", "Strategy", "Logger", "InteractiveShell", "Thread")  # unless given as a root
 _EMPTIABLE = {id(kind) for kind in (dict, list, set, tuple, str, OrderedDict)}
 
 
@@ -54,6 +56,7 @@ class Holding:
     graphs: float = 0
     """The number of tensors that have an autograd graph."""
     graph_depth: int = 0
+    """The depth of the first such tensor's graph, or ``sys.maxsize`` if it is too deep to measure."""
     kind: str = "container"
     """One of "container", "tensor", "metric" and "dataset"."""
     bounded_sizes: Counter[str] = field(default_factory=Counter)
@@ -72,23 +75,26 @@ class _Visit(NamedTuple):
     depth: int = 0
     weight: float = 1
     """How many items of a large container this one stands for."""
-    is_named: bool = False
+    has_final_name: bool = False
     """Whether everything inside the object counts under the same name."""
     is_in_dataset: bool = False
     filled: float | None = None
-    """How full the container with a maximum length is, if it lies in one."""
+    """If the object lies in a container with a maximum length, how full that container is, from 0 to 1."""
 
 
 class Walk:
-    """One breadth-first pass over some objects, so that what has several names gets the shortest."""
+    """One pass over some objects. It is breadth-first, so that an object with several names gets the shortest.
+
+    Call ``run`` once, and then read ``holdings``. ``is_complete`` is False if the time or the count of objects ran out.
+    """
 
     def __init__(self, is_users_module: Callable[[str], bool]) -> None:
         self.holdings: dict[str, Holding] = {}
         self.is_complete = False
         self._is_users_module = is_users_module
         self._queue: deque[_Visit] = deque()
-        self._seen: dict[int, object] = {}  # it keeps them, so that no id is used again
-        self._storages: dict[int, _Visit] = {}
+        self._seen: dict[int, object] = {}  # keeps the objects alive, so that no id is used again
+        self._storages: dict[int, _Visit] = {}  # by address, the visit that counted each storage
         self._deadline = 0.0
 
     def run(self, roots: Iterable[tuple[str, object]], modules: Iterable[ModuleType]) -> None:
@@ -166,7 +172,7 @@ class Walk:
     def _add_tensor(self, visit: _Visit) -> None:
         tensor: Any = visit.thing
         holding = self._holding(visit)
-        if not visit.is_named:
+        if not visit.has_final_name:
             holding.kind = "tensor"
         if (node := torch.Tensor.grad_fn.__get__(tensor)) is not None:  # type: ignore[union-attr]
             if not holding.graphs:
@@ -184,7 +190,7 @@ class Walk:
             self._add_items(visit, [base], weight=1)
 
     def _add_storage(self, visit: _Visit, place: str, address: int, size: int) -> None:
-        """Count a storage once. If two sampled items share it, it does not stand for others."""
+        """Count a storage once. If it turns up again it is shared, so undo the scaling by its first visit's weight."""
         if address in self._storages:
             first = self._storages[address]
             self._add_bytes(first, place, (1 - first.weight) * size)
@@ -200,11 +206,11 @@ class Walk:
         if base is deque and visit.weight == 1 and (maxlen := deque.maxlen.__get__(visit.thing)):
             visit = visit._replace(filled=length / maxlen)
         self._holding(visit).items += round(visit.weight * length)
-        if not visit.is_named and base in (list, deque, dict):
+        if not visit.has_final_name and base in (list, deque, dict):
             self._holding(visit).first_item = id(next(base.__iter__(visit.thing)))
         self._add_bytes(visit, "host", visit.weight * base.__sizeof__(visit.thing))
-        # An item's own parts, such as a model's gradients, differ far more than the items do.
-        count = _SAMPLED_PARTS if visit.is_named and visit.weight * length < _SAMPLED_PARTS**3 else _SAMPLED_ITEMS
+        # Visit more of an inner container: its items, such as one step's gradients, differ far more in size.
+        count = _SAMPLED_PARTS if visit.has_final_name and visit.weight * length < _MANY_PARTS else _SAMPLED_ITEMS
         if base in (list, tuple):
             odd_stride = length // count | 1  # an even one could miss every second kind of item
             items = base.__getitem__(visit.thing, slice(None, None, odd_stride))
@@ -213,7 +219,7 @@ class Walk:
         self._add_items(visit, items, length / len(items))
 
     def _add_items(self, visit: _Visit, items: Iterable[object], weight: float) -> None:
-        inner = visit._replace(depth=visit.depth + 1, weight=visit.weight * weight, is_named=True)
+        inner = visit._replace(depth=visit.depth + 1, weight=visit.weight * weight, has_final_name=True)
         self._queue += [inner._replace(thing=item) for item in items if item is not None]
 
     def _add_closure(self, visit: _Visit) -> None:
@@ -231,9 +237,9 @@ class Walk:
         bases = {class_name(base) for base in bases_of(type(thing))}
         if module_name(type(thing)).startswith("lightning_steptime") or (visit.depth and bases & {*_NOT_ENTERED}):
             return
-        if "Metric" in bases and not visit.is_named:
+        if "Metric" in bases and not visit.has_final_name:
             self.holdings[visit.name] = Holding(kind="metric")
-            visit = visit._replace(is_named=True)
+            visit = visit._replace(has_final_name=True)
         if "Dataset" in bases:
             visit = visit._replace(is_in_dataset=True)
         found = list(attributes(thing))
@@ -248,7 +254,7 @@ class Walk:
         for name, value in found:
             is_empty = value is None or type(value) is bool or (id(type(value)) in _EMPTIABLE and not value)
             if not is_empty and not name.startswith("__"):
-                path = visit.name if visit.is_named else f"{visit.name}.{name}"
+                path = visit.name if visit.has_final_name else f"{visit.name}.{name}"
                 self._queue.append(visit._replace(thing=value, name=path, depth=visit.depth + 1))
 
 

@@ -15,8 +15,8 @@ class WorkerGrowth:
 
     def __init__(self) -> None:
         self._first_readings: dict[int, host.Allocated] = {}
-        self._current: list[MemorySample] = []
-        self._earlier: list[MemorySample] = []
+        self._current: list[MemorySample] = []  # of the workers that are alive
+        self._earlier: list[MemorySample] = []  # of the earlier set of workers that grew most
 
     def add(self, sample: MemorySample, pids: Iterable[int]) -> None:
         readings = {pid: reading for pid in pids if (reading := host.allocated_by(pid))}
