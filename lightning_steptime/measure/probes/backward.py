@@ -30,6 +30,8 @@ class BackwardTimer:
     """Marks each backward pass. Under DDP, what follows this rank's own part of the pass is `comm`.
 
     ``before_pass`` is called before each run of autograd's engine, and the function that it returns after that run.
+    DDP waits for its all-reduce in a callback that the engine runs at the end of the pass. A hook on the loss queues
+    ``_on_own_part_done`` ahead of that callback, and so finds the time at which the wait begins.
     """
 
     def __init__(self, run: RunContext) -> None:
@@ -54,7 +56,7 @@ class BackwardTimer:
             self._collectives_before = self._count_collectives()
         hook = loss.register_hook(self._on_pass_begun) if sees_exchange and loss is not None else None
         timeline.enter_backward()
-        error_being_handled = sys.exc_info()[1]
+        error_being_handled = sys.exc_info()[1]  # not None if backward is called inside an `except` block
 
         def after_pass() -> None:
             leave()
@@ -75,7 +77,6 @@ class BackwardTimer:
 
     @never_compiled
     def _on_pass_begun(self, gradient: torch.Tensor) -> None:
-        # The engine runs its callbacks in order, so this one precedes DDP's wait for the all-reduce.
         if self._queue_callback:
             self._queue_callback(self._on_own_part_done)
 

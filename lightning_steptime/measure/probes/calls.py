@@ -24,7 +24,10 @@ Target = tuple[object, str]
 
 
 def span_observer(timeline: Timeline, span: Span, queues_work: bool = True) -> Observer:
-    """Return an observer that counts the training thread's calls as the span."""
+    """Return an observer that counts the training thread's calls as the span.
+
+    Pass ``queues_work=False`` for functions that never use the device.
+    """
     enter_in_step = Mark(ENTER, span)
     # On a GPU a mark records a CUDA event. One that is ON_HOST saves that, and reads only the host's clock.
     enter_from_loop = enter_in_step if queues_work else Mark(ENTER, span, ON_HOST)
@@ -64,7 +67,7 @@ class TimedCalls(Probe):
 
 
 class Communication(Probe):
-    """Counts the waits in collectives as `comm`, and notes which one this rank entered last.
+    """Counts the waits in collectives as `comm`, and notes which one this rank entered last, to explain a hang.
 
     A sharded model is left out. It waits all through the step, in places that cannot be seen.
     """
@@ -94,7 +97,7 @@ class Communication(Probe):
         leave = self._enter()
 
         def after() -> None:
-            collectives.last = earlier  # it may have had nothing to send
+            collectives.last = earlier  # DDP may have had no buffers to broadcast
             if leave:
                 leave()
 

@@ -37,6 +37,7 @@ def _cpu_info(wanted: str) -> str | None:
 
 
 def cores_per_rank(local_ranks: int, world_size: int) -> int:
+    """Return this rank's share of the cores, at least 1. ``local_ranks`` is the number of ranks on this machine."""
     if not hasattr(os, "sched_getaffinity"):
         return max(1, (os.cpu_count() or 1) // local_ranks)
     allowed = len(os.sched_getaffinity(0))
@@ -46,7 +47,7 @@ def cores_per_rank(local_ranks: int, world_size: int) -> int:
 
 def _has_own_mask(allowed: int, local_ranks: int, world_size: int) -> bool:
     """Tell whether this rank has its allowed cores to itself, as when srun or a launcher binds each rank."""
-    shared_out = 0
+    shared_out = 0  # the cores that the launcher had for all the ranks on this machine
     if os.environ.get("SLURM_NTASKS") == str(world_size):
         shared_out = int(os.environ.get("SLURM_CPUS_ON_NODE") or os.cpu_count() or 0)
     elif {"TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_RANK"} & os.environ.keys():
@@ -68,7 +69,7 @@ def _quota() -> float:
 
 def _quota_files() -> Iterator[list[Path]]:
     """Yield the files that hold the quota and its period, for each cgroup from the process's own up to the root."""
-    lines = ["0::/", "1:cpu:/"]
+    lines = ["0::/", "1:cpu:/"]  # the roots of cgroup v2 and v1, written as in /proc/self/cgroup
     with ignoring_errors(OSError):
         lines += OWN_CGROUPS.read_text(errors="surrogateescape").splitlines()
     for line in lines:

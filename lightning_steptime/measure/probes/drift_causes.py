@@ -28,7 +28,11 @@ _COUNT_AFTER_STEPS = 4
 
 
 class DriftCauses(Probe):
-    """Samples the model's hooks, its trainable parameters, its autograd graph and the optimizer's state."""
+    """Samples four things that slow a run as they grow.
+
+    They are the model's hooks, its trainable parameters, its autograd graph, and subnormal floats in the optimizer's
+    state. A sample is taken whenever the steps have doubled, or the number of trainable parameters has changed.
+    """
 
     name = "the search for causes of drift"
 

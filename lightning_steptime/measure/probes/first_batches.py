@@ -15,7 +15,7 @@ from lightning_steptime.measure.probe import Probe
 from lightning_steptime.record.schema import LoaderFacts
 
 _BATCHES = 12
-_ROUNDS = 3  # of a batch from each worker
+_ROUNDS = 3  # a round is one batch from each worker
 _MAX_TENSORS = 64
 _CHECKED_TENSORS = 8
 _CHECKED_VALUES = 1024
@@ -25,13 +25,13 @@ class FirstBatches(Probe):
     """Inspects the first batches. It reads only tensors on the CPU, and keeps only shares and checksums."""
 
     name = "the look at the first batches"
-    wants_more = False
+    wants_more = False  # the run reads this, and stops passing on batches once no probe wants them
 
     def on_setup(self) -> None:
         self._facts: LoaderFacts = {}
         self._count = 0
         self._checksums: list[int] = []
-        self._positions = 0
+        self._positions = 0  # in all masks so far, whether token or padding
         self._padded = 0
         self._beyond_longest = 0  # padding beyond the longest sequence of its batch
 
@@ -84,7 +84,8 @@ class FirstBatches(Probe):
     def _compare_batches(self) -> None:
         """Note whether all workers yield the same batches, and keep checksums for comparing the ranks.
 
-        Workers take turns. Data that is constant, or has no tensor, does not count as repeated.
+        An iterable data set that is not sharded gives each worker, or rank, the same data. Workers take turns, so
+        all batches of a round are then equal. Data that is the same in two rounds, or has no tensor, does not count.
         """
         if len(self._checksums) != _ROUNDS * self._workers:
             return

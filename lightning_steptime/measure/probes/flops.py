@@ -20,7 +20,7 @@ from lightning_steptime.record.schema import SettingFacts
 
 _MIXED = {"bf16-mixed": "bf16", "16-mixed": "fp16"}
 _FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.float64: "fp64"}
-# Microseconds at the peak, more than any run lasts. No MFU is given for steps whose sum is above the peak.
+# An `at_peak` longer than any run. It puts the MFU of all steps taken together above 100%, and then none is reported.
 _VOIDS_THE_MFU = 10**14
 _CUDNN_LAYERS = (
     nn.Conv1d,
@@ -53,10 +53,10 @@ class Flops(Probe):
     def on_step(self, row: Row) -> None:
         if self._is_first_step:  # a count that began later would be compared with the time of all steps
             self._is_first_step = False
-            self._note_autocast()  # one around the whole fit
+            self._note_autocast()  # the user may have entered autocast around the whole fit
             if _flops_per_batch(self.loop.model()):
                 self._peak = peak_flops(self.run)
-        # Autocast has used a format with another peak.
+        # Give up if the user's own autocast has used a number format whose peak rate is not the one assumed.
         if self._peak and any(self._peak_of(each) != self._peak for each in tuple(self._autocast_formats)):
             self._peak = None  # nothing tells how much of the step ran in which format
             row["at_peak"] = _VOIDS_THE_MFU

@@ -25,7 +25,7 @@ _ACTIVE_PERCENT = 10  # a process with less has only a context on the card
 
 
 class _Reading(NamedTuple):
-    """One reading of the GPU's status. The first two fields are shares of the time."""
+    """One reading of the GPU's status. The numbers are shares of the time, and None means unknown."""
 
     utilization: float
     lost_to_throttling: float
@@ -53,13 +53,13 @@ class GpuStatus(Probe):
             thread = Thread(target=self.guarded, args=(self._watch, uuid), name="lightning-steptime GPU", daemon=True)
             thread.start()
             self.patches.callback(thread.join, _JOIN_S)
-            self.patches.callback(self._has_ended.set)
+            self.patches.callback(self._has_ended.set)  # callbacks run in reverse, so this precedes the join
 
     def _watch(self, uuid: str) -> None:
         with ignoring_errors(ImportError):
             nvml: Any = import_module("pynvml")
             with ignoring_errors(nvml.NVMLError):  # no driver, or a part of a card (MIG), which has no utilization
-                nvml.nvmlInit()  # it counts its users, so the shutdown below does not end the user's own use
+                nvml.nvmlInit()  # NVML counts its users, so the shutdown below does not end the user's own use
                 try:
                     card = _Card(nvml, nvml.nvmlDeviceGetHandleByUUID(uuid))
                     while not self._has_ended.wait(POLL_S):
@@ -102,6 +102,7 @@ class _Card:
         self._last_sample = 0
 
     def _ask(self, function: str, *arguments: Any) -> Any:
+        """Call ``nvmlDeviceGet<function>``. Return None if this card, driver or binding does not support it."""
         with ignoring_errors(self._nvml.NVMLError, AttributeError):
             return getattr(self._nvml, f"nvmlDeviceGet{function}")(self._handle, *arguments)
         return None

@@ -1,4 +1,4 @@
-"""Records the learning rates that a run's updates use."""
+"""Records the learning rates that a run's optimizer updates really use, so that its schedule can be checked."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,12 +14,13 @@ from lightning_steptime.record.schema import UpdateFacts
 class LearningRates(Probe):
     """Adds the ``lr/...`` columns to each step's row, and the whole curves to the record.
 
-    For each update, an adapter has ``reader`` read it and calls ``after_update``, under ``guarded``.
+    At each optimizer update, the code that adapts us to the loop (Lightning's, or a plain one) reads the LRs with
+    ``reader`` and passes the result to ``after_update``. It does both under ``guarded``.
     """
 
     name = "the watch on the optimizers"
     may_gain_optimizers = False
-    """Whether more optimizers may turn up later in the run. Then the time of even a single one is kept."""
+    """Whether more optimizers may turn up later. Then updates are timed by optimizer even while there is only one."""
 
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)

@@ -41,12 +41,12 @@ class LoaderStarts(Probe):
         return facts | {"evaluation_loaders": [self.validation_loader]} if self.validation_loader else facts
 
     def count(self) -> None:
-        """Count the start that is going on, by the line that calls ``iter(loader)``."""
+        """Count one start, for the nearest caller outside torch and its wrappers. Call it inside ``iter(loader)``."""
         for frame, line in traceback.walk_stack(None):
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
             if package in ("pytorch_lightning", "lightning"):
                 if "fabric" not in str(frame.f_globals["__name__"]):
-                    return  # Lightning's own, as when it cycles the shorter of two loaders
+                    return  # Lightning itself has started the loader, as when it cycles the shorter of two
             elif package not in _NOT_THE_CALLER:
                 if frame.f_code.co_name == "__iter__" and isinstance(frame.f_locals.get("self"), DataLoader):
                     continue  # a subclass that calls its parent

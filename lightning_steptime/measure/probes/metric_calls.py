@@ -26,7 +26,10 @@ _MAX_ITEMS = 256  # of a plain list or dict that may hold metrics
 
 
 class Metrics(Probe):
-    """Wraps each metric's ``update`` and ``compute``, which torchmetrics omits from pickles and copies."""
+    """Finds the model's metrics, and times their ``update``, ``compute``, ``forward`` and ``sync``.
+
+    The first two are wrapped on each instance, which is safe since torchmetrics omits them from pickles and copies.
+    """
 
     name = "the timing of metrics"
 

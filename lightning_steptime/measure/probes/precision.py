@@ -13,11 +13,11 @@ _FORMATS = {"bf16": torch.bfloat16, "16": torch.float16}
 _AFTER_STEPS = 2  # by then torch has started its threads
 _SIZE = 256  # large enough to be arithmetic alone, and only milliseconds even where the format is emulated
 _TRIES = 6
-_SLOW_NS = 5_000_000  # a product this slow is not repeated so often
+_SLOW_NS = 5_000_000  # a product this slow is tried only twice
 
 
 class Precision(Probe):
-    """Times one small matrix product in both formats, once. It draws no random number."""
+    """Times one small matrix product in both formats, once. It leaves the random generator's state alone."""
 
     name = "the timing of the number format"
 
@@ -30,7 +30,7 @@ class Precision(Probe):
             self.due_steps = _AFTER_STEPS
 
     def after_due_step(self, steps: int, row: Row) -> None:
-        self.due_steps = Probe.due_steps
+        self.due_steps = Probe.due_steps  # never again
         with torch.autocast("cpu", enabled=False):
             usual = self._time_product(torch.float32)
             if usual and self._format:

@@ -19,7 +19,9 @@ class GarbageCollections(Probe):
 
     def on_setup(self) -> None:
         # The callback is made of built-ins alone. A Ctrl-C during a collection is raised in the first Python code that
-        # runs after it, and Python drops what a `gc` callback raises. `getattr(phases, phase, info)` runs no Python.
+        # runs after it, and Python drops what a `gc` callback raises, so a Python callback would swallow the Ctrl-C.
+        # `gc` calls `on_collection("start" or "stop", info)`, which is `getattr(phases, "start" or "stop", info)`.
+        # That reads a property, whose getter is `next` on an iterator from `_edges`, and so notes the time.
         starts, stops = (partial(next, _edges(self.timeline, "gc", begins)) for begins in (True, False))
         on_collection = partial(getattr, type("Phases", (), {"start": property(starts), "stop": property(stops)})())
         gc.callbacks.append(on_collection)

@@ -73,7 +73,7 @@ class RunQueue(Probe):
             "seconds": round((self._now() - self._started_ns) / 1e9, 3),
             "waited": round((waited - self._waited_before_ns) / 1e9, 3),
         }
-        self._samples = _thinned([*self._samples, sample])  # a new list, since the recorder compares it with the last
+        self._samples = _thinned([*self._samples, sample])  # a new list, so that the recorder sees the change
         before = self._workers
         readings = {
             pid: ran_and_waited_ns(Path(f"/proc/{pid}/schedstat")) for pid in self.run.memory.worker_pids.copy()

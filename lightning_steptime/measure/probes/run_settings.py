@@ -33,8 +33,8 @@ class RunSettings(Probe):
         self.due_steps = 2
 
     def after_due_step(self, steps: int, row: Row) -> None:
-        """Read again what may have been otherwise in a plain loop's first update: the precision and the batches."""
-        self.due_steps = Probe.due_steps
+        """Read the precision and the gradient accumulation again. A plain loop's first update may not show them."""
+        self.due_steps = Probe.due_steps  # never again
         self._facts["settings"] = self._facts["settings"] | _precision(self.loop, self.run.device)
         if batches := self.loop.settings().get("accumulate_grad_batches"):
             self._facts["settings"] = self._facts["settings"] | {"accumulate_grad_batches": batches}
@@ -43,11 +43,13 @@ class RunSettings(Probe):
         self._facts["detect_anomaly"] |= self.loop.stage == "fit" and torch.is_anomaly_enabled()
         settings = self._facts.get("settings", {})
         if settings and (shapes := self.run.counter.shapes.copy()):
-            shape = list(max(shapes, key=shapes.__getitem__))
+            shape = list(max(shapes, key=shapes.__getitem__))  # the most frequent
             self._facts["settings"] = settings | {"batch_size": shape[0], "batch_shape": shape}
-        if settings.get("threads", 0) > settings.get("cores_per_rank", 1) and get_native_id() == self.timeline.thread:
-            whole = time.process_time() - self._cpu_times[0]
-            own = time.thread_time() - self._cpu_times[1]
+        has_more_threads_than_cores = settings.get("threads", 0) > settings.get("cores_per_rank", 1)
+        if has_more_threads_than_cores and get_native_id() == self.timeline.thread:
+            process_at_start, thread_at_start = self._cpu_times
+            whole = time.process_time() - process_at_start
+            own = time.thread_time() - thread_at_start
             self._facts["other_threads_share"] = round(1 - own / whole, 1) if whole else 0
         return self._facts
 

@@ -30,6 +30,7 @@ class BusyShare:
         self._since = (0.0, 0.0)
 
     def _read(self) -> tuple[float, float]:
+        """Return the time, and the seconds for which the thread was runnable, or else the process's CPU seconds."""
         times = ran_and_waited_ns(self._schedstat)
         return time.monotonic(), sum(times) / 1e9 if times else time.process_time()
 
@@ -39,4 +40,5 @@ class BusyShare:
     def is_spinning(self) -> bool:
         """Tell whether the thread has been ready to run for most of the time since ``restart``."""
         now, busy = self._read()
-        return busy - self._since[1] > (now - self._since[0]) / 2
+        began, busy_before = self._since
+        return busy - busy_before > (now - began) / 2

@@ -37,10 +37,11 @@ class Threads(Probe):
         self._began = 0.0
         self._read_at = 0.0
         self._last: dict[int, float] | None = None  # CPU seconds by the system's id of each thread
+        # CPU seconds so far: of the training thread, of the threads that Python did not start, and of others by name.
         self._training = 0.0
         self._native = 0.0
         self._others: dict[str, float] = {}
-        self._lines: Counter[tuple[str, str, str]] = Counter()
+        self._lines: Counter[tuple[str, str, str]] = Counter()  # how often each (thread, line, call) was seen
         self._facts: MachineFacts = {}
 
     def on_start(self) -> None:
@@ -64,6 +65,7 @@ class Threads(Probe):
             self._read_at = now
 
     def _add(self, used: dict[int, float], elapsed: float, user_code: UserCode) -> None:
+        """Share out ``used``, each thread's CPU seconds in the last ``elapsed`` seconds, and note busy ones' lines."""
         self._training += used.pop(self._training_thread, 0)
         for thread in threading.enumerate():
             is_native = type(thread).__name__ == "_DummyThread"  # such as autograd's, once it has run a Python hook
@@ -80,6 +82,7 @@ class Threads(Probe):
 
     def _summary(self, elapsed: float) -> ThreadUse:
         busiest = sorted(self._others, key=self._others.__getitem__, reverse=True)[:_RECORDED_THREADS]
+        # Reversed, so that each thread's most frequent line comes last, and wins.
         lines = {name: [place, call] for (name, place, call), _ in reversed(self._lines.most_common())}
         return {
             "seconds": round(elapsed, 2),

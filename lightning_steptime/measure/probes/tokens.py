@@ -1,4 +1,4 @@
-"""Counts each step's tokens, without padding, where the batches have a mask on the host."""
+"""Counts each step's tokens without padding, for the rate of tokens a second. It needs a batch's mask on the host."""
 
 from itertools import islice
 from typing import Any
@@ -40,8 +40,10 @@ class Tokens(Probe):
             self.wants_more = bool(self._masks)
         for name, mask in named:
             if name in self._masks and is_on_host(mask):
-                is_numpys = not (mask.is_floating_point() or mask.requires_grad)  # numpy wakes none of torch's threads
-                marked = int(np.count_nonzero(mask.numpy()) if is_numpys else torch.count_nonzero(mask))
+                # Prefer numpy, which wakes none of torch's threads.
+                can_use_numpy = not (mask.is_floating_point() or mask.requires_grad)
+                marked = int(np.count_nonzero(mask.numpy()) if can_use_numpy else torch.count_nonzero(mask))
+                # A padding mask marks the padding, and an attention mask marks the tokens.
                 self._tokens += mask.numel() - marked if name.endswith("padding_mask") else marked
 
     def on_step(self, row: Row) -> None:
