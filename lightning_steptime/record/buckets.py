@@ -12,33 +12,38 @@ COMPUTE_BUCKETS = ("forward", "backward")
 STEP_HOOKS = {"fit": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 STAGES = tuple(STEP_HOOKS)
 
-VALIDATION = "validation/"
-LOADER = "loader/"
-METRIC = "metric/"
-IN_METRICS = "in_metrics/"
-USERS_STEP = "logged_step"  # the x that the user has given a step, where it is not the step's own number
-OWN_LOGGING = "own_logging"
-OWN_TRACING = "own_tracing"
-IDLE = "idle/"
-CAUGHT_UP = "caught_up/"
-QUEUED = "queued/"
-TRACED = "traced/"
-SYNC_WAIT = "sync_wait/"
-SYNC_IDLE = "sync_idle/"
-HOST = "host/"
+# Parts of the buckets' time.
+VALIDATION = "validation/"  # any other column, inside a fit's validation
+LOADER = "loader/"  # one evaluation loader's part of `data` and `loader_start`
+HOOK = "hook/"  # one callback hook's part of `callbacks`
+METRIC = "metric/"  # "metric/<name>/<part>": one metric's time in a part of its work, such as "sync"
+IN_METRICS = "in_metrics/"  # the part of a bucket that went to metrics
+OWN_LOGGING = "own_logging"  # this package's part of `logging`
+OWN_TRACING = "own_tracing"  # the part of "own_logging" that traced lines
+BY_OPTIMIZER = "by_optimizer/"  # the compute up to each optimizer's update
+PAUSE_CAUSES = ("gc", "compile", "graph_recording")
+PAUSED = "paused/"  # the part of a bucket that went to any of these causes
+SECTION = "section/"  # a block of code that the user has named
+SECTION_AT = "section_at/"  # its first start within the row
+
+# Only when the buckets are timed by the GPU's clock. The GPU has "caught up" when its queue is empty.
+HOST = "host/"  # a bucket's time by the host's clock
+IDLE = "idle/"  # time that ended with the GPU caught up, in code that queues no kernels
+CAUGHT_UP = "caught_up/"  # the same in code that does queue kernels
+
+# Only in the few traced steps, in which the user's source lines are timed too.
 LINE = "line/"
 MODULE = "module/"
 STACK = "stack/"
-ARITHMETIC = "arithmetic/"
-COLLECTIONS = "collections/"
-TRACING = "tracing/"
-BY_OPTIMIZER = "by_optimizer/"
-PAUSE_CAUSES = ("gc", "compile", "graph_recording")
+ARITHMETIC = "arithmetic/"  # the time in tensor work, without the cost of calling it
+COLLECTIONS = "collections/"  # the number of long garbage collections that a line set off
+TRACING = "tracing/"  # the tracer's cost at a line, already subtracted from the line's time
+QUEUED = "queued/"  # kernels queued in a bucket that usually has none, such as `data`
+TRACED = "traced/"  # the time in which the GPU had caught up with the host
+SYNC_WAIT = "sync_wait/"  # the host's wait for the GPU at a line
+SYNC_IDLE = "sync_idle/"  # the part of "traced/" that followed the wait at a line
 
-HOOK = "hook/"
-PAUSED = "paused/"
-SECTION = "section/"
-SECTION_AT = "section_at/"
+USERS_STEP = "logged_step"  # the x that the user has logged a step under, where it is not the step's own number
 LR = "lr/"
 LR_EXPECTED = "lr_expected/"
 

@@ -10,7 +10,7 @@ from lightning_steptime.record.schema import CoreWait, Facts
 
 
 def core_wait_share(facts: Facts, from_step: int = 0, to_step: float = math.inf) -> float | None:
-    """Return the share over the shortest sampled stretch that holds these steps, or None if it was not measured.
+    """Return the share of time spent waiting in the shortest sampled stretch with these steps, or None if unmeasured.
 
     Steps are counted from the start of this run, whatever its logging axis says.
     """
@@ -30,6 +30,7 @@ def waited_per_step(facts: Facts, from_step: float, to_step: float) -> float:
 
 
 def _stretch(facts: Facts, from_step: float, to_step: float) -> CoreWait | None:
+    """Return how much the running totals grew between the two samples that enclose these steps most closely."""
     samples = facts.get("core_waits")
     if not samples:
         return None

@@ -20,23 +20,27 @@ DAMAGED = "is damaged"
 _MAX_LINE_BYTES = 32 << 20
 _MAX_ROWS = 2_000_000
 _MAX_COLUMNS = 20_000
-_MAX_OBJECTS = 4_000_000
-_FREE_BYTES = 64 << 20
+_MAX_OBJECTS = 4_000_000  # lists, dicts and strings in one line
+_FREE_BYTES = 64 << 20  # a file may unpack to this much, plus _MAX_EXPANSION times its own size
 _MAX_EXPANSION = 250
 _ROWS_AT_ONCE = 1 << 15
 
 
 class Decoder:
-    """An incremental decoder of one file, which can continue when the file has grown."""
+    """An incremental decoder of one file, which can continue when the file has grown.
+
+    Pass the file's bytes to ``feed`` in order, while ``flaw`` is ``NO_END``, and then call ``require_header``.
+    Iterating over ``feed`` updates the public attributes. A foreign file, or one past a limit, raises InputError.
+    """
 
     def __init__(self, path: str) -> None:
         self.facts: Facts = {}
-        self.saved: list[Checkpoint] = []
+        self.saved: list[Checkpoint] = []  # every checkpoint that the run has saved
         self.unsaved: Columns = {}
-        """The last chunk's provisional rows, which count only if no further chunk follows."""
+        """The latest chunk's preview of rows that were not final yet. Use it only if no further chunk follows."""
         self.flaw: str | None = NO_END
         """What is wrong with the file, or None if it has ended properly. Only ``NO_END`` means that more may come."""
-        self.size = 0
+        self.size = 0  # the compressed bytes fed so far
         self._path = path
         self._stream = zlib.decompressobj(GZIP)
         self._unfinished = bytearray()
@@ -74,7 +78,7 @@ class Decoder:
 
     def _take(self, line: bytearray) -> Columns | None:
         """Keep a line's facts and return its rows, or return None if the line is not a valid chunk."""
-        # Brackets and quotes bound the objects that parsing would make. A short line need not be counted.
+        # Each list, dict or string begins with a bracket or a quote, so counting those limits what parsing allocates.
         if len(line) > _MAX_OBJECTS and sum(map(line.count, b'[{"')) > _MAX_OBJECTS:
             self._refuse("a line of millions of lists or names")
         chunk = _parse(line)

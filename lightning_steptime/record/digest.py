@@ -36,6 +36,7 @@ __all__ = ["Digest", "Floats", "KeptRows", "to_columns"]
 
 SAMPLED_ROWS = 4096
 SLOWEST_STEPS = 256
+# The columns that ``KeptRows`` stores. "index" numbers the steps from 0, and the gaps separately.
 _KEPT = (
     "index",
     "step",
@@ -57,7 +58,11 @@ def to_columns(rows: Sequence[Row]) -> Columns:
 
 
 class KeptRows:
-    """The rows with the lowest scores so far, in the order in which they came."""
+    """A fixed-size selection of rows: of all that were offered, those with the lowest scores.
+
+    With pseudo-random scores it is a sample, and with negated durations it is the slowest rows.
+    ``kept[column]`` gives the values in the order of the run.
+    """
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -67,17 +72,19 @@ class KeptRows:
         self._order: NDArray[np.int_] | None = None
 
     def offer(self, columns: Floats, scores: Floats) -> None:
-        """Keep those of the rows that score low enough. They overwrite others, so the rest is never copied."""
-        # Fill the free places first. The remaining rows then compete with as many of the worst that are kept.
+        """Keep those new rows that score low enough. ``columns`` has the shape (len(_KEPT), rows)."""
+        # Fill the free slots first.
         free = min(self._size - self._count, len(scores))
         self._put(np.arange(self._count, self._count + free), columns[:, :free], scores[:free])
         self._count += free
-        wanted = free + np.flatnonzero(scores[free:] < self._scores[: self._count].max(initial=-np.inf))
-        if count := min(len(wanted), self._size):
+        # N candidates can displace at most the N worst kept rows. Only those compete, so the others are never copied.
+        highest_kept = self._scores[: self._count].max(initial=-np.inf)
+        candidates = free + np.flatnonzero(scores[free:] < highest_kept)
+        if count := min(len(candidates), self._size):
             worst = np.flatnonzero(self._scores >= np.partition(self._scores, -count)[-count])
-            columns = np.concatenate([self._columns[:, worst], columns[:, wanted]], axis=1)
-            scores = np.concatenate([self._scores[worst], scores[wanted]])
-            best = np.lexsort((columns[_INDEX], scores))[: len(worst)]  # of equal ones, the earlier
+            columns = np.concatenate([self._columns[:, worst], columns[:, candidates]], axis=1)
+            scores = np.concatenate([self._scores[worst], scores[candidates]])
+            best = np.lexsort((columns[_INDEX], scores))[: len(worst)]  # with equal scores, the earlier row wins
             self._put(worst, columns[:, best], scores[best])
 
     def _put(self, places: NDArray[np.int_], columns: Floats, scores: Floats) -> None:
@@ -100,11 +107,16 @@ class KeptRows:
 
 
 class Digest:
-    """A rank's exact totals, an even sample of its untraced rows, and its slowest steps."""
+    """A rank's exact totals, an even sample of its untraced rows, and its slowest steps.
+
+    A reader of a file calls ``add`` with each block of rows, in order, and sets ``facts`` itself. A live run calls
+    ``extended`` instead, so that other threads can go on reading the earlier digest.
+    """
 
     def __init__(self) -> None:
         self.facts: Facts = {}
         self.steps = 0
+        # Each column's sum over all rows, and over three subsets of them. Durations are microseconds.
         self.totals: Row = defaultdict(float)
         self.in_steps: Row = defaultdict(float)
         self.before_first_step: Row = defaultdict(float)
@@ -118,7 +130,7 @@ class Digest:
         """For each traced step: the count of steps so far, and the microseconds of each line."""
         self.traced_stacks: list[tuple[int, Row]] = []
         """The same, with the microseconds of each call stack."""
-        self.last_step = -1
+        self.last_step = -1  # the latest step's number on the logging axis, or -1 before the first step
         self._gaps = 0
 
     def extended(self, columns: Columns, facts: Facts) -> "Digest":
@@ -134,6 +146,7 @@ class Digest:
         return digest
 
     def add(self, columns: Columns) -> None:
+        """Add the run's next rows to the sums, the traced steps, the samples and the slowest steps."""
         arrays = {
             name: np.asarray(values, dtype=float)
             for name, values in columns.items()
@@ -161,7 +174,7 @@ class Digest:
             self.last_step = int(arrays["step"][is_step][-1])
 
         table = np.array([arrays.get(name, absent) for name in _KEPT])
-        # Multiples of the golden ratio spread evenly over the run, and align with no periodic work.
+        # The rows with the lowest of these scores are spread evenly over the run, and align with no periodic work.
         scores = (arrays["index"] * _GOLDEN_RATIO) % 1
         self.step_sample.offer(table[:, is_step & ~is_traced], scores[is_step & ~is_traced])
         self.gap_sample.offer(table[:, ~is_step], scores[~is_step])
@@ -171,6 +184,7 @@ class Digest:
         self._gaps = int(gap_index[-1])
 
     def _sum(self, arrays: dict[str, Floats], is_step: NDArray[np.bool_], step_index: NDArray[np.int_]) -> None:
+        """Update the four sums and ``rows_with``. A sum gets a key only for a column that one of its rows has."""
         names = [name for name in arrays if name not in (*_NOT_SUMMED, "index")]
         table = np.array([arrays[name] for name in names]).reshape(len(names), len(is_step))
         present = ~np.isnan(table)
@@ -213,7 +227,7 @@ class Digest:
 
 
 def _limit_pauses(arrays: dict[str, Floats], absent: Floats) -> None:
-    """Limit each pause to what its bucket shows. Version 0.1 recorded it whole, even behind queued device work."""
+    """Cap each pause at its bucket's time. Version 0.1 recorded a whole pause even where queued GPU work hid it."""
     paused = [name for name in arrays if name.startswith(PAUSED)]
     for name in paused:
         arrays[name] = np.minimum(arrays[name], arrays.get(name.removeprefix(PAUSED), absent))

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from lightning_steptime.record.buckets import STAGES
 
 FOLDER = "steptime"
-GZIP = 31  # zlib's `wbits` for that framing
+GZIP = 31  # the `wbits` with which zlib reads and writes gzip
 
+# For example "fit3-9f2c01ab-rank0.jsonl.gz.part000002": the run is "fit3-9f2c01ab", its stage "fit" and its number 3.
 _NAME = re.compile(rf"(({'|'.join(STAGES)})(\d+)-[0-9a-f]+)-rank(\d+)\.jsonl\.gz(?:\.part(\d+))?")
 
 

@@ -21,19 +21,25 @@ RECENT_STEPS = 50
 
 
 class GrowingFile(RankFile):
-    """A rank's file that keeps its digest and its latest steps from one reading to the next."""
+    """A rank's file that keeps its digest and its latest steps from one reading to the next.
+
+    Call ``read_on`` at each poll. It updates what ``digest`` returns, ``facts``, ``flaw``, and ``recent``, which is a
+    table of the last ``RECENT_STEPS`` steps.
+    """
 
     def __init__(self, file: RankFile) -> None:
         super().__init__(file.filesystem, list(file.paths))
         self._start_over()
 
     def blocks(self) -> Iterator[Columns]:
+        """Yield all the rows, by a separate reading that leaves this one's position alone."""
         return RankFile(self.filesystem, self.paths).blocks()
 
     def digest(self) -> Digest:
         """Return the digest as of the last call of ``read_on``."""
         self._decoder.require_header()
         self.flaw = self._decoder.flaw
+        # Unsaved rows are a preview that a later chunk will hold again, so they go only into a copy.
         digest = deepcopy(self._digest) if self._decoder.unsaved else self._digest
         for rows in sliced(self._decoder.unsaved):
             digest.add(rows)
@@ -56,9 +62,9 @@ class GrowingFile(RankFile):
         self._digest = Digest()
         self._digest.facts = self.facts = self._decoder.facts
         self.saved = self._decoder.saved
-        self._part = 0
-        self._offset = 0
-        self._last_bytes = b""
+        self._part = 0  # the index in ``paths``; only a remote file has several parts
+        self._offset = 0  # within that part
+        self._last_bytes = b""  # those just before the offset, for ``_is_replaced``
 
     def _is_replaced(self) -> bool:
         """Tell whether the bytes read last are gone. A run starts its file again if that is removed."""
@@ -80,6 +86,7 @@ class GrowingFile(RankFile):
             self._offset = 0
 
     def _has_next_part(self) -> bool:
+        """Tell whether another part follows the current one. A newly uploaded part is added to ``paths``."""
         name = FileName.parse(self.paths[0])
         if name and self._part + 1 == len(self.paths):
             folder = self.paths[0].rpartition("/")[0]
@@ -93,4 +100,5 @@ class GrowingFile(RankFile):
         wanted = {name: values for name, values in block.items() if name in ("step", "epoch", *STEP_BUCKETS)}
         wanted |= {name: values for name, values in block.items() if name.startswith(LR)}
         rows = Table.joined([self.recent, Table.of_columns(wanted)])
-        self.recent = Table(rows.names, rows.values[:, ~np.isnan(rows.get("step"))][:, -RECENT_STEPS:])
+        steps = rows.values[:, ~np.isnan(rows.get("step"))]
+        self.recent = Table(rows.names, steps[:, -RECENT_STEPS:])

@@ -30,11 +30,11 @@ class Fit:
     first_step: int | None
     step_seconds: Floats
     measured: float  # the seconds in all of its rows
-    checkpoint_seconds: list[float]
+    checkpoint_seconds: list[float]  # of each save
     checkpoints_after: list[int]
-    """The number of steps that came before each save."""
+    """The number of this fit's steps that came before each save."""
     kept_steps: int = 0
-    """The number of its steps that no later attempt has had to repeat."""
+    """The number of its steps that no later attempt has had to repeat. ``attempts_of`` sets it."""
     notes: list[str] = field(default_factory=list)
 
     @classmethod
@@ -96,7 +96,11 @@ class Fit:
 
 
 def attempts_of(last: Fit, previous: "PreviousFits") -> list[Fit]:
-    """Return the attempts of the job that ends with ``last``, in order, and set their ``kept_steps``."""
+    """Return the attempts of the job that ends with ``last``, in order, and set their ``kept_steps``.
+
+    A fit's parent is the fit that saved the checkpoint it resumed from. The attempts are ``last``, its chain of
+    parents, and the dead ends: fits that resumed from an attempt and failed, and that the job did not go on from.
+    """
     last.kept_steps = last.steps
     chain = [last]
     while chain[0].has_resumed and (found := _parent(chain[0], previous)):
@@ -106,7 +110,7 @@ def attempts_of(last: Fit, previous: "PreviousFits") -> list[Fit]:
     if chain[0].has_resumed:
         source = public_url(chain[0].facts["resumed_from"]["path"]) if chain[0].names_checkpoints else "a checkpoint"
         chain[0].notes.append(f"It resumed from {source}, and no one fit here is known to have saved that.")
-    # Attempts that failed, and whose work the next one did not take up. A fit that ran beside the job is another job.
+    # Add the dead ends, whose ``kept_steps`` stay 0. A fit that ran at the same time as an attempt is another job.
     attempts = list(chain)
     for fit in reversed(list(previous.between(chain[0], last))):
         overlaps = any(_overlap(fit, other) for other in attempts)
@@ -149,9 +153,13 @@ def _read_if_possible(record: Record) -> Fit | None:
 
 
 def _parent(fit: Fit, previous: PreviousFits) -> tuple[Fit, int] | None:
-    """Return the fit whose checkpoint this one resumed from, and how many of its steps the checkpoint holds."""
+    """Return the fit whose checkpoint this one resumed from, and how many of its steps the checkpoint holds.
+
+    A save matches if it has the same global step and its hash of the weights does not differ. The newest match with
+    the same path wins, then the newest with the same hash (the file was moved), and last a guess by step numbers.
+    """
     if source := fit.facts.get("resumed_from"):
-        moved = None  # the same checkpoint under another path, which counts only if none has the same path
+        moved = None
         for other in previous.before(fit):
             for saved in reversed(other.saved):
                 has_both_hashes = bool(saved["hash"] and source["hash"])
@@ -167,7 +175,10 @@ def _parent(fit: Fit, previous: PreviousFits) -> tuple[Fit, int] | None:
 
 
 def _parent_by_steps(fit: Fit, previous: PreviousFits) -> tuple[Fit, int] | None:
-    """Return what ``_parent`` does, by step numbers: the only fit of the same module that saved where this begins."""
+    """Guess ``_parent``'s result where a record names no checkpoints.
+
+    Exactly one earlier fit of the same module must have saved within one step of where this fit begins.
+    """
     found = []
     for other in previous.before(fit):
         if fit.first_step is None or other.first_step is None or (other.names_checkpoints and fit.names_checkpoints):
@@ -184,6 +195,6 @@ def _parent_by_steps(fit: Fit, previous: PreviousFits) -> tuple[Fit, int] | None
 
 
 def _overlap(one: Fit, other: Fit) -> bool:
-    """Tell whether two fits ran at the same time, for longer than their hosts' clocks may differ."""
+    """Tell whether two fits ran at the same time: for longer than clocks may differ, or for over half of either."""
     shared = min(fit.started + fit.seconds for fit in (one, other)) - max(one.started, other.started)
     return shared > min(_CLOCK_SKEW_S, one.seconds / 2, other.seconds / 2)

@@ -1,7 +1,8 @@
 """A learning rate's curve over the updates, in bounded memory.
 
 It lets a run of any length be drawn, and judged by its shape, without keeping every update's LR.
-A level is a stretch of updates with the same LR.
+A curve is stored as levels. A level is a stretch of consecutive optimizer updates with the same LR, so a constant LR is
+one level, and a cosine decay has one for each update.
 """
 
 import copy
@@ -14,11 +15,13 @@ import numpy as np
 from lightning_steptime.record.table import Floats
 
 SPARKLINE_POINTS = 16
-_FIRST_LEVELS = 128
-_SPREAD_LEVELS = 128
-_AROUND_A_JUMP = 4
+_FIRST_LEVELS = 128  # all of these are kept
+_SPREAD_LEVELS = 128  # at most this many more are kept at even spacing
+# A jump is a large and sudden change of the LR. The levels around it are kept, since the checks of a shape look there.
+_AROUND_A_JUMP = 4  # levels on each side
 _MAX_JUMPS = 48
-_LARGE_CHANGE = 0.05  # of the LR; the levels around such a change are kept, since the rules for a shape look there
+_LARGE_CHANGE = 0.05  # of the LR
+_SUDDEN_FACTOR = 3  # times the change before it
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,11 @@ class LRCurve:
 
     @classmethod
     def of(cls, updates: Floats, lrs: Floats, follows: Floats | None = None, end: int | None = None) -> "LRCurve":
-        """Return the curve through some points. Without ``follows`` they are a log's, with no point left out."""
+        """Return the curve through the points (``updates``, ``lrs``).
+
+        Without ``follows`` the points come from a logger. Their median spacing is then the resolution, and a point
+        directly follows the previous one unless the gap is over twice that.
+        """
         changes = np.flatnonzero(np.append(True, lrs[1:] != lrs[:-1]))
         resolution = 1
         if follows is None:
@@ -54,12 +61,14 @@ class LRCurve:
         return {"first": first, "peak": highest, "peak_update": self.starts[peak], "final": final}
 
     def outline(self) -> list[float]:
-        """Return a few evenly spread LRs, as shares of the peak. The one nearest to the peak is the peak."""
+        """Return a few evenly spread LRs for a sparkline, as shares of the peak."""
         lrs = np.nan_to_num(self.lrs, nan=0, posinf=0, neginf=0)
         updates = np.linspace(self.starts[0], self.end - 1, min(SPARKLINE_POINTS, self.end - self.starts[0]))
         levels = np.searchsorted(self.starts, updates, side="right") - 1
         if len(levels) > 2 and (peak := int(lrs.argmax())) not in levels:
-            levels[1 + np.abs(updates[1:-1] - self.starts[peak]).argmin()] = peak
+            # The points have missed the peak, so it replaces the nearest one, other than the first and the last.
+            nearest = 1 + np.abs(updates[1:-1] - self.starts[peak]).argmin()
+            levels[nearest] = peak
         return [round(share, 2) for share in (lrs[levels] / (lrs.max() or 1)).tolist()]
 
 
@@ -85,41 +94,48 @@ def by_name(curves: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
 
 
 class CurveRecorder:
-    """Keeps a curve's first and latest levels, its peak, those around its jumps, and an even spread of the rest."""
+    """Collects one LR curve as training goes, and keeps a bounded selection of its levels.
+
+    It keeps the first and the latest levels, the peak, those around jumps, and an even spread of the others.
+    Call ``add`` with the updates in order, and ``curve`` at any time once ``has_levels`` is true.
+    """
 
     def __init__(self) -> None:
-        self._jumps: set[int] = set()
+        self._jumps: set[int] = set()  # the numbers of the levels that begin with a jump
         self._count = 0  # of all levels so far, which are numbered from 0
-        self._kept: dict[int, tuple[int, float]] = {}  # by the level's number, its start and its LR
-        self._spread: dict[int, tuple[int, float]] = {}
+        # Both map a level's number to (its first update, its LR).
+        self._kept: dict[int, tuple[int, float]] = {}  # for good: the first levels, and those around jumps
+        self._spread: dict[int, tuple[int, float]] = {}  # thinned out as the run grows
         self._stride = 1
         self._recent = np.empty((2, 0))  # the latest levels: a row of starts, and a row of LRs
         self._peak = (0, (0, -np.inf))  # an item as in ``_kept``
 
     def add(self, updates: Floats, lrs: Floats) -> None:
-        """Take in the next updates. Those whose LR is that of the update before may be left out."""
+        """Add the next updates' indices and LRs. The caller may leave out an update that did not change the LR."""
         before = np.append(self._recent[1, -1:] if self._count else np.inf, lrs[:-1])
         is_new = (lrs != before) & ~(np.isnan(lrs) & np.isnan(before))
         is_new[0] |= not self._count  # the very first update always begins a level
         if not is_new.any():
             return
-        first = self._count - self._recent.shape[1]  # the number of the level at place 0 of the arrays below
+        # Put the latest known levels before the new ones, so that a jump near the boundary has both of its sides.
+        first = self._count - self._recent.shape[1]  # the number of the level at index 0 of the arrays below
         both = np.concatenate([self._recent, [updates[is_new], lrs[is_new]]], axis=1)
         starts, levels = both
         self._count = first + len(levels)
         self._recent = both[:, -2 * _AROUND_A_JUMP :]
 
-        def numbered(places: Any) -> dict[int, tuple[int, float]]:
-            return {first + place: (int(starts[place]), float(levels[place])) for place in places}
+        def numbered(indices: Any) -> dict[int, tuple[int, float]]:
+            return {first + index: (int(starts[index]), float(levels[index])) for index in indices}
 
         self._kept |= numbered(range(min(len(levels), _FIRST_LEVELS - first)))
-        for place in _jumps_in(levels)[:_MAX_JUMPS]:
-            if len(self._jumps) < _MAX_JUMPS or first + place in self._jumps:
-                self._jumps.add(first + place)
-                self._kept |= numbered(range(max(0, place - _AROUND_A_JUMP), min(len(levels), place + _AROUND_A_JUMP)))
+        for jump in _jumps_in(levels)[:_MAX_JUMPS]:
+            # A jump from the previous call can be found again, now with more of the levels after it.
+            if len(self._jumps) < _MAX_JUMPS or first + jump in self._jumps:
+                self._jumps.add(first + jump)
+                self._kept |= numbered(range(max(0, jump - _AROUND_A_JUMP), min(len(levels), jump + _AROUND_A_JUMP)))
         _number, (_start, peak_lr) = self._peak
-        if (highest := np.nan_to_num(levels, nan=-np.inf)).max() > peak_lr:
-            self._peak = next(iter(numbered([int(highest.argmax())]).items()))
+        if (comparable := np.nan_to_num(levels, nan=-np.inf)).max() > peak_lr:
+            [self._peak] = numbered([int(comparable.argmax())]).items()
         # The spread is the levels whose number is a multiple of the stride, a power of two that grows with the count.
         self._stride = max(self._stride, 1 << (self._count // _SPREAD_LEVELS).bit_length())
         self._spread |= numbered(range(-first % self._stride, len(levels), self._stride))
@@ -136,6 +152,7 @@ class CurveRecorder:
         return self._count > 0
 
     def curve(self, end: int) -> LRCurve:
+        """Return the curve through all kept levels. ``end`` is the index after the last update."""
         first = self._count - self._recent.shape[1]
         recent = {first + place: (int(start), lr) for place, (start, lr) in enumerate(self._recent.T.tolist())}
         levels = dict([self._peak]) | self._spread | self._kept | recent
@@ -149,5 +166,6 @@ def _jumps_in(levels: Floats) -> list[int]:
     with np.errstate(all="ignore"):
         changes = np.diff(levels)
         is_large = np.abs(changes) >= _LARGE_CHANGE * np.maximum(levels[1:], levels[:-1])
-        is_sudden = (changes[1:] * changes[:-1] < 0) | (np.abs(changes[1:]) > 3 * np.abs(changes[:-1]))
+        reverses = changes[1:] * changes[:-1] < 0
+        is_sudden = reverses | (np.abs(changes[1:]) > _SUDDEN_FACTOR * np.abs(changes[:-1]))
     return list(map(int, np.flatnonzero(is_large[1:] & is_sudden) + 2))  # is_sudden begins at the third level

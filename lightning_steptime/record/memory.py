@@ -51,21 +51,25 @@ class Growth:
         return self.samples[-1][key] - self.samples[0][key]
 
     def has_levelled_off(self) -> bool:
-        """Tell whether the use has lately stayed level for much longer than ever before, as a full buffer's does."""
+        """Tell whether the growth has stopped for good, as that of a buffer does once it is full.
+
+        A plateau is a stretch in which the use stays within noise. A leak has plateaus too, for example if it grows
+        only at each validation. So the current plateau must be much longer than every earlier one, and so long that
+        growth at the rate so far would have been well above the noise. All lengths are in steps.
+        """
         noise = max(NOISE_BYTES, _NOISE_SHARE * self.size)
-        # For each sample, the index at which its level stretch began.
-        starts = [self._level_since(index, noise) for index in range(len(self.samples))]
         steps = [sample["steps"] for sample in self.samples]
-        lengths = [steps[index] - steps[start] for index, start in enumerate(starts)]
-        earlier_starts = starts[: starts[-1]]  # of the samples before the latest level stretch
-        # A leak that grows at each validation pauses in between. Each pause is counted up to the sample that ends it.
+        starts = [self._plateau_start(index, noise) for index in range(len(self.samples))]
+        current = steps[-1] - steps[starts[-1]]
+        # An earlier plateau counts up to the sample that ends it. A single sample is no plateau.
+        earlier_starts = starts[: starts[-1]]
         pauses = [steps[index + 1] - steps[start] if index > start else 0 for index, start in enumerate(earlier_starts)]
-        within_noise = noise / self.bytes_per_step  # even steady growth looks level this long: that is no pause
-        is_longest = lengths[-1] - within_noise > _CLEAR_MARGIN * (max(pauses, default=0) - within_noise)
-        would_have_grown = lengths[-1] * self.bytes_per_step
+        within_noise = noise / self.bytes_per_step  # even steady growth looks flat this long, so it is subtracted
+        is_longest = current - within_noise > _CLEAR_MARGIN * (max(pauses, default=0) - within_noise)
+        would_have_grown = current * self.bytes_per_step
         return is_longest and would_have_grown > _CLEAR_MARGIN * noise
 
-    def _level_since(self, index: int, noise: float) -> int:
+    def _plateau_start(self, index: int, noise: float) -> int:
         """Go back from ``index`` while the use stays within ``noise`` of that sample's, and return that index."""
         level = self.samples[index][self.place]
         while index and abs(self.samples[index - 1][self.place] - level) <= noise:
@@ -121,6 +125,7 @@ def find_growth(samples: Sequence[MemorySample], place: str, least: float = MIN_
     known = [sample for sample in samples if place in sample and sample["steps"] >= _WARM_UP_STEPS]
     start = 0
     while len(stretch := known[start:]) >= 2 * _WINDOWS:
+        # Growth counts only above the highest use before the stretch, so that recovering from a dip is no leak.
         earlier_high = max(sample[place] for sample in known[: start + 1])
         if stretch[-1][place] - earlier_high < least:
             return None
@@ -145,7 +150,7 @@ def _rises_steadily(samples: Sequence[MemorySample], place: str, least: float) -
 
 
 def slope(samples: Sequence[MemorySample], key: str) -> float:
-    """Return the change in a step, as the median over the pairs of samples that lie far apart."""
+    """Return the change per step: the median slope over all pairs of samples at least a third of the range apart."""
     steps, values = np.array([(sample["steps"], sample[key]) for sample in samples if key in sample], float).T
     distances = steps - steps[:, None]
     is_far = distances >= max(1, (steps[-1] - steps[0]) / 3)

@@ -1,7 +1,7 @@
-"""Brings what earlier releases stored up to date. No other module knows about earlier releases.
+"""Lets callbacks and reports that an earlier release pickled, for example into a checkpoint, still be loaded.
 
-Run records need nothing here, since later releases have only added optional fields to format 1. Pickles do:
-they name each class by its module, and hold its attributes as they were.
+A pickle names each class by its module and holds its attributes as they were, and both have changed since.
+Run records need nothing here, since later releases have only added optional fields to format 1.
 """
 
 import re
@@ -20,7 +20,8 @@ _FORMER_MODULES = {
     "timing.options": ("Options",),
     "trainer.handoff": ("Handoff",),
 }
-_FORMER_CLASSES = ("Guard", "Options", "Handoff")
+_FORMER_CLASSES = ("Guard", "Options", "Handoff")  # these load as a _FormerObject, and the others as today's class
+# A callback's pickled attributes that are dropped on loading.
 _FORMER_ATTRIBUTES = ("_fit", "_fit_is_ending", "_report", "_leader", "_guard", "_ranks", "_started", "_stop")
 
 
@@ -44,7 +45,7 @@ def register_former_modules() -> None:
 
 
 def keep_pickled_name(kind: type) -> None:
-    """Have a class pickle under the name that it has always had.
+    """Make a class pickle under its former module's name, and make that name resolve to its present module.
 
     ``torch.load(weights_only=True)`` admits a class by that name, so one allow-list then opens every checkpoint.
     """
@@ -71,7 +72,7 @@ def current_callback_state(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def current_report_fields(fields: dict[str, Any]) -> dict[str, Any]:
-    """Add ``ending`` to the fields of a report in which only a note told of an exception."""
+    """Give an older report the ``ending`` that it lacks, from its note on an exception. An existing one is kept."""
     from lightning_steptime.record.endings import COMPLETE, ending_of  # it imports numpy, which `__init__` must not
 
     for note in fields.get("notes", ()):

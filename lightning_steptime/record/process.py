@@ -19,8 +19,9 @@ def startup_seconds(run_started: float) -> float | None:
     if os.getpid() not in _STARTUP_SECONDS:
         with ignoring_errors(psutil.Error, OSError):
             began = psutil.Process().create_time()
-            if psutil.LINUX:  # psutil counts from a boot time in whole seconds
-                began += time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
+            if psutil.LINUX:  # psutil counts from a boot time in whole seconds, so add the missing fraction
+                exact_boot_time = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+                began += exact_boot_time - psutil.boot_time()
             _STARTUP_SECONDS[os.getpid()] = round(max(0.0, run_started - began), 2)
     return _STARTUP_SECONDS.get(os.getpid())
 

@@ -16,20 +16,24 @@ from lightning_steptime.record.schema import Checkpoint, Columns, Facts
 UNREADABLE = "cannot be read"
 
 _BLOCK_BYTES = 1 << 12  # small, because a block with damage in it yields nothing
-_CELLS_AT_ONCE = 1 << 18
-_LEAST_COLUMNS = 8  # a digest makes dozens of columns, however few there are
+_CELLS_AT_ONCE = 1 << 18  # rows times columns in a block from ``in_blocks``
+_LEAST_COLUMNS = 8  # a narrower block counts as this wide, since the digest adds columns of its own to each row
 
 
 @dataclass
 class RankFile:
-    """One rank's file of a record. On a remote file system it is in several parts."""
+    """One rank's file of a record. On a remote file system it is in several parts.
+
+    ``digest`` and ``blocks`` read it from the start each time, and fill in ``facts``, ``saved`` and ``flaw`` as they
+    go. Those three are complete only once all rows have been read.
+    """
 
     filesystem: Any
     paths: list[str] = field(default_factory=list)
     facts: Facts = field(default_factory=Facts)
-    """Reading the file fills this in, and also ``saved`` and ``flaw``."""
     saved: list[Checkpoint] = field(default_factory=list)
     flaw: str | None = None
+    """What is wrong with the file, in words such as "is damaged", or None."""
 
     @property
     def size(self) -> int:

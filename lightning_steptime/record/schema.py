@@ -20,6 +20,7 @@ HEADER = {"record": MAGIC, "format": FORMAT, "version": __version__}
 Columns = Mapping[str, Sequence[float | None] | Floats]
 """Several rows, stored by column. None or NaN stands where a row lacks the column."""
 
+# The columns that this version reads: by exact name, and by prefix. buckets.py explains the prefixes.
 _COLUMNS = {
     *("step", "epoch", "batches", "samples", "tokens", "epoch_end", *buckets.BUCKETS),
     *(*buckets.PAUSE_CAUSES, "traced", "traced_length", "at_peak", "lines_traced", "elements", "new_shape"),
@@ -115,7 +116,10 @@ class DescribedHang(Hang, total=False):
 
 
 class Checkpoint(TypedDict, total=False):
-    """A checkpoint that a fit has saved or loaded. ``hash`` is of a few weights; ``steps`` are the saving fit's."""
+    """A checkpoint that a fit has saved or loaded.
+
+    ``hash`` is of a few weights, and identifies a moved file. ``steps`` is how many steps the saving fit had made.
+    """
 
     path: str
     global_step: int
@@ -341,7 +345,7 @@ class Facts(
 
 
 SomeFacts = Mapping[str, object]
-"""One of the groups above, on its way from its writer to the record."""
+"""Any one of the groups of facts above, as a probe hands it to the recorder."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from lightning_steptime.record.reader import RankFile, Record
 
 
 class _Key(NamedTuple):
-    """Tells one run's files from another's: ``number`` counts the runs in a folder, and ``run`` is a random id."""
+    """Identifies a run. ``number`` counts the runs in a folder, and ``run`` is a name such as "fit3-9f2c01ab"."""
 
     folder: str
     number: int
@@ -31,8 +31,8 @@ def find_record(location: str | os.PathLike[str], stage: str | None = None) -> R
     """
     runs = _runs_at(os.fspath(location), stage)
     chosen = sorted(key for key in runs if key.stage == (stage or "fit")) or sorted(runs)
-    # Within a folder the runs are numbered. Between folders, and in one that records were gathered in, so that
-    # numbers repeat, only the wall clock can tell.
+    # Within a folder, the newest run has the highest number. Start times, which must be read from the files, decide
+    # between folders, and within a folder whose numbers repeat because records were copied into it.
     numbers = Counter((key.folder, key.number) for key in runs)
     with_repeats = {folder for (folder, _), count in numbers.items() if count > 1}
     # Keep the last run of each folder (``chosen`` is sorted), but every run of a folder with repeats.
@@ -100,7 +100,8 @@ def _record(ranks: dict[int, RankFile], stage: str, runs_found: int) -> Record:
 
 def _runs_under(filesystem: Any, folder: str) -> _Runs:
     runs = _group(filesystem, filesystem.find(folder))
-    return runs or _group(filesystem, filesystem.find(f"{folder}/{FOLDER}", maxdepth=1))  # a link is not followed
+    # ``find`` does not follow links, so look inside the records' subfolder directly in case it is one.
+    return runs or _group(filesystem, filesystem.find(f"{folder}/{FOLDER}", maxdepth=1))
 
 
 def _group(filesystem: Any, paths: list[str]) -> _Runs:

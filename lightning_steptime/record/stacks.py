@@ -43,7 +43,7 @@ def parse_stack(key: str) -> tuple[str, Stack]:
 
 
 def without_small(times: dict[Stack, int], least_share: float) -> dict[Stack, int]:
-    """Give the time of each small stack to its caller, so that few are left to store."""
+    """Move the time of each stack below ``least_share`` of the total to its caller, so that few are left to store."""
     least = least_share * sum(times.values())
     kept = dict(times)
     for depth in range(max(map(len, kept), default=0), 0, -1):

@@ -1,4 +1,8 @@
-"""Stores the bytes of one rank's run record: in one local file, or as numbered parts in an object store."""
+"""Stores the bytes of one rank's run record: in one local file, or as numbered parts in an object store.
+
+Both classes have one interface. For each write, ``RecordEncoder.store`` calls ``was_lost`` and then ``append``, and it
+tries again later if either raises. ``size`` is the number of bytes stored so far.
+"""
 
 import os
 import time
@@ -20,7 +24,10 @@ class LocalFile:
         self.size = 0
 
     def was_lost(self, is_last_write: bool) -> bool:
-        """Tell whether what was written has gone, so that the file starts again. Raise while it may come back."""
+        """Tell whether the file was deleted or cut short. If so, the next ``append`` starts it again.
+
+        If its whole folder is missing and may yet come back, raise FileNotFoundError instead.
+        """
         try:
             is_lost = self.size > 0 and self._path.stat().st_size < self.size
         except FileNotFoundError:
@@ -36,7 +43,7 @@ class LocalFile:
         if not self.size:
             self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("ab") as file:
-            if file.tell() > self.size:  # the start of a write that failed
+            if file.tell() > self.size:  # drop what is left of a failed write, or of a file that was cut short
                 os.ftruncate(file.fileno(), self.size)
             file.write(data)
         self.size += len(data)

@@ -1,6 +1,8 @@
-"""Writes one rank's record: a gzip stream of JSON lines, flushed after each so that a kill loses only the last.
+"""Encodes one rank's record, the file of a run's measurements, so that it stays readable if the job is killed.
 
-Each line after the header is a chunk, with new rows (the times of steps) and changed facts (values for the whole run).
+The file is one gzip stream of JSON lines. Each line after the header is a chunk, with new rows (the times of steps) and
+changed facts (values for the whole run). Each write holds all waiting chunks and ends with a gzip flush, so a reader
+can decode everything up to the last complete write. writer_thread.py decides when to write.
 """
 
 import json
@@ -38,12 +40,16 @@ def open_storage(folder: str, run: str, rank: int) -> LocalFile | RemoteParts:
 
 
 class RecordEncoder:
-    """Turns facts and rows into chunks, and keeps each until it is stored, so that a failed write can be repeated."""
+    """Turns facts and rows into chunks, and writes them to a storage.
+
+    The writer thread calls ``add`` for each chunk, and ``store`` when a write is due. Chunks stay in a backlog until
+    a ``store`` succeeds, so a failed write can be repeated.
+    """
 
     def __init__(self) -> None:
         self._compressor = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=GZIP)
-        self._facts: dict[str, Any] = {}
-        self._texts_of_facts: dict[str, bytes] = {}
+        self._facts: dict[str, Any] = {}  # the latest value of every fact
+        self._texts_of_facts: dict[str, bytes] = {}  # the same as JSON, to see which facts have changed
         self._backlog: deque[bytes] = deque()
         self._backlog_bytes = 0
         self._has_lost_chunks = False
@@ -53,7 +59,11 @@ class RecordEncoder:
         return bool(self._backlog)
 
     def add(self, facts: Facts, columns: Columns, unsaved: Columns | None = None) -> None:
-        """Add a chunk with the rows and the facts that have changed. ``unsaved`` rows count only in the last chunk."""
+        """Add a chunk to the backlog, with the rows in ``columns`` and those facts that have changed.
+
+        ``unsaved`` is a preview of rows that are not final yet, written in case the job is killed before they are.
+        A later chunk will hold those rows again, so a reader ignores a preview unless its chunk is the file's last.
+        """
         texts = {name: _line(value) for name, value in facts.items()}
         changed = {name: value for name, value in facts.items() if texts[name] != self._texts_of_facts.get(name)}
         self._facts.update(changed)
@@ -73,10 +83,10 @@ class RecordEncoder:
             self._compressor = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=GZIP)
             self._has_lost_chunks = True
         lines = [] if storage.size else [_line(HEADER)]
-        if self._has_lost_chunks:  # and with them the facts that have not changed since
+        if self._has_lost_chunks:  # a fact is written only when it changes, so a lost chunk may have had its only copy
             lines.append(_line({"facts": self._facts | {"has_gap": True}, "rows": {}}))
         lines += self._backlog
-        compressor = self._compressor.copy()  # the stream stays as it was if the write fails
+        compressor = self._compressor.copy()  # if the write fails, the next try starts from the unchanged original
         data = compressor.compress(b"".join(lines))
         storage.append(data + compressor.flush(zlib.Z_FINISH if is_last else zlib.Z_SYNC_FLUSH))
         self._compressor = compressor
@@ -105,7 +115,7 @@ def _as_lists(columns: Columns) -> dict[str, list[float | None]]:
 
 
 def _six_digits(lrs: Floats) -> Any:
-    """Round LRs. Six digits draw the same curve as seventeen, in a third of the bytes."""
+    """Round LRs to six significant digits, which draw the same curve as seventeen in a third of the bytes."""
     decimals = 5 - np.floor(np.log10(np.abs(lrs) + 1e-290))  # the tiny term keeps the logarithm of 0 finite
     scale = 10.0 ** np.maximum(decimals, 0)
     return np.rint(lrs * scale) / scale

@@ -1,6 +1,7 @@
 """Writes the run's record (its stored measurements) in a thread, so that training never waits for the storage.
 
-A chunk is one write: rows (the times of steps) and facts (values for the whole run). The guard catches our failures.
+A chunk is what one save adds: rows (the times of steps) and facts (values for the whole run). The ``Guard`` turns an
+exception in this thread into a warning, so that training goes on.
 """
 
 import time
@@ -24,12 +25,12 @@ END_WAIT_S = 8.0
 MAX_QUEUED_BYTES = 32 << 20
 """This much may wait behind a write that does not return. Later chunks are dropped."""
 _BYTES_OF_FACTS = 32 << 10  # a generous estimate, since measuring them would mean encoding them
-_RETRY_S = 2.5
+_RETRY_S = 2.5  # while chunks are not stored yet, the thread wakes this often to try again
 
-# Each upload is an object. Their spacing doubles up to five minutes, which makes 288 a day.
+# Each upload to a remote folder makes a new object. Their spacing doubles up to five minutes, which makes 288 a day.
 _FIRST_UPLOAD_GAP_S = 2.0
 _LONGEST_UPLOAD_GAP_S = 300.0
-# An urgent chunk goes at once, as long as all uploads together stay under 600 a day.
+# An urgent chunk goes at once while the count of all uploads is below 20 plus one for each 150 s: about 600 a day.
 _FREE_UPLOADS = 20
 _SECONDS_PER_UPLOAD = 150.0
 
@@ -40,8 +41,9 @@ class Chunk(NamedTuple):
     facts: Facts
     rows: Table
     unsaved: Table
-    """Provisional rows, which count only if no further chunk follows, because a later one repeats them."""
+    """A preview of rows that a later chunk will hold again. A reader uses it only if the file ends with this chunk."""
     is_urgent: bool = False
+    """Whether to upload it ahead of schedule, since the process may be about to die."""
     is_last: bool = False
 
     @property
@@ -50,8 +52,10 @@ class Chunk(NamedTuple):
 
 
 class WriterThread:
-    """Takes chunks from a bounded queue and stores them.
+    """A thread that takes chunks from a bounded queue and stores them.
 
+    It starts when constructed. The ``Recorder`` queues chunks through ``calls_to_put``, ends with one that has
+    ``is_last``, and then calls ``wait``.
     The queue is a ``SimpleQueue``, whose ``put`` never blocks and is safe in a signal handler.
     """
 
@@ -71,7 +75,8 @@ class WriterThread:
         self._storage: LocalFile | RemoteParts | None = None
         self._uploads = _UploadPace(now)
         self._deadline: float | None = None
-        self._running = Lock()  # an Event's Python code could lose a signal handler's exception
+        # Held until the thread ends. It is not an Event, whose Python code could lose a signal handler's exception.
+        self._running = Lock()
         self._running.acquire()
         Thread(target=self._run, name="lightning-steptime record", daemon=True).start()
 
@@ -92,7 +97,10 @@ class WriterThread:
         return [partial(self._queued_bytes.append, chunk.size), partial(self._queue.put, chunk)]
 
     def wait(self, seconds: float) -> bool:
-        """Wait for the last chunk to be stored, and tell whether the thread has ended. A signal ends the wait."""
+        """Wait up to ``seconds`` for the thread to end, and tell whether it has, even if its last write failed.
+
+        No call waits beyond ``END_WAIT_S`` after the first call. A signal handler's exception ends the wait.
+        """
         if self._deadline is None:
             self._deadline = time.monotonic() + END_WAIT_S
         if self._running.locked():
@@ -121,7 +129,7 @@ class WriterThread:
                 self._guard.attempt(RECORD, self._store, is_last)
 
     def _take_all(self) -> list[Chunk]:
-        """Wait for a chunk, and return all that there are. With chunks yet to store, wait only briefly."""
+        """Wait for a chunk, and return all queued chunks. If earlier ones are not stored yet, time out with []."""
         try:
             chunks = [self._queue.get(timeout=_RETRY_S if self._encoder.has_backlog else None)]
         except Empty:
@@ -139,14 +147,14 @@ class WriterThread:
 
 
 class _UploadPace:
-    """Decides when a remote record gets its next part."""
+    """Decides when to upload to a remote folder. The writer asks ``is_due``, and calls ``count`` after each write."""
 
     def __init__(self, now: Callable[[], int]) -> None:
-        self.is_urgent = False
+        self.is_urgent = False  # the writer sets this while an urgent chunk waits
         self._now = now
         self._began = now()
         self._count = 0
-        self._next_at = 0.0
+        self._next_at = 0.0  # in seconds since the writer began, as ``_age`` is
 
     def _age(self) -> float:
         return (self._now() - self._began) / 1e9
