@@ -39,6 +39,8 @@ from lightning_steptime.record.schema import RankTotals
 from lightning_steptime.report.model import Report
 from lightning_steptime.report.submodules import module_seconds
 
+_MISSING_RANKS_SOUGHT = 8  # a note names only the first few missing ranks, so a large job need not be searched whole
+# The notes for the values of the fact "unseen", in which the tracer of source lines lists what it could not see.
 _UNSEEN = {
     "compiled": "Compiled code is seen as one piece, without its lines and submodules.",
     "graphed": "A CUDA graph is seen as one piece, without its lines and submodules.",
@@ -113,7 +115,7 @@ def _rank(totals: RankTotals) -> dict[str, Any]:
 
 
 def _memory(digest: Digest) -> dict[str, dict[str, Any]]:
-    """Return the host's and device's peak and limit, and their growth in a step over the later half of the run."""
+    """Return the host's and device's peak and limit, and their growth per step over the later half of the run."""
     samples = samples_of(digest.facts)
     later = [sample for sample in samples if sample["steps"] >= max(2, samples[-1]["steps"] / 2)]
     memory = {place: dict(use) for place, use in digest.facts.get("memory", {}).items()}
@@ -211,7 +213,7 @@ def _rank_notes(digest: Digest, peers: Sequence[RankTotals]) -> Iterator[str]:
         yield f"These are the numbers of rank {facts['rank']}; rank 0's are missing here."
     elif absent := facts["world_size"] - 1 - len(peers):
         heard = {peer.rank for peer in peers}
-        search_end = min(facts["world_size"], len(peers) + 9)  # only the first few are named, however large the job
+        search_end = min(facts["world_size"], 1 + len(peers) + _MISSING_RANKS_SOUGHT)
         named = [rank for rank in range(1, search_end) if rank not in heard]
         yield f"The numbers of {name_ranks(named, absent)} are missing."
     final_step_counts = {peer.steps for peer in peers if peer.final} | {digest.steps}

@@ -1,8 +1,9 @@
 """Compares two recorded runs bucket by bucket, and tells real changes from noise.
 
-A bucket is a phase that time is charged to, such as `data` or `forward`. A record is a run's stored measurements, and a
-series has them as an array for each column. The allowance is the share of the faster run's time that
-``--allow-slower-machine`` counts as noise.
+It serves the `compare` command: did a fix help, or did a change slow training down? Each run is reduced to its mean
+time per step in each bucket (a phase such as `data`), with a standard error, and ``_change`` judges each difference.
+A record is a run's stored measurements, and a series has them as an array for each column. The allowance is the share
+of the faster run's time that ``--allow-slower-machine`` counts as noise.
 """
 
 import copy
@@ -28,12 +29,13 @@ from lightning_steptime.report.submodules import leading
 
 _MIN_STEPS = 8
 _BLOCKS = 10  # neighbouring steps are alike, so the error comes from the means of long blocks
-_STANDARD_ERRORS = 3
-BETWEEN_RUNS = 0.03  # what two runs differ by, however steady each one is
-_MOST_NOISE = 0.08
-_ERROR_OF_ONE = 0.1  # of what happened only once, such as a single validation
-_EXPLAINED_SHARE = 0.3
-_MODULE_SHARE = 0.2
+_STANDARD_ERRORS = 3  # a change within this many is noise
+BETWEEN_RUNS = 0.03  # the share by which two runs of the same code differ, however steady each one is
+_MOST_NOISE = 0.08  # a share of the faster run's time; ``_change`` caps the slower run's error with it
+_ERROR_OF_ONE = 0.1  # the relative error assumed for what happened only once, such as a single validation
+_EXPLAINED_SHARE = 0.3  # a line is shown if it has this share of its bucket's change
+_MODULE_SHARE = 0.2  # a submodule is shown if it has this share of the change in the model's compute
+_METRIC_CHANGE = 0.3  # a metric is shown only if its own time has changed by over this share
 _SHOWN_LINES = 4
 # A stall is a rare step that takes many times the median. A few of them make a run's mean very uncertain.
 _STALL_FACTOR = 5
@@ -53,7 +55,7 @@ class Change:
     after: float | None
     change: float
     uncertainty: float
-    verdict: str
+    verdict: str  # "slower", "faster" or "noise"
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,10 @@ class Comparison(Breakdown):
 
 
 class _RunTimes:
-    """One run's mean milliseconds a step, and their standard errors, without warm-up."""
+    """One run's mean milliseconds a step (``ms``) and their standard errors (``errors``), by bucket and in total.
+
+    The warm-up steps and `setup` are left out. Time between steps, such as validation, is spread over the steps.
+    """
 
     def __init__(self, record: Record, report: Report, series: Series, with_stalls: bool = True) -> None:
         self.report = report
@@ -134,6 +139,8 @@ class _RunTimes:
         with reading(record):
             share = core_wait_share(record.lead.facts, self.warm_up)
         self.conditions = Conditions(self.report, share, medians)
+
+        # Add the time between steps. Its errors are taken to be independent of the steps', so the variances add up.
         self.errors = {name: _block_error(values) for name, values in in_steps.items()}
         variance = _block_error(np.sum(list(in_steps.values()), axis=0)) ** 2
         steps = series.count - self.warm_up
@@ -148,6 +155,7 @@ class _RunTimes:
         self.errors[_TOTAL] = math.sqrt(variance)
         if not self.ms[_TOTAL] > 0:
             raise InputError(f"{record.location} has no measured time to compare.")
+
         samples = series.steps.get("samples", np.full(series.count, np.nan))[self.warm_up :]
         is_sized = not np.isnan(samples).any() and samples.any()
         self.batch_size = int(np.median(samples)) if is_sized else None
@@ -227,7 +235,7 @@ def compare(*records: Record, allow_slower_machine: bool = False) -> Comparison:
     if before.samples_per_s and after.samples_per_s:
         ratio = before.samples_per_s / after.samples_per_s
     else:
-        ratio = after.ms[_TOTAL] / before.ms[_TOTAL]
+        ratio = after.ms[_TOTAL] / before.ms[_TOTAL]  # either way, above 1 means that the later run is slower
     machine = MachineChange(before.conditions, after.conditions, same_work=not differences)
     allowance = machine.allowance(ratio) if allow_slower_machine else 0.0
     by_sample = _by_sample(before, after)
@@ -292,7 +300,7 @@ def _slowdown(before: _RunTimes, after: _RunTimes, allowance: float) -> Slowdown
 
 
 def _by_sample(before: _RunTimes, after: _RunTimes) -> tuple[_RunTimes, _RunTimes] | None:
-    """Return both runs in time a sample, if that says something else than time a step."""
+    """Return both runs in time per sample if their steps hold different numbers of samples, and otherwise None."""
     old = before.samples_per_step
     new = after.samples_per_step
     if old and new and not math.isclose(old, new):
@@ -301,6 +309,7 @@ def _by_sample(before: _RunTimes, after: _RunTimes) -> tuple[_RunTimes, _RunTime
 
 
 def _breakdown(before: _RunTimes, after: _RunTimes, allowance: float, blames_code: bool) -> Breakdown:
+    """Return each bucket's change. ``blames_code`` is false if the machine explains it, and then no code is named."""
     names = [name for name in BUCKETS if name in before.ms or name in after.ms]
     buckets = {name: _change(before, after, name, allowance) for name in names}
     return Breakdown(
@@ -313,13 +322,19 @@ def _breakdown(before: _RunTimes, after: _RunTimes, allowance: float, blames_cod
 
 
 def _change(before: _RunTimes, after: _RunTimes, name: str, allowance: float) -> Change:
+    """Judge the change in one bucket, or in the total.
+
+    It is noise if it is within the uncertainty, or at most 1% of the earlier run's total. The uncertainty is the sum
+    of the noise within the two runs, the usual difference between two runs, and the allowance.
+    """
     old = before.ms.get(name)
     new = after.ms.get(name)
     faster, slower = sorted((side.ms.get(name, 0), side.errors.get(name, 0)) for side in (before, after))
     fast, fast_error = faster
     _, slow_error = slower
     # A slowdown in part of a run makes that run look noisy, which could hide the slowdown. So its error is capped.
-    error = math.hypot(fast_error, min(slow_error, max(2 * fast_error, _MOST_NOISE * fast)))
+    slow_error_cap = max(2 * fast_error, _MOST_NOISE * fast)
+    error = math.hypot(fast_error, min(slow_error, slow_error_cap))
     difference = (new or 0) - (old or 0)
     uncertainty = _STANDARD_ERRORS * error + (BETWEEN_RUNS + allowance) * fast
     if abs(difference) <= max(uncertainty, before.ms[_TOTAL] / 100):
@@ -337,7 +352,7 @@ def _changed_lines(before: _RunTimes, after: _RunTimes, buckets: dict[str, Chang
             continue
         old = before.lines(bucket)
         new = after.lines(bucket)
-        # A line that has not moved is the same line, though another of its calls may now be the costliest.
+        # A key includes the line's costliest call, which may have changed. So match the leftover lines by location.
         keys_by_location = {line["location"]: key for key, line in new.items() if key not in old}
         old = {key if key in new else keys_by_location.get(line["location"], key): line for key, line in old.items()}
         for key, line in (old | new).items():
@@ -371,7 +386,7 @@ def _changed_metrics(before: _RunTimes, after: _RunTimes, allowance: float) -> d
     for name in before.metrics | after.metrics:
         old = before.metrics.get(name, 0.0)
         new = after.metrics.get(name, 0.0)
-        if abs(new - old) > max(BETWEEN_RUNS * before.ms[_TOTAL], (_EXPLAINED_SHARE + allowance) * min(old, new)):
+        if abs(new - old) > max(BETWEEN_RUNS * before.ms[_TOTAL], (_METRIC_CHANGE + allowance) * min(old, new)):
             changed[name] = {"before": old, "after": new}
     return changed
 
@@ -384,6 +399,6 @@ def _error_of_sum(ms: Floats) -> float:
 
 
 def _block_error(values: Floats) -> float:
-    """Return the standard error of the mean of values whose neighbours are alike."""
+    """Return the standard error of the mean of autocorrelated values, by the method of batch means."""
     means = [block.mean() for block in np.array_split(values, min(_BLOCKS, len(values)))]
     return float(np.std(means, ddof=1) / math.sqrt(len(means)))

@@ -1,4 +1,7 @@
-"""The gate of ``compare --fail-over``: it passes only what was checked and found no slower than the limit."""
+"""Decides ``compare --fail-over PERCENT``, with which a CI job fails a change that slows training down.
+
+It fails or passes only what is clear despite the noise. Noisy or incomplete runs are "undecided".
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -20,7 +23,11 @@ class Gate:
 
 
 def judge(comparison: Comparison, limit_percent: float) -> Gate:
-    """Tell whether the later run is slower by more than the limit, is not, or cannot be judged."""
+    """Tell whether the later run is slower by more than the limit, is not, or cannot be judged.
+
+    A few stalls (rare, very long steps) make a run's mean so uncertain that they could hide a slowdown or prevent a
+    pass. So where there are stalls, the comparison without them can also decide.
+    """
     if comparison.incomplete:
         return undecided(comparison.incomplete)
     whole = comparison.slowdown
@@ -28,11 +35,11 @@ def judge(comparison: Comparison, limit_percent: float) -> Gate:
     over = f"slower by over {limit_percent:g}% beyond noise"
     if whole.exceeds(limit_percent):
         return Gate("fail", f"Gate failed: {over}{_blame(comparison)}")
-    # Where the stalls are what has gone, the run is faster although its other steps are slower.
+    # Slower ordinary steps are no failure if the run as a whole is faster, because the change has removed stalls.
     if steady and steady.exceeds(limit_percent) and not whole.is_faster():
         return Gate("fail", f"Gate failed: apart from a few stalls, the steps are {over}.")
     is_fine = _is_within(whole, limit_percent)
-    if steady and not is_fine:
+    if steady and not is_fine:  # also pass if the ordinary steps surely do, and the whole run does as measured
         is_fine = _is_within(steady, limit_percent) and whole.percent - whole.excused_percent <= limit_percent
     if is_fine:
         return Gate("pass", f"Gate passed: not slower by over {limit_percent:g}%.")

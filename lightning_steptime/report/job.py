@@ -25,7 +25,7 @@ PARTS = {
     "overhead": "set-up, validation, checkpoints",
     "down": "between attempts",
 }
-_NO_FAILURE = (COMPLETE, "KeyboardInterrupt", UNKNOWN)
+_NO_FAILURE = (COMPLETE, "KeyboardInterrupt", UNKNOWN)  # only the last attempt can be UNKNOWN, and it may still run
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,7 @@ def read_job(path: str | os.PathLike[str], last: Record) -> Job:
 
 
 def _attempt(fit: Fit, down: float, is_last: bool) -> Attempt:
+    """Describe one fit. ``down`` is the seconds since the previous one ended, negative if their clocks disagree."""
     report = read_report(fit.record)
     ending = ending_of(fit.facts)
     if ending in (RUNNING, UNKNOWN):  # the released job format has no "running"
@@ -124,7 +125,8 @@ def _best_interval(fits: list[Fit], attempts: list[Attempt]) -> dict[str, float]
         return None
     save_s = sum(saves) / len(saves)
     step_s = training / sum(fit.steps for fit in fits)
-    steps = max(1, round(math.sqrt(2 * save_s * training / failures) / step_s))
+    best_interval_s = math.sqrt(2 * save_s * training / failures)  # sqrt(2 * time to save * time between failures)
+    steps = max(1, round(best_interval_s / step_s))
     saving = training / (steps * step_s) * save_s
     repeating = failures * steps * step_s / 2  # a failure loses half an interval on average
     return {

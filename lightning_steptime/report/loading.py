@@ -49,7 +49,11 @@ def read_report(record: Record) -> Report:
 
 
 def _read_peers(record: Record, facts: Facts) -> dict[int, RankTotals]:
-    """Return the other ranks' totals: those that they sent to rank 0, or those in their files where that says more."""
+    """Return the other ranks' totals, by rank.
+
+    Each rank sends its totals to rank 0, which stores them in the fact "peers". A rank's own file replaces those if it
+    has more steps, or if it has as many and the sent totals lack findings.
+    """
     peers = {totals["rank"]: RankTotals.from_dict(totals) for totals in facts.get("peers", [])}
     for rank in sorted(record.ranks)[1:]:
         sent = peers.get(rank)
@@ -67,6 +71,7 @@ def _read_peers(record: Record, facts: Facts) -> dict[int, RankTotals]:
 
 def _flaws(record: Record, facts: Facts, peers: dict[int, RankTotals]) -> list[str]:
     """Return notes on the ranks' files that are damaged, cut short or missing."""
+    # A file without an end is normal while the job runs. NO_END's list of possible reasons is needless after a kill.
     no_end = {RUNNING: None, KILLED: "has no end"}.get(ending_of(facts), NO_END)
     by_rank = {rank: no_end if file.flaw == NO_END else file.flaw for rank, file in record.ranks.items()}
     flaws = [f"The record of rank {rank} {flaw}." for rank, flaw in by_rank.items() if flaw]

@@ -1,7 +1,7 @@
 """Tells whether the machine, and not the code, made two runs differ.
 
-It is blamed only on direct evidence: waits for a CPU core, or another host or processor together with a shift, which is
-all buckets (the phases of a step) changing in the same direction.
+The machine is blamed only on direct evidence: training waited for a CPU core more in one run, or the host or processor
+differs and there is a shift. A shift is all buckets (the phases of a step) getting slower, or all getting faster.
 """
 
 import math
@@ -12,9 +12,9 @@ import numpy as np
 from lightning_steptime.formatting import printable
 from lightning_steptime.report.model import Report
 
-_MIN_SHIFT = 0.03
+_MIN_SHIFT = 0.03  # the share by which every bucket must have moved
 _MIN_BUCKETS = 4
-_MAX_EXCUSED_SHIFT = 0.6
+_MAX_EXCUSED_SHIFT = 0.6  # ``--allow-slower-machine`` excuses a shift only up to this share
 # These two are shares of the time in which training waited for a core.
 _MIN_SHARE_CHANGE = 0.05
 _MAX_SHARE = 0.99
@@ -38,7 +38,7 @@ class MachineChange:
     def __init__(self, before: Conditions, after: Conditions, same_work: bool) -> None:
         self._shift = _common_shift(before.medians, after.medians) if same_work else 1.0
         self._differences = _differences(before.report, after.report)
-        self._wait_ratio = 1.0
+        self._wait_ratio = 1.0  # the ratio that the change in waiting for a core would cause by itself
         self._wait_note = ""
         old = before.core_wait_share
         new = after.core_wait_share
@@ -94,9 +94,9 @@ def _own_load(report: Report) -> list[object]:
 
 
 def _common_shift(before: dict[str, float], after: dict[str, float]) -> float:
-    """Return the ratio by which all buckets moved, Lightning's own loop among them, or 1 if they did not.
+    """Return the median ratio by which all buckets moved, or 1 if they did not all move the same way.
 
-    A machine of another speed does that, but so can a change in code. Alone it is no evidence.
+    A machine of another speed does that, but so can a change in code, so a shift alone is no evidence.
     """
     ratios = {name: after[name] / ms for name, ms in before.items() if ms and after.get(name)}
     values = np.array(list(ratios.values()))

@@ -26,6 +26,7 @@ class Progress:
     whole_run: dict[str, float]
     """Each bucket's mean seconds in a step. The first step is left out, as it is from ``recent``."""
     recent: dict[str, float]
+    """The same over the latest ``recent_steps`` steps."""
     recent_steps: int
     epoch: int | None
     lrs: dict[str, float]
@@ -33,6 +34,7 @@ class Progress:
     planned_steps: int | None
     seconds_left: float | None
     stalled_in: str | None
+    """The bucket in which the run is stuck, or None while it makes steps."""
 
 
 def progress_of(report: Report, digest: Digest, latest: Table) -> Progress:
@@ -47,7 +49,9 @@ def progress_of(report: Report, digest: Digest, latest: Table) -> Progress:
     planned = digest.facts.get("steps_planned", {}).get("run")
     seconds_left = None
     if planned and count:
-        seconds_left = max(0, planned - digest.steps) * (sum(recent.values()) + _between_steps(digest) / digest.steps)
+        seconds_per_step = sum(recent.values()) + _between_steps(digest) / digest.steps
+        seconds_left = max(0, planned - digest.steps) * seconds_per_step
+    # Each column's latest value that is not NaN.
     last = {name: known[-1] for name, values in latest.columns().items() if len(known := values[~np.isnan(values)])}
     return Progress(
         report=report,

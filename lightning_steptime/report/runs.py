@@ -17,7 +17,7 @@ from lightning_steptime.record.search import find_records
 from lightning_steptime.report.loading import read_report, reading
 from lightning_steptime.report.model import FORMAT, Report
 
-_OF_SPEED = (
+_SPEED_SETTINGS = (
     *("device", "precision", "batch_size", "accumulate_grad_batches", "num_workers", "persistent_workers"),
     *("pins_memory", "threads", "fused_optimizer", "strategy", "module", "torch"),
 )
@@ -64,11 +64,12 @@ def _report_or_reason(record: Record) -> Report:
 
 
 def seconds_lost(report: Report) -> float:
-    """Return what a run's findings cost together. The rules give each second to one finding."""
+    """Return what a run's findings cost together. They can be added, since no second is charged to two findings."""
     return min(report.wall_seconds, sum(finding.seconds_lost or 0 for finding in report.findings))
 
 
 def costliest_finding(report: Report) -> Finding | None:
+    """Return the serious finding that lost the most time, or the costliest note if none is serious."""
     return max(report.findings, key=_weight, default=None)
 
 
@@ -81,8 +82,8 @@ def differing_hparams(reports: Sequence[Report]) -> list[str]:
 
 def differing_settings(reports: Sequence[Report]) -> list[str]:
     """Return the settings that bear on speed, and that differ among the runs that have them."""
-    values = {name: {str(each.settings[name]) for each in reports if name in each.settings} for name in _OF_SPEED}
-    return [name for name in _OF_SPEED if len(values[name]) > 1]
+    values = {name: {str(each.settings[name]) for each in reports if name in each.settings} for name in _SPEED_SETTINGS}
+    return [name for name in _SPEED_SETTINGS if len(values[name]) > 1]
 
 
 def causes_of(reports: Sequence[Report]) -> list[Cause]:

@@ -24,7 +24,7 @@ class Series:
     steps: dict[str, Floats]
     """A value for each step, NaN where it has none. Durations are seconds."""
     gaps: dict[str, Floats]
-    """The same for the stretches between steps. ``steps_before`` says where each lies."""
+    """The same for the stretches between steps. The column ``steps_before`` counts the steps before each."""
     memory: list[MemorySample] = field(default_factory=list)
 
     @property
@@ -64,7 +64,10 @@ def read_series(record: Record) -> Series:
 
 
 def joined(blocks: list[dict[str, Floats]], key: str) -> dict[str, Floats]:
-    """Join the blocks' columns, with NaN where a block lacks one. Every block has the column ``key``."""
+    """Join the blocks' columns, with NaN where a block lacks one, and drop a column that is all NaN.
+
+    Every block must have the column ``key``, which gives its length. All others are removed from the blocks.
+    """
     columns = {key: np.concatenate([np.empty(0), *(block[key] for block in blocks)])}
     for name in sorted(set().union(*blocks) - {key}):
         values = np.concatenate([block.pop(name, np.full(len(block[key]), np.nan)) for block in blocks])

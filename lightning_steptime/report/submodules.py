@@ -27,7 +27,7 @@ def module_seconds(totals: dict[str, float]) -> Modules:
         traced = under(f"{MODULE}{bucket}/", totals)
         scale = totals.get(bucket, 0) / MICROSECONDS / (sum(traced.values()) or 1)
         for path, microseconds in sorted(traced.items()):
-            while path:
+            while path:  # a traced time leaves out the children's, so add it to each ancestor too
                 seconds = modules.setdefault(path, dict.fromkeys(COMPUTE_BUCKETS, 0.0))
                 seconds[bucket] += microseconds * scale
                 path = path.rpartition(".")[0]
@@ -51,14 +51,17 @@ def by_share(modules: Modules) -> Modules:
 
 
 def leading(times: Mapping[str, float], whole: float) -> list[str]:
-    """Return the largest submodules that do not contain each other. Children that explain a parent replace it."""
+    """Return the paths of the costliest submodules, none of which contains another. ``whole`` is the model's time.
+
+    It walks down from the top level, and replaces a submodule by its notable children if they have most of its time.
+    """
 
     def parts_of(parent: str) -> list[str]:
         return [path for path in times if path.rpartition(".")[0] == parent]
 
     chosen = []
     waiting = parts_of("")
-    for path in waiting:
+    for path in waiting:  # the list grows during the loop
         parts = [part for part in parts_of(path) if times[part] >= _SHOWN_FROM * whole]
         covered = sum(times[part] for part in parts)
         enough = _EXPLAINED_IF_LARGE if times[path] >= _LARGE_FROM * whole else _EXPLAINED_IF_SMALL

@@ -60,8 +60,8 @@ def _table(breakdown: Breakdown, unit: str) -> list[str]:
 
 def _time(ms: float, unit: str) -> str:
     """Format milliseconds. A sample's part of a bucket is often far below one, and is then given in microseconds."""
-    if unit == "sample" and abs(ms) < 0.9995:
-        return duration(ms).replace("ms", "µs")
+    if unit == "sample" and abs(ms) < 0.9995:  # more would round to 1,000 µs
+        return duration(ms).replace("ms", "µs")  # ``duration`` takes seconds, so its unit is 1,000 times too large
     return duration(ms / 1e3)
 
 

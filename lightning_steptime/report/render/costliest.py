@@ -18,6 +18,7 @@ _TORCHS_LAYERS = "torch/nn/modules/"
 
 
 def costliest_modules(report: "Report") -> list[tuple[float, str]]:
+    """Return (share of the run, path) for the costliest submodules."""
     times = totals_of(report.modules)
     paths = leading(times, sum(report.seconds.get(name, 0) for name in COMPUTE_BUCKETS))
     shares = [(times[path] / report.wall_seconds, path) for path in paths]
@@ -25,10 +26,11 @@ def costliest_modules(report: "Report") -> list[tuple[float, str]]:
 
 
 def costliest_functions(report: "Report") -> list[tuple[float, dict[str, Any]]]:
-    """Return the costliest functions, without the layers, which the submodules show better."""
+    """Return (share of the run, entry of ``report.functions``), without those that only repeat a submodule's time."""
     modules = totals_of(report.modules).values()
 
     def is_a_submodule(row: dict[str, Any]) -> bool:
+        """Tell whether it is the `forward` of one of torch's layers, or takes about as long as some submodule."""
         if not modules or not row["function"].endswith("forward"):
             return False
         is_torchs = row["location"].replace("\\", "/").startswith(_TORCHS_LAYERS) and "loss" not in row["location"]
@@ -39,7 +41,11 @@ def costliest_functions(report: "Report") -> list[tuple[float, dict[str, Any]]]:
 
 
 def lines_by_share(report: "Report") -> list[tuple[float, str, dict[str, Any]]]:
-    """Return all lines, each with its bucket. A line's backward counts with its forward."""
+    """Return (share of the run, bucket, line) for all lines, the costliest first.
+
+    A line that is in both `forward` and `backward` is one entry, with the bucket "forward and backward".
+    """
+    # Outside the model's compute, lines are timed on the host, so their shares are of the host's seconds.
     seconds = report.seconds | {name: each for name, each in report.host_seconds.items() if name not in COMPUTE_BUCKETS}
     found: dict[tuple[str, str], tuple[float, str, dict[str, Any]]] = {}
     for bucket, lines in report.lines.items():
@@ -47,14 +53,15 @@ def lines_by_share(report: "Report") -> list[tuple[float, str, dict[str, Any]]]:
             share = line["share"] * seconds.get(bucket, 0) / report.wall_seconds
             key = ("forward" if bucket in COMPUTE_BUCKETS else bucket, line["location"])
             if key in found:
-                found[key] = (found[key][0] + share, "forward and backward", found[key][2])
+                earlier_share, _, earlier_line = found[key]
+                found[key] = (earlier_share + share, "forward and backward", earlier_line)
             else:
                 found[key] = (share, bucket, line)
     return sorted(found.values(), key=lambda each: -each[0])
 
 
 def costliest_lines(report: "Report") -> list[tuple[float, str, dict[str, Any]]]:
-    """Return the costliest lines, without one that only calls the model or that a finding has a figure for."""
+    """Return the top of ``lines_by_share``, without lines that only call the model or that a finding already shows."""
     left_out = {
         line["location"]
         for line in report.lines.get("forward", ())

@@ -1,4 +1,7 @@
-"""Says what a run was and what it used, in the lines below a summary's tables. A bucket is a phase, as `data` is."""
+"""Writes the sentences below a summary's tables: what the run was, and which resources it used.
+
+Each function returns a list of lines, which is empty if it has nothing to say. A bucket is a phase such as `data`.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -15,7 +18,7 @@ CLOCKS = {
     "blocking": "host, after waiting for the device at each boundary",
 }
 _BUSY_THREAD_SHARE = 0.05  # of the run; only with such a thread of the user's are the threads listed
-_HELPED_BY_TRIALS = ("input-bound", "loader-startup", "slow-optimizer", "oversubscribed", "host-bound")
+_HELPED_BY_TUNING = ("input-bound", "loader-startup", "slow-optimizer", "oversubscribed", "host-bound")
 _WORTH_TUNING_S = 30.0  # of the model's compute
 
 
@@ -71,11 +74,11 @@ def thread_use(report: "Report") -> list[str]:
 def tune_hint(report: "Report") -> list[str]:
     """Name the `tune` command if a finding is one that its settings may cure, or if the model's compute is long."""
     compute = sum(report.seconds.get(name, 0) for name in COMPUTE_BUCKETS)
-    may_help = any(finding.code in _HELPED_BY_TRIALS or finding.is_of_precision for finding in report.findings)
+    may_help = any(finding.code in _HELPED_BY_TUNING or finding.is_of_precision for finding in report.findings)
     if report.stage != "fit" or report.ending != COMPLETE or not (may_help or compute >= _WORTH_TUNING_S):
         return []
     script = report.settings.get("script", "SCRIPT")
-    return [f"To try faster settings: lightning-steptime tune {script} [-- ARGUMENTS]"]  # those are not recorded
+    return [f"To try faster settings: lightning-steptime tune {script} [-- ARGUMENTS]"]  # no record has the arguments
 
 
 def throughput(report: "Report") -> list[str]:

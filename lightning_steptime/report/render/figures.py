@@ -20,7 +20,7 @@ from lightning_steptime.report.series import Series
 
 _LINES = ("#0077BB", "#EE7733", "#009988", "#AA3377")
 _BINS = 400
-_NEAR_THE_LIMIT = 0.4  # a limit that is further off would flatten the curve
+_NEAR_THE_LIMIT = 0.4  # a memory limit is drawn once the peak has this share of it; else it would flatten the curve
 _MAX_MARKED_EPOCHS = 40
 _MAX_LABELLED_RANKS = 17
 
@@ -45,7 +45,8 @@ def over_the_steps(series: Series, report: Report) -> Any:
     if len(starts) < series.count:  # a mean would hide a single slow step
         axes.stairs(longest, edges, baseline=None, color="#222222", linewidth=0.6)
     # One slow step must show without flattening all the others: it is cut off, and labelled.
-    ceiling = min(longest.max(), 2.5 * np.percentile(stacked, 95)) * 1.15 or 1
+    highest_shown = min(longest.max(), 2.5 * np.percentile(stacked, 95))
+    ceiling = highest_shown * 1.15 or 1  # with some room above
     if longest.max() > ceiling:
         cut = longest > ceiling
         middles = (edges[:-1] + edges[1:]) / 2
@@ -65,6 +66,7 @@ def over_the_steps(series: Series, report: Report) -> Any:
 
 
 def _mark_findings(axes: Any, report: Report) -> None:
+    """Draw a line at the first five steps that each finding names. Each finding's label has a height of its own."""
     for row, finding in enumerate(report.findings):
         at = finding.steps
         for step in at[:5]:
@@ -116,7 +118,7 @@ def learning_rates(live: Curves, expected: Curves) -> Any:
 
 
 def memory(series: Series, report: Report) -> Any:
-    """Draw the memory in use between steps, with a limit that is near dashed."""
+    """Draw the memory in use between steps, and a dashed line for each limit that the use comes near."""
     figure, axes = _figure(2.8)
     for place, name, colour in zip(("host", "workers", "device"), ("process", "workers", "GPU"), _LINES, strict=False):
         if known := [sample for sample in series.memory if place in sample]:

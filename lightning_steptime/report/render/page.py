@@ -54,6 +54,7 @@ def render_page(report: Report, series: Series, job: Job | None = None) -> str:
 def _first_chart(report: Report, charts: dict[str, str]) -> str:
     """Return the name of the chart that shows what the verdict begins with."""
     serious = [finding for finding in report.findings if finding.serious]
+    # As in the verdict, a problem with no cost in seconds, such as a wrong LR or a leak, comes first.
     finding = max(serious, key=lambda each: each.seconds_lost or math.inf, default=None)
     name = "steps"
     if finding and finding.code.startswith("lr-"):

@@ -20,11 +20,11 @@ _SIZE = (960, 600)
 _FONT_SIZE = 24
 _LEFT = 110
 _RIGHT = 935
-_BAR = (50, 90)
+_BAR = (50, 90)  # top and bottom
 _LEGEND_TOP = 102
 _LEGEND_COLUMNS = 3
 _ROW_HEIGHT = 32
-_CHART = (225, 555)
+_CHART = (225, 555)  # top and bottom
 _INK = "#222222"
 
 _NAMED_BUCKETS = 6
@@ -63,6 +63,7 @@ def _draw_shares(draw: Any, seconds: dict[str, float]) -> None:
 
 
 def _draw_steps(draw: Any, digest: Digest) -> None:
+    """Draw stacked bars over the run. Each bar has the buckets' mean seconds in some neighbouring sampled steps."""
     rows = digest.step_sample
     later = np.flatnonzero(rows["index"] > 0)  # the first step warms up
     if not len(later):
@@ -71,11 +72,12 @@ def _draw_steps(draw: Any, digest: Digest) -> None:
     starts = bounds[:-1]
     sizes = np.diff(bounds)
     means = np.array([np.add.reduceat(rows.seconds(name)[later], starts) / sizes for name in STEP_BUCKETS])
-    tops = means.cumsum(axis=0)
+    tops = means.cumsum(axis=0)  # (buckets, bars), so tops[-1] is the whole step
     ceiling = min(tops[-1].max(), _HEADROOM * np.percentile(tops[-1], 90)) or 1.0
     top, bottom = _CHART
     heights = bottom - np.minimum(tops / ceiling, 1) * (bottom - top)
     edges = _LEFT + bounds / len(later) * (_RIGHT - _LEFT)
+    # Each bucket is one staircase polygon down to the axis. The tallest goes first, and the lower ones paint over it.
     for name, ys in reversed(list(zip(STEP_BUCKETS, heights, strict=True))):
         outline = np.column_stack([np.repeat(edges, 2)[1:-1], np.repeat(ys, 2)]).ravel().tolist()
         draw.polygon([_LEFT, bottom, *outline, _RIGHT, bottom], COLOURS[name])

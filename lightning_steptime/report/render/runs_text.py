@@ -53,7 +53,10 @@ def runs_text(reports: Sequence[Report]) -> str:
 
 
 def _names(records: Sequence[str]) -> dict[str, str]:
-    """Return a short name for each record: its folder below the common one, and its run where that has several."""
+    """Return a short name for each record's path, such as "version_3" or "version_3 fit1".
+
+    It is the folder below the one that all records share, and also the run unless that is a fit alone in its folder.
+    """
     folders = [posixpath.dirname(record).removesuffix(f"/{FOLDER}") for record in records]
     root = posixpath.commonpath(folders)
     files = [posixpath.basename(record) for record in records]
@@ -78,7 +81,8 @@ def _result_columns(reports: Sequence[Report]) -> list[list[str]]:
 def _difference_columns(reports: Sequence[Report], hparams: list[str]) -> list[list[str]]:
     columns = [[name, *(report.settings.get(name, "") for report in reports)] for name in differing_settings(reports)]
     columns += [[name, *(report.hparams.get(name, "") for report in reports)] for name in hparams]
-    shown = {tuple(map(_value, column)): None for column in columns}  # a setting may be a hyperparameter too
+    # Drop duplicate columns, since a setting may be a hyperparameter too.
+    shown = dict.fromkeys(tuple(map(_value, column)) for column in columns)
     return list(map(list, shown))
 
 

@@ -25,9 +25,9 @@ _SHORT_STAGE_S = 2.0
 
 
 def closing_text(report: "Report", folder: str | None, is_stored: bool) -> str:
-    """Return what is printed when a stage ends: the summary, or one line if the stage was short and has no news.
+    """Return what is printed when a stage ends: the summary, or one line for a short stage with nothing to report.
 
-    ``folder`` is where the record is.
+    ``folder`` is where the record (the run's stored measurements) belongs, and ``is_stored`` whether any got there.
     """
     if folder:
         record = f"The record {'is in' if is_stored else 'could not be written to'} {printable(public_url(folder))}"
@@ -77,6 +77,8 @@ def _module_table(report: "Report", modules: list[tuple[float, str]]) -> list[st
 
 
 def _table(report: "Report") -> list[str]:
+    """Return the main table: the buckets in and between steps, then the user's sections, optimizers and metrics."""
+
     def line(name: str, *cells: str) -> str:
         name = printable(name)
         name = name if len(name) <= _NAME_WIDTH else name[: _NAME_WIDTH - 3] + "..."
@@ -113,7 +115,7 @@ def _table(report: "Report") -> list[str]:
 
 
 def parts_of(report: "Report", bucket: str) -> dict[str, float]:
-    """Return the seconds that a table shows under a bucket, by name."""
+    """Return the indented rows that a table shows under a bucket: seconds by name, all within the bucket's own."""
     if bucket == "validation":
         return report.validation
     parts = {}

@@ -18,8 +18,7 @@ from lightning_steptime.report.loading import reading
 MAX_STEPS = 200_000
 """Over all ranks. More makes a file that a browser cannot load."""
 
-
-_BETWEEN = ("setup", "validation", "checkpoint", *STEP_BUCKETS, "loader_start")
+_ORDER_BETWEEN_STEPS = ("setup", "validation", "checkpoint", *STEP_BUCKETS, "loader_start")
 _TRACKS_PER_RANK = 1000
 _METHOD = {
     "placement": "A step's start and length are measured, as is each bucket's total in it. The buckets are drawn end "
@@ -30,9 +29,10 @@ _METHOD = {
 
 
 def trace_text(record: Record, steps: range | None) -> Iterator[str]:
-    """Yield the trace file's text in pieces."""
+    """Yield the trace file's text in pieces. ``steps`` selects step numbers, and None is the whole run."""
     with reading(record):
         ranks = {rank: file for rank, file in record.ranks.items() if file.flaw != UNREADABLE}
+        # Each rank starts at an offset that makes all ranks' first steps end together.
         first_step_ends = {rank: _first_step_end(file) for rank, file in ranks.items()}
         events = chain.from_iterable(
             _rank_events(rank, file, max(first_step_ends.values()) - first_step_ends[rank], steps)
@@ -75,6 +75,7 @@ def _rank_events(rank: int, file: RankFile, now: float, steps: range | None) -> 
     def piece(
         track: str, category: str, name: str, start: float, length: float, **args: float
     ) -> Iterator[dict[str, Any]]:
+        """Yield a slice's event, after the event that names its track if the track is new."""
         if track not in tracks:
             tracks[track] = (rank + 1) * _TRACKS_PER_RANK + len(tracks)
             yield {"ph": "M", "name": "thread_name", "pid": rank, "tid": tracks[track], "args": {"name": track}}
@@ -82,7 +83,7 @@ def _rank_events(rank: int, file: RankFile, now: float, steps: range | None) -> 
         yield {"ph": "X", "cat": category, "name": name, **where, "args": args}
 
     yield {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}
-    shown = steps is None
+    shown = steps is None  # a row between steps is shown if the step before it is
     for row in _rows(file):
         start = now
         now += sum(row.get(name, 0) for name in BUCKETS)
@@ -95,7 +96,7 @@ def _rank_events(rank: int, file: RankFile, now: float, steps: range | None) -> 
         if "step" in row:
             yield from piece("steps", "step", "step", start, now - start, step=row["step"], epoch=row.get("epoch", 0))
         at = start
-        order = STEP_BUCKETS if "step" in row else _BETWEEN
+        order = STEP_BUCKETS if "step" in row else _ORDER_BETWEEN_STEPS
         for bucket in order:
             if row.get(bucket):
                 yield from piece("buckets", "bucket", bucket, at, row[bucket])

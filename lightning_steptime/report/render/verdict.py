@@ -10,8 +10,8 @@ from lightning_steptime.report.render.costliest import costliest_functions, cost
 if TYPE_CHECKING:
     from lightning_steptime.report.model import Report
 
-_WHOLE_MODEL = 0.75  # of the compute; a submodule or a function with more says little
-_LINE_OVER_MODULE = 1.5  # a line that calls the submodule has a little more time, and says less
+_WHOLE_MODEL = 0.75  # code with this share of the compute is nearly the whole model, so naming it says little
+_LINE_OVER_MODULE = 1.5  # a line must cost this many times a submodule to be named instead, as it may only call it
 # Between these shares of the run, a gain is also given as a speed-up. Above, a small error would change that greatly.
 _LEAST_SHARE_FOR_SPEED_UP = 0.15
 _MOST_SHARE_FOR_SPEED_UP = 0.95
@@ -29,7 +29,10 @@ def headline(report: "Report") -> str:
 
 
 def verdict(report: "Report") -> str:
-    """Return the largest gain, and the problems. A run that did not finish is never said to have none."""
+    """Return a sentence or two: the serious problems and the largest gain, or else what the run is bound by.
+
+    Findings that are not serious are called notes. Only a complete or running run can get "No problem found".
+    """
     gain = _largest_gain(report)
     if serious := [finding for finding in report.findings if finding.serious]:
         codes = ", ".join(dict.fromkeys(finding.code for finding in serious))
@@ -62,7 +65,11 @@ def _largest_gain(report: "Report") -> str:
 
 
 def _bound_by(report: "Report") -> str:
-    """Return a phrase, "bound by ...", that names what takes most of the run's time."""
+    """Return a phrase, "bound by ...", that names what takes most of the run's time.
+
+    Pauses and this package's own logging are not held against the buckets (phases such as `data`) that they fell in.
+    If the model's compute is the largest part, the phrase also names its costliest function, submodule or line.
+    """
     seconds = {name: each - report.paused_seconds.get(name, 0) for name, each in report.seconds.items()}
     seconds["logging"] = seconds.get("logging", 0) - report.own_seconds
     parts = {f"`{name}`": each for name, each in seconds.items() if name not in COMPUTE_BUCKETS}
@@ -73,13 +80,16 @@ def _bound_by(report: "Report") -> str:
     if largest != "the model's compute":
         return text
     whole = _WHOLE_MODEL * parts[largest] / report.wall_seconds
-    places = [
+    candidates = [  # each is (share of the run, words)
         (share, f"in {row['function']}")
         for share, row in costliest_functions(report)
         if row["bucket"] == "forward" and share < whole
     ]
-    places += [(share, f"in `{path}`") for share, path in costliest_modules(report)[:1] if share < whole or not places]
+    for share, path in costliest_modules(report)[:1]:
+        if share < whole or not candidates:
+            candidates.append((share, f"in `{path}`"))
     for share, bucket, line in costliest_lines(report):
+        # An "and_after" line's time includes all the later lines of its function.
         if bucket.startswith(COMPUTE_BUCKETS) and not line.get("and_after"):
-            places.append((share / _LINE_OVER_MODULE, f"at {line['location']}"))
-    return f"{text}, most of all {max(places)[1]}" if places else text
+            candidates.append((share / _LINE_OVER_MODULE, f"at {line['location']}"))
+    return f"{text}, most of all {max(candidates)[1]}" if candidates else text
