@@ -35,8 +35,8 @@ __all__ = [
     "section",
 ]
 
-# Imported on first use, so that reading a record does not pay for torch and Lightning.
-_HOMES = {
+# Each public name's module. It is imported on first use, so that reading a saved run imports no torch or Lightning.
+_MODULES = {
     "Finding": "findings",
     "InputError": "errors",
     "LRScheduleCheck": "lightning.lr_check.callback",
@@ -53,10 +53,10 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
     return globals()[name]
 
 
-register_former_modules()
+register_former_modules()  # so that pickles which name a module that has since moved still load

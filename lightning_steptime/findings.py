@@ -1,6 +1,8 @@
 """Defines a finding, which is one diagnosed problem with its fix, and lists every finding's code.
 
-A bucket is a phase that time is charged to, such as `data` or `forward`. The verdict is the summary's first sentences.
+The rules in ``diagnosis`` and the LR check make findings. The warnings, the report and the merging of several ranks'
+findings then treat each by the ``Traits`` of its code. A bucket is a phase that time is charged to, such as `data` or
+`forward`. The verdict is the summary's first sentences. A straggler is a rank that the others wait for.
 """
 
 from collections.abc import Iterable, Mapping
@@ -35,7 +37,7 @@ class Traits:
     can_grow: bool = False
     """Whether the cost can rise during a run. The ranks that wait for this one see that as drift."""
     can_be_a_wait: bool = False
-    """Whether it may only be a wait for another rank, where communication has no `comm` bucket of its own."""
+    """Whether its time may really be a wait for another rank, under a strategy whose communication is not timed."""
 
 
 _LR = Traits(is_timing=False)
@@ -121,7 +123,7 @@ class Finding:
 
     @property
     def subject(self) -> str:
-        """What the finding is about. It stays the same while a run goes on and the numbers change."""
+        """A key that identifies the same problem across repeated diagnoses of a run, while its numbers change."""
         return " ".join([self.code, *(str(self.evidence.get(key, "")) for key in ("name", "stage", "where", "among"))])
 
     @property
@@ -136,6 +138,7 @@ class Finding:
 
     @property
     def is_of_precision(self) -> bool:
+        """Whether the cause is a number format that is slower than float32."""
         return any(cause in ("double_precision", "emulated_precision") for cause in self.causes)
 
     @property
@@ -180,7 +183,7 @@ class Finding:
 
     @property
     def schedule_steps(self) -> int | None:
-        """The length of an LR schedule that does not fit its run."""
+        """The length of the LR schedule, if the finding is that this length does not fit the run."""
         return self.evidence.get("schedule_steps")
 
     @property

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-# Each unit is used below its limit in seconds. The second number is how many of the unit make a second.
+# (limit in seconds, units in a second, unit). Limits like 0.9995 lie where rounding would print the next round number.
 _UNITS = ((0.9995, 1e3, "ms"), (599.5, 1, "s"), (7200, 1 / 60, "min"), (1e99, 1 / 3600, "h"))
 _WIDTH = 80
 _SPACE_BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=(ms|s|min|h|[kMGT]?B)\b)")
@@ -60,7 +60,8 @@ def printable(text: str) -> str:
 
 
 def wrap(text: str, indent: str = "") -> str:
-    joined = _SPACE_BEFORE_A_UNIT.sub("\0", printable(text))  # no printable text has that character
+    """Wrap text for the terminal, without a line break between a number and its unit."""
+    joined = _SPACE_BEFORE_A_UNIT.sub("\0", printable(text))  # NUL stands in for a space that must not break
     lines = textwrap.fill(joined, _WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
     return lines.replace("\0", " ")
 
@@ -107,7 +108,10 @@ def sparkline(shares: Sequence[float]) -> str:
 
 
 def lr_lines(curves: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Return a line for each of the different LR curves."""
+    """Return a line of text for each LR curve. Of too many curves, only the first few and the last are shown.
+
+    A curve has the ``names`` of the parameter groups that follow it, and an ``outline`` of values from 0 to 1.
+    """
     lines = []
     for curve in curves if len(curves) <= _SHOWN_CURVES else [*curves[: _SHOWN_CURVES - 1], curves[-1]]:
         names = curve["names"]

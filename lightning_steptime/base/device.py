@@ -1,4 +1,7 @@
-"""Wraps the device that a rank trains on. No other file of the package calls ``torch.cuda``."""
+"""Wraps the device that a rank trains on.
+
+No other file of the package calls ``torch.cuda``, so all that depends on the kind of device is here.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -43,8 +46,8 @@ class Device:
         return torch.cuda.get_device_name(self.torch_device) if self.is_cuda else self.torch_device.type
 
     def waiter(self) -> Callable[[], None] | None:
-        """Return a function that waits for this rank's own queued work, or None where nothing is queued."""
-        if self.is_cuda:  # not for the whole device, whose other streams may be waiting for other ranks
+        """Return a function that waits for the queued work, or None if the device has no queue, like a CPU."""
+        if self.is_cuda:  # wait for the current stream only, since other streams may be waiting for other ranks
             return lambda: None if self.is_capturing() else self.stream().synchronize()
         kind = self.torch_device.type
         return getattr(getattr(torch, kind, None), "synchronize", None) if kind != "cpu" else None
@@ -54,7 +57,7 @@ class Device:
         return torch.cuda.current_stream(self.torch_device)
 
     def memory_counters(self) -> MemoryCounters:
-        """Read torch's allocator, in about 20 microseconds and without a call to the device."""
+        """Read the counters of torch's allocator, in about 20 microseconds and without a call to the device."""
         stats = torch.cuda.memory_stats_as_nested_dict(self.torch_device)
         if not stats:  # CUDA has not been started yet
             return MemoryCounters(allocated=0, peak=0, retries=0, releases=0)
@@ -116,5 +119,5 @@ def count_gpus() -> int:
 
 
 def change_gpu_count(make_wrapper: Callable[[Function], Function]) -> None:
-    """Wrap the count of GPUs permanently, in a process that will not train."""
+    """Wrap ``torch.cuda.device_count`` for good. This is for a process that only simulates a run, and never trains."""
     patch_permanently(torch.cuda, "device_count", make_wrapper)

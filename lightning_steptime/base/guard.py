@@ -44,7 +44,7 @@ def warn(message: str) -> None:
     message = with_public_urls(message)
     with ignoring_errors():
         try:
-            # No line of ours or of Lightning's is its cause, so the package's name stands where a file's would.
+            # No source line is to blame, so the package's name is shown in place of a file name.
             warnings.warn_explicit(message, StepTimeWarning, "lightning-steptime", 0, module="lightning_steptime")
         except StepTimeWarning:  # `-W error` must not turn an observer into the reason that training stopped
             logging.getLogger(__name__).warning(message)
@@ -60,7 +60,8 @@ def write_out(stream: TextIO, text: str) -> None:
     with ignoring_errors():
         if type(stream) is io.TextIOWrapper and isinstance(stream.buffer, io.BufferedWriter):
             stream.flush()
-            # Text that stayed in the user's buffer would fail again at exit, and change the exit status.
+            # Write through a separate file object. After a failed write, text left in the stream's own buffer would
+            # fail again when Python flushes it at exit, and that would change the exit status.
             with open(stream.fileno(), "w", encoding=stream.encoding, errors="backslashreplace", closefd=False) as own:
                 own.write(text)
         else:
@@ -85,7 +86,7 @@ class Guard:
     def __init__(self) -> None:
         self.failed: dict[str, str] = {}  # the parts that are switched off, each with its error as text
         self.on_failure: dict[str, Callable[[], object]] = {}
-        """By part, a clean-up to run as soon as it fails. A tracer, for one, must not stay until the next epoch."""
+        """A part may register a clean-up here, which runs as soon as it fails. The line tracer uninstalls itself so."""
         self._told: dict[str, str] = {}  # the first error of each part or write, so that none is warned of twice
 
     def run(self, part: str, function: Callable[..., T], *args: Any) -> T | None:
@@ -103,21 +104,23 @@ class Guard:
         try:
             function(*args)
         except Exception as error:  # noqa: BLE001
-            self._tell(what, error, "could not write to {} ({}). It keeps trying, and training goes on.")
+            self._warn_once(what, error, "could not write to {} ({}). It keeps trying, and training goes on.")
             return False
         return True
 
     def fail(self, part: str, error: Exception) -> None:
-        self.failed.setdefault(part, self._tell(part, error, "switched off {} ({}). Training goes on."))
+        """Switch a part off because of this error, warn the user, and run the part's clean-up."""
+        self.failed.setdefault(part, self._warn_once(part, error, "switched off {} ({}). Training goes on."))
         with ignoring_errors():
             self.on_failure.pop(part, lambda: None)()
 
-    def _tell(self, part: str, error: Exception, template: str) -> str:
+    def _warn_once(self, part: str, error: Exception, template: str) -> str:
         """Warn of a new failure, and return its description. Raise the error again if a signal handler raised it."""
         if from_signal_handler(error):
             raise error
         cause = printable(with_public_urls(f"{type(error).__name__}: {error}"))
-        is_news = part not in self._told and cause not in self._told.values()  # one fault may break several parts
+        # One fault may break several parts, so an error that another part has already reported is not new either.
+        is_news = part not in self._told and cause not in self._told.values()
         self._told.setdefault(part, cause)
         if is_news and is_device_failure(error):
             warn(f"The device has failed, in work that was queued earlier ({printable(str(error).splitlines()[0])}).")

@@ -12,7 +12,12 @@ from typing import Any
 
 
 class Private:
-    """A private attribute, given by its dotted path from a module (read by ``get``) or an object (read by ``of``)."""
+    """A private attribute of another library, given by a root and the dotted path from there.
+
+    If ``root`` is a module's name, ``get()`` reads the attribute. Otherwise ``root`` only labels a kind of object, such
+    as "Node", and ``of(obj)`` reads the attribute from one. For patching, ``owner(obj)`` returns the object that holds
+    the path's last component, which is ``name``.
+    """
 
     def __init__(self, root: str, path: str) -> None:
         self.root = root
@@ -39,7 +44,7 @@ START_WORKERS = Private("torch.utils.data.dataloader", "_MultiProcessingDataLoad
 WORKER_LOOP = Private("torch.utils.data._utils.worker", "_worker_loop")
 FETCHES = [Private("torch.utils.data._utils.fetch", f"_{kind}DatasetFetcher.fetch") for kind in ("Map", "Iterable")]
 MAKE_LOADER_ITERATOR = Private("torch.utils.data", "DataLoader._get_iterator")
-# `torch.autograd.backward` calls it. The compiler knows that function by identity, so only this one may be wrapped.
+# `torch.compile` recognizes `torch.autograd.backward` by identity, so we wrap this function, which it calls, instead.
 RUN_BACKWARD = Private("torch.autograd", "_engine_run_backward")
 QUEUE_AFTER_BACKWARD = Private("torch.autograd", "Variable._execution_engine.queue_callback")
 GRAPH_TASK_ID = Private("torch", "_C._current_graph_task_id")
@@ -71,7 +76,7 @@ SCHEDULER_MILESTONES = Private("SequentialLR", "_milestones")
 LAST_LRS = Private("SequentialLR", "_last_lr")
 GLOBAL_FORWARD_PRE_HOOKS = Private("torch.nn.modules.module", "_global_forward_pre_hooks")
 COMPILED_MODULE = Private("torch._dynamo.eval_frame", "OptimizedModule")
-# `torch.save` calls it, also under a name that was imported before our patch.
+# `torch.save` calls this, so wrapping it also catches a `from torch import save` that was made before our patch.
 WRITE_CHECKPOINT = Private("torch.serialization", "_save")
 RUN_SPAWNED = Private("torch.multiprocessing.spawn", "_wrap")
 # `Module.compile` sets it, and a copy or a pickle of the module leaves it out.

@@ -16,15 +16,18 @@ from lightning_steptime.base import internals
 
 PART = "the exchange between ranks"  # what a warning calls this code if it fails
 END_PATIENCE_S = 5.0
-_RUNS = "steptime/runs"  # counts the mailboxes that rank 0 has opened, on all topics
+_RUNS = "steptime/runs"  # the key of a counter of the mailboxes that rank 0 has opened, on all topics
 
 
 class Mailbox:
     """Passes the messages of one run on one topic between its ranks.
 
-    The store outlives a run, and even a restart by torchrun, so rank 0 posts a new token under which all keys lie.
-    The other ranks must not use their mailboxes before a barrier that follows the opening of rank 0's. Where there
-    is no such barrier, each rank counts its own runs, and takes that number for the token.
+    Every rank calls ``open``. It can then ``share`` a message that the others read with ``shared``, or use any key
+    with ``post``, ``read``, ``update`` and ``count``. A rank joins on its first use, and only joined ranks are awaited.
+
+    The store outlives a run, and even a restart by torchrun, so each run's keys are prefixed with a token of its own.
+    With ``has_barrier``, rank 0 posts a random token as it opens its mailbox, and the caller promises that a barrier
+    lies between that and any other rank's first use. Without it, each rank counts its own runs, and that is the token.
     """
 
     def __init__(self, store: Any, topic: str, rank: int, world_size: int, has_barrier: bool = True) -> None:
@@ -58,7 +61,7 @@ class Mailbox:
         return store
 
     def join(self) -> None:
-        """Let the other ranks wait for this one from now on. Any other call joins too."""
+        """Make the other ranks' waits include this rank from now on. Any other use of the mailbox does that too."""
         self.count("members")
 
     def post(self, key: str, message: Any) -> None:
@@ -101,7 +104,10 @@ class Mailbox:
         wait_until(lambda: self.count(key) >= members, seconds)
 
     def wait_at_the_end(self, key: str, seconds: float = END_PATIENCE_S) -> None:
-        """Wait for all ranks, unless such a wait has already timed out in this run, on any topic."""
+        """Wait as ``wait_for_all`` does, but only until one such wait has timed out in this run, on any topic.
+
+        A rank that is missing at the end of the run then delays the others once, and not once for each topic.
+        """
         store = self._whole_store
         run_number = store.add(_RUNS, 0)  # adding 0 reads a counter
         timed_out_key = f"steptime/late/{run_number}"

@@ -1,7 +1,11 @@
-"""Monkey-patches functions and methods in a way that can always be undone.
+"""Monkey-patches functions and methods so that we can time them, in a way that can always be undone.
 
-A wrap replaces a function by a wrapper. A copy or a pickle of the patched object does not carry it along. An observer
-is a function that is told of each call, and does not change the graphs that ``torch.compile`` builds.
+A ``Patches`` object offers two kinds of patch, and undoes both when it is closed:
+
+- ``wrap`` replaces a function by any wrapper. A copy or a pickle of the patched object gets the original back.
+- ``observe`` only tells an observer of each call, and does not change the graphs that ``torch.compile`` builds.
+
+Someone else may wrap our wrapper, which then cannot be removed. Undoing makes it a plain call of the original instead.
 """
 
 import functools
@@ -19,7 +23,7 @@ from lightning_steptime.base.internals import DYNAMO_SKIP_CODE, FRAME_CALLBACK, 
 Function = Callable[..., Any]
 AfterCall = Callable[[], object] | None
 Observer = Callable[..., AfterCall]
-"""A function that gets a call's arguments before the call. It may return a function, which runs however that ends."""
+"""Is given a call's arguments before the call. It may return a function to run after the call, even a failed one."""
 
 
 class WithResult(functools.partial[object]):
@@ -32,7 +36,7 @@ def never_compiled(function: Function) -> Function:
 
 
 def passed_through(function: Function) -> Function:
-    """Keep a wrapper out of the user's graph, and let the compiler still take up what it calls."""
+    """Keep a wrapper out of the user's graph, and let the compiler still compile what the wrapper calls."""
     return torch.compiler.disable(function, recursive=False)  # type: ignore[no-any-return]
 
 
@@ -41,13 +45,16 @@ def _finish(after: Function, result: object) -> object:
 
 
 class _Observation:
-    """Holds the observer of a wrapper. A copy is empty, so that a class which is pickled by value leaves it behind."""
+    """Holds a wrapper's observer. Undoing the patch empties it, and the wrapper then only calls the original.
+
+    It is copied and pickled as an empty object, so a patched class that is pickled by value leaves the observer behind.
+    """
 
     def __init__(self, observer: Observer) -> None:
         # `frame_callback()` is None unless a compiled function is running. Older torch lacks it: `object()` is never
         # None, so there the wrapper always calls the slower, `never_compiled` pair of functions.
         frame_callback = getattr(FRAME_CALLBACK.owner(torch), FRAME_CALLBACK.name, object)
-        # One attribute, so that another thread gets all or nothing while the wrap is undone.
+        # A single attribute, so that a call in another thread sees all of these or none while the patch is undone.
         self.parts = (frame_callback, (observer, _finish), (never_compiled(observer), never_compiled(_finish)))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -58,7 +65,7 @@ def observed(original: Function, observer: Observer) -> Function:
     """Return a wrapper that tells the observer of each call, and that leaves ``torch.compile`` the same graphs.
 
     Code that is being compiled goes straight to the original, so the observer does not see its calls. After a graph
-    break the wrapper runs as plain Python, and the compiler can still take up what the original calls.
+    break the wrapper runs as plain Python, and the compiler can still compile what the original calls.
     """
     return _with_observation(original, _Observation(observer))
 
@@ -125,7 +132,7 @@ class _Wrap(functools.partial[Any]):
     __wrapped__: Function
     owner: object
     attribute: str
-    owned: bool  # whether the owner itself had the attribute, rather than its class
+    owned: bool  # whether the original was in the owner's own `__dict__`, and not inherited from a class
 
     def __get__(self, instance: object, owner: type | None = None) -> Function:
         return self if instance is None else MethodType(self, instance)
@@ -133,7 +140,7 @@ class _Wrap(functools.partial[Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         if self.owned or isinstance(self.owner, type):
             return operator.getitem, ([self.__wrapped__], 0)  # loads as `[original][0]`, with no code of ours
-        # The owner's copy is still bare then, so this finds its class's method, whatever `__name__` that has.
+        # This is loaded before the owner's `__dict__` is restored, so `getattr` finds the class's unwrapped method.
         return getattr, (self.owner, self.attribute)
 
     def disarm(self) -> None:
@@ -166,7 +173,7 @@ class Patches(ExitStack):
     def wrap(self, owner: object, name: str, make_wrapper: Callable[[Function], Function]) -> None:
         """Replace the owner's function by ``make_wrapper(original)`` until ``close``."""
         original = getattr(owner, name)
-        if isinstance(owner, type):  # as the class holds it: a native method looked up on its class no longer binds
+        if isinstance(owner, type):  # take the raw descriptor: a native method that `getattr` gave no longer binds
             original = vars(owner).get(name, original)
         wrap = _Wrap(make_wrapper(original))
         functools.update_wrapper(wrap, original, updated=())
@@ -195,7 +202,7 @@ class Patches(ExitStack):
 
         def undo() -> None:
             vars(observation).clear()  # others may keep the wrapper, or have wrapped it in turn
-            wrapper.undone = (wrapper, original)
+            wrapper.undone = (wrapper, original)  # marks the wrapper as removable, and says what to put back
             # Runs may end in any order, so remove every undone wrapper that is now the outermost.
             while undone := getattr(outermost := vars(owner).get(name), "undone", None):
                 undone_wrapper, its_original = undone

@@ -1,11 +1,11 @@
-"""Takes logins and queries out of URLs, since they hold passwords and signed tokens."""
+"""Takes logins and queries out of the URLs that we print or record, since they hold passwords and signed tokens."""
 
 import re
 
-_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]{1,30}:/+")  # one slash is what `Path` leaves of two
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]{1,30}:/+")  # `Path` turns "s3://" into "s3:/", so one slash is enough
 _QUERY = re.compile(r"[?#]")
 _WORD = re.compile(r"\S+")
-_LOGIN_WITHOUT_SCHEME = re.compile(r"[^:'\"(]+:.*@")
+_LOGIN_WITHOUT_SCHEME = re.compile(r"[^:'\"(]+:.*@")  # "user:password@", without a quote or bracket before it
 
 
 def public_url(location: str) -> str:
