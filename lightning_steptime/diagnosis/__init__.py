@@ -1,8 +1,8 @@
-"""Applies the rules to one rank's measurements, and returns their findings.
+"""Says why a run is slow: applies the rules to one rank's measurements, and returns their findings.
 
 A rule is a function that looks for one kind of problem: see ``accounting.py``. The digest is a bounded summary of the
-rank's step times, and a bucket is a phase that time is charged to, such as `data` or `forward`. Facts are
-values recorded for the whole run, and peers are the other ranks' totals.
+rank's step times, and a bucket is a phase that time is charged to, such as `data` or `forward`. Every rank diagnoses
+itself. Rank 0 is also given the other ranks' totals and findings, as ``peers``, and merges them into the job's.
 """
 
 from collections.abc import Callable, Sequence
@@ -46,7 +46,8 @@ _FINDINGS_OF_A_RANK = 4
 _LINES_OF_A_BUCKET = 2
 _SEVERITIES = ("error", "warning", "note")
 
-# From the specific to the general: a later rule sees only the time that earlier ones left unexplained.
+# The order matters. A rule claims the seconds that it blames on its cause, and later rules see only the unclaimed time.
+# So specific causes come before general ones.
 _COST_RULES = (
     threads.busy_thread,
     contention.cpu_contention,

@@ -1,9 +1,13 @@
 """What a rule is given, what it returns, and the scale on which all rules judge a cost.
 
-A rule is a function from a ``Run`` to a list of ``Result``. Each result says which seconds it explains, and later rules
-get a run without those, so that one cause gives one finding. Times come from the digest, a bounded summary of a rank's
-steps. A column is any timed quantity, such as a hook or a bucket (a phase such as `data` or `forward`).
-Facts are values recorded for the whole run. Warm-up is all up to the end of the first step.
+A rule is a function from a ``Run`` to a list of ``Result``. Rules run in order, and must not report the same lost time
+twice. So each result claims the seconds that it blames on its cause, and these are subtracted from the
+``unclaimed_seconds`` that later rules see. If a lack of cores claims 8 of the 10 s spent waiting for data, the rule for
+slow loading judges only the other 2 s.
+
+Times come from the digest, a bounded summary of a rank's steps. A column is any timed quantity, such as a hook or a
+bucket (a phase such as `data` or `forward`). Facts are values recorded for the whole run. Warm-up is all up to the end
+of the first step. Seconds are totals for the whole run, unless a name says otherwise.
 """
 
 import copy
@@ -32,10 +36,11 @@ _NOTED_SHARE_OF_VALIDATION = 0.4
 
 @dataclass(frozen=True)
 class Result:
-    """A finding, with the seconds that it explains in each bucket or hook."""
+    """A finding, with the time that it accounts for."""
 
     finding: Finding
-    explains: Mapping[str, float] = field(default_factory=dict)
+    claims: Mapping[str, float] = field(default_factory=dict)
+    """By bucket or hook, the seconds to subtract from ``Run.unclaimed_seconds`` before the next rule runs."""
 
 
 class Run:
@@ -52,14 +57,14 @@ class Run:
         """Whether an evaluation reads several loaders. Its steps are then too unlike to be compared."""
         self.ranks = [digest.rank_totals(), *peers]  # this rank comes first
         self.wall = sum(self.seconds(bucket) for bucket in BUCKETS)
-        self.training = self.wall - self.seconds("setup")
+        self.training = self.wall - self.seconds("setup")  # the run's length without its set-up
         self.lines = LineTimes(digest)
         batches = usual_batches(digest.step_sample)
         self.sample = comparable_steps(digest.step_sample, batches)
         """An even sample of the steps with the usual number of batches. ``slowest`` has the longest such steps."""
         self.slowest = comparable_steps(digest.slowest, batches)
-        self.unexplained = self._recurring_costs()
-        """The recurring seconds of each bucket and hook that no earlier rule has explained."""
+        self.unclaimed_seconds = self._recurring_costs()
+        """By bucket and hook, the ``recurring`` seconds less those that earlier rules have claimed."""
 
     def _recurring_costs(self) -> Mapping[str, float]:
         columns = sorted(self.digest.totals)
@@ -72,23 +77,24 @@ class Run:
         return costs
 
     def without(self, results: Sequence[Result]) -> "Run":
-        """Return this run without the seconds that the results explain."""
-        unexplained = dict(self.unexplained)
+        """Return a copy of this run for the next rule, with the results' claims subtracted."""
+        unclaimed = dict(self.unclaimed_seconds)
         for result in results:
-            for column, seconds in result.explains.items():
-                unexplained[column] = max(0.0, unexplained.get(column, 0) - seconds)
+            for column, seconds in result.claims.items():
+                unclaimed[column] = max(0.0, unclaimed.get(column, 0) - seconds)
         run = copy.copy(self)
-        run.unexplained = unexplained
+        run.unclaimed_seconds = unclaimed
         return run
 
-    def unexplained_under(self, prefix: str) -> dict[str, float]:
-        """Return the unexplained seconds of one family of columns, such as the hooks, without their prefix."""
-        return {name.removeprefix(prefix): each for name, each in self.unexplained.items() if name.startswith(prefix)}
+    def unclaimed_under(self, prefix: str) -> dict[str, float]:
+        """Return the unclaimed seconds of one family of columns, such as the hooks, without their prefix."""
+        columns = self.unclaimed_seconds.items()
+        return {name.removeprefix(prefix): seconds for name, seconds in columns if name.startswith(prefix)}
 
-    def shared_out(self, seconds: float, buckets: Sequence[str]) -> dict[str, float]:
-        """Divide seconds among buckets, in proportion to what is unexplained in each."""
-        total = sum(self.unexplained[name] for name in buckets)
-        return {name: seconds * self.unexplained[name] / total for name in buckets} if total else {}
+    def spread_over(self, seconds: float, buckets: Sequence[str]) -> dict[str, float]:
+        """Divide a cost among buckets in proportion to their unclaimed seconds, if it is not known where it fell."""
+        total = sum(self.unclaimed_seconds[name] for name in buckets)
+        return {name: seconds * self.unclaimed_seconds[name] / total for name in buckets} if total else {}
 
     def seconds(self, column: str) -> float:
         """Return a column's total seconds."""
@@ -100,9 +106,10 @@ class Run:
         return self.seconds(column) - once / MICROSECONDS
 
     def recurring(self, column: str) -> float:
-        """Return a column's seconds without pauses for garbage collection or compiling.
+        """Return a column's steady cost: its seconds without one-time costs, garbage collection or compiling.
 
-        Warm-up counts as no more than one average occurrence, and not at all in a bucket between steps.
+        Warm-up is slow, so it counts as no more than one average later occurrence. In a bucket that lies between
+        steps, such as `validation`, it does not count at all.
         """
         later = self.after_warm_up(column) - self.after_warm_up(PAUSED + column)
         if column in BETWEEN_BUCKETS:

@@ -20,7 +20,10 @@ def loader_option(settings: Settings, name: str) -> str:
 
 
 def optimizers_to_fuse(settings: Settings) -> list[str]:
-    """Return the optimizers that can take ``fused=True``. Under mixed precision Lightning refuses to clip for them."""
+    """Return the optimizers that could take ``fused=True`` and do not.
+
+    There are none if Lightning clips gradients under mixed precision, since it refuses that with a fused optimizer.
+    """
     is_lightning = settings.get("framework", "lightning") == "lightning"
     if is_lightning and settings.get("precision", "").endswith("-mixed") and settings.get("clips_gradients", True):
         return []

@@ -1,13 +1,19 @@
-"""Finds work that the batches waste: padding, and the same data from every worker or rank."""
+"""Finds work that the batches waste: padding, and the same data from every worker or rank.
+
+Both are seen in the run's first batches: padding by their masks, and repeats by their checksums.
+
+``run.unclaimed_seconds`` is each phase's time in the whole run that no earlier rule has blamed on a cause.
+A result's ``claims`` are subtracted from it for the later rules, so that no time is reported twice.
+"""
 
 from lightning_steptime.diagnosis.accounting import Result, Run
 from lightning_steptime.diagnosis.advice import in_users_terms
 from lightning_steptime.findings import Finding
 from lightning_steptime.record.buckets import COMPUTE_BUCKETS
 
-_NOTED_PADDING = 0.4  # batches of mixed lengths usually have less
+_NOTED_PADDING = 0.4  # share of a batch; batches of mixed lengths usually have less
 _WORTH_CUTTING = 0.2  # with less padding beyond the longest sample, only grouping by length helps
-_SAVED_BY_GROUPING = 0.25  # of the padding within a batch: a low estimate, since it costs the batches their randomness
+_SAVED_BY_GROUPING = 0.25  # share of the padding; a low estimate, since grouping by length makes batches less random
 
 
 def padding(run: Run) -> list[Result]:
@@ -22,12 +28,12 @@ def padding(run: Run) -> list[Result]:
         message += f" {seen['beyond_longest']:.0%} lies beyond each batch's longest sample."
         fix = 'Pad each batch to its own longest sample, in the collate function: padding="longest".'
         saved_share = seen["beyond_longest"]
-    explains = {bucket: saved_share * run.unexplained[bucket] for bucket in COMPUTE_BUCKETS}
-    seconds = sum(explains.values())
+    saved = {bucket: saved_share * run.unclaimed_seconds[bucket] for bucket in COMPUTE_BUCKETS}
+    seconds = sum(saved.values())
     if not (severity := run.severity(seconds)):
         return []
     evidence = {"share": seen["share"], "beyond_longest": seen["beyond_longest"]}
-    return [Result(Finding("padding", severity, message, fix, evidence, seconds), explains)]
+    return [Result(Finding("padding", severity, message, fix, evidence, seconds), claims=saved)]
 
 
 def repeated_data(run: Run) -> list[Result]:
@@ -55,6 +61,7 @@ def repeated_data(run: Run) -> list[Result]:
             "In __iter__, yield only every world_size-th sample, starting at the rank, and equally many on each. If "
             "the samples are drawn at random, put the rank into the seed."
         )
+        # If the workers repeat each other too, the finding above already counts all but 1 / workers of the time.
         seconds = run.training * (1 - 1 / copies) / (workers or 1)
         findings.append(
             Finding("repeated-data", "warning", message, fix, {"among": "ranks", "copies": copies}, seconds)

@@ -1,7 +1,10 @@
 """Finds avoidable time inside the step and its set-up: slow lines, a slow optimizer, and too many threads.
 
 A bucket is a phase that time is charged to, such as `forward`. A place is a source line, as "path:line function".
-A line's `call` is the library function that it calls. Facts are values recorded for the whole run.
+A line's `call` is the library function that it calls.
+
+``run.unclaimed_seconds`` is each phase's time in the whole run that no earlier rule has blamed on a cause.
+A result's ``claims`` are subtracted from it for the later rules, so that no time is reported twice.
 """
 
 from typing import Any
@@ -16,7 +19,7 @@ from lightning_steptime.record.buckets import CAUGHT_UP, IDLE, MICROSECONDS, OWN
 
 _WITH_LINES = ("forward", "backward", "optimizer", "transfer", "other", "validation")  # the rest have their own rules
 _MAX_LINES = 2
-_SAVED_BY_FUSING = 0.5  # of the update's time; measured on a CPU, it is between a half and three quarters
+_SAVED_BY_FUSING = 0.5  # share of the update's time; on a CPU, a half to three quarters was measured
 _MIN_UPDATE_S = 0.001  # a shorter update is mostly Python, which fusing does not shorten
 # Every run has some set-up. It is mentioned only if it is long, and one line has a fair part of it.
 _SETUP_SHARE = 0.2
@@ -38,30 +41,34 @@ def slow_lines(run: Run) -> list[Result]:
         evidence = {"bucket": bucket, "lines": [line]}
         severity = run.severity(seconds) or "note"
         finding = Finding("slow-line", severity, message, _fix_for(line.get("call", "")), evidence, seconds)
-        results.append(Result(finding, {bucket: seconds}))
+        results.append(Result(finding, claims={bucket: seconds}))
     return results
 
 
 def _python_lines(run: Run, bucket: str, looped: set[str]) -> list[tuple[float, dict[str, Any]]]:
-    """Return (seconds, line) for each notable non-tensor line of a bucket that no other finding has explained."""
+    """Return (seconds, line) for each costly line of a bucket that is not tensor work.
+
+    The ``looped`` places are left to the rule for loops of small operations. It is not known at which lines the time
+    lies that earlier rules have claimed, so a line must still be notable with all of that time subtracted.
+    """
     times = {
         line: seconds
         for line, seconds in run.lines.of(bucket).items()
         if not line.is_tensor_work and line.place not in looped and _fix_for(line.call)
     }
-    limit = run.unexplained[bucket]
+    limit = run.unclaimed_seconds[bucket]
     whole = run.lines.seconds(bucket)
     is_timed_on_gpu = run.facts.get("clock") == "events"
     if is_timed_on_gpu:  # host work costs only while the device has nothing else to do
         gpu_had_nothing_queued = run.seconds(CAUGHT_UP + bucket) + run.seconds(IDLE + bucket)
         limit = min(limit, gpu_had_nothing_queued)
-    explained = max(0.0, run.seconds(bucket) - run.unexplained[bucket])
+    claimed = max(0.0, run.seconds(bucket) - run.unclaimed_seconds[bucket])
     lines = [(line["share"] * whole, line) for line in entries(times, whole)]
-    return [(min(seconds, limit), line) for seconds, line in lines if run.is_notable(min(limit, seconds - explained))]
+    return [(min(seconds, limit), line) for seconds, line in lines if run.is_notable(min(limit, seconds - claimed))]
 
 
 def _fix_for(call: str) -> str:
-    """Return the advice for a slow call. There is none for a framework's own work, such as an optimizer's step."""
+    """Return the advice for a slow call, or "" for a framework's own work, which the user cannot change."""
     if call.partition(".")[0] not in ("lightning", "pytorch_lightning", "lightning_fabric", "accelerate"):
         return (
             "Do that work once and keep the result, or do it in fewer steps. Otherwise use tensor operations, or "
@@ -99,7 +106,7 @@ def slow_setup(run: Run) -> list[Result]:
 def slow_optimizer(run: Run) -> list[Result]:
     """Find a costly optimizer that has a fused form."""
     names = optimizers_to_fuse(run.settings)
-    seconds = run.unexplained["optimizer"]
+    seconds = run.unclaimed_seconds["optimizer"]
     saved = _SAVED_BY_FUSING * seconds
     severity = run.severity(saved)
     if not (names and severity) or seconds < _MIN_UPDATE_S * run.steps:
@@ -107,11 +114,11 @@ def slow_optimizer(run: Run) -> list[Result]:
     message = f"The update takes {run.per_step(seconds)} a step, {run.share(seconds)}."
     fix = f"{fusing_fix(run.settings)}, which then goes over the weights once. That usually halves the update."
     evidence = {"optimizers": names, "seconds": seconds}
-    return [Result(Finding("slow-optimizer", severity, message, fix, evidence, saved), {"optimizer": saved})]
+    return [Result(Finding("slow-optimizer", severity, message, fix, evidence, saved), claims={"optimizer": saved})]
 
 
 def oversubscribed(run: Run) -> list[Result]:
-    """Find more busy threads than cores. No step shows how fast fewer would be, so no cost is given."""
+    """Find more busy threads than cores. No cost is given, since the run does not show how fast fewer would be."""
     threads = run.settings.get("threads", 0)
     cores = run.settings.get("cores_per_rank", 1)
     compute = sum(run.seconds(name) for name in ("forward", "backward", "optimizer"))

@@ -1,7 +1,10 @@
 """Finds drift: a bucket (a phase of the step, such as `backward`) that gets slower during the run while others do not.
 
-It then looks for a cause among the quantities sampled during the run, such as the size of the autograd graph.
-Those are the `vitals` in the run's facts, the values recorded for the whole run.
+It then looks for a cause among the `vitals`, quantities sampled during the run, such as the autograd graph's size.
+A ``Trend`` has a bucket's seconds a step, ``early`` and ``late`` in the run.
+
+``run.unclaimed_seconds`` is each phase's time in the whole run that no earlier rule has blamed on a cause.
+A result's ``claims`` are subtracted from it for the later rules, so that no time is reported twice.
 """
 
 from collections.abc import Iterator
@@ -27,7 +30,7 @@ _MIN_SHARE_OF_STEP = 0.1  # a small bucket may double without anyone noticing
 _MIN_SECONDS = 0.25  # less could be one pause of the machine
 _MIN_INPUT_GROWTH = 1.2  # batches of random lengths differ by less
 _WARNING_SHARE_OF_RUN = 0.07  # lower than for other costs, since this one goes on growing
-_PERIODIC = ("logging", "comm")  # one is idle on most steps, and the other follows the other ranks
+_NOT_JUDGED = ("logging", "comm")  # `logging` is idle in most steps, and `comm` depends on the other ranks
 
 _FIXES = {
     "subnormals": "Call torch.set_flush_denormal(True) at the top of the script, before torch starts its threads.",
@@ -40,21 +43,24 @@ _CAUSE_GROWTH = {"subnormal": (2, 0.01), "graph_nodes": (2, 20), "hooks": (2, 10
 
 
 def drift(run: Run) -> list[Result]:
-    """Find the buckets that grew slower during the run, and what grew with them."""
+    """Find the buckets that grew slower during the run, and what grew with them.
+
+    The slowdown from unfreezing parameters is expected, so it is removed first. If nothing else grew, it gets a note.
+    """
     if len(run.sample.numbers) < _MIN_STEPS or run.has_several_loaders:
         return []
     trends = _trends(run, as_if_unfrozen_from_the_start(run))
     if costs := _costs(run, trends):
-        return [Result(_finding(run, trends, costs, is_from_unfreezing=False), costs)]
+        return [Result(_finding(run, trends, costs, is_from_unfreezing=False), claims=costs)]
     if _grew(run, "trainable", factor=1, by=1):
         trends = _trends(run, run.sample.seconds)
         if costs := _costs(run, trends):
-            return [Result(_finding(run, trends, costs, is_from_unfreezing=True), costs)]
+            return [Result(_finding(run, trends, costs, is_from_unfreezing=True), claims=costs)]
     return []
 
 
 def _trends(run: Run, seconds: dict[str, Floats]) -> dict[str, Trend]:
-    measured = [name for name in seconds if name not in _PERIODIC and name in run.digest.totals]
+    measured = [name for name in seconds if name not in _NOT_JUDGED and name in run.digest.totals]
     trends = {name: Trend(seconds[name]) for name in measured}
     return {name: trend for name, trend in trends.items() if trend.late + trend.early > 0}
 
@@ -69,7 +75,7 @@ def _costs(run: Run, trends: dict[str, Trend]) -> dict[str, float]:
     for name, trend in trends.items():
         others = [other for other in trends.values() if other is not trend]
         if trend.late - trend.early > _MIN_SHARE_OF_STEP * early_step_s and _outgrows(trend, others):
-            costs[name] = min(trend.mean_excess() * comparable_steps, run.unexplained[name])
+            costs[name] = min(trend.mean_excess() * comparable_steps, run.unclaimed_seconds[name])
     if "data" in costs:
         steps_before_growth = numbers[trends["data"].onset()] - numbers[0]
         if steps_before_growth < 2 * run.settings.get("prefetched_batches", 0):
@@ -89,7 +95,7 @@ def _finding(run: Run, trends: dict[str, Trend], costs: dict[str, float], is_fro
     message += "".join(f" `{name}` grew too." for name in costs if name != bucket)
     evidence = {"bucket": bucket, "from_ms": trend.early * 1e3, "to_ms": final * 1e3, "since_step": since}
     culprit = f"`{bucket}`"
-    if bucket == "callbacks" and (hooks := run.unexplained_under(HOOK)):
+    if bucket == "callbacks" and (hooks := run.unclaimed_under(HOOK)):
         culprit = max(hooks, key=hooks.__getitem__)
         evidence["name"] = culprit
         message += f" The costliest is {culprit}."
@@ -116,18 +122,18 @@ def _finding(run: Run, trends: dict[str, Trend], costs: dict[str, float], is_fro
 
 
 def _follows_the_core_wait(run: Run, trends: list[Trend]) -> bool:
-    """Tell whether the late steps' extra time is mostly their extra wait for a core."""
-    part = max(2, run.steps // 10)
-    early = waited_per_step(run.facts, 0, part)
-    late = waited_per_step(run.facts, run.steps - part, run.steps)
+    """Tell whether at least half of the growth is only a longer wait for a CPU core, late in the run than early."""
+    tenth_of_run = max(2, run.steps // 10)
+    early = waited_per_step(run.facts, 0, tenth_of_run)
+    late = waited_per_step(run.facts, run.steps - tenth_of_run, run.steps)
     return late - early >= 0.5 * sum(trend.late - trend.early for trend in trends)
 
 
 def _follows_the_input(run: Run, trend: Trend) -> tuple[float, float] | None:
     """Return the input's early and late size, if its growth explains the trend.
 
-    Where equal inputs came early and late, their times decide. Otherwise time may grow with the square of the size, as
-    attention's does.
+    If three or more input sizes occur in both halves of the run, the input explains it if steps of equal size did not
+    get much slower. Otherwise it does if time grew by at most about the square of the size, as attention's does.
     """
     sizes = run.sample.elements
     if np.isnan(sizes).any():
@@ -160,14 +166,15 @@ def _medians_by_size(sizes: Floats, seconds: Floats) -> tuple[Floats, Floats]:
 def _outgrows(trend: Trend, others: list[Trend]) -> bool:
     """Tell whether a bucket grew by more than a slowing machine explains.
 
-    Such a machine slows every bucket, and the long ones most, since they are the ones preempted.
+    Such a machine slows every bucket, and the long ones most, since they are the ones preempted. So the bucket must
+    clearly outgrow both the median of the others and their sum, or else outgrow the median by a very large factor.
     """
     others = [other for other in others if other.early]
     if not others:
         return trend.growth >= _BEYOND_ANY_MACHINE
     typical = max(1.0, median(other.growth for other in others))
-    by_weight = sum(other.late for other in others) / sum(other.early for other in others)
-    return trend.growth >= min(_MIN_GROWTH * max(typical, by_weight), _BEYOND_ANY_MACHINE * typical)
+    of_their_sum = sum(other.late for other in others) / sum(other.early for other in others)
+    return trend.growth >= min(_MIN_GROWTH * max(typical, of_their_sum), _BEYOND_ANY_MACHINE * typical)
 
 
 def _causes(run: Run, buckets: set[str]) -> Iterator[tuple[str, str]]:

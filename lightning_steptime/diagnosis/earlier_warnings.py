@@ -1,4 +1,7 @@
-"""Keeps in the report what the user was warned of during the run."""
+"""Keeps in the final report what the user was warned of during the run, so that no warning vanishes without a word.
+
+A run is diagnosed again and again as it goes on, and a later diagnosis may no longer find an earlier problem.
+"""
 
 from dataclasses import replace
 
@@ -9,8 +12,8 @@ from lightning_steptime.findings import Finding
 def with_earlier_warnings(run: Run, findings: list[Finding]) -> list[Finding]:
     """Return the findings, and the earlier warnings that the rules do not give any more.
 
-    An urgent warning is about what is to come, so it stands unless the run has reached its planned end. Any other has
-    been put in proportion by the later steps, and becomes a note.
+    An urgent warning, such as of a leak, predicts trouble, so it stands unless the run has reached its planned end.
+    Any other earlier warning becomes a note, unless the rules still give a note on the same subject.
     """
     by_subject = {finding.subject: finding for finding in findings}
     has_reached_its_end = run.steps >= run.facts.get("steps_planned", {}).get("run", float("inf"))

@@ -1,7 +1,11 @@
 """Finds time lost in evaluating: in a fit's validation, or in the loaders of `validate`, `test` and `predict`.
 
 A bucket is a phase such as `data`, and a pass is one read through the loaders. In a fit, all of validation is one
-bucket, whose parts are stored with the prefix ``VALIDATION``. Facts are values recorded for the whole run.
+bucket, whose parts are stored with the prefix ``VALIDATION``. In the other stages, loading is in `data` and
+`loader_start`, as it is for training.
+
+``run.unclaimed_seconds`` is each phase's time in the whole run that no earlier rule has blamed on a cause.
+A result's ``claims`` are subtracted from it for the later rules, so that no time is reported twice.
 """
 
 from lightning_steptime.diagnosis.accounting import Result, Run
@@ -15,7 +19,7 @@ from lightning_steptime.record.schema import LoaderSettings
 
 _NAMES = {"fit": "validation", "validate": "validation", "test": "test", "predict": "prediction"}
 _USUAL_SHARE = 0.32  # a healthy run may validate for this much of its time, so only the rest counts as a cost
-_WHOLLY = 0.95  # if less of validation than this is unexplained, other findings have explained a part
+_NEARLY_ALL = 0.95  # if less of validation than this is unclaimed, the message says that other findings cover a part
 
 
 def loaders(run: Run) -> list[Result]:
@@ -35,12 +39,12 @@ def _slow_batches(run: Run, waits: list[float], passes: int) -> list[Result]:
     if run.stage == "fit":
         bucket = "validation"
         within = VALIDATION
-        unexplained = run.unexplained["validation"]
+        unclaimed = run.unclaimed_seconds["validation"]
     else:
         bucket = "data"
         within = ""
-        unexplained = run.unexplained["data"] + run.unexplained["loader_start"]
-    seconds = min(sum(waits), unexplained)
+        unclaimed = run.unclaimed_seconds["data"] + run.unclaimed_seconds["loader_start"]
+    seconds = min(sum(waits), unclaimed)
     if not (severity := _severity(run, seconds)):
         return []
     index, which = _slowest_loader(waits)
@@ -57,7 +61,11 @@ def _slow_batches(run: Run, waits: list[float], passes: int) -> list[Result]:
         {"stage": _stage(run), "loader": index, "num_workers": workers},
         seconds,
     )
-    return [Result(with_lines(finding, run.lines.costliest_in_part(within + "data"), "the loading"), {bucket: seconds})]
+    return [
+        Result(
+            with_lines(finding, run.lines.costliest_in_part(within + "data"), "the loading"), claims={bucket: seconds}
+        )
+    ]
 
 
 def _slow_start(run: Run, starts: list[float], passes: int) -> list[Result]:
@@ -80,8 +88,8 @@ def _slow_start(run: Run, starts: list[float], passes: int) -> list[Result]:
         evidence |= {"seconds_per_epoch": seconds / passes, "epochs": passes}
         finding = Finding("loader-startup", severity, message, fix, evidence, seconds)
     if run.stage == "fit":
-        return [Result(finding, {"validation": seconds})]
-    return [Result(with_lines(finding, run.lines.costliest("loader_start")), {"loader_start": seconds})]
+        return [Result(finding, claims={"validation": seconds})]
+    return [Result(with_lines(finding, run.lines.costliest("loader_start")), claims={"loader_start": seconds})]
 
 
 def _stage(run: Run) -> str:
@@ -105,9 +113,10 @@ def _slowest_loader(seconds: list[float]) -> tuple[int, str]:
 def _start_and_wait(run: Run, index: int, loader: LoaderSettings | None, passes: int) -> tuple[float, float]:
     """Return the seconds that a loader took to start, and those that its batches were waited for.
 
-    A first batch has to be made like any other, and that part of the start counts as waiting.
+    The recorded start lasts until the first batch arrives. Making that batch is ordinary loading, so an estimate of
+    its time is moved from the start to the waiting.
     """
-    total = run.after_warm_up if run.stage == "fit" else run.seconds  # without the sanity check
+    total = run.after_warm_up if run.stage == "fit" else run.seconds  # a fit's warm-up holds the sanity check
     within = VALIDATION if run.stage == "fit" else ""
     prefix = f"{within}{LOADER}{index}/"
     start = total(prefix + "loader_start") - total(PAUSED + prefix + "loader_start")
@@ -140,8 +149,8 @@ def _start_fix(run: Run, loader: LoaderSettings | None, name: str, passes: int) 
 def validation_hooks(run: Run) -> list[Result]:
     """Find the module's slow validation hooks, whose time counts as `validation`."""
     results = []
-    left = run.unexplained["validation"]
-    for name, total in sorted(run.unexplained_under(VALIDATION + HOOK).items(), key=lambda item: -item[1]):
+    left = run.unclaimed_seconds["validation"]
+    for name, total in sorted(run.unclaimed_under(VALIDATION + HOOK).items(), key=lambda item: -item[1]):
         seconds = min(total, left)
         if severity := run.severity_in_validation(seconds):
             left -= seconds
@@ -151,17 +160,17 @@ def validation_hooks(run: Run) -> list[Result]:
             evidence = {"name": name, "hook": name.rpartition(".")[2], "stage": "validation"}
             finding = Finding("slow-callback", severity, message, fix, evidence, seconds)
             finding = with_lines(finding, run.lines.costliest_in_hook(name, in_validation=True))
-            results.append(Result(finding, {"validation": seconds}))
+            results.append(Result(finding, claims={"validation": seconds}))
     return results
 
 
 def validation(run: Run) -> list[Result]:
     """Find a validation that takes much of the run, even without what other findings have explained."""
-    seconds = run.unexplained["validation"]
+    seconds = run.unclaimed_seconds["validation"]
     count = run.digest.rows_with["validation"]
     if not run.is_costly(seconds):
         return []
-    is_partly_explained = seconds < _WHOLLY * run.recurring("validation")
+    is_partly_explained = seconds < _NEARLY_ALL * run.recurring("validation")
     apart = ", apart from what other findings name" if is_partly_explained else ""
     message = f"Validation ran {times(count)}, for {duration(seconds / count)} on average{apart}: {run.share(seconds)}."
     if not is_partly_explained and run.after_warm_up(VALIDATION + "forward") > run.after_warm_up("validation") / 2:
@@ -180,5 +189,5 @@ def validation(run: Run) -> list[Result]:
     finding = Finding("slow-validation", severity, message, fix, {"count": count}, seconds)
     if not is_partly_explained:  # or else the costliest line would be the other finding's
         finding = with_lines(finding, run.lines.costliest("validation"))
-    # A warning has named the costliest line already. After a mere note, that line may deserve a warning of its own.
-    return [Result(finding, {"validation": seconds} if finding.serious else {})]
+    # A mere note claims nothing, so that the later rule for slow lines can still warn of a line in validation.
+    return [Result(finding, claims={"validation": seconds} if finding.serious else {})]

@@ -21,12 +21,13 @@ _Times = dict[Stack, float]
 
 _LEAST_SHARE_OF_RUN = 0.02  # less is within the error of a few traced steps
 _MOST_FUNCTIONS = 12
-_MOST_OF_BUCKET = 0.6  # a function with more says little that its bucket does not
-_EXPLAINED_BY_CALLS = 0.6  # of a function's time; then its calls are shown in its place
-_LEAST_SHARE_OF_CALLER = 0.05
+# These decide whether a function is shown or its callees are: see ``_is_explained_by_calls``.
+_MOST_OF_BUCKET = 0.6  # naming a function with more of its bucket says little more than naming the bucket
+_EXPLAINED_BY_CALLS = 0.6  # share of a function's time in all its callees
+_LEAST_SHARE_OF_CALLER = 0.05  # a smaller callee is not counted
 _LEAST_SHARE_IN_MODULES = 0.2  # a function with this much in modules puts parts together, as a `forward` does
-_ONLY_A_WRAPPER = 0.75  # of a function's time; with this much in one callee, that is shown instead
-_WHOLE_MODEL = 0.75  # of forward and backward
+_ONLY_A_WRAPPER = 0.75  # share of a function's time in a single callee
+_WHOLE_MODEL = 0.75  # a function with this share of forward and backward, mostly in modules, is the whole model
 _NAMED_SHARE = 0.15  # a function with less of its bucket does not explain a finding
 _NAMED_FUNCTIONS = 2
 
@@ -41,7 +42,7 @@ def costliest_functions(digest: Digest, lines: LineTimes) -> list[dict[str, Any]
     model = digest.facts.get("settings", {}).get("module", "")
     rows = []
     for bucket, times in sorted(by_bucket.items()):
-        for call in dict.fromkeys(_Tree(times, bucket, model).telling_calls(())):
+        for call in dict.fromkeys(_Tree(times, bucket, model).calls_worth_naming(())):
             seconds = sum(each for stack, each in times.items() if call in stack)
             if seconds >= least > 0:
                 rows.append({"function": call.name, "location": call.location, "bucket": bucket, "seconds": seconds})
@@ -58,7 +59,10 @@ def with_functions(finding: Finding, functions: list[dict[str, Any]], bucket: st
 
 
 class _Tree:
-    """The stacks of one bucket, each with the seconds of all that it calls."""
+    """The call tree of one bucket, which picks the functions that are worth naming.
+
+    A stack lists its calls from the outermost. ``times`` has each stack's seconds without those of its callees.
+    """
 
     def __init__(self, times: _Times, bucket: str, model: str) -> None:
         self._times = times
@@ -69,11 +73,11 @@ class _Tree:
             for depth in range(len(stack) + 1):
                 self._inclusive[stack[:depth]] += seconds
 
-    def telling_calls(self, caller: Stack) -> Iterator[Call]:
+    def calls_worth_naming(self, caller: Stack) -> Iterator[Call]:
         """Yield the functions that a stack calls, with each wrapper replaced by what it calls in turn."""
         for stack in self._callees(caller):
             if self._is_whole_model(stack) or self._is_explained_by_calls(stack):
-                yield from self.telling_calls(stack)
+                yield from self.calls_worth_naming(stack)
             else:
                 yield stack[-1]
 
@@ -101,13 +105,17 @@ class _Tree:
         )
 
     def _is_explained_by_calls(self, stack: Stack) -> bool:
-        """Tell whether a function's callees take so much of its time that they should be shown instead."""
+        """Tell whether a function's callees take so much of its time that they should be shown instead.
+
+        A function that only puts parts together, or that is most of its bucket, gives way if its callees together take
+        most of its time. Any other function gives way only if it is a mere wrapper around one callee.
+        """
         call = stack[-1]
         seconds = self._inclusive[stack]
         callees = self._callees(stack)
         if not call.is_composing:  # a plain function of the user's says more than the library calls in it
             callees = [each for each in callees if each[-1].is_users]
-        elif call.method == "forward":  # and a layer more than the function that does its work
+        elif call.method == "forward":  # a layer's name says more than the torch function that does its work
             callees = [each for each in callees if each[-1].is_users or each[-1].is_composing]
         parts = [self._inclusive[each] for each in callees if self._inclusive[each] >= _LEAST_SHARE_OF_CALLER * seconds]
         runs_modules = self._in_modules(stack) >= _LEAST_SHARE_IN_MODULES * seconds
@@ -124,7 +132,7 @@ def _by_part(digest: Digest, lines: LineTimes) -> dict[str, _Times]:
             if bucket_of(part) in STEP_BUCKETS:
                 traced[part].append((step, times))
     parts = {}
-    for part, steps in traced.items():
+    for part, steps in traced.items():  # an estimate must not exceed the part's measured seconds
         times = _over_all_steps(steps, digest.steps)
         parts[part] = _scaled(times, min(lines.seconds(part), sum(times.values())))
     is_timed_on_gpu = digest.facts.get("clock") == "events"
@@ -132,7 +140,7 @@ def _by_part(digest: Digest, lines: LineTimes) -> dict[str, _Times]:
         for part, times in _parsed(under(STACK, digest.totals)).items():
             if part.startswith(VALIDATION):
                 parts[part] = _scaled(times, lines.seconds(part))
-    for part, times in _parsed(digest.facts.get("worker_stacks", {})).items():  # the wait is for the workers' work
+    for part, times in _parsed(digest.facts.get("worker_stacks", {})).items():  # a wait for data goes to these
         parts[part] = _scaled(times, lines.seconds(part))
     return parts
 

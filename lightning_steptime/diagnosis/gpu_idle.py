@@ -1,7 +1,11 @@
 """Finds why the GPU is idle: the host keeps waiting for it, or cannot queue work fast enough.
 
-A bucket is a phase of the step, such as `forward`. Waits are measured in a few traced steps, and scaled to the run.
-The host "paces" the GPU while the GPU has finished all that was queued. Facts are values recorded for the whole run.
+Normally the host queues kernels ahead of the GPU. A sync, such as ``.item()``, makes the host wait until the queue is
+empty, and the GPU then idles while the host prepares more work. The host "paces" the GPU whenever the GPU has finished
+all that was queued. Syncs are measured in a few traced steps, and scaled to the run. A bucket is a phase of the step.
+
+``run.unclaimed_seconds`` is each phase's time in the whole run that no earlier rule has blamed on a cause.
+A result's ``claims`` are subtracted from it for the later rules, so that no time is reported twice.
 """
 
 from collections import defaultdict
@@ -27,7 +31,7 @@ from lightning_steptime.record.buckets import (
 )
 from lightning_steptime.record.memory import samples_of
 
-_LAUNCHING = ("transfer", "forward", "backward", "optimizer", "other")
+_LAUNCHING = ("transfer", "forward", "backward", "optimizer", "other")  # the buckets in which the host queues kernels
 _HOST_BOUND_SHARE = 0.5  # of the time in those buckets; with less, the GPU is what sets the pace
 _PAGEABLE_SHARE = 0.25  # of the run; a shorter wait for a copy is just the queue that was ahead of it
 _CHURNING_SHARE = 0.25  # of the steps; emptying the cache now and then is harmless
@@ -37,7 +41,11 @@ _NO_LINE = ""  # stands for the line of a wait outside the user's code
 
 
 def host_sync(run: Run) -> list[Result]:
-    """Find the user's own waits for the GPU. Without them the host would get ahead, and hide that much idling."""
+    """Find syncs in the user's own code.
+
+    Without a sync the host would be ahead by the time that it now waits, and could cover that much of the idling
+    which follows. So the cost is the smaller of the two. If the allocator causes the syncs, its finding gets the cost.
+    """
     if pageable := _pageable_batches(run):
         return [pageable]
     waits, idle = _syncs(run)
@@ -61,7 +69,7 @@ def host_sync(run: Run) -> list[Result]:
         {"lines": lines[:_LINES_IN_EVIDENCE], "wait_seconds": sum(waits.values())},
         None if churn else seconds,
     )
-    result = Result(finding, _scaled(by_bucket, seconds))
+    result = Result(finding, claims=_scaled(by_bucket, seconds))
     return [Result(churn), result] if churn else [result]
 
 
@@ -90,9 +98,9 @@ def _allocator_churn(run: Run, lines: Entries, severity: Severity, seconds: floa
 
 
 def frameworks_sync(run: Run) -> list[Result]:
-    """Find the waits of the framework and the gradient scaler, for the idling that no other finding has explained."""
+    """Find the waits of the framework and the gradient scaler, for the idling that no other finding has claimed."""
     waits, idle = _syncs(run)
-    by_bucket = {bucket: min(seconds, run.unexplained[bucket]) for bucket, seconds in idle[_NO_LINE].items()}
+    by_bucket = {bucket: min(seconds, run.unclaimed_seconds[bucket]) for bucket, seconds in idle[_NO_LINE].items()}
     seconds = min(waits.get(_NO_LINE, 0), sum(by_bucket.values()))
     if not run.is_notable(seconds) or _waits_for_copies(run):
         return []
@@ -113,7 +121,7 @@ def frameworks_sync(run: Run) -> list[Result]:
         {"lines": [], "wait_seconds": waits[_NO_LINE]},
         seconds,
     )
-    return [Result(finding, _scaled(by_bucket, seconds))]
+    return [Result(finding, claims=_scaled(by_bucket, seconds))]
 
 
 def _waits_for_copies(run: Run) -> float:
@@ -137,14 +145,16 @@ def _pageable_batches(run: Run) -> Result | None:
     fix = f"Pass {loader_option(run.settings, 'pin_memory')}=True to the DataLoader."
     if run.settings.get("pins_memory") and run.settings.get("num_workers"):
         fix = "pin_memory=True does not reach this type of batch. Give it a pin_memory() method, or use a dict."
-    return Result(Finding("host-sync", severity, message, fix, {"lines": []}, seconds), _scaled(idle, seconds))
+    return Result(Finding("host-sync", severity, message, fix, {"lines": []}, seconds), claims=_scaled(idle, seconds))
 
 
 def host_bound(run: Run) -> list[Result]:
     """Find a GPU that keeps up with the host. Events do not show how long its kernels ran, so no cost is given."""
     paced = {bucket: _paced_by_host(run, bucket) for bucket in _LAUNCHING}
     seconds = sum(paced.values())
-    if not run.is_costly(seconds) or seconds < _HOST_BOUND_SHARE * sum(run.unexplained[name] for name in _LAUNCHING):
+    if not run.is_costly(seconds) or seconds < _HOST_BOUND_SHARE * sum(
+        run.unclaimed_seconds[name] for name in _LAUNCHING
+    ):
         return []
     fixes = ["Use larger batches, if memory allows: the host's time for a step stays the same."]
     if run.settings.get("launch_blocking"):
@@ -162,25 +172,30 @@ def host_bound(run: Run) -> list[Result]:
         " ".join(fixes),
         {"bucket": bucket, "host_paced_seconds": seconds},
     )
-    return [Result(with_lines(finding, run.lines.costliest(bucket), "the host's time there"), paced)]
+    return [Result(with_lines(finding, run.lines.costliest(bucket), "the host's time there"), claims=paced)]
 
 
 def _paced_by_host(run: Run, bucket: str) -> float:
-    """Return a bucket's unexplained seconds in which the GPU only kept pace with the host.
+    """Return a bucket's unclaimed seconds in which the GPU had run out of work, and went at the host's pace.
 
-    The smaller of two estimates counts: traced steps leave out waits in a sync, and the others the cost of tracing.
+    There are two estimates, and both err on the high side, so the smaller counts. The one from all steps includes the
+    host's waits in syncs, and the one from the traced steps includes the cost of tracing.
     """
     # Both prefixes hold time that ended with the GPU caught up. IDLE is for buckets that queue no kernels.
     in_all_steps = run.after_warm_up((IDLE if bucket == "other" else CAUGHT_UP) + bucket)
-    explained = max(0.0, run.recurring(bucket) - run.unexplained[bucket])
+    claimed = max(0.0, run.recurring(bucket) - run.unclaimed_seconds[bucket])
     in_traced_steps = _for_the_run(run, run.digest.totals.get(TRACED + bucket, 0))
     in_gc_or_compiling = run.after_warm_up(PAUSED + bucket)
     paced = min(in_all_steps - in_gc_or_compiling, in_traced_steps)
-    return max(0.0, paced - explained)
+    return max(0.0, paced - claimed)
 
 
 def _syncs(run: Run) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
-    """Return the host's waits by line, and the idling that follows each line by bucket, over the whole run."""
+    """Return (waits, idle), in seconds over the whole run.
+
+    ``waits[line]`` is the host's wait at a source line, and ``idle[line][bucket]`` is the GPU's idling that followed.
+    Tracing slows the host and so lengthens the idling, which is reduced by that share.
+    """
     totals = run.digest.totals
     waits = {line: _for_the_run(run, us) for line, us in under(SYNC_WAIT, totals).items()}
     idle: dict[str, dict[str, float]] = defaultdict(dict)

@@ -1,4 +1,10 @@
-"""Finds a GPU that runs below its speed, or that other processes use too."""
+"""Finds a GPU that runs below its speed, or that other processes use too.
+
+The fact `gpu_use` has the means of what NVIDIA's driver reported during the run, each as a share from 0 to 1.
+
+``run.unclaimed_seconds`` is each phase's time in the whole run that no earlier rule has blamed on a cause.
+A result's ``claims`` are subtracted from it for the later rules, so that no time is reported twice.
+"""
 
 from lightning_steptime.diagnosis.accounting import Result, Run
 from lightning_steptime.findings import Finding
@@ -17,7 +23,7 @@ def throttled(run: Run) -> list[Result]:
     message = f"The GPU lowered its clock because of {' and '.join(reasons)}. That cost up to {run.share(seconds)}."
     fix = "Check the card's cooling and its power limit with nvidia-smi -q -d PERFORMANCE,POWER, or use another card."
     finding = Finding("gpu-throttled", severity, message, fix, {"reasons": reasons}, seconds)
-    return [Result(finding, run.shared_out(seconds, _ON_THE_GPU))]
+    return [Result(finding, claims=run.spread_over(seconds, _ON_THE_GPU))]
 
 
 def shared(run: Run) -> list[Result]:
@@ -36,8 +42,8 @@ def shared(run: Run) -> list[Result]:
         return []
     message = f"Other processes used this GPU for {use['used_by_others']:.0%} of the time: about {run.share(seconds)}."
     finding = Finding("gpu-shared", severity, message, fix, {"share": use["used_by_others"]}, seconds)
-    return [Result(finding, run.shared_out(seconds, _ON_THE_GPU))]
+    return [Result(finding, claims=run.spread_over(seconds, _ON_THE_GPU))]
 
 
 def _gpu_seconds(run: Run) -> float:
-    return sum(run.unexplained[name] for name in _ON_THE_GPU)
+    return sum(run.unclaimed_seconds[name] for name in _ON_THE_GPU)

@@ -2,7 +2,8 @@
 
 A hang holds the bucket (the phase, such as `data` or `comm`) and the source line at which each process was stuck.
 A line is a pair: the user's "path:line function", and the library function that it calls. A hang's `ranks` are groups
-of ranks that stood at the same point, the smallest first. Facts are values recorded for the whole run.
+of ranks that stood at the same point, the smallest first. `skipped` has the ranks that left out a gradient exchange,
+each with that step. A process is spinning if it keeps a core busy while it makes no progress.
 """
 
 from lightning_steptime.diagnosis.accounting import Result, Run
@@ -10,6 +11,7 @@ from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import duration, line_entry, name_ranks
 from lightning_steptime.record.schema import DescribedHang as Hang
 
+_NAMED_WORKERS = 4
 _FIXES = {
     "comm": "Every rank must make the same collective calls in the same order. Look for a synced log call, a "
     "metric's compute or a barrier on only some ranks, and for unequal numbers of batches.",
@@ -43,7 +45,10 @@ def _is_spinning(hang: Hang) -> bool:
 
 
 def _differing(hang: Hang) -> list[int]:
-    """Return the ranks that skipped an exchange, or else those outside `comm`, or else the smallest group."""
+    """Return the ranks that the others probably wait for, or none if no rank stands out.
+
+    Those are the ranks that skipped an exchange, or else those outside `comm`, or else the smallest group.
+    """
     groups = hang["ranks"]
     if skipped := hang.get("skipped"):
         return [int(rank) for rank in skipped]
@@ -90,7 +95,7 @@ def describe(hang: Hang, stage: str, only_ranks: bool = False) -> str:
         own += f" It waits in {hang['collective']}."
     workers = [
         f"Loader worker {number} is {'spinning' if number in hang.get('spinning_workers', ()) else 'stuck'}{_at(line)}."
-        for number, line in list(hang["workers"].items())[:4]
+        for number, line in list(hang["workers"].items())[:_NAMED_WORKERS]
     ]
     return " ".join(ranks if only_ranks else [own, *workers, *ranks])
 

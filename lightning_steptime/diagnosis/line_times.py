@@ -1,10 +1,11 @@
-"""Estimates the seconds that each of the user's source lines takes in the whole run.
+"""Estimates the seconds that each of the user's source lines takes in the whole run, so that findings can name a line.
 
-The sources are a few traced steps, the loader workers, and the lines at which long waits were seen. A bucket is a phase
-such as `data` or `forward`, and a part is a bucket, a hook, or a bucket within validation. A place is a line as
-"path:line function". The digest is a bounded summary of a rank's measurements, and its facts are values for the whole
-run. The line ``NOT_TRACED`` has a step's time after its trace ended. A line whose `call` is ``AND_AFTER`` includes the
-later lines of its function.
+Tracing is too slow for every step, so the times are scaled up from a few traced steps and from traces in the loader
+workers. Long waits add to that: the lines at which the run was seen to stand still, in any step.
+
+A bucket is a phase such as `data` or `forward`, and a part is a bucket, a hook, or a bucket within validation. A place
+is a line as "path:line function". The digest is a bounded summary of a rank's measurements. The line ``NOT_TRACED`` has
+a step's time after its trace ended. A line whose `call` is ``AND_AFTER`` includes the later lines of its function.
 """
 
 from collections import defaultdict
@@ -92,14 +93,21 @@ class LineTimes:
         return parts
 
     def seconds(self, part: str) -> float:
-        """Return a part's seconds by the clock of its lines, which on a GPU is the host's outside the model."""
+        """Return a part's seconds by the clock that timed its lines, so that the two can be compared.
+
+        On a GPU, that is the device's clock for `forward` and `backward`, and the host's for every other part.
+        """
         totals = self._digest.totals
         if part in COMPUTE_BUCKETS and self._digest.facts.get("lines_by_device"):
             return totals.get(part, 0) / MICROSECONDS
         return totals.get(HOST + part, totals.get(part, 0)) / MICROSECONDS
 
     def _over_all_steps(self, part: str) -> Times:
-        """Estimate a part's lines over the run. Each traced step stands for those around it, unless it was a stall."""
+        """Estimate the seconds of a part's lines over the run.
+
+        Each traced step stands for the steps around it, unless it was a stall. If the estimates add up to more than
+        the part's measured time, they are reduced to fit. Long garbage collections are estimated apart, and added.
+        """
         columns = {line: column for line, column in self._traced[part].items() if line != NOT_TRACED}
         table = self._table[:, list(columns.values())]
         reached = self._rows_that_saw(part)
@@ -135,14 +143,15 @@ class LineTimes:
     def _long_collections(self, part: str) -> Times:
         """Return the seconds of a part's long garbage collections, by line.
 
-        They are too rare for a traced step to meet, but come from the lines that set off the short ones.
+        Long ones are too rare to occur in a traced step. But the lines that allocate many objects set off both kinds,
+        so the time is divided among the lines by their counts of short collections.
         """
         totals = self._digest.totals
         counts = self._collection_counts.get(part, {})
         collections = sum(counts.values()) * MICROSECONDS  # a count, which ``_by_part`` took for a duration
         if collections < _MANY_COLLECTIONS * self._traced_count:
             return {}
-        # A pause is a garbage collection unless it is one of these two.
+        # Any paused time that is not compiling or recording a CUDA graph is garbage collection.
         microseconds = totals.get(PAUSED + part, 0) - totals.get("compile", 0) - totals.get("graph_recording", 0)
         return _scaled(counts, max(0, microseconds) / MICROSECONDS)
 
@@ -177,7 +186,7 @@ class LineTimes:
         parts = [part for part in self._traced if bucket_of(part) == bucket]
         table = self._table[sorted({row for part in parts for row in self._rows_that_saw(part)})]
         if not any(NOT_TRACED in self._traced[part] for part in parts):
-            table = self._table  # a step without lines there had no such work
+            table = self._table  # no trace was cut short here, so a step without lines really took no time in it
         count = min(2, len(table) // 2)
         early = table[:count].sum(axis=0)
         late = table[len(table) - count :].sum(axis=0)
@@ -224,7 +233,7 @@ def rows_without_stalls(lengths: list[float]) -> list[int]:
         return list(range(len(lengths)))
     rows = []
     for row, length in enumerate(lengths):
-        around = lengths[max(0, row - 2) : row + 3]
+        around = lengths[max(0, row - 2) : row + 3]  # the step itself, and two on each side
         if length <= _STALL_FACTOR * median(around):
             rows.append(row)
     return rows

@@ -2,7 +2,10 @@
 
 A bucket is a phase that time is charged to. `loader_start` is the time until an epoch's first batch, and `data` is the
 wait for all other batches. `inner_loader` is the part of `data` spent in a loader that the step itself reads, and
-`restarted_loader` is that in the steps that started such a loader. Facts are values recorded for the whole run.
+`restarted_loader` is the part of `inner_loader` in those steps that also started such a loader.
+
+``run.unclaimed_seconds`` is each phase's time in the whole run that no earlier rule has blamed on a cause.
+A result's ``claims`` are subtracted from it for the later rules, so that no time is reported twice.
 """
 
 from lightning_steptime.diagnosis.accounting import Result, Run
@@ -19,7 +22,7 @@ CHEAPER_SAMPLES = "Make a sample cheaper to load: do the slow part once, and kee
 _MIN_RESTARTS = 3  # fewer are a loader that is cycled, or made on first use
 _BUSY_SHARE = 0.15  # if the training thread waits this much for a core, none is free for another worker
 _HAND_OVER_S = 0.001  # what passing a batch from a worker to the training process takes, at least
-_HAND_OVER_SHARE = 0.7  # a worker that loads a batch in less of the wait than this is not what is waited for
+_HAND_OVER_SHARE = 0.7  # if loading a batch takes less than this share of the wait, passing it over is the slow part
 _MOST_OF_THE_WAIT = 0.8  # workers are the easier fix, so they come first if they remove this much
 
 
@@ -42,11 +45,11 @@ def in_step(run: Run) -> list[Result]:
     from_hook = "; or return it from the module's dataloader hook, in a CombinedLoader if there is another."
     fix += in_users_terms(run.settings, lightning=from_hook, plain=".")
     evidence = {"location": location, "starts": starts[location]}
-    return [Result(Finding("loader-in-step", "warning", message, fix, evidence, seconds), {"data": seconds})]
+    return [Result(Finding("loader-in-step", "warning", message, fix, evidence, seconds), claims={"data": seconds})]
 
 
 def start_up(run: Run) -> list[Result]:
-    """Find a training loader that is slow to start an epoch."""
+    """Find a training loader that is slow to start an epoch. Loading the first batch counts as ordinary loading."""
     if run.stage != "fit":
         return []
     epochs = _epochs(run)
@@ -56,7 +59,7 @@ def start_up(run: Run) -> list[Result]:
         evidence = {"seconds_per_epoch": seconds, "epochs": 1}
         finding = Finding("loader-startup", "note", message, _start_up_fix(run), evidence)
     else:
-        repeated = run.unexplained["loader_start"] - _loading_in_starts(run)
+        repeated = run.unclaimed_seconds["loader_start"] - _loading_in_starts(run)
         each = repeated / (epochs - 1)
         seconds = each * epochs
         message = (
@@ -71,7 +74,7 @@ def start_up(run: Run) -> list[Result]:
 
 def input_bound(run: Run) -> list[Result]:
     """Find steps that wait for their batches."""
-    seconds = run.unexplained["data"] + _loading_in_starts(run)
+    seconds = run.unclaimed_seconds["data"] + _loading_in_starts(run)
     if not (severity := run.severity(seconds)):
         return []
     workers = run.settings.get("num_workers", [])
@@ -82,7 +85,7 @@ def input_bound(run: Run) -> list[Result]:
         batches = run.digest.in_steps.get("batches", run.steps)
         fix = workers_fix(run, workers, whose="DataLoader's", part="data", wait=seconds / batches)
     message = f"Steps wait {run.per_step(seconds)} for data on average, {run.share(seconds)}."
-    if run.is_notable(run.seconds("data") - run.unexplained["data"]):
+    if run.is_notable(run.seconds("data") - run.unclaimed_seconds["data"]):
         message += " That leaves out the waiting that other findings explain."
     evidence = {"seconds_per_step": seconds / run.steps, "num_workers": workers}
     finding = Finding("input-bound", severity, message, fix, evidence, seconds)
@@ -100,16 +103,16 @@ def _wait_for_a_first_batch(run: Run) -> float:
     """Return what an epoch's first batch takes to load. One worker makes it, without the help of the others."""
     workers = run.settings.get("num_workers", [])
     if run.steps <= _epochs(run) and workers and not any(workers):  # every batch is a first one
-        return run.unexplained["loader_start"]
-    return run.unexplained["data"] / max(1, run.steps - _epochs(run)) * max([1, *workers])
+        return run.unclaimed_seconds["loader_start"]
+    return run.unclaimed_seconds["data"] / max(1, run.steps - _epochs(run)) * max([1, *workers])
 
 
 def _loading_in_starts(run: Run) -> float:
     """Return the part of `loader_start` that is ordinary loading, which cheaper samples would shorten too."""
-    do_workers_keep_up = any(run.settings.get("num_workers", [])) and not run.is_costly(run.unexplained["data"])
+    do_workers_keep_up = any(run.settings.get("num_workers", [])) and not run.is_costly(run.unclaimed_seconds["data"])
     if run.stage != "fit" or do_workers_keep_up:
         return 0.0
-    return min(run.unexplained["loader_start"], _wait_for_a_first_batch(run) * (_epochs(run) - 1))
+    return min(run.unclaimed_seconds["loader_start"], _wait_for_a_first_batch(run) * (_epochs(run) - 1))
 
 
 def _restarts_workers(run: Run) -> bool:
@@ -132,7 +135,11 @@ def _start_up_fix(run: Run) -> str:
 
 
 def workers_fix(run: Run, workers: list[int], whose: str, part: str, wait: float) -> str:
-    """Return the advice for a loader in that ``part`` of the run, which keeps it waiting ``wait`` seconds a batch."""
+    """Return the advice for a slow loader. More workers are advised only after ruling out the cases where they fail.
+
+    ``workers`` has each loader's num_workers, and ``whose`` names the loader in the text. ``part`` is where the waiting
+    is recorded, "data" or "validation/data", and ``wait`` is its seconds for each batch.
+    """
     option = f"the {whose} num_workers"
     option = in_users_terms(run.settings, lightning=option, plain=option, transformers="dataloader_num_workers")
     loading = run.facts.get("worker_seconds", {}).get(part)
@@ -141,7 +148,7 @@ def workers_fix(run: Run, workers: list[int], whose: str, part: str, wait: float
             f"A worker loads a batch in only {duration(loading)}. The wait is for handing it over, so set {option} "
             "to 0, without persistent_workers and prefetch_factor."
         )
-    bucket = part.partition("/")[0]  # a part is a bucket, or one within validation, such as "validation/data"
+    bucket = part.partition("/")[0]
     queues_gpu_kernels = QUEUED + bucket in run.digest.totals
     if queues_gpu_kernels:
         return f"The loader works on the GPU, so more workers would not help. {CHEAPER_SAMPLES}"
@@ -153,7 +160,8 @@ def workers_fix(run: Run, workers: list[int], whose: str, part: str, wait: float
             "to hand a batch over."
         )
     cores = run.settings.get("cores_per_rank", 1)
-    most = cores if run.seconds(part) > run.training / 2 else cores - 1  # unless it mostly waits, training needs one
+    mostly_waits = run.seconds(part) > run.training / 2
+    most = cores if mostly_waits else cores - 1  # a training thread that mostly computes needs a core of its own
     if min(workers) >= most or (core_wait_share(run.facts) or 0) >= _BUSY_SHARE:
         return f"{CHEAPER_SAMPLES} This rank has {counted(cores, 'core')}, and none is free for another worker."
     target = most if most == min(workers) + 1 else f"as many as {most}"
@@ -169,7 +177,7 @@ def _share_saved_by_workers(run: Run, part: str, workers: int, cores: int) -> fl
     if not waiting:
         return 1.0
     working = run.training - waiting
-    loading = workers * run.training if workers else waiting
+    loading = workers * run.training if workers else waiting  # core seconds; workers that are waited for never rest
     # On a CPU the model's own threads need the cores too.
     busy_cores = min(cores, max(1, run.settings.get("threads", 1)))
     shortest = max(working, (loading + busy_cores * working) / cores)

@@ -5,7 +5,7 @@ ended, or if it is about to use up the memory. Until then it is a note. A place 
 workers or the device, and a holder is the Python object that was found to keep the memory.
 
 A holder's `bound` is "trimmed" if it has a maximum length or drops old items for new ones, and "cleared" if it was seen
-to shrink. A sample's ceiling is the use at which memory runs out. Facts are values recorded for the whole run.
+to shrink. A sample is one reading of the bytes in use by place, and its ceiling is the use at which memory runs out.
 """
 
 import math
@@ -28,11 +28,11 @@ from lightning_steptime.record.memory import (
 from lightning_steptime.record.schema import Holder
 
 _WARNING_BYTES = 64e6  # less is a note, unless memory will run out
-_THREATENING_SHARE = 0.2  # of the free memory: few buffers take more, and most of the time to act is still left
+_THREATENING_SHARE = 0.2  # of the free memory; few buffers take more, and a warning then still comes in good time
 _LATER_EPOCHS_SHARE = 0.25  # of the growth: less is the allocator's doing, and not a cache that goes on growing
 _NEW_SHAPES = 2  # an epoch's last batch and a validation's may have shapes of their own
 _SERIOUS_COPIES_SHARE = 0.01  # of the memory's limit
-_UNEXPLAINED_BYTES = 128e6  # less can be the allocators' and the libraries' own doing
+_LEAST_BYTES_WITHOUT_HOLDER = 128e6  # less can be the allocators' and the libraries' own doing
 _NAMES = {"host": "The process's memory", "workers": "The loader workers' memory", "device": "The GPU's memory"}
 
 
@@ -65,6 +65,7 @@ def _in_this_process(run: Run, place: str, holder: Holder | None) -> Leak | None
 
 
 def _in_workers(run: Run, copied: Holder | None) -> Leak | None:
+    """Find growth in the loader workers. ``copied`` is a large collection of Python objects that they inherit."""
     growth = find_growth(_worker_samples(run), "workers")
     leak = _leak(run, growth, {}) if growth else None
     if copied and not (leak and leak.finding.serious):
@@ -80,7 +81,7 @@ def _worker_samples(run: Run) -> list[MemorySample]:
 
 
 def _room(run: Run, growth: Growth) -> float:
-    """Return the bytes by which a place can still grow. On a GPU each step needs some above what it leaves behind."""
+    """Return the bytes by which a place can still grow. On a GPU, a step's peak use must still fit."""
     latest = growth.samples[-1]
     if growth.place == "device":
         peak = run.facts.get("memory", {}).get("device", {}).get("peak_bytes", 0)
@@ -127,6 +128,7 @@ def _will_run_out(run: Run, growth: Growth, holder: Holder) -> bool:
 
 
 def _has_a_harmless_reason(run: Run, growth: Growth, holder: Holder) -> bool:
+    """Tell whether the growth is of a kind that ends by itself, or that the user wants."""
     if holder.get("bound") == "trimmed":
         return True
     if run.stage != "fit" and growth.place != "workers":  # collecting the outputs is the stage's purpose
@@ -136,7 +138,7 @@ def _has_a_harmless_reason(run: Run, growth: Growth, holder: Holder) -> bool:
     if "name" in holder:  # the reasons below are for growth without a known holder
         return False
     has_new_shapes = growth.change_of("shapes") > _NEW_SHAPES  # the libraries keep buffers for each shape of input
-    return growth.size < _UNEXPLAINED_BYTES or has_new_shapes or _fills_what_was_allocated(growth)
+    return growth.size < _LEAST_BYTES_WITHOUT_HOLDER or has_new_shapes or _fills_what_was_allocated(growth)
 
 
 def _fills_what_was_allocated(growth: Growth) -> bool:
@@ -147,6 +149,7 @@ def _fills_what_was_allocated(growth: Growth) -> bool:
 
 
 def _goes_on_in_later_epochs(growth: Growth) -> bool:
+    """Tell whether a fair part of the growth came after the epoch in which it began. A cache fills in one epoch."""
     latest = growth.samples[-1]
     after_an_epoch = next((sample for sample in growth.samples if sample["epoch"] > growth.samples[0]["epoch"]), latest)
     later = latest[growth.place] - after_an_epoch[growth.place]
@@ -154,7 +157,7 @@ def _goes_on_in_later_epochs(growth: Growth) -> bool:
 
 
 def _is_past_doubt(run: Run, growth: Growth, holder: Holder) -> bool:
-    """Tell whether the growth has had every chance to stop."""
+    """Tell whether the growth can no longer be taken for a buffer that is still filling."""
     if run.ending == COMPLETE or (growth.place == "workers" and _have_workers_exited(run)):
         return True
     has_ended = run.ending not in (RUNNING, UNKNOWN)

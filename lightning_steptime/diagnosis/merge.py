@@ -15,8 +15,9 @@ from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import name_line, name_rank, name_ranks
 from lightning_steptime.record.schema import RankTotals
 
-_ALIKE_COST = 0.5  # of the worst rank's cost; a rank with less gets a finding of its own
+_ALIKE_COST = 0.5  # of the worst rank's cost; a rank with less is left out of the group, and is not reported
 _TYPICAL_COST = 0.8  # of the worst rank's cost; a rank with this much can speak for its group
+# Where a wait for other ranks shows if there is no `comm` bucket, as under sharded strategies.
 _SHARDED_WAITS_IN = ("forward", "backward", "optimizer", "other")
 # A module, an optimizer or a collective may wait for other ranks. A plain operator, such as torch.cat, does not.
 _MAY_WAIT = re.compile(
@@ -54,11 +55,12 @@ def merge(findings: list[Finding], own: RankTotals, peers: Sequence[RankTotals])
 def _without_waits(seen: list[_Seen]) -> list[_Seen]:
     """Leave out the findings that only show a rank waiting for another's problem.
 
-    Without a `comm` bucket, one rank's leak or pause shows on all the others, wherever they wait for it.
+    Without a `comm` bucket, one rank's leak or pause shows on all the others, wherever they wait for it. A finding is
+    taken for such a wait if another rank has a cause that costs at least half as much, and its own rank does not.
     """
     causes = sorted((each for each in seen if each.cost and not _may_be_a_wait(each)), key=lambda each: -each.cost)
     ranks_and_codes = {(each.rank.rank, each.finding.code) for each in causes}
-    costliest = {each.finding.code: each for each in reversed(causes)}  # a code's last entry stays
+    costliest = {each.finding.code: each for each in reversed(causes)}  # the costliest comes last, and wins
 
     def waits_for(each: _Seen, cause: _Seen) -> bool:
         if each.finding.code == "drift" and not cause.finding.traits.can_grow:
@@ -119,12 +121,17 @@ def _say_once(group: list[_Seen], diagnosed: int, heard: int) -> Finding:
 
 
 def _explain_straggler(straggler: Finding, groups: list[list[_Seen]], ranks: list[RankTotals]) -> Finding:
-    """Return the straggler finding with its cause, and remove that cause from ``groups``, so that it warns once."""
+    """Return the straggler finding with its cause: the first of these that covers over half of the lost time.
+
+    1. The slow rank has warnings of occasional slowness, such as stalls. The straggler finding becomes a note.
+    2. It has a finding in the same bucket. That is folded in, and removed from ``groups`` so that it warns only once.
+    3. One source line takes longer on it than on the other ranks. That line is named.
+    """
     bucket = straggler.bucket or ""
     seconds = straggler.seconds_lost or 0
     if not (slow := next((rank for rank in ranks if rank.rank == straggler.rank), None)):
         return straggler
-    own = []
+    own = []  # the slow rank's findings that not every rank has, each with its group
     for group in groups:
         if len(group) < len(ranks):
             own += [(group, each) for each in group if each.rank is slow]

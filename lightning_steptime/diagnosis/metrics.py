@@ -1,7 +1,9 @@
 """Finds time spent in torchmetrics' metrics, in whichever bucket (phase of the run) they were called.
 
 A column is a recorded time. ``METRIC + "<name>/<part>"`` is one part of a metric's work, such as its updates, and
-``IN_METRICS + bucket`` is all metrics' time in a bucket. Facts are values recorded for the whole run.
+``IN_METRICS + bucket`` is all metrics' time in a bucket. Warm-up is all up to the end of the first step.
+
+A result's ``claims`` are subtracted from ``run.unclaimed_seconds``, so that later rules do not report that time again.
 """
 
 from collections import defaultdict
@@ -41,22 +43,22 @@ def slow_metrics(run: Run) -> list[Result]:
         is_costly = run.is_costly(seconds)
         if is_costly:
             severity: Severity = "warning"
-            explained = seconds
+            claimed = seconds
         elif position == 0 and overall:  # the costliest is reported for all of them
             severity = overall
-            explained = together
+            claimed = together
         else:
             break
         part = max(_PARTS, key=lambda part: by_name[name].get(part, 0))
         part_name, part_words = _PARTS[part]
-        seconds += _first_use(run, name)  # it is judged without that, and shown with it, as in the table
+        seconds += _first_use(run, name)  # severity ignores warm-up, but the message must match the report's table
         message = f"The metric {name} takes {duration(seconds)}, {run.share(seconds)}, mostly in {part_words}."
         if not is_costly and together > _CLEARLY_MORE * seconds:
             message += f" All {len(totals)} metrics together take {run.share(together)}."
         cost = seconds if is_costly or seconds >= MIN_SHARE_OF_RUN * run.wall else together
         evidence = {"name": name, "part": part_name}
         finding = Finding("slow-metric", severity, message, _fix(run, name, part), evidence, cost)
-        results.append(Result(finding, _in_buckets(run, explained)))
+        results.append(Result(finding, claims=_in_buckets(run, claimed)))
     return results
 
 
@@ -69,7 +71,7 @@ def _first_use(run: Run, name: str) -> float:
 def _in_buckets(run: Run, seconds: float) -> dict[str, float]:
     """Divide seconds of the metrics' time among the buckets and hooks in which metrics were called."""
     share = seconds / sum(run.after_warm_up(METRIC + column) for column in under(METRIC, run.digest.totals))
-    columns = under(IN_METRICS, run.digest.totals).keys() & run.unexplained.keys()
+    columns = under(IN_METRICS, run.digest.totals).keys() & run.unclaimed_seconds.keys()
     return {column: share * run.after_warm_up(IN_METRICS + column) for column in columns}
 
 
@@ -78,7 +80,8 @@ def _seconds_by_metric(run: Run) -> dict[str, dict[str, float]]:
     # Only the shortest sync among the ranks is the metric's cost. The rest is waiting for a slower rank.
     syncs = [rank.metric_sync for rank in run.ranks]
     this_ranks_sync = syncs[0]
-    own_part = min(syncs) / this_ranks_sync if this_ranks_sync and len(syncs) == run.facts["world_size"] else 0
+    is_shortest_known = this_ranks_sync and len(syncs) == run.facts["world_size"]
+    own_part = min(syncs) / this_ranks_sync if is_shortest_known else 0
     by_name: dict[str, dict[str, float]] = defaultdict(dict)
     for column in under(METRIC, run.digest.totals):
         name, _, part = column.rpartition("/")

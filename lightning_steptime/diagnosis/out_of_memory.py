@@ -21,7 +21,7 @@ _LARGER_BATCH = 1.2  # times the usual batch; a smaller difference is not what f
 # A cause must account for this share of the memory to be named.
 _SHARE_OF_OTHER_PROCESSES = 0.05
 _SHARE_OF_A_CAUSE = 0.1
-_UNRECORDED_S = 3.5  # from the last write to a kill, at most
+_UNRECORDED_S = 3.5  # a killed run may have gone on for this long after its record was last written
 _FIXES = {
     "leak": "Remove the leak. Smaller batches would only put the error off.",
     "large_batch": "Limit the batches' size: cut or drop the longest samples, or batch by their total length.",
@@ -73,7 +73,7 @@ def _causes(run: Run, error: OutOfMemory) -> list[tuple[str, str]]:
     sizes = error["sizes"]
     if {"capacity", "free", "allocated", "unallocated", "requested"} <= sizes.keys():
         outside = sizes["capacity"] - sizes["free"] - sizes["allocated"] - sizes["unallocated"]
-        missing = sizes["requested"] - sizes["free"]
+        missing = sizes["requested"] - sizes["free"]  # a cause must hold at least the bytes that were lacking
         if outside > max(_OWN_CONTEXT_BYTES, _SHARE_OF_OTHER_PROCESSES * sizes["capacity"], missing):
             causes.append(("other_process", f"{byte_size(outside)} of the GPU is held by another process or library."))
         if sizes["unallocated"] >= max(missing, _SHARE_OF_A_CAUSE * sizes["capacity"]):
@@ -103,6 +103,10 @@ def _leak_in(run: Run, where: str) -> str | None:
 
 
 def _killed_near_the_limit(run: Run) -> Finding | None:
+    """Suspect a lack of host memory if the run ended without an error, and had nearly filled it.
+
+    A leak has gone on after the last sample, so what it may have taken since then counts as used.
+    """
     samples = samples_of(run.facts)
     limit = run.facts.get("memory", {}).get("host", {}).get("limit_bytes")
     if not samples or not limit or run.ending not in (KILLED, UNKNOWN):

@@ -1,7 +1,10 @@
 """Finds time spent around the training itself: callbacks, logging and checkpoints.
 
 A column is a recorded time, such as that of the hook "Owner.method", and ``rows_with`` counts its occurrences after the
-first step. Points are the values that this library logs. Facts are values recorded for the whole run.
+first step. Points are the timings that this library itself sends to the user's loggers.
+
+``run.unclaimed_seconds`` is each phase's time in the whole run that no earlier rule has blamed on a cause.
+A result's ``claims`` are subtracted from it for the later rules, so that no time is reported twice.
 """
 
 from collections import defaultdict
@@ -23,13 +26,17 @@ _STEPS_TO_SEE_GROWTH = 30
 
 
 def callbacks(run: Run) -> list[Result]:
-    """Find the slow callbacks, and the module's slow hooks."""
+    """Find the slow callbacks, and the module's slow hooks.
+
+    A callback's hooks are judged together, and each of the module's hooks alone. If they are only costly all
+    together, the largest gets the warning.
+    """
     by_owner: dict[str, dict[str, float]] = defaultdict(dict)
-    for column, seconds in run.unexplained_under(HOOK).items():
+    for column, seconds in run.unclaimed_under(HOOK).items():
         owner = column.rpartition(".")[0]
-        is_modules_hook = owner == run.settings.get("module")  # those count singly, and a callback's together
+        is_modules_hook = owner == run.settings.get("module")
         by_owner[column if is_modules_hook else owner][column] = seconds
-    together = run.unexplained["callbacks"]
+    together = run.unclaimed_seconds["callbacks"]
     left = together
     results = []
     for position, (name, hooks) in enumerate(sorted(by_owner.items(), key=lambda item: -sum(item[1].values()))):
@@ -54,20 +61,21 @@ def callbacks(run: Run) -> list[Result]:
         if is_largest_of_many and not run.is_costly(seconds):
             message += f" All callbacks and hooks together take {run.share(together)}."
         finding = Finding("slow-callback", severity, message, fix, {"name": name, "hook": hook}, seconds)
-        results.append(Result(with_lines(finding, run.lines.costliest_in_hook(column)), {"callbacks": seconds}))
+        results.append(Result(with_lines(finding, run.lines.costliest_in_hook(column)), claims={"callbacks": seconds}))
     return results
 
 
 def logging(run: Run) -> list[Result]:
     """Find slow loggers."""
-    # Of our own work, only the loggers' time for our points is something that the user can change.
-    all_ours = run.recurring(OWN_LOGGING)
-    writes = min(all_ours, run.facts.get("own_writes_s", all_ours - run.after_warm_up(OWN_TRACING)))
-    seconds = run.unexplained["logging"] - (all_ours - writes)
+    # `logging` includes this library's own work. The user can change only the loggers' time for writing our points,
+    # so the rest of our work is left out of the cost.
+    own_work = run.recurring(OWN_LOGGING)
+    own_writes = min(own_work, run.facts.get("own_writes_s", own_work - run.after_warm_up(OWN_TRACING)))
+    seconds = run.unclaimed_seconds["logging"] - (own_work - own_writes)
     if not (severity := run.severity(seconds)):
         return []
     names = " and ".join(run.settings.get("loggers", [])) or "the run record"
-    ours = min(seconds, writes)
+    ours = min(seconds, own_writes)
     trainer_interval = run.settings.get("log_every_n_steps", 0)
     own_interval = run.facts.get("points_every", 0)
     message = f"Writing to {names} takes {run.per_step(seconds)} a step on average, {run.share(seconds)}."
@@ -103,7 +111,7 @@ def _growth_of_writes(run: Run) -> tuple[float, float] | None:
 
 def checkpoints(run: Run) -> list[Result]:
     """Find training that often stops to save checkpoints."""
-    seconds = run.unexplained["checkpoint"]
+    seconds = run.unclaimed_seconds["checkpoint"]
     count = run.digest.rows_with["checkpoint"]
     if not (severity := run.severity(seconds)):
         return []

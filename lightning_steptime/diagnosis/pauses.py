@@ -1,4 +1,8 @@
-"""Finds the times at which the whole process stands still: for Python's garbage collector, or for torch.compile."""
+"""Finds the times at which the whole process stands still: for Python's garbage collector, or for torch.compile.
+
+These pauses are recorded apart from the phase in which they fall, so no other rule counts them. Warm-up is all up to
+the end of the first step, and ``rows_with`` counts the steps and gaps after it that had such a pause.
+"""
 
 from lightning_steptime.diagnosis.accounting import Result, Run
 from lightning_steptime.diagnosis.line_times import entries, with_lines

@@ -2,6 +2,9 @@
 
 A bucket is a phase such as `data` or `forward`. The `comm` bucket is the time in communication, waiting included.
 The digest keeps a row of times for each of the slowest steps, and for a sample of the gaps between steps.
+
+``run.unclaimed_seconds`` is each phase's time in the whole run that no earlier rule has blamed on a cause.
+A result's ``claims`` are subtracted from it for the later rules, so that no time is reported twice.
 """
 
 import numpy as np
@@ -16,6 +19,7 @@ from lightning_steptime.record.buckets import BUCKETS
 from lightning_steptime.record.digest import Floats
 
 _OWN_WORK = [bucket for bucket in BUCKETS if bucket not in ("comm", "setup")]
+# If rank 0 is slow in one of these buckets, the later rule for that bucket gives a better finding than "straggler".
 _NAMED_ON_RANK_ZERO = ("callbacks", "logging", "checkpoint")
 _FIXES = {
     "data": "Compare that rank's storage, its share of the data and its free cores with the others'.",
@@ -34,7 +38,10 @@ _WORK_PERCENTILE = 25
 
 
 def straggler(run: Run) -> list[Result]:
-    """Find the rank that the others wait for, and the bucket in which it is slow."""
+    """Find the rank that the others wait for, and the bucket in which it is slow.
+
+    Only rank 0 has the other ranks' totals, so ``run`` is rank 0's. Its claims matter only if it is the slow rank too.
+    """
     numbers, per_step = _per_step(run)
     if len(numbers) < 2:
         return []
@@ -49,8 +56,9 @@ def straggler(run: Run) -> list[Result]:
     bucket = max(excess, key=excess.__getitem__)
     rank = numbers[slow]
     if rank == 0:
-        explained = run.recurring(bucket) - run.unexplained[bucket]
-        if explained > seconds / 2 or (bucket in _NAMED_ON_RANK_ZERO and run.is_costly(run.unexplained[bucket])):
+        claimed = run.recurring(bucket) - run.unclaimed_seconds[bucket]
+        later_rule_warns = bucket in _NAMED_ON_RANK_ZERO and run.is_costly(run.unclaimed_seconds[bucket])
+        if claimed > seconds / 2 or later_rule_warns:
             return []  # another rule names the cause
     own = float(per_step[bucket][slow])
     totals = next(each for each in run.ranks if each.rank == rank)
@@ -65,15 +73,15 @@ def straggler(run: Run) -> list[Result]:
         {"rank": rank, "bucket": bucket, **where(totals)},
         seconds,
     )
-    return [Result(finding, {bucket: excess[bucket] * run.steps} if rank == 0 else {})]
+    return [Result(finding, claims={bucket: excess[bucket] * run.steps} if rank == 0 else {})]
 
 
 def comm_bound(run: Run) -> list[Result]:
-    """Find the waiting for communication that every rank has."""
+    """Find the cost of communication itself, which is the `comm` time of the rank that waits least."""
     numbers, per_step = _per_step(run)
     if len(numbers) < 2 or len(numbers) < run.facts["world_size"]:
         return []  # a rank that we have not heard from may be the one that all wait for
-    seconds = min(float(per_step["comm"].min()) * run.steps, run.unexplained["comm"])
+    seconds = min(float(per_step["comm"].min()) * run.steps, run.unclaimed_seconds["comm"])
     if not run.is_costly(seconds):
         return []
     if single := _single_wait(run, seconds):

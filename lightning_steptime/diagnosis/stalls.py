@@ -2,6 +2,9 @@
 
 A bucket is a phase of the step, such as `data`. Only the slowest steps and an even sample of all steps are available.
 They come from the digest, a bounded summary of the run. In a traced step, timing the user's lines adds to its length.
+
+``run.unclaimed_seconds`` is each phase's time in the whole run that no earlier rule has blamed on a cause.
+A result's ``claims`` are subtracted from it for the later rules, so that no time is reported twice.
 """
 
 from itertools import pairwise
@@ -33,12 +36,17 @@ _STALLING = ("data", "transfer", "forward", "backward", "optimizer", "other")  #
 
 
 def stall(run: Run) -> list[Result]:
-    """Find the stalls, and the bucket that most of their time went to."""
+    """Find the stalls, and the bucket that most of their time went to.
+
+    A bucket's excess in a step is its time beyond its median. A step stalled in that bucket if the excess alone would
+    make a typical step long enough to count. Stalls that come from a lack of CPU cores are not reported here.
+    """
     usual = run.sample.seconds
     if len(run.sample.numbers) < 2 or run.has_several_loaders:
         return []
     typical, high = np.percentile(np.sum(list(usual.values()), axis=0), (50, 80)).tolist()
-    limit = max(_TIMES_THE_MEDIAN * typical, _TIMES_THE_80TH_PERCENTILE * high, _MIN_STALL_S) - typical
+    shortest_stall = max(_TIMES_THE_MEDIAN * typical, _TIMES_THE_80TH_PERCENTILE * high, _MIN_STALL_S)
+    limit = shortest_stall - typical  # a larger excess is a stall
     tracing = _tracing_in_slowest(run)
     excess = {}
     costs = {}
@@ -49,7 +57,7 @@ def stall(run: Run) -> list[Result]:
         excess[bucket][excess[bucket] - tracing <= limit] = 0
         stalls, seconds = _count_stalls(run, slowest=excess[bucket], sampled=usual[bucket] - median, limit=limit)
         if stalls and _are_exceptions(run, bucket, stalls, median):
-            costs[bucket] = min(seconds, run.unexplained[bucket])
+            costs[bucket] = min(seconds, run.unclaimed_seconds[bucket])
             count += round(stalls)
     seconds = sum(costs.values())
     if not (severity := run.severity(seconds)):
@@ -68,6 +76,7 @@ def stall(run: Run) -> list[Result]:
     )
     fix = "Look at what those steps share: an unusual batch, periodic work in your code, the storage or other jobs."
     causes = []
+    # New input shapes are the cause if nearly every stall had one, and about half or more of the new shapes stalled.
     are_new_shapes = np.mean(run.slowest.new_shape[is_slow] > 0) >= _NEARLY_ALL
     steps_with_a_new_shape = run.digest.totals.get("new_shape", 0)
     are_new_shapes_rare = steps_with_a_new_shape <= 2 * count + 1
@@ -76,7 +85,7 @@ def stall(run: Run) -> list[Result]:
         message += " Those are the steps whose input had a shape not seen before."
         fix = "Pad to a few fixed sizes. If torch.backends.cudnn.benchmark is on, switch it off: it tunes each shape."
     finding = Finding("stall", severity, message, fix, {"bucket": bucket, "steps": steps, "causes": causes}, seconds)
-    return [Result(with_lines(finding, run.lines.longest_waits(bucket), "the long waits"), costs)]
+    return [Result(with_lines(finding, run.lines.longest_waits(bucket), "the long waits"), claims=costs)]
 
 
 def _are_exceptions(run: Run, bucket: str, stalls: float, median: float) -> bool:

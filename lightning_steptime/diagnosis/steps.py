@@ -1,6 +1,7 @@
 """Picks the steps that can be compared with each other, from those kept in the digest (a run's bounded summary).
 
-A row is one step's measurements, and a bucket is a phase of the step, such as `forward`.
+The rules for drift and stalls need like steps: under gradient accumulation, a step with fewer batches is shorter for no
+fault. A row is one step's measurements, and a bucket is a phase of the step, such as `forward`.
 """
 
 from dataclasses import dataclass
@@ -19,8 +20,8 @@ class ComparableSteps:
     numbers: Floats
     seconds: dict[str, Floats]
     """Each bucket's seconds, without garbage collection, compiling and metrics, which have rules of their own."""
-    elements: Floats
-    new_shape: Floats
+    elements: Floats  # the size of the batch's first tensor
+    new_shape: Floats  # 1 if that tensor's shape had not been seen before
 
 
 def usual_batches(rows: KeptRows) -> float:

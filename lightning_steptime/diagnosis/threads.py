@@ -1,4 +1,9 @@
-"""Finds another Python thread that keeps the training thread from running."""
+"""Finds another Python thread that keeps the training thread from running, by holding the GIL.
+
+The fact `thread_use` has the CPU seconds of the `training` thread and of the `others`, over `seconds` of the run.
+
+A result's ``claims`` are the seconds of each phase that it accounts for, which later rules then do not report again.
+"""
 
 from lightning_steptime.diagnosis.accounting import Result, Run
 from lightning_steptime.findings import Finding
@@ -16,7 +21,8 @@ def busy_thread(run: Run) -> list[Result]:
         return []
     name = max(use["others"], key=use["others"].__getitem__)
     share = min(1.0, use["others"][name] / use["seconds"])
-    stood_still = (1 - use["training"] / use["seconds"]) * run.training - sum(map(run.seconds, _WAITS))
+    share_not_running = 1 - use["training"] / use["seconds"]
+    stood_still = share_not_running * run.training - sum(map(run.seconds, _WAITS))
     seconds = min(share * run.training, stood_still)
     if run.facts.get("clock") == "events":  # the host's time costs only while the GPU has nothing to do
         seconds = min(seconds, sum(idle_by_bucket(run.digest.totals).values()) / MICROSECONDS)
@@ -31,4 +37,6 @@ def busy_thread(run: Run) -> list[Result]:
     )
     fix = "If that thread polls, let it sleep between polls. If it does real work, move that into another process."
     finding = Finding("busy-thread", severity, message, fix, {"name": name, "share": share, "lines": lines}, seconds)
-    return [Result(finding, run.shared_out(seconds, [name for name in BUCKETS if name not in ("setup", *_WAITS)]))]
+    return [
+        Result(finding, claims=run.spread_over(seconds, [name for name in BUCKETS if name not in ("setup", *_WAITS)]))
+    ]

@@ -19,7 +19,8 @@ class Trend:
     """The course of one quantity, such as a phase's seconds, over the sampled steps, divided into windows.
 
     A window's level is its mean, since a median hides every fourth step's wait. The values are capped first, so that
-    a stall is not a trend.
+    a stall is not a trend. ``early`` is the mean level of the first two windows. ``late`` is the lower level of the
+    last two, so that a rise counts only if both have it.
     """
 
     def __init__(self, values: Floats) -> None:
@@ -49,23 +50,31 @@ class Trend:
         return np.inf if self.late else 1.0
 
     def mean_excess(self) -> float:
-        """Return a step's mean extra seconds over the very first steps. A steady rise has already lifted ``early``."""
+        """Return by how much an average step exceeds the value at which the run started.
+
+        Under a steady rise ``early`` is already above that value. So the start is estimated from the very first steps,
+        by following the initial slope back from their mean.
+        """
         first = self.values[: max(_LEAST_STEPS_IN_A_WINDOW, len(self.values) // 40)]
         rise_per_step = max(0.0, self.levels[1] - self.levels[0]) * len(self.levels) / len(self.values)
         start = min(self.early, first.mean() - rise_per_step * (len(first) + 1) / 2)
-        means = _capped_means(self._windows, 2)  # a level is steadier, but lower
+        means = _capped_means(self._windows, 2)  # a looser cap than that of ``levels``, which would understate the cost
         return float(np.maximum(means - max(0.0, start), 0).mean())
 
     def onset(self) -> int:
-        """Return the last position at which the values were still as low as in the beginning."""
+        """Return the position at which the rise began.
+
+        That is just after the middle of the last fast stretch before the levels are halfway up. A step is fast if it
+        has less than a tenth of the rise, and a stretch is fast if most of its steps are.
+        """
         rise = self.late - self.early
         halfway = int(np.argmax(self.levels > self.early + rise / 2)) + 1
         before = self.values[: len(self.values) * halfway // len(self.levels)]
-        width = max(3, len(self.values) // 100) | 1
-        # A stretch of that odd width is fast if its median is, which is so if most of its steps are.
+        width = max(3, len(self.values) // 100) | 1  # of a stretch; odd, so that it has a majority
         fast_so_far = np.concatenate([[0], np.cumsum(before <= self.early + rise / 10)])
-        fast = np.flatnonzero(fast_so_far[width:] - fast_so_far[:-width] > width // 2)
-        return int(fast[-1]) + width // 2 + 1 if len(fast) else 0
+        fast_in_stretch = fast_so_far[width:] - fast_so_far[:-width]
+        fast_starts = np.flatnonzero(fast_in_stretch > width // 2)
+        return int(fast_starts[-1]) + width // 2 + 1 if len(fast_starts) else 0
 
 
 def _capped_means(windows: Floats, factor: float) -> Floats:

@@ -11,7 +11,7 @@ import numpy as np
 from lightning_steptime.diagnosis.accounting import Run
 from lightning_steptime.record.digest import Floats
 
-_COMPARED_STEPS = 8  # on each side of an unfreezing: enough for a median, and too few to take in a slow rise
+_COMPARED_STEPS = 8  # on each side of an unfreezing: enough for a median, and too few to include a slow drift
 _MARGIN = 1.5  # time is not exactly proportional to the number of parameters
 _MOST_FORWARD_GROWTH = 2  # the forward pass does the same work as before, and only records more of it
 _MOST_BACKWARD_PER_FORWARD = 4  # a pass through the whole model, with recomputation, and some to spare
@@ -20,12 +20,14 @@ _MOST_BACKWARD_PER_FORWARD = 4  # a pass through the whole model, with recomputa
 def as_if_unfrozen_from_the_start(run: Run) -> dict[str, Floats]:
     """Return each bucket's seconds in the sampled steps, without the rises that an unfreezing explains.
 
-    It explains a rise only if that came at the same time, and is no larger than the new parameters can cause.
+    An unfreezing explains a rise that came at the same time, and is no larger than the new parameters can cause.
+    The steps before it are then lifted by that rise, so that the series has no jump there.
     """
     seconds = {bucket: values.copy() for bucket, values in run.sample.seconds.items()}
     for earlier, later in pairwise(run.facts.get("vitals", [])):
         if later.get("trainable", 0) <= earlier.get("trainable", math.inf):
             continue
+        # The unfreezing happened somewhere between these two positions in the sampled steps.
         start = _position_after(run, later.get("unchanged_until", earlier.get("steps", 0)))
         end = _position_after(run, later.get("steps", 0))
         if not 0 < start < len(run.sample.numbers):
