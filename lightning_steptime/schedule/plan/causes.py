@@ -1,9 +1,10 @@
 """Finds which of the usual mistakes explain why a schedule's length is not the run's.
 
-The ratio of the two lengths is compared with the run's own numbers, such as the world size or the gradient
-accumulation. ``Plan`` holds those numbers; it ``is_manual`` if the user's own code steps the scheduler. ``Cadence``
-says that the scheduler is stepped ``times`` times in a row at every ``frequency``-th batch or epoch (its ``interval``).
-A window is the batches that make one update.
+A schedule that is 8 times too long on 8 GPUs was probably sized without dividing by the world size. So the ratio of the
+two lengths is compared with the run's own numbers, which ``Plan`` holds, and with their products.
+
+``plan.is_manual`` means that the user's own code steps the scheduler. ``Cadence`` says that it is stepped ``times``
+times at every ``frequency``-th batch or epoch (its ``interval``). A window is the batches that make one update.
 """
 
 import math
@@ -37,14 +38,14 @@ _FIXES_IF_LONG = {
     "rounding": "Count each epoch's updates as the loader does: with drop_last, it would leave out a short batch.",
 }
 _SHARDED_IN_A_PLAIN_LOOP = "Each rank runs only its share of the batches: count those of the sharded loader."
-# A count that was rounded for each epoch may be off by more than one that was worked out for the whole run.
+# How far a length may be off the exact quotient, as a share of it. More is allowed if rounding gives just that length.
 _TOLERANCE = 0.01
 _TOLERANCE_IF_ROUNDED = 0.15
 _SMALLEST_FACTOR = 1.05  # a factor nearer to 1 would explain any small difference
 
 
 class Explanation(NamedTuple):
-    """Holds every cause whose arithmetic fits, a sentence that says so (or nothing), and one fix."""
+    """Every cause whose arithmetic fits, a sentence to append to the message (or an empty one), and one fix."""
 
     causes: list[str]
     sentence: str
@@ -81,9 +82,9 @@ def explain(length: float, steps: int, plan: Plan, cadence: Cadence) -> Explanat
     too_long = length > steps
     resize = f"Size the schedule to {counted(steps, 'step')}."
     options = _products(small, large, plan, cadence, too_long) if small > 0 else []
-    if not options:
+    if not options:  # no factor fits, but the user may have miscounted by up to one update in each epoch
         by_batches = cadence.interval == "step" and plan.batches_per_epoch is not None
-        most_from_rounding = plan.epochs * cadence.times  # the scheduler's steps for one update in each epoch
+        most_from_rounding = plan.epochs * cadence.times
         if not (by_batches and 0 < large - small <= most_from_rounding):
             return Explanation([], "", resize)
         fix = fix_for("rounding", too_long)
@@ -95,7 +96,7 @@ def explain(length: float, steps: int, plan: Plan, cadence: Cadence) -> Explanat
     about = "" if is_exact else "about "
     sentence = f" The ratio {large / small:.1f} is {about}{', or '.join(names)}."
     causes = list(dict.fromkeys(factor.cause for option in options for factor in option))
-    # Of several explanations only one is true, and the length itself is the fix that is right for any of them.
+    # A wrong interval is preferred to other explanations, and needs a resize only if another factor comes with it.
     chosen = next((option for option in options if "interval" in (f.cause for f in option)), options[0])
     if interval := next((factor for factor in chosen if factor.cause == "interval"), None):
         steps_once_fixed = round(steps * interval.value if too_long else steps / interval.value)
@@ -103,12 +104,13 @@ def explain(length: float, steps: int, plan: Plan, cadence: Cadence) -> Explanat
         if len(chosen) > 1:
             fix += f" Size the schedule to {steps_once_fixed:,} steps."
         return Explanation(causes, sentence, fix)
+    # Of several explanations only one is true, so then give only the right length, which fixes any of them.
     fixes = [factor.fix for factor in chosen] if len(names) == 1 else []
     return Explanation(causes, sentence, " ".join([*fixes, resize]))
 
 
 def _products(small: float, large: float, plan: Plan, cadence: Cadence, too_long: bool) -> list[tuple[_Factor, ...]]:
-    """Return the smallest combinations of factors whose product turns one count into the other."""
+    """Return the combinations of the fewest factors, three at most, whose product is about ``large / small``."""
 
     def fits(factor: float) -> bool:
         exact = large / factor
@@ -119,7 +121,7 @@ def _products(small: float, large: float, plan: Plan, cadence: Cadence, too_long
     def is_possible(option: tuple[_Factor, ...]) -> bool:
         kinds = {"world" if factor.cause in _WORLD_SIZE_CAUSES else factor.cause for factor in option}
         is_each_kind_once = len(kinds) == len(option)
-        # Only the interval can change a count of epochs.
+        # The number of epochs depends on none of the other factors, so a per-epoch scheduler must involve the interval.
         return is_each_kind_once and (cadence.interval == "step" or "interval" in kinds)
 
     factors = [factor for factor in dict.fromkeys(_factors(plan, cadence, too_long)) if factor.value > _SMALLEST_FACTOR]
@@ -165,7 +167,7 @@ def _factors(plan: Plan, cadence: Cadence, too_long: bool) -> Iterator[_Factor]:
         is_stepped_for_each_optimizer = not too_long and cadence.times == plan.optimizers
         if is_limited_by_global_step or is_stepped_for_each_optimizer:
             yield factor("optimizers", plan.optimizers, "the number of optimizers")
-    # A schedule that counts updates is too long if stepped per epoch; one that counts epochs is too short otherwise.
+    # A length in updates is too long if stepped per epoch, and a length in epochs is too short if stepped per update.
     may_count_the_other_unit = too_long if cadence.interval == "epoch" else not too_long
     if plan.batches_per_epoch is not None and may_count_the_other_unit:
         updates = plan.updates / max(1, plan.epochs)

@@ -1,7 +1,7 @@
 """Counts the updates and scheduler steps that a run will really make. All counts are per rank.
 
 A schedule that was made for other counts ends too early or too late.
-A window is the batches that gradient accumulation turns into one update.
+An update is one optimizer step, and a window is the batches that gradient accumulation turns into one update.
 """
 
 import math
@@ -20,7 +20,7 @@ class Cadence:
 
 
 class _EpochRange(NamedTuple):
-    """Stands for consecutive epochs that each run the batches after ``start``, up to and including ``stop``."""
+    """Consecutive epochs that each begin with ``start`` batches done, and end with ``stop`` batches done."""
 
     first_epoch: int
     epochs: int
@@ -31,31 +31,38 @@ class _EpochRange(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """Describes what is left of a run. A limit of None is no limit; a length of None is unknown."""
+    """The size of a run and how far it has come, from which the work that remains is counted.
 
-    batches_per_epoch: int | None
+    ``updates``, ``batches``, ``epochs`` and ``scheduler_steps`` count only what REMAINS, and need ``is_known``. For the
+    whole run's totals, ask ``plan.from_the_start()``, or add ``updates_done`` to ``updates``.
+    """
+
+    batches_per_epoch: int | None  # None if unknown
+    # The limits on the whole run, including what is done. None is no limit.
     max_epochs: int | None
-    max_steps: int | None = None
+    max_steps: int | None = None  # in updates
     accumulation: tuple[tuple[int, int], ...] = ((0, 1),)
     """Pairs of an epoch and the number of batches that make an update from that epoch on."""
-    epoch: int = 0
+    # How far the run has come.
+    epoch: int = 0  # the current one, counted from 0
     batch: int = 0  # the batches of ``epoch`` that are done
     updates_done: int = 0
+    # These change no count here. They serve to explain and to rate a schedule of the wrong length.
     world_size: int = 1
-    replicas: int = 1
+    replicas: int = 1  # the ranks that read different data
     num_nodes: int = 1
     batch_size: int | None = None
     optimizers: int = 1
-    may_stop_early: bool = False
+    may_stop_early: bool = False  # by early stopping or a time limit
     length_is_a_limit: bool = False
     """The loader has no length of its own, and may end before ``batches_per_epoch``."""
-    swa_epoch: int | None = None
+    swa_epoch: int | None = None  # from this epoch on, stochastic weight averaging sets the LR
     updates_on_short_window: bool = True
     """Whether the batches left over at an epoch's end count as an update. Under DeepSpeed they do not."""
     is_manual: bool = False
     """Whether the user's own code steps the schedulers."""
     has_trainer: bool = True
-    """Whether the fixes may name the arguments and hooks of Lightning."""
+    """Whether this is a Lightning fit and not a plain loop, so that advice may name Lightning's arguments and hooks."""
 
     def is_known(self, cadence: Cadence = Cadence()) -> bool:
         """Tell whether the number of scheduler steps at this cadence can be worked out; by default, of updates."""
@@ -72,16 +79,16 @@ class Plan:
 
     @property
     def updates(self) -> int:
-        """Return the updates as Lightning counts them, in ``global_step`` and for its schedulers."""
+        """Return the remaining updates, as Lightning counts them in ``global_step`` and for its schedulers."""
         return sum(
             part.epochs * self._updates(part.start, part.stop, part.accumulation) for part in self._epoch_ranges()
         )
 
     def real_updates(self, counted: int) -> int:
-        """Return how many updates the optimizer has really made when Lightning has counted this many in all.
+        """Return the optimizer's true updates by the time Lightning has ``counted``. Both are totals from the start.
 
-        DeepSpeed's engine counts batches across epochs. It carries an epoch's leftover batches over into its next
-        update, while Lightning starts each epoch's count anew, and never counts them.
+        They differ only under DeepSpeed, whose engine carries an epoch's leftover batches over into its next update.
+        Lightning starts each epoch's count anew, and never counts those batches.
         """
         if self.updates_on_short_window or self.batches_per_epoch is None:
             return counted
@@ -92,13 +99,16 @@ class Plan:
 
     @property
     def batches(self) -> int:
+        """Return the remaining batches."""
         return sum(part.epochs * (part.stop - part.start) for part in self._epoch_ranges())
 
     @property
     def epochs(self) -> int:
+        """Return the remaining epochs. One that has begun, or that ``max_steps`` cuts short, counts as one."""
         return sum(part.epochs for part in self._epoch_ranges())
 
     def scheduler_steps(self, cadence: Cadence) -> int:
+        """Return the remaining steps of a scheduler with this cadence."""
         steps = 0
         every = cadence.frequency
         for first_epoch, epochs, start, stop, accumulation in self._epoch_ranges():
@@ -106,7 +116,7 @@ class Plan:
                 if stop == self._length:  # an epoch that is cut short does not step the scheduler
                     steps += (first_epoch + epochs) // every - first_epoch // every
             else:
-                # Lightning compares `frequency` with the batch's number in its epoch, and only when it updates.
+                # Lightning steps after a batch that ends a window, if its number in the epoch is a multiple of `every`.
                 period = math.lcm(every, accumulation)
                 steps_per_epoch = stop // period - start // period
                 if self._ends_in_short_window(stop, accumulation) and stop % every == 0:
@@ -124,16 +134,18 @@ class Plan:
         return replace(self, max_steps=limit if self.max_steps is None else min(limit, self.max_steps))
 
     def from_the_start(self) -> "Plan":
+        """Return the same run with nothing done yet, so that its remaining counts are the totals."""
         return replace(self, epoch=0, batch=0, updates_done=0)
 
     @property
     def _length(self) -> int:
-        """Return the batches in an epoch, or a stand-in on which no count that ``is_known`` allows depends."""
+        """Return the batches in an epoch. If unknown, a stand-in keeps the counts that ``is_known`` allows right."""
         if self.batches_per_epoch is not None:
             return self.batches_per_epoch
         return 1 if self.max_steps is None else 1 << 62  # under max_steps, one epoch that never ends
 
     def _updates(self, start: int, stop: int, accumulation: int) -> int:
+        """Return the updates that one epoch makes between ``start`` and ``stop`` batches done."""
         whole_windows = stop // accumulation - start // accumulation
         return whole_windows + 1 if self._ends_in_short_window(stop, accumulation) else whole_windows
 
@@ -149,8 +161,8 @@ class Plan:
         start = self.batch
         length = self._length
         updates_left = math.inf if self.max_steps is None else self.max_steps - self.updates_done
-        last_epoch = math.inf if self.max_epochs is None else self.max_epochs
-        while epoch < last_epoch and updates_left > 0 and length:
+        epoch_limit = math.inf if self.max_epochs is None else self.max_epochs
+        while epoch < epoch_limit and updates_left > 0 and length:
             if start >= length:
                 epoch = epoch + 1
                 start = 0
@@ -161,7 +173,8 @@ class Plan:
                 stop = (start // accumulation + int(updates_left)) * accumulation
                 yield _EpochRange(epoch, 1, start, stop, accumulation)
                 return
-            until = min([last_epoch, *(first for first, _ in self.accumulation if first > epoch)])
+            # The range ends at max_epochs, where the accumulation changes, or before the epoch that max_steps cuts.
+            until = min([epoch_limit, *(first for first, _ in self.accumulation if first > epoch)])
             if updates_per_epoch and updates_left < math.inf:
                 until = min(until, epoch + updates_left // updates_per_epoch)
             if until == math.inf:  # no epoch ever completes an update
