@@ -48,11 +48,11 @@ class Preflight:
     plan: Plan
     findings: list[Finding]
     schedules: list[ScheduleSummary]
-    curves: dict[str, Points]
-    expected_curve: Points
-    lr_curves: list[dict[str, Any]]
-    checked_any: bool
-    checked_all: bool
+    curves: dict[str, Points]  # by name, the predicted LRs of each optimizer's first parameter group
+    expected_curve: Points  # from the user's ``expect`` function; empty without one
+    lr_curves: list[dict[str, Any]]  # a summary of each distinct curve, from ``record.lr_curve.described``
+    checked_any: bool  # whether at least one schedule was judged over the whole run
+    checked_all: bool  # whether nothing had to be left unchecked
 
     @property
     def _updates(self) -> int | None:
@@ -84,6 +84,7 @@ class Preflight:
         }
 
     def describe(self) -> list[str]:
+        """Return the lines to print: the plan, the global batch size and each schedule, without the findings."""
         plan = self.plan
         is_manual_optimization = plan.is_manual and plan.has_trainer  # Lightning's, where the user makes the updates
         nodes = f" on {plan.num_nodes:,} nodes" if plan.num_nodes > 1 else ""

@@ -1,8 +1,10 @@
 """Judges an LR curve by its shape alone, whether it was predicted, used or logged.
 
-A curve is a series of levels, each a stretch of updates at one LR; some levels may be left out. A rule warns only of
-what no sane schedule does. Restarts, cycles, step drops and plateaus pass them all. ``at`` is the index of a level.
-A curve's ``resolution`` is the number of updates between two points of a log, and 1 if it is not from a log.
+This finds mistakes in a hand-written schedule without knowing what was intended. A rule warns only of what no sane
+schedule does, so restarts, cycles, step drops and plateaus pass. ``judge_shape`` applies the rules in ``_RULES``.
+
+A curve is a series of levels, each a stretch of updates at one LR, and ``at`` is the index of a level. A long curve is
+sampled, so levels may be left out. Its ``resolution`` is the updates between two points of a log, and otherwise 1.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,27 +16,27 @@ import numpy as np
 from lightning_steptime.findings import Finding, Severity
 from lightning_steptime.record.lr_curve import LRCurve
 
-JUDGED_CURVES = 8  # of one optimizer
-_SUDDEN = 5  # times the change from one level to the next around it
-# A drop at the end of a warm-up is a note from the first share, and a warning from the second.
-_NOTED_DROP = 0.1
-_WRONG_DROP = 0.15
+JUDGED_CURVES = 8  # the most curves of one optimizer's parameter groups that callers judge
+_SUDDEN = 5  # a change is sudden if it is this many times as large as the next one
+# The share of the LR that a drop at the end of a warm-up must lose for a note, and for a warning.
+_DROP_FOR_A_NOTE = 0.1
+_DROP_FOR_A_WARNING = 0.15
 _EXPLODED_LR = 15.0  # no optimizer is meant to run above this
 _EXPLODED_FACTOR = 150  # a range test may end at 10, and at 100 times its start
 _LONG_RUN = 200  # updates; a shorter run may be a trial, whose schedule need not fit
-_FEW_TURNS = 2  # a warm-up and a decay turn once, and a cycle often
-_MADE_BY_SPARSE_POINTS = {"starts_high", "jump", "climbs_late"}  # in the log of a fast cycle
+_FEW_TURNS = 2  # changes of direction; a warm-up with a decay has one, and a cycle has many
+_MADE_BY_SPARSE_POINTS = {"starts_high", "jump", "climbs_late"}  # a sparse log of a fast cycle can fake these flaws
 # A wrong length cannot cause these flaws, so they are reported beside it.
 _APART_FROM_LENGTH = {"starts_high", "spike", "repeated_warmup"}
-_NOTHING = 1e-6  # of the peak
-_CALM = 1.25  # LRs within this factor of each other count as about the same
+_AS_GOOD_AS_ZERO = 1e-6  # of the peak
+_ABOUT_EQUAL = 1.25  # LRs within this factor of each other count as about the same
 _NEAR_THE_TOP = 0.95  # of the highest LR so far
 _AT_THE_PEAK = 0.99
 _RESTART_DROP = 0.6  # a warm-up that begins again loses at least this share of the LR
 _SPIKE_DROP = 0.5
-# A late climb is a note from the first multiple of the earlier peak, and a warning from the second.
-_NOTED_CLIMB = 3
-_WRONG_CLIMB = 10
+# The multiple of the earlier peak that a late climb must reach for a note, and for a warning.
+_CLIMB_FOR_A_NOTE = 3
+_CLIMB_FOR_A_WARNING = 10
 _LEAST_FLAT_UPDATES = 20
 _INSTANT_WARMUP_UPDATES = 10
 _INSTANT_WARMUP_SHARE = 0.001
@@ -55,7 +57,7 @@ class Circumstances:
     """The checkpoint's LR, if nothing else checks that the schedule goes on from there."""
     judges_length: bool = False
     """Whether the curve is whole, and no other rule compares it with the run's length."""
-    gamma: float | None = None
+    gamma: float | None = None  # the scheduler's attribute of that name
 
 
 @dataclass(frozen=True)
@@ -77,9 +79,9 @@ class _Levels:
         self.curve = curve
         self.known = known
         self.lrs = np.array(curve.lrs)
-        self.starts = curve.starts
-        self.lengths = np.diff([*curve.starts, curve.end])
-        self.changes = np.diff(self.lrs, prepend=self.lrs[0])
+        self.starts = curve.starts  # each level's first update
+        self.lengths = np.diff([*curve.starts, curve.end])  # in updates
+        self.changes = np.diff(self.lrs, prepend=self.lrs[0])  # each level's LR minus that of the level before
         self.peak = float(self.lrs.max())
         self.begins_run = not known.is_resumed and curve.starts[0] <= curve.resolution
 
@@ -96,7 +98,7 @@ class _Levels:
         return [at for at in found.tolist() if self.curve.follows[at]]  # with no level left out before it
 
     def is_sudden(self, at: int) -> bool:
-        """Tell whether the change to this level is far larger than the next one, or the level is then held."""
+        """Tell whether the LR moves far faster into this level than out of it, or it is the last and is held long."""
         if not self.are_whole(at, at + 1):
             return at == len(self.lrs) - 1 and bool(self.lengths[at] > 3 * self.lengths[at - 1])
         return bool(
@@ -159,7 +161,7 @@ def _explodes(levels: _Levels) -> Iterator[_Flaw]:
 
 
 def _negative(levels: _Levels) -> Iterator[_Flaw]:
-    below = np.flatnonzero(levels.lrs < -_NOTHING * abs(levels.peak))
+    below = np.flatnonzero(levels.lrs < -_AS_GOOD_AS_ZERO * abs(levels.peak))
     if len(below) and levels.lengths[below].sum() > 1:
         update = levels.starts[below[0]]
         message = f"From update {update:,} the LR is negative, down to {levels.lrs.min():.3g}, so the loss is climbed."
@@ -180,7 +182,9 @@ def _jumps_at_resume(levels: _Levels) -> Iterator[_Flaw]:
     lr = levels.lrs[at]
     warms_up_again = lr <= restored / 2 and levels.rise(at, at + 2)
     decays_again = (
-        lr >= _CALM * restored and levels.changes[at + 1] <= 0 and lr - restored >= _SUDDEN * -levels.changes[at + 1]
+        lr >= _ABOUT_EQUAL * restored
+        and levels.changes[at + 1] <= 0
+        and lr - restored >= _SUDDEN * -levels.changes[at + 1]
     )
     if warms_up_again or decays_again:
         message = (
@@ -192,7 +196,7 @@ def _jumps_at_resume(levels: _Levels) -> Iterator[_Flaw]:
 
 
 def _starts_high(levels: _Levels) -> Iterator[_Flaw]:
-    """Find a high first LR that comes before the warm-up begins."""
+    """Find a first update at the optimizer's own, high LR, with the warm-up beginning only after it."""
     lrs = levels.lrs
     is_brief = len(lrs) > 3 and levels.lengths[0] <= levels.lengths[1] + 1
     is_above_the_warm_up = is_brief and lrs[0] >= 2 * lrs[1] and lrs[0] >= 0.9 * lrs[3]
@@ -211,7 +215,7 @@ def _warms_up_again(levels: _Levels) -> Iterator[_Flaw]:
     for at in levels.drops(_RESTART_DROP):
         had_risen = at > 2 and lrs[: at - 1].min() < lrs[at - 1] / 2
         is_from_top = lrs[at - 1] >= _NEAR_THE_TOP * lrs[:at].max()
-        if had_risen and is_from_top and levels.rise(at, at + 3) and _CALM * lrs[at + 1] < lrs[at - 1]:
+        if had_risen and is_from_top and levels.rise(at, at + 3) and _ABOUT_EQUAL * lrs[at + 1] < lrs[at - 1]:
             message = (
                 f"The warm-up comes again: at update {levels.starts[at]:,} the LR drops from {lrs[at - 1]:.3g} to "
                 f"{lrs[at]:.3g}, and climbs once more."
@@ -224,12 +228,14 @@ def _warms_up_again(levels: _Levels) -> Iterator[_Flaw]:
 
 
 def _drops_after_warm_up(levels: _Levels) -> Iterator[_Flaw]:
+    """Find a decay that begins well below the LR at which the warm-up ended, as if it had been running since step 0."""
     lrs = levels.lrs
-    for at in levels.drops(_NOTED_DROP)[:1]:
+    for at in levels.drops(_DROP_FOR_A_NOTE)[:1]:
         ends_warm_up = levels.rise(at - 3, at - 1) and bool((levels.changes[1:at] > 0).all())
+        # A peak that is held for a while and then dropped is an ordinary step decay.
         is_at_once = ends_warm_up and levels.lengths[at - 1] <= 1.5 * levels.lengths[at - 2]
-        falls_on = at == len(lrs) - 1 or levels.changes[at + 1] < 0
-        if is_at_once and falls_on and levels.is_sudden(at):
+        keeps_falling = at == len(lrs) - 1 or levels.changes[at + 1] < 0
+        if is_at_once and keeps_falling and levels.is_sudden(at):
             message = (
                 f"The warm-up ends in a drop: at update {levels.starts[at]:,} the LR goes from {lrs[at - 1]:.3g} to "
                 f"{lrs[at]:.3g}."
@@ -241,20 +247,21 @@ def _drops_after_warm_up(levels: _Levels) -> Iterator[_Flaw]:
             fix = "Start the decay where the warm-up ends."
             fix += " With timm, pass warmup_prefix=True, and take the warm-up off t_initial."
             causes = ("jump", "peak_not_reached") if misses_peak else ("jump",)
-            severity: Severity = "warning" if lrs[at] <= (1 - _WRONG_DROP) * lrs[at - 1] else "note"
+            severity: Severity = "warning" if lrs[at] <= (1 - _DROP_FOR_A_WARNING) * lrs[at - 1] else "note"
             yield _Flaw(causes, severity, levels.starts[at], message, fix)
 
 
 def _spikes(levels: _Levels) -> Iterator[_Flaw]:
     """Find a single update whose LR is far off a curve that is steady on both sides of it."""
     lrs = levels.lrs
-    for at in sorted({place for drop in levels.drops(_SPIKE_DROP) for place in (drop - 1, drop)}):
+    # An upward spike is the level before a drop, and a downward one is the level after it.
+    for at in sorted({index for drop in levels.drops(_SPIKE_DROP) for index in (drop - 1, drop)}):
         if not levels.are_whole(at - 1, at + 1) or levels.lengths[at] > 1 or levels.curve.resolution > 1:
             continue
         around = [at - 1, at + 1]
         # A neighbour that is held only briefly does not show a steady curve, so the level beyond it must agree too.
         around += [far for near, far in ((at - 1, at - 2), (at + 1, at + 2)) if levels.lengths[near] < 3]
-        if levels.are_whole(min(around), max(around)) and 0 < lrs[around].max() <= _CALM * lrs[around].min():
+        if levels.are_whole(min(around), max(around)) and 0 < lrs[around].max() <= _ABOUT_EQUAL * lrs[around].min():
             message = f"Update {levels.starts[at]:,} alone is at LR {lrs[at]:.3g}"
             message += f", between {lrs[at - 1]:.3g} and {lrs[at + 1]:.3g}."
             fix = "Look for a second place that sets the LR, or a boundary that the schedule's formula misses."
@@ -273,22 +280,24 @@ def _climbs_late(levels: _Levels) -> Iterator[_Flaw]:
         return
     last_early_level = int(falls[1]) if has_decay else 0
     before = lrs[: last_early_level + 1].max()
-    if before <= 0 or levels.peak < _NOTED_CLIMB * before:
+    if before <= 0 or levels.peak < _CLIMB_FOR_A_NOTE * before:
         return
     update = levels.starts[int(np.argmax(lrs > before))]
     message = (
         f"From update {update:,} the LR climbs to {levels.peak:.3g}, {levels.peak / before:.0f} times its earlier peak."
     )
     fix = "Check the LR of the later phase, such as swa_lrs or a restart's factor."
-    severity: Severity = "warning" if levels.peak >= _WRONG_CLIMB * before else "note"
+    severity: Severity = "warning" if levels.peak >= _CLIMB_FOR_A_WARNING * before else "note"
     yield _Flaw(("climbs_late",), severity, update, message, fix)
 
 
 def _warms_up_at_once(levels: _Levels) -> Iterator[_Flaw]:
+    """Find a warm-up of only a few updates in a long run, as when its length was given as a ratio or in epochs."""
     lrs = levels.lrs
     updates = levels.known.updates or levels.curve.end
     top = int(np.argmax(lrs >= _AT_THE_PEAK * levels.peak))
     is_warm_up = top and levels.rise(0, top) and lrs[0] <= levels.peak / 3 and levels.curve.resolution == 1
+    # The curve must go on after the top, or hold it for longer than the rise took. Otherwise it may still be rising.
     is_over = top < len(lrs) - 1 or levels.lengths[top] > levels.starts[top]
     if (
         levels.begins_run
@@ -308,13 +317,13 @@ def _misfits_the_run(levels: _Levels) -> Iterator[_Flaw]:
     length = levels.curve.end - levels.starts[0]
     if not levels.known.judges_length or length < _LONG_RUN / 4:
         return
-    last_useful = int(np.flatnonzero(np.abs(lrs) >= _NOTHING * levels.peak)[-1])
+    last_useful = int(np.flatnonzero(np.abs(lrs) >= _AS_GOOD_AS_ZERO * levels.peak)[-1])
     if last_useful < len(lrs) - 1 and levels.lengths[last_useful + 1 :].sum() >= length / 3:
         update = levels.starts[last_useful + 1]
         message = f"From update {update:,} of {levels.curve.end:,} the LR is under a millionth of its peak."
         fix = "Make the decay as long as the run. Compute each LR from the base LR, and not from the one before."
         yield _Flaw(("collapses",), "warning", update, message, fix)
-    elif (  # it only rises, and does not rest on its last level
+    elif (  # the LR only rises, and has not settled on its last level
         len(lrs) > 4
         and (levels.changes[1:] > 0).all()
         and levels.lengths[-1] <= 2 * levels.lengths[-2]
@@ -345,6 +354,6 @@ _RULES: tuple[Callable[[_Levels], Iterator[_Flaw]], ...] = (
 
 
 def never_moves(lr: float, reason: str, fix: str, severity: Severity) -> Finding:
-    """Return the finding for a flat curve. That it was meant to move is known only from its scheduler."""
+    """Return the finding for a flat curve. No rule here gives it: only the scheduler shows that the LR should move."""
     message = f"The LR never moves from {lr:.3g}: {reason}."
     return _finding(_Flaw(("never_moves",), severity, 0, message, fix), Circumstances(), lr)

@@ -21,7 +21,8 @@ _COMPARED_POINTS = 200  # for each candidate; the one that fits is then compared
 
 def has_shape_by_epoch(points: LRPoints, schedule: Schedule) -> bool:
     """Tell whether a log that counts epochs is the whole intended curve, if its length was given in updates."""
-    epochs = points.updates[-1] - min(points.updates[0], 1) + 1
+    first_epoch = min(points.updates[0], 1)  # a log counts its epochs from 0 or from 1
+    epochs = points.updates[-1] - first_epoch + 1
     if epochs < _LEAST_EPOCHS or schedule.total_steps < _LEAST_EPOCH_LENGTH * epochs:
         return False
     return points.shift_to(partial(_scaled, schedule, schedule.total_steps / epochs)) is not None
@@ -46,13 +47,16 @@ def follows_in_stairs(points: LRPoints, schedule: Schedule) -> bool:
 
 
 def _candidates(points: LRPoints, schedule: Schedule) -> Iterator[tuple[int, int]]:
-    """Yield possible epoch lengths in updates, each with how far the schedule advances in one epoch."""
+    """Yield possible epoch lengths in updates, each with how many steps the schedule advances in one epoch.
+
+    If the schedule's length is in epochs, it advances by 1. If it is in updates, it advances by the epoch's length.
+    """
     total = schedule.total_steps
     last = int(points.updates[-1])
     if last > _LEAST_EPOCH_LENGTH * total / 2:  # the log is far longer than the schedule, which must count epochs
         changes = np.flatnonzero(np.diff(points.lrs))
-        longest = int(points.updates[changes[0] + 1]) + 1 if len(changes) else 0
-        shortest = max(_LEAST_EPOCH_LENGTH, last // (total + 1))
+        longest = int(points.updates[changes[0] + 1]) + 1 if len(changes) else 0  # an epoch is over when the LR moves
+        shortest = max(_LEAST_EPOCH_LENGTH, last // (total + 1))  # the log must fit into the schedule's epochs
         yield from ((length, 1) for length in range(shortest, longest + 1)[:_MOST_CANDIDATES])
     if not schedule.warmup_steps and schedule.name != "one-cycle":  # a warm-up in stairs wastes the first epoch
         for epochs in range(_LEAST_EPOCHS, min(total // _LEAST_EPOCH_LENGTH, _MOST_CANDIDATES) + 1):

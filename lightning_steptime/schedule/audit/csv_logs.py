@@ -1,4 +1,8 @@
-"""Reads series from CSV files: Lightning's, TensorBoard's and W&B's, also after a spreadsheet has saved them."""
+"""Reads logged LRs for ``audit-lr`` from CSV files: Lightning's, TensorBoard's and W&B's.
+
+A spreadsheet may have saved the file since, so the encoding, the delimiter and the number format are all detected. The
+digits of the values are noted too, so that an LR which was only rounded is not reported as wrong.
+"""
 
 import codecs
 import csv
@@ -36,9 +40,9 @@ class LoggedSeries:
     """Holds one LR curve, as it was read from a log."""
 
     name: str
-    points: dict[int, float] = field(default_factory=dict)
+    points: dict[int, float] = field(default_factory=dict)  # the LR by step
     remarks: list[str] = field(default_factory=list)
-    """What the reader could not be sure of."""
+    """Problems with the file that the user should hear of, such as that it is truncated."""
     digits: int = 7
     """Significant digits: float32's, unless the text has fewer."""
     last_place: float = 0.0  # the finest decimal place written, such as 1e-5; 0 if not known
@@ -56,9 +60,9 @@ def read_csv(path: Path, wanted: Callable[[str], bool]) -> list[LoggedSeries]:
     with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig", errors="replace", newline="") as file:
         lines = _lines(file, path)
         try:
-            skipped, delimiter, header = _find_header(lines, path)
+            header_line, delimiter, header = _find_header(lines, path)
             rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-            return _read_rows(path, rows, header, skipped, wanted)
+            return _read_rows(path, rows, header, header_line, wanted)
         except csv.Error as error:
             raise InputError(f"{path} is not a CSV file: {error}.") from error
 
@@ -87,7 +91,7 @@ def _step_column(header: list[str]) -> int | None:
 
 
 def _read_rows(
-    path: Path, rows: Iterator[list[str]], header: list[str], skipped: int, wanted: Callable[[str], bool]
+    path: Path, rows: Iterator[list[str]], header: list[str], header_line: int, wanted: Callable[[str], bool]
 ) -> list[LoggedSeries]:
     step_column = _step_column(header) or 0
     found = {column: LoggedSeries(name) for column, name in enumerate(header) if name and column != step_column}
@@ -95,7 +99,7 @@ def _read_rows(
     if not chosen and "wall_time" in (name.casefold().replace(" ", "_") for name in header):  # TensorBoard's export
         chosen = [column for column in found if header[column].casefold() == "value"]
     cells: dict[int, list[tuple[int, str, str]]] = {column: [] for column in chosen}
-    for line, row in enumerate(rows, start=skipped + 1):
+    for line, row in enumerate(rows, start=header_line + 1):
         row = [cell.strip() for cell in row]
         if any(row[len(header) :]):
             raise InputError(f"{path}, line {line}: more cells than the header has. Are decimal commas unquoted?")
@@ -115,6 +119,7 @@ def _read_rows(
 def _fill(series: LoggedSeries, cells: list[tuple[int, str, str]], path: Path) -> None:
     """Parse cells of (line number, step, value) into the series, and note how many digits the values have."""
     steps = [step for _, step, _ in cells]
+    # Steps such as 1.000 and 2.000 could be 1 and 2, or 1000 and 2000.
     if steps and all(re.fullmatch(r"\d{1,3}[.,]000", step) for step in steps) and not steps[0].startswith("0"):
         raise InputError(
             f"{path}, line {cells[0][0]}: step {steps[0]} may or may not have a thousands separator. Remove it."
@@ -143,6 +148,7 @@ def _fill(series: LoggedSeries, cells: list[tuple[int, str, str]], path: Path) -
 
 
 def _number(text: str) -> Decimal | None:
+    """Parse a number, or return None. Unlike a float, a ``Decimal`` remembers how many digits were written."""
     try:
         number = Decimal(text.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
     except InvalidOperation:

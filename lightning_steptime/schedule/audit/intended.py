@@ -20,11 +20,11 @@ _FINAL_DIVISOR = 25e4
 class Schedule:
     """Computes one of transformers' three schedules with a linear warm-up from 0, or torch's default OneCycleLR."""
 
-    name: str
+    name: str  # "constant", "linear", "cosine" or "one-cycle"
     lr: float
     total_steps: int
     warmup_steps: int | None = None
-    min_lr: float | None = None
+    min_lr: float | None = None  # the floor, at which the decay ends
     holds_floor: bool = False
     """Whether a cosine stays at its floor past its end, rather than climbing again."""
     starts_above_zero: bool = False
@@ -61,7 +61,8 @@ class Schedule:
         return np.where(updates < warmup, rising, floor + (self.lr - floor) * factor)
 
     def _one_cycle(self, updates: Floats) -> Floats:
-        top = (_RISING_SHARE * self.total_steps if self.warmup_steps is None else self.warmup_steps) - 1
+        rising_steps = _RISING_SHARE * self.total_steps if self.warmup_steps is None else self.warmup_steps
+        top = rising_steps - 1  # the index of the update at the peak
         rising = _half_cosine(self.lr / _FIRST_DIVISOR, self.lr, updates / max(top, 1e-9))
         decay_progress = np.minimum((updates - top) / max(self.total_steps - 1 - top, 1e-9), 1)
         falling = _half_cosine(

@@ -55,7 +55,11 @@ def read_lrs(location: str, tag: str | None) -> LoggedSeries:
 
 
 def _files(path: Path) -> list[Path]:
-    """Return the files of the one run at this path, or raise ``InputError`` if it holds none or several."""
+    """Return the files of the one run at this path, or raise ``InputError`` if it holds none or several.
+
+    A run is a folder of event files or, if there are none, one CSV file. In order of preference: events in this very
+    folder, the only TensorBoard run below it, Hugging Face's trainer state, and the only CSV file.
+    """
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     if path.is_file():
@@ -137,14 +141,15 @@ def _read_events(files: list[Path], wanted: Callable[[str], bool]) -> list[Logge
 def _events(file: Path, flaws: list[str]) -> Iterator[Any]:
     """Yield a file's events, and add to ``flaws`` if it is damaged.
 
-    TensorBoard's own loader does not tell a cut-off file from a whole one, and checksums at Python's speed.
+    TensorBoard's own loader does not tell a cut-off file from a whole one, and is slowed by checksums in pure Python.
     """
     from google.protobuf.message import DecodeError
     from tensorboard.compat.proto.event_pb2 import Event
 
     size = file.stat().st_size
     with file.open("rb") as stream:
-        while header := stream.read(12):  # a length and its checksum; then the event and its checksum
+        # A TFRecord has 8 bytes of length, 4 of checksum, the event, and 4 more of checksum. No checksum is verified.
+        while header := stream.read(12):
             length = struct.unpack("<Q", header[:8])[0] if len(header) == 12 else 0
             try:
                 if not 0 < length <= size - stream.tell() - 4:

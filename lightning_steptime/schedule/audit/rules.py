@@ -45,7 +45,10 @@ def points_of(series: LoggedSeries) -> LRPoints:
 
 
 def audit(series: LoggedSeries, schedule: Schedule, world_size: int | None) -> list[Finding]:
-    """Return the findings from comparing a logged series with the intended schedule."""
+    """Return the findings from comparing a logged series with the intended schedule.
+
+    The log passes if it is a variant of that curve, also if it was logged or stepped only once an epoch.
+    """
     points = points_of(series)
     variants = schedule.variants()
     findings = _of_the_log(series)
@@ -60,7 +63,7 @@ def audit(series: LoggedSeries, schedule: Schedule, world_size: int | None) -> l
 
 
 def _of_the_log(series: LoggedSeries) -> list[Finding]:
-    """Return the findings that need no schedule: an LR that is no number, and what the reader was unsure of."""
+    """Return the findings that need no schedule: an LR that is not finite, and any damage to the log file."""
     findings = [_not_checked(f"{remark}.", "") for remark in series.remarks]
     if steps := [step for step, lr in series.points.items() if not math.isfinite(lr)]:
         first = min(steps)
@@ -76,7 +79,8 @@ def _other_floor(series: LoggedSeries, points: LRPoints, schedule: Schedule) -> 
         return None
     for variant in schedule.variants():
         for shift in (0, 1, -1):
-            # Each LR is linear in the floor, so two curves give the floor that fits best.
+            # Each LR is ``to_zero + floor * slope``, where the slope grows from 0 to 1 over the decay. The curves for
+            # two floors give the slope, and least squares the floor. -1 means that the log shows too little decay.
             updates = np.maximum(points.updates + shift, 0)
             to_zero = replace(variant, min_lr=0)(updates)
             slope = (replace(variant, min_lr=variant.lr / 2)(updates) - to_zero) / (variant.lr / 2)
@@ -134,7 +138,11 @@ def _outlived(points: LRPoints, schedule: Schedule) -> list[Finding]:
 
 
 def _mismatch(series: LoggedSeries, points: LRPoints, variants: list[Schedule], world_size: int | None) -> Finding:
-    """Return the finding for a log that is off the intended curve, with the speed, length or scale that fits it."""
+    """Return the finding for a log that is off the intended curve, and say which change would make the two agree.
+
+    Three are tried: a ``speed`` (the whole curve is stretched in time), a ``scale`` (all LRs are multiplied), and,
+    if neither fits, a ``length`` (only the decay is stretched). Each is None if it does not fit.
+    """
     update, lr, expected = points.first_difference(variants[0])
     # Show the fewest digits that tell the two LRs apart.
     digits = next(count for count in range(4, 18) if f"{lr:.{count}g}" != f"{expected:.{count}g}" or count == 17)
@@ -191,7 +199,7 @@ def _cause(points: LRPoints, speed: float, world_size: int | None) -> causes.Exp
     """Return the usual mistake that would make the schedule run at this speed, if there is one."""
     ratio = max(speed, 1 / speed)
     is_precise = points.relative_error < 1e-4  # otherwise the log's rounding could make the stairs
-    if speed < 1 and is_precise and np.mean(np.diff(points.lrs) == 0) > 0.5:
+    if speed < 1 and is_precise and np.mean(np.diff(points.lrs) == 0) > 0.5:  # most points repeat the LR before
         sentence = " It moves in stairs, as when it is stepped once an epoch."
         return causes.Explanation(["interval"], sentence, 'Set "interval": "step".')
     ranks = world_size or round(ratio)

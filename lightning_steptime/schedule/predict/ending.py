@@ -1,7 +1,9 @@
 """Finds where a schedule is meant to end: by the scheduler's attributes, or else by the shape of its curve.
 
-A position is a count of scheduler steps. The floor is the LR at which a decay ends. ``value`` gives the LR at a
-position, and ``values`` has it at each of ``positions``, the grid on which the curve is sampled.
+The end is compared with the run's length, and a hand-written function such as a ``LambdaLR`` does not state one.
+
+A position is a count of scheduler steps. The floor is the LR at which a decay ends, and its fall is the peak minus the
+floor. ``value`` gives the LR at a position, and ``values`` has it at each of ``positions``, the sampling grid.
 """
 
 from bisect import bisect_left
@@ -44,7 +46,10 @@ class ScheduleEnd:
 
 
 def find_end(curve: Curve, group: int, run_end: int) -> ScheduleEnd | None:
-    """Return one group's end, or None for a schedule without one: a constant, step decay, exponential or cycle."""
+    """Return one group's end, or None for a schedule without one: a constant, step decay, exponential or cycle.
+
+    ``run_end`` is the position at which the run stops. The curve is sampled densely up to it, and sparsely beyond.
+    """
     if is_periodic(curve.scheduler):
         return None
 
@@ -54,9 +59,9 @@ def find_end(curve: Curve, group: int, run_end: int) -> ScheduleEnd | None:
         return lrs[group] if lrs else np.nan
 
     positions = [position for position in _grid(curve.first, run_end, curve.last) if np.isfinite(value(position))]
-    if positions and curve.failure:  # a table or a formula that gives out: find its very last position
-        rest = range(positions[-1], min(2 * positions[-1] + 2, curve.last))
-        first_missing = rest.start + bisect_left(rest, True, key=lambda at: np.isnan(value(at)))
+    if positions and curve.failure:  # the scheduler raises from some position on: add the last one that works
+        beyond = range(positions[-1], min(2 * positions[-1] + 2, curve.last))
+        first_missing = beyond.start + bisect_left(beyond, True, key=lambda at: np.isnan(value(at)))
         positions = sorted({*positions, first_missing - 1})
     values = np.array([value(position) for position in positions])
     if len(values) < 2 or not values.max() > 0:
@@ -67,10 +72,11 @@ def find_end(curve: Curve, group: int, run_end: int) -> ScheduleEnd | None:
     end = declared_length(curve.scheduler)
     if end is None or end <= 0:
         has_an_end = any(declared_length(inner) for inner in with_inner([curve.scheduler]))  # as a warm-up wrapper has
-        found = _by_shape(value, positions, values, gives_out=curve.failure != "", has_an_end=has_an_end)
+        found = _by_shape(value, positions, values, fails_later=curve.failure != "", has_an_end=has_an_end)
         if found and has_an_end and found.then != "has only warmed up":
             return replace(found, declared=True)
         return found
+    # The scheduler states its end, so only what the LR does there is left to find. A floor out of reach counts as 0.
     floor = value(max(end, curve.first)) if end <= positions[-1] else min(values[-1], 0.0)
     peak = float(values[np.array(positions) <= max(end, curve.first)].max())
     has_risen_to_the_end = value(curve.first) < floor and floor == peak
@@ -98,15 +104,15 @@ def _grid(first: int, run_end: int, last: int) -> list[int]:
 
 
 def _by_shape(
-    value: _Value, positions: list[int], values: Any, gives_out: bool, has_an_end: bool
+    value: _Value, positions: list[int], values: Any, fails_later: bool, has_an_end: bool
 ) -> ScheduleEnd | None:
     """Return the end of the curve's first decay, or of its warm-up if it only rises.
 
-    ``gives_out``: the scheduler raises past the grid. ``has_an_end``: a scheduler inside it declares a length.
+    ``fails_later``: the scheduler raises past the grid. ``has_an_end``: a scheduler inside it declares a length.
     """
     falls = np.flatnonzero(np.diff(values) < 0)
     top = int(falls[0]) if len(falls) else len(values) - 1
-    decay = _decay(value, positions, values, top, gives_out, has_an_end) if len(falls) else None
+    decay = _decay(value, positions, values, top, fails_later, has_an_end) if len(falls) else None
     rises_again = (np.diff(values[top:]) > 0).any()
     if decay or rises_again:
         return decay
@@ -116,9 +122,13 @@ def _by_shape(
 
 
 def _decay(
-    value: _Value, positions: list[int], values: Any, top: int, gives_out: bool, has_an_end: bool
+    value: _Value, positions: list[int], values: Any, top: int, fails_later: bool, has_an_end: bool
 ) -> ScheduleEnd | None:
-    """Return the end of the decay that starts at the grid's index ``top``, or None if it is no true end."""
+    """Return the end of the decay that starts at the grid's index ``top``, or None if it is no true end.
+
+    The end is the first minimum. It is a true one if the LR gets there gradually, the floor is low, and enough of the
+    fall is left at halfway. That rules out a step decay, a high plateau, and an exponential that merely flattens out.
+    """
     changes = np.diff(values)
     peak = float(values[top])
     rises = np.flatnonzero(changes[top:] > 0)
@@ -130,7 +140,7 @@ def _decay(
     left_at_halfway = (value((decay_start + end) // 2) - floor) / (peak - floor)
     least_left = _LEFT_AT_HALFWAY if floor else _LEFT_AT_HALFWAY_TO_ZERO
     is_an_end = left_at_halfway >= least_left and floor <= _HIGHEST_FLOOR * peak
-    falls_past_the_grid = end >= positions[-2] and not gives_out
+    falls_past_the_grid = end >= positions[-2] and not fails_later
     if falls_past_the_grid or not is_an_end or not _is_gradual(value, decay_start, end):
         return None
     if value(end + 1) < 0 or value(end) < 0:
@@ -138,6 +148,7 @@ def _decay(
     if not len(rises):
         return ScheduleEnd(end, "stays", floor, peak)
     # The LR rises after the end. That is a cosine run past its length, unless it restarts or is a cycle by design.
+    # A restart leaves the floor far more steeply than it came down, or waits there first.
     restarts = value(end + 1) - floor > 2 * (value(end - 2) - floor) or value(end + 1) == floor
     rose_as_long_as_it_fell = not has_an_end and decay_start - positions[0] > _RISE_OF_A_CYCLE * (end - positions[0])
     half = max(1, (end - decay_start) // 2)  # a cosine climbs as it fell; noise does not
@@ -149,7 +160,10 @@ def _decay(
 
 
 def locate_minimum(value: _Value, positions: list[int], index: int, sign: int, last: bool = False) -> int:
-    """Return the exact position of the first (or last) minimum of ``sign * value`` around one point of the grid."""
+    """Return the exact position of the first (or last) minimum near ``positions[index]``, or maximum if ``sign`` is -1.
+
+    Each round samples a finer grid between the two neighbours of the best point so far.
+    """
     while True:
         low = positions[max(index - 1, 0)]
         high = positions[min(index + 1, len(positions) - 1)]
@@ -164,6 +178,6 @@ def locate_minimum(value: _Value, positions: list[int], index: int, sign: int, l
 def _is_gradual(value: _Value, start: int, end: int) -> bool:
     """Tell whether the LR moves by a slope or a fine staircase, rather than the few drops of a step decay."""
     levels = {value(start + (end - start) * part // 32) for part in range(33)}
-    if end - start < _GRADUAL_LEVELS:  # too short for that
+    if end - start < _GRADUAL_LEVELS:  # too short to have that many different LRs, so each step must change the LR
         return end - start >= 2 and len(levels) == end - start + 1
     return len(levels) >= _GRADUAL_LEVELS

@@ -17,14 +17,14 @@ from lightning_steptime.schedule.replay.schedulers import groups_known_to, is_ti
 def unscheduled_group(replayer: Replayer, schedulers: Sequence[Any], names: Sequence[str]) -> Finding | None:
     """Return a finding for a parameter group that a scheduler does not know, or raise ``NotReplayable``.
 
-    A step is tried on a copy, since some schedulers cope with new groups.
+    ``names`` has a name for each of the optimizer's groups. A step is tried on a copy, since some schedulers cope.
     """
     for scheduler in schedulers:
         known = groups_known_to(scheduler)
         if known is None or known >= len(names):
             continue
         crash = "" if is_timm(scheduler) else replayer.run([scheduler], partial(_try_a_step, len(names)))
-        if crash is not None:
+        if crash is not None:  # an error's text, or "" if the group is only skipped
             consequence = f"Its next step will crash ({crash})." if crash else "That group keeps its LR."
             return Finding(
                 "lr-unscheduled-group",

@@ -1,4 +1,6 @@
-"""Rules that compare a schedule's length with the run's.
+"""Rules that find a schedule which is over before the run is, or which the run never finishes.
+
+``wrong_length`` judges a run ahead of time. ``outlived`` and ``misfit_at_the_end`` judge one whose length was unknown.
 
 A position is a count of scheduler steps, and the cadence says whether those are made per update or per epoch. A run
 stands at ``position``, is sure to reach ``last_position``, and reaches ``max_position`` at most. A schedule's end is
@@ -65,14 +67,17 @@ def _never_stepped(run: ScheduledRun) -> Finding | None:
 
 
 def _crash(run: ScheduledRun) -> Finding | None:
-    """Return an error if the scheduler will raise before the run ends."""
+    """Return an error if the scheduler will raise before the run ends.
+
+    A TypeError, or a failure at the very first step, points to a bad argument. Otherwise the schedule is too short.
+    """
     curve = run.curve
     positions = range(run.position + 1, run.last_position + 1)
     if not positions or curve.at(run.last_position) is not None:
         return None
     first_failing = positions[bisect_left(positions, True, key=lambda position: curve.at(position) is None)]
     length = first_failing - 1
-    curve.recomputed(first_failing)  # for the text of the failure just there
+    curve.recomputed(first_failing)  # sets ``curve.failure`` to the error at this very position
     update = run.update_at(first_failing)
     epoch = run.plan.epoch + run.plan.after(update - run.plan.updates_done).epochs - 1
     if curve.failure.startswith("TypeError") or not length:
@@ -113,13 +118,14 @@ def _cycle_of_updates(run: ScheduledRun) -> Finding | None:
 
 
 def if_it_counts_updates(run: ScheduledRun) -> str:
+    """Return the advice for a scheduler that is stepped once an epoch, and may have been sized in updates."""
     return "If it counts updates, " + ("step it after each." if run.plan.is_manual else 'set "interval": "step".')
 
 
 def _ends_early(run: ScheduledRun, end: ScheduleEnd) -> Finding | None:
     """Return a finding if the schedule is over before the run is."""
     update = run.update_at(end.position)
-    share = 1 - update / run.updates
+    share = 1 - update / run.updates  # of the run, after the schedule's end
     if run.last_position - end.position <= 1 or share < _NOTED_SHARE or end.then == "has only warmed up":
         return None
     part = "half the run" if 0.495 < share < 0.505 else f"{share:.0%} of the run"
@@ -144,7 +150,7 @@ def _ends_early(run: ScheduledRun, end: ScheduleEnd) -> Finding | None:
 
 def _never_finishes(run: ScheduledRun, end: ScheduleEnd) -> Finding | None:
     """Return a finding if the run is over before the schedule is."""
-    share = 1 - run.max_position / max(1, end.position)
+    share = 1 - run.max_position / max(1, end.position)  # of the schedule, never reached
     if end.position - run.max_position <= 1 or share < _NOTED_SHARE:
         return None
     is_warmup = end.then == "has only warmed up"
@@ -214,11 +220,16 @@ def _of_the_run(run: ScheduledRun, update: int) -> str:
 
 
 def _is_explained(finding: Finding) -> bool:
+    """Tell whether a usual mistake, such as a forgotten world size, gives just this length, so it is hardly meant."""
     return bool(set(finding.causes) - {"rounding"})
 
 
 def _unless_stopped_first(run: ScheduledRun, finding: Finding) -> Finding:
-    """Turn the finding into a note if the run may end sooner: under early stopping, max_epochs is often just large."""
+    """Turn the finding into a note if the run may end before the schedule does.
+
+    Under early stopping max_epochs is often just a large number, and a stream may be shorter than its limit. The
+    finding stands if the two lengths are close, and under early stopping also if exactly one mistake explains it.
+    """
     is_close = run.max_position < (1 + WASTED_SHARE) * (finding.schedule_steps or 0)
     has_one_clear_cause = len(finding.causes) == 1
     may_stop = run.plan.may_stop_early and not has_one_clear_cause

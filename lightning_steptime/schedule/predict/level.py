@@ -1,4 +1,4 @@
-"""Rules for a predicted LR that is 0, is not finite, is far too low, never drops, or warms up for too long.
+"""Rules on the value of a predicted LR: it is 0, is not finite, is far too low, never drops, or warms up for too long.
 
 A position is a count of scheduler steps. The LRs come from a replay: a copy of the scheduler, run ahead of time.
 ``run.ends`` has where the schedule ends for each parameter group, and an end's ``then`` says what the LR does there.
@@ -29,7 +29,7 @@ _EPOCHS_BEFORE_EARLY_STOPPING = 3  # the least that a run with early stopping is
 # A shorter run is a trial, which is not meant to reach its first drop.
 _LONG_RUN_UPDATES = 200
 _LONG_RUN_EPOCHS = 5
-_MOST_EDGES_TO_FIND = 8  # each takes a search
+_MOST_EDGES_TO_FIND = 8  # changes between an LR of 0 and another LR; each takes a binary search
 _AS_GOOD_AS_ZERO = 1e-9  # of the first LR
 _STILL_USEFUL = 1e-6  # of the first LR; a decay that keeps this much over the epochs was meant for them
 _LATEST_PEAK = 0.9  # of the run; with a longer warm-up, the peak may not have been reached
@@ -41,15 +41,16 @@ _LEAST_STEPS_OF_A_WARMUP = 4
 def zero_updates(run: ScheduledRun, length: Finding | None) -> Finding | None:
     """Return a finding if many updates before the schedule's end, or all updates, will be at LR 0.
 
-    ``length`` is the finding on the schedule's length, if there is one.
+    An even sample of the updates decides whether to warn, and they are then counted exactly for the message. Zeros
+    after the schedule's end are left to the rules on its length, whose finding, if any, is ``length``.
     """
     plan = run.plan
     updates = np.unique(np.linspace(plan.updates_done, run.updates - 1, 200).astype(int)).tolist()
-    over_at = min((end.position for end in run.ends if end and end.then != "has only warmed up"), default=np.inf)
+    schedule_end = min((end.position for end in run.ends if end and end.then != "has only warmed up"), default=np.inf)
 
     def is_wasted(update: int) -> bool:
         position = run.position_at(update)
-        return position < over_at and _is_zero(run.curve, position)
+        return position < schedule_end and _is_zero(run.curve, position)
 
     share = sum(map(is_wasted, updates)) / len(updates)
     count = round(share * plan.updates)
@@ -72,7 +73,10 @@ def zero_updates(run: ScheduledRun, length: Finding | None) -> Finding | None:
 
 
 def _count_where(holds: Callable[[int], bool], sampled: list[int]) -> int | None:
-    """Count the updates in the sample's range for which ``holds`` is true, or return None if it flips too often."""
+    """Count the updates in the sample's range for which ``holds`` is true, or return None if it flips too often.
+
+    It is assumed to flip at most once between two sampled updates, and a binary search finds where.
+    """
     spans = [range(start, stop) for start, stop in pairwise(sampled)]
     if sum(holds(span.start) != holds(span.stop) for span in spans) > _MOST_EDGES_TO_FIND:
         return None
@@ -115,7 +119,7 @@ def decays_by_the_wrong_unit(run: ScheduledRun) -> Finding | None:
     reaches_back_to_step_0 = curve.first == 0
     if has_end or run.cadence.interval != "step" or not reaches_back_to_step_0:
         return None
-    position = run.last_position // 2
+    position = run.last_position // 2  # the LR must be gone by half of the run
     if run.plan.may_stop_early:  # then max_epochs is often just a large number
         position = min(position, _EPOCHS_BEFORE_EARLY_STOPPING * run.last_position // epochs)
         epochs = min(epochs, 2 * _EPOCHS_BEFORE_EARLY_STOPPING)
@@ -151,7 +155,7 @@ def not_finite(run: ScheduledRun) -> Finding | None:
 
 
 def dead_schedule(curve: Curve, plan: Plan) -> Finding | None:
-    """Judge a run of unknown length: return a finding if the LR stays at 0, or the schedule has no length."""
+    """For a run of unknown length, return a finding if the LR stays at 0 or the schedule's length is 0 or less."""
     length = declared_length(curve.scheduler)
     if length is not None and length <= 0:
         zeros = np.mean([_is_zero(curve, curve.start + step) for step in range(1000)])
@@ -161,6 +165,7 @@ def dead_schedule(curve: Curve, plan: Plan) -> Finding | None:
     end = find_end(curve, group=0, run_end=curve.start + 1000)
     if end and end.then != "has only warmed up":
         return None
+    # The schedule has no proper end. Look 1, 2, 4 and more steps ahead for an LR that drops from its top straight to 0.
     ahead = [min(curve.start + 2**power, curve.last) for power in range(15)]
     if not _is_zero(curve, ahead[-1]):
         return None

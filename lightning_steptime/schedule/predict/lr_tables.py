@@ -26,10 +26,10 @@ _PURE_TABLE_STEPS = 256  # about a millisecond
 class LRTable:
     """Holds a scheduler's LRs at consecutive positions."""
 
-    start: int
+    start: int  # the first position
     groups: int
-    lrs: "array[float]"
-    counts_its_steps: bool
+    lrs: "array[float]"  # flat: each group's LR at ``start``, then at the next position, and so on
+    counts_its_steps: bool  # whether the scheduler's ``last_epoch`` follows its steps
 
     @classmethod
     def of(cls, curve: Curve) -> "LRTable":
@@ -51,7 +51,8 @@ def next_steps(position_if_uncounted: int, replay: Replay) -> Iterator[LRTable]:
         curve.step(_PURE_TABLE_STEPS, replay.deadline)
     elif not replay.has_shared_state:
         deadline = time.monotonic() + CHILD_TABLE_S
-        for steps in (64, 2048, MAX_TABLE_STEPS):  # the user's code may do anything past the run's end
+        # Yield before each longer stretch, so that a table survives if the user's code hangs or crashes further on.
+        for steps in (64, 2048, MAX_TABLE_STEPS):
             yield LRTable.of(curve)
             curve.step(steps, deadline)
     yield LRTable.of(curve)
@@ -59,7 +60,7 @@ def next_steps(position_if_uncounted: int, replay: Replay) -> Iterator[LRTable]:
 
 @dataclass(frozen=True)
 class ResizedSchedule:
-    """Gives the LRs that a schedule of the wrong length would have with the right one."""
+    """A schedule of the wrong length, stretched or squeezed to fit the run. It is logged as the expected LR."""
 
     positions: list[int]
     lrs: list[LRs]
@@ -69,6 +70,7 @@ class ResizedSchedule:
 
     @classmethod
     def of(cls, run: ScheduledRun, length: int | None) -> "ResizedSchedule | None":
+        """Sample a schedule of ``length`` steps, or return None if its LRs are not known from its start to its end."""
         if not length or (run.curve.first > 0 and run.position > 0):
             return None
         spread = [*np.linspace(0, length, 500), *np.geomspace(1, length, 200)]

@@ -32,10 +32,10 @@ from lightning_steptime.schedule.shape import (
     judge_shape,
 )
 
-_OPEN_ENDED_STEPS = 5000
+_OPEN_ENDED_STEPS = 5000  # stands in for the length of a run that has no known one
 _STEPS_BEFORE_JUMPING = 2000
-_MORE_STEPS_S = 0.03
-_STEPS_PAST_THE_RUN_S = 0.5
+_MORE_STEPS_S = 0.03  # seconds for stepping on beyond those, in a child
+_STEPS_PAST_THE_RUN_S = 0.5  # seconds for stepping past the run's end
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class PlannedRun:
 class Prediction:
     """Holds the LRs and findings that lie ahead under one scheduler. Single LRs are the first parameter group's."""
 
-    table: LRTable
+    table: LRTable  # the LRs of the next steps, with which the running fit compares its real ones
     findings: list[Finding] = field(default_factory=list)
     is_complete: bool = False
     """Whether the run's length was known, and all of it was replayed."""
@@ -61,11 +61,11 @@ class Prediction:
     end: ScheduleEnd | None = None
     curves: list[LRCurve] = field(default_factory=list)
     """The curves of all parameter groups."""
-    points: list[tuple[int, float]] = field(default_factory=list)
-    points_before_swa: int = 0
+    points: list[tuple[int, float]] = field(default_factory=list)  # sampled updates, each with its LR
+    points_before_swa: int = 0  # how many of those come before stochastic weight averaging takes over the LR
     warmup_updates: int = 0
     peak_lr: float = 0.0
-    resized: ResizedSchedule | None = None
+    resized: ResizedSchedule | None = None  # for a schedule of the wrong length, the LRs with the right one
     needs_stepping: bool = False
     """Whether jumping did not work, so that a fresh copy should be stepped instead."""
     unset_read: frozenset[str] = frozenset()
@@ -96,7 +96,10 @@ def _steps_to_replay(planned: PlannedRun, scheduler: Any) -> int:
 def _by_jumping(planned: PlannedRun, replay: Replay) -> Iterator[Prediction]:
     """Yield ever better predictions, jumping to far positions rather than stepping to them.
 
-    The verdict on the run itself comes first, since the user's code may do anything beyond it.
+    1. Step through the start of the run.
+    2. If that does not cover the run, switch to jumps. If they fail, ask for a new replay with ``needs_stepping``.
+    3. For the user's code, yield a verdict now, since it may hang or crash at positions that the run never reaches.
+    4. Jump far past the run, to find the end of a schedule that is too long, and judge again.
     """
     if replay.has_shared_state:  # it can be replayed only once, and failed jumps would need a second replay
         yield from _by_stepping(planned, replay)
@@ -104,7 +107,7 @@ def _by_jumping(planned: PlannedRun, replay: Replay) -> Iterator[Prediction]:
     curve = Curve(replay.schedulers[0], planned.position_if_uncounted)
     needed = _steps_to_replay(planned, curve.scheduler)
     curve.step(min(needed, _STEPS_BEFORE_JUMPING), replay.deadline)
-    if not replay.is_pure:  # the longer the table, the later the run needs another child
+    if not replay.is_pure:  # the more LRs are stored now, the later the fit has to fork again for the next ones
         curve.step(needed, time.monotonic() + _MORE_STEPS_S)
     is_stepped_through = curve.steps >= needed or bool(curve.failure)
     run_end = curve.start + needed
@@ -116,7 +119,6 @@ def _by_jumping(planned: PlannedRun, replay: Replay) -> Iterator[Prediction]:
     if not replay.is_pure:
         prediction = _judge(curve, planned, replay)
         yield prediction
-    # Look far past the run, to find the end of a schedule that is too long.
     if curve.has_positions and curve.start_jumping(curve.furthest_quick_jump(run_end)):
         yield _judge(curve, planned, replay)
     elif replay.is_pure:
@@ -148,7 +150,11 @@ def _too_long(curve: Curve) -> Prediction:
 
 
 def _judge(curve: Curve, planned: PlannedRun, replay: Replay) -> Prediction:
-    """Apply the rules to as much of the curve as has been replayed."""
+    """Apply the rules to as much of the curve as has been replayed.
+
+    One mistake trips several rules, so one main finding is chosen. The lesser rules are added only if that is no
+    warning or error. The exception is a flaw of shape that a wrong length cannot cause, which is always added.
+    """
     plan = planned.plan
     scheduler = curve.scheduler
     prediction = Prediction(LRTable.of(curve), unset_read=frozenset(replay.unset_read))

@@ -1,6 +1,7 @@
 """Finds how resuming from a checkpoint has changed the LR schedule that the script configured.
 
-A position is a count of scheduler steps.
+A checkpoint silently overwrites a new LR or length in the script, which ``replaced`` finds. ``after_resume`` finds a
+restored schedule that does not fit the rest of the run. A position is a count of scheduler steps.
 """
 
 import math
@@ -22,7 +23,7 @@ _FIX = (
 
 @dataclass(frozen=True)
 class ScheduleSettings:
-    """Holds an optimizer's base LRs, and its schedule's length and arguments, as they were at one moment."""
+    """A snapshot of an optimizer's base LRs and its schedule's settings, before or after a checkpoint is loaded."""
 
     base_lrs: tuple[float, ...]
     length: int | None
@@ -76,7 +77,14 @@ def replaced(configured: ScheduleSettings, restored: ScheduleSettings) -> Findin
 
 
 def after_resume(run: ScheduledRun, finding: Finding | None, restored_lr: float | None) -> Finding | None:
-    """Return ``finding``, blamed on the resume if a fresh run would not have it, or one on a jump in the LR."""
+    """Return the finding for a resumed run, given the ``finding`` of the other rules. The first case that holds counts:
+
+    1. The scheduler's state was not restored, so it is back at step 0.
+    2. The schedule has the wrong length. The resume is blamed if the checkpoint was saved after the schedule's end, or
+       if a fresh run would have fitted.
+    3. The schedule now gives another LR than the checkpoint's ``restored_lr``, so the LR jumps.
+    4. Otherwise ``finding`` stands.
+    """
     done = run.plan.updates_done
     fresh_plan = run.plan.from_the_start()
     due = fresh_plan.after(done).scheduler_steps(run.cadence)

@@ -22,7 +22,10 @@ _FIRST_POSITIONS = 400
 
 @dataclass(frozen=True)
 class ScheduledRun:
-    """Describes what is left of a run under one scheduler. Single LRs are those of the first parameter group."""
+    """What is left of a run under one scheduler. Single LRs are those of the first parameter group.
+
+    Updates and positions count from the start of the whole run. Only ``plan.updates`` is a remaining count.
+    """
 
     curve: Curve
     plan: Plan
@@ -32,15 +35,16 @@ class ScheduledRun:
 
     @cached_property
     def last_position(self) -> int:
-        """Return the position that the run is sure to reach, before SWA takes over."""
+        """Return the position that the run is sure to reach, before any stochastic weight averaging takes over."""
         plan = self.plan
         cadence = self.cadence
         if plan.swa_epoch is not None:
             plan = replace(plan, max_epochs=plan.swa_epoch)
         _from_epoch, batches_per_update = plan.accumulation[0]
         if plan.is_manual and batches_per_update > 1:  # an epoch's leftover batches may or may not get a step
+            # Count only whole windows, as one step at every n-th batch of a run without accumulation.
             cadence = replace(cadence, frequency=batches_per_update)
-            plan = replace(plan, accumulation=((0, 1),))  # none, from epoch 0 on: the frequency now stands for it
+            plan = replace(plan, accumulation=((0, 1),))
         return self.position + plan.scheduler_steps(cadence)
 
     @cached_property
@@ -50,10 +54,12 @@ class ScheduledRun:
 
     @cached_property
     def updates(self) -> int:
+        """Return the whole run's updates, done and remaining, as Lightning counts them."""
         return self.plan.updates_done + self.plan.updates
 
     @property
     def real_updates(self) -> int:
+        """Return the whole run's updates as the optimizer makes them, which under DeepSpeed can be more."""
         return self.plan.real_updates(self.updates)
 
     @cached_property
@@ -110,8 +116,8 @@ class ScheduledRun:
         if not found:
             return []
         positions = np.array(list(found))
-        is_each_update = last - self.position == self.updates - 1 - first
-        updates = positions - self.position + first if is_each_update else np.array(self._updates_at(list(found)))
+        is_one_to_one = last - self.position == self.updates - 1 - first  # one scheduler step for each update
+        updates = positions - self.position + first if is_one_to_one else np.array(self._updates_at(list(found)))
         is_used = np.append(updates[1:] != updates[:-1], True)  # a scheduler may step twice between two updates
         steps_at_once = self.cadence.times
         follows = np.diff(positions[is_used], prepend=positions[0]) <= steps_at_once  # no LR was left out before it
@@ -119,7 +125,7 @@ class ScheduledRun:
         return [LRCurve.of(updates[is_used], lrs, follows, self.updates) for lrs in table]
 
     def _updates_at(self, positions: list[int]) -> list[int]:
-        """Return ``update_at`` for each, from a few exact ones: between those the steps are evenly spaced."""
+        """Estimate ``update_at`` for each position, by interpolating between a few that are computed exactly."""
         exact = sorted({*positions[:3], *positions[:: len(positions) // 8 + 1], positions[-1]})
         return list(map(round, np.interp(positions, exact, [self.update_at(at) for at in exact]).tolist()))
 

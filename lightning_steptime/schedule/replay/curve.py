@@ -15,16 +15,17 @@ from lightning_steptime.base import internals
 from lightning_steptime.schedule.replay.errors import NotReplayable, describe, raise_if_interruption, raise_if_refused
 from lightning_steptime.schedule.replay.schedulers import LRs, drives, is_timm, lrs_of, position_of, with_inner
 
-_FURTHEST = 10**13
-_JUMPS_TO_PROVE = 256
+_FURTHEST = 10**13  # a position
+_JUMPS_TO_PROVE = 256  # the most stepped positions at which a jump is compared with stepping
 _QUICK_JUMP_S = 0.0002
 
 
 class Curve:
     """Gives a scheduler's LRs at any position, by running a copy of it.
 
-    The copy is stepped in order, so that a scheduler with state is right. If it then proves to be a function of its
-    position alone, the curve jumps to any other position; the copy cannot be stepped after that.
+    Call ``step`` first, which is right for any scheduler but slow for a long run. Then ``start_jumping`` tests whether
+    the LR depends on the position alone. If so, ``at`` can jump: it computes any position directly. That test and
+    ``furthest_quick_jump`` spoil the copy's state whatever their result, so ``step`` must not be called after them.
     """
 
     def __init__(self, scheduler: Any, position_if_uncounted: int) -> None:
@@ -32,18 +33,18 @@ class Curve:
         self.scheduler = scheduler
         self.groups = len(scheduler.optimizer.param_groups)
         self.stepped = array("d", lrs_of(scheduler.optimizer))
-        """The LRs of each group at ``start``, and after each step."""
+        """A flat array with each group's LR at ``start``, then each group's LR after the first step, and so on."""
         self.failure = ""
         """What the scheduler raised, where ``at`` gave None."""
-        self.jumps = False
+        self.jumps = False  # whether ``start_jumping`` has succeeded
         self.steps_elsewhere = 0
         """How many steps moved only the LR of some other optimizer."""
         self._uncounted = position_if_uncounted
         self._counter = position_of(scheduler)  # its ``last_epoch`` at the start; None once that has missed a step
         self._others = [s.optimizer for s in with_inner([scheduler]) if not drives(s, scheduler.optimizer)]
         self._jumped: dict[int, LRs | None] = {}
-        self._reach = 0
-        if is_timm(scheduler):  # users pass it the index just finished, or the next one
+        self._reach = 0  # the furthest position for a jump
+        if is_timm(scheduler):  # start a step early: users pass timm the index just finished, or else the next one
             self._uncounted = max(0, position_if_uncounted - 1)
             self.stepped = array("d", self._compute(self._uncounted) or self.stepped)
 
@@ -54,14 +55,17 @@ class Curve:
 
     @property
     def has_positions(self) -> bool:
+        """Tell whether the scheduler can be given a position, which a jump needs."""
         return self.counts_its_steps or is_timm(self.scheduler)
 
     @property
     def start(self) -> int:
+        """Return the position at which the copy began."""
         return self._uncounted if self._counter is None else self._counter
 
     @property
     def steps(self) -> int:
+        """Return how often the copy has been stepped since ``start``."""
         return len(self.stepped) // self.groups - 1
 
     @property
@@ -116,14 +120,15 @@ class Curve:
     def start_jumping(self, reach: int) -> bool:
         """Allow jumps as far as ``reach`` if they give the same LRs as stepping did, and tell whether they do.
 
-        The trial goes to ``reach`` and back, which exposes a scheduler that keeps state.
+        The test jumps out to ``reach``, back over the stepped positions, and out again. A scheduler that keeps state
+        then disagrees with its stepped LRs, or with its own first answers.
         """
         failure = self.failure
         every = self.steps // _JUMPS_TO_PROVE + 1
         far = [self.start + (reach - self.start) * part // 8 for part in range(1, 9)]
         near = range(self.start + self.steps, self.start, -every)
-        given = [self._compute(position) for position in far]
-        expected = [*map(self.at, near), *given]
+        first_far_lrs = [self._compute(position) for position in far]
+        expected = [*map(self.at, near), *first_far_lrs]
         again = [self._compute(position) for position in (*near, *far)]
         tolerance = 1e-4 * max(map(abs, self.stepped))
         pairs = zip(expected, again, strict=True)
@@ -136,7 +141,7 @@ class Curve:
         return self.jumps
 
     def furthest_quick_jump(self, known: int) -> int:
-        """Return ``known``, doubled for as long as a jump stays quick: some functions take longer with every step."""
+        """Return the position ``known``, doubled while a jump there stays quick. Some schedules loop over all steps."""
 
         def seconds(position: int) -> float:
             began = time.perf_counter()
@@ -151,7 +156,8 @@ class Curve:
         failure = self.failure
         with suppress(NotReplayable):
             slow = max(_QUICK_JUMP_S, 5 * min(seconds(known) for _ in range(3)))
-            while known < _FURTHEST and any(seconds(2 * known + 1) < slow for _ in range(3)):  # others may interrupt
+            # Each jump gets three tries, since another process may slow down any one of them.
+            while known < _FURTHEST and any(seconds(2 * known + 1) < slow for _ in range(3)):
                 known = 2 * known + 1
         self.failure = failure
         return known
@@ -169,6 +175,7 @@ class Curve:
             return None
 
     def _fail(self, error: BaseException) -> None:
+        """Keep the error in ``failure`` if the real run would meet it too, and otherwise raise."""
         raise_if_interruption(error)
         raise_if_refused(error)
         described = describe(error)
@@ -186,7 +193,10 @@ def _are_close(first: LRs | None, second: LRs | None, tolerance: float) -> bool:
 
 
 def _would_be_raised_in_the_run(error: BaseException) -> bool:
-    """Tell whether the error is the schedule's own, not due to the sandbox, a GPU or a value yet to be set."""
+    """Tell whether the error is the schedule's own, not due to the sandbox, a GPU or a value yet to be set.
+
+    That is assumed of the usual errors of a formula or a table, and of a ``raise`` statement outside torch.
+    """
     if isinstance(error, ArithmeticError | AssertionError | LookupError | StopIteration | TypeError | ValueError):
         return True
     innermost = error.__traceback__

@@ -86,7 +86,7 @@ def copy_of(schedulers: Sequence[Any], shared: Sequence[object] = ()) -> list[An
     groups = [{**group, "params": []} for group in copy.deepcopy(_settings(optimizer), memo)]
     memo[id(optimizer)] = _EmptyOptimizer(groups, dict(state_of(optimizer).get("defaults", {})))
     copies = copy.deepcopy(list(schedulers), memo)
-    for scheduler in with_inner(copies):
+    for scheduler in with_inner(copies):  # silence the library's warnings, for these copies only
         for name in ("step", "get_lr"):
             method = getattr(type(scheduler), name, None)
             if _is_library_function(method) and name not in state_of(scheduler):

@@ -21,7 +21,10 @@ from lightning_steptime.schedule.replay.pure import copy_of, is_pure, private_te
 T = TypeVar("T")
 
 Work = Callable[["Replay"], Iterator[T]]
-"""A generator function that may do anything to the schedulers it is given. Each result replaces the one before."""
+"""A generator function that may do anything to the schedulers it is given.
+
+It yields ever better results, and the last one counts. So a child that runs out of time may still have an answer.
+"""
 
 _SHARE_OF_RUN = 0.01  # the most that replays may take of a long run
 _MIN_SECONDS = 0.1  # a child needs that long just to start
@@ -35,7 +38,8 @@ class Replay:
     deadline: float
     is_pure: bool = False
     has_shared_state: bool = False
-    """Whether the copies share their closures with the originals, which a replay may change: replay only once."""
+    """Whether the copies share closures with the originals. A replay may then change those, so it can run only once."""
+    # The ``watch`` function given to the ``Replayer`` has these two lists filled while the copies run.
     progress_read: list[str] = field(default_factory=list)
     """The attributes that were read and that change as the run goes on, such as ``global_step``."""
     unset_read: list[str] = field(default_factory=list)
@@ -55,8 +59,8 @@ class Replay:
 class Replayer:
     """Replays pure schedulers here, on a copy, and all others in a child.
 
-    Children share a budget of ``seconds``, which refills by a hundredth of the time that passes. Where there can be no
-    child, only ``check-lr``, which has no training to protect, replays the user's code.
+    Children share a budget of ``seconds``, which refills by a hundredth of the time that passes. If no child can be
+    started, the user's code is not replayed, except by ``check-lr`` (``is_preflight``), which has no training to harm.
     """
 
     def __init__(
@@ -75,7 +79,10 @@ class Replayer:
         self._last_used = time.monotonic()
 
     def run(self, schedulers: Sequence[Any], work: Work[T]) -> T:
-        """Return the last result of ``work`` on copies of the schedulers. Given none, it runs other user code."""
+        """Return the last result of ``work`` on copies of the schedulers, or raise ``NotReplayable``.
+
+        ``schedulers`` may be empty, to run other code of the user's with the same isolation.
+        """
         began = time.monotonic()
         seconds = min(self._full_budget_s, self._budget_left_s + _SHARE_OF_RUN * (began - self._last_used))
         if schedulers and is_pure(schedulers):
@@ -98,7 +105,7 @@ class Replayer:
     def _run_in_child(self, schedulers: Sequence[Any], work: Work[T], seconds: float) -> T:
         # This list also keeps the originals alive in the child, where freeing a GPU tensor is not safe.
         tensors = list(private_tensors(schedulers)) if schedulers else []
-        deadline = time.monotonic() + 0.9 * seconds  # the rest is for sending what there is by then
+        deadline = time.monotonic() + 0.9 * seconds  # the last tenth is for sending the result to the parent
 
         def in_child() -> Iterator[T]:
             for container, key, _original, cpu_copy in tensors:  # the child may not use the GPU
@@ -120,7 +127,7 @@ def _checked(work: Work[T], replay: Replay) -> Iterator[T]:
             replay.check()
             yield result
     except NotReplayable:
-        replay.check()  # the deeper reason, if there is one
+        replay.check()  # if the code read the run's progress or drew random numbers, give that as the reason
         raise
 
 

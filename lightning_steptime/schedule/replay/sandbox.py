@@ -1,6 +1,7 @@
 """Cuts a forked child off from all that it shares with its parent, so that it can only compute and read files.
 
-The kernel enforces it: system calls are refused unless they are on the list here, whether Python or C makes them.
+The child runs the user's scheduler code ahead of the training, and that code must not log, save or reach other ranks.
+Linux enforces this with a seccomp filter, which refuses any system call not listed here, whether Python or C makes it.
 """
 
 import ctypes
@@ -65,7 +66,8 @@ def enter(keep: int) -> None:
     """Confine this child process, or raise ``OSError``. ``keep`` is the one descriptor that stays usable."""
     import resource  # Windows has none
 
-    null = os.open(os.devnull, os.O_WRONLY)  # so that reading fails, rather than finds an end of file
+    # Point inherited files and sockets at /dev/null. It is write-only, so that a read fails and does not look empty.
+    null = os.open(os.devnull, os.O_WRONLY)
     for descriptor in {2, *map(int, os.listdir("/proc/self/fd"))} - {keep, null}:
         os.dup2(null, descriptor)
     sys.stdout = sys.stderr = open(null, "w", errors="replace")  # noqa: SIM115
@@ -76,18 +78,19 @@ def enter(keep: int) -> None:
     is_already_capped = 0 <= limit <= in_use + MEMORY_CAP_BYTES  # no limit is -1
     if not is_already_capped:
         resource.setrlimit(resource.RLIMIT_AS, (in_use + MEMORY_CAP_BYTES,) * 2)
+    # A fork does not copy shared memory, so make that read-only. A write to it then ends the child.
     for line in Path("/proc/self/maps").read_bytes().splitlines():
         addresses, rights = line.split(maxsplit=2)[:2]
-        if rights[1::2] == b"ws":  # writable and shared, as in "rw-s": a write now ends the child
+        if rights[1::2] == b"ws":  # writable and shared, as in "rw-s"
             start, end = (int(address, 16) for address in addresses.split(b"-"))
             _call("mprotect", start, end - start, mmap.PROT_READ)
     code = _seccomp_program(*_ARCHITECTURES[platform.machine()])
     program = ctypes.create_string_buffer(code)
     # A struct sock_fprog: the number of instructions, which have 8 bytes each, and their address.
     header = ctypes.create_string_buffer(struct.pack("HP", len(code) // 8, ctypes.addressof(program)))
-    _call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    _call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)  # die with the parent
     _call("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)  # a crash leaves no core file
-    _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)  # seccomp requires it of an unprivileged process
     _call("prctl", _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.addressof(header), 0, 0)
 
 
@@ -110,9 +113,11 @@ def _seccomp_program(column: int, architecture: int) -> bytes:
     refuse = (result, 0, 0, 0x50000 | errno.EPERM)  # SECCOMP_RET_ERRNO
 
     def allow_if(call: tuple[int, int], argument: int, mask: int, value: int) -> list[tuple[int, int, int, int]]:
+        """Return instructions that allow this call only if ``arguments[argument] & mask == value``."""
         test = [(load, 0, 0, 16 + 8 * argument), (bit_and, 0, 0, mask), (jump_if_equal, 0, 1, value), allow, refuse]
         return [(jump_if_equal, 0, len(test), call[column]), *test]
 
+    # Refuse the calls of another architecture, whose numbers mean other things. Then load the call's number.
     program = [(load, 0, 0, 4), (jump_if_equal, 1, 0, architecture), refuse, (load, 0, 0, 0)]
     for numbers in _ALLOWED_CALLS.values():
         program += [(jump_if_equal, 0, 1, numbers[column]), allow]

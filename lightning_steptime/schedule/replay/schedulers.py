@@ -1,4 +1,8 @@
-"""Reads a scheduler's state. Only stored attributes are looked at, so that none of the user's code runs."""
+"""Answers questions about any LR scheduler (torch's, timm's, transformers' or the user's), such as its length.
+
+The schedulers belong to a live run, so stored attributes are read from ``__dict__``, where no property or
+``__getattr__`` of the user's runs. ``state_of`` does that.
+"""
 
 import numbers
 from collections.abc import Iterator, Sequence
@@ -103,6 +107,7 @@ def groups_known_to(scheduler: Any) -> int | None:
 
 
 def is_periodic(scheduler: Any) -> bool:
+    """Tell whether the scheduler repeats in cycles, and so has no end to compare with the run's."""
     kind = type(scheduler)
     state = state_of(scheduler)
     if issubclass(kind, lr_scheduler.SequentialLR):
@@ -120,12 +125,16 @@ def first_cycle(scheduler: Any) -> int | None:
 
 
 def declared_length(scheduler: Any) -> int | None:
-    """Return the length that a scheduler was given. It is -1 if sized by the estimate for a loader without one."""
+    """Return the number of steps that a scheduler was made for, or None if its attributes do not say.
+
+    It can be -1, which is what Lightning's ``estimated_stepping_batches`` gives for a loader without a length.
+    """
     length = next(_lengths(type(scheduler), state_of(scheduler)), None)
     return int(float(length)) if isinstance(length, numbers.Real) and abs(float(length)) < 1e15 else None
 
 
 def _lengths(kind: type, state: dict[str, Any]) -> Iterator[Any]:
+    """Yield the values, of any type, that hold the length in this kind of scheduler. Only the first is used."""
     if issubclass(kind, lr_scheduler.SequentialLR):
         last_stage_length = declared_length(state[_INNER][-1])
         stage_starts = [0, *state[internals.SCHEDULER_MILESTONES.name]]
