@@ -3,9 +3,11 @@
 Lightning names nearly all that it does to its profiler, as "actions". Each action of interest becomes a span: a stretch
 of time that counts towards one bucket, such as `forward` or `callbacks`. Marks are the timestamps at its ends.
 
-On a GPU, a mark's "stamping" says what it needs: ``ON_HOST`` only the host's time, ``IN_LOOP`` a CUDA event, and
-``ANYWHERE`` also a check that no CUDA graph is being captured. A span with ``is_validations`` counts only as a part of
-a fit's validation. ``STEP_LOOP`` is the span around all steps, and ``OUR_WORK`` is this package's own time.
+On a GPU, a mark's "stamping" says how its time is taken. ``ON_HOST`` reads only the host's clock, which is cheapest.
+``IN_LOOP`` records a CUDA event, and ``ANYWHERE`` first checks that no CUDA graph is being captured.
+
+A span with ``is_validations`` counts only during a fit's validation. ``STEP_LOOP`` is the span around all steps, and
+``OUR_WORK`` is this package's own time. ``is_users`` is true of code written outside Lightning.
 """
 
 import re
@@ -34,11 +36,12 @@ from lightning_steptime.measure.clock.timeline import TIMING, Timeline
 from lightning_steptime.measure.probe import RunContext
 from lightning_steptime.record.buckets import HOOK, STEP_HOOKS
 
+# The kind of owner, its name and the hook, as in "[LightningModule]MyModel.on_train_batch_end".
 HOOK_ACTION = re.compile(r"\[(Strategy|LightningModule|LightningDataModule|Callback)\](.*)\.(\w+)", re.DOTALL)
 _STRATEGY_BUCKETS = {"backward": "backward", "batch_to_device": "transfer"}
 _PART_OF_TRANSFER = ("on_before_batch_transfer", "on_after_batch_transfer")
 _WITHOUT_KERNELS = ("ProgressBar", "Checkpoint", "Timer", "EarlyStopping", "LearningRateMonitor", "ModelSummary")
-MAX_ACTIONS = 4096  # users may profile names of their own making
+MAX_ACTIONS = 4096  # bounds the cache, since users may profile any number of names of their own
 
 
 class Actions(TrainerProbe):
@@ -51,6 +54,8 @@ class Actions(TrainerProbe):
         profiler = self.trainer.profiler
 
         def beside(profile: Function) -> Function:
+            """Wrap ``profile`` so that both the user's profiler and our marks see each action."""
+
             @contextmanager
             def both(*args: Any, **kwargs: Any) -> Iterator[Any]:
                 with profile(*args, **kwargs) as value, (actions[args[0]] if args else None) or nullcontext():
@@ -59,6 +64,7 @@ class Actions(TrainerProbe):
             return both
 
         def instead(profile: Function) -> Function:
+            """Wrap ``profile`` so that it is called only for actions that are not Lightning's."""
             return lambda action_name: actions[action_name] or profile(action_name)
 
         # The default profiler does nothing, so for Lightning's own actions there is nothing to call.
@@ -99,7 +105,7 @@ class _MarkedInStep(_Marked):
 
 
 class _MarkedStep(_Marked):
-    """Marks the stage's own step."""
+    """Marks ``training_step``, or its counterpart in a validate, test or predict run."""
 
     def __enter__(self) -> str:
         self._timeline.in_step = True
@@ -128,7 +134,10 @@ _KINDS: dict[str, type[_Marked]] = {"forward": _MarkedStep, "backward": _MarkedB
 
 
 class _Actions(dict[str, AbstractContextManager[Any] | None]):
-    """Maps each of Lightning's actions to a context manager, made at its first use, and any other action to None."""
+    """A cache of the context manager for each action's name, filled at the name's first use.
+
+    An action of Lightning's that is not timed gets a ``nullcontext``. A name that is not recognized gets None.
+    """
 
     def __init__(self, run: RunContext, trainer: Trainer) -> None:
         self._run = run
@@ -154,7 +163,12 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
         return context
 
     def _stamping(self, action: str, span: Span) -> tuple[int, int]:
-        """Return how the two marks are stamped. On a GPU, one that follows no queued work needs no event."""
+        """Return the stamping of the span's first and last mark.
+
+        A mark needs a CUDA event only if GPU work may have been queued since the mark before it. That holds at the end
+        of most spans, but at the start of only two: ``training_step`` under automatic optimization, which runs inside
+        the optimizer's step, and ``on_before_optimizer_step`` after a gradient scaler has unscaled the gradients.
+        """
         trainer = self._trainer
         if span is OUR_WORK or action in self._without_kernels:
             return ON_HOST, ON_HOST
@@ -185,6 +199,7 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
         return Span(_STRATEGY_BUCKETS[hook]) if hook in _STRATEGY_BUCKETS else None
 
     def _module_span(self, kind: str, owner_name: str, hook: str) -> Span | None:
+        """Return the span for a hook of the module or DataModule. Most are timed only if the user overrides them."""
         trainer = self._trainer
         in_fit = self._run.loop.stage == "fit"
         # Without accumulation, zero_grad runs inside optimizer_step and needs no marks of its own.
@@ -208,6 +223,7 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
         return None
 
     def _callback_span(self, action: str, state_key: str, hook: str) -> Span | None:
+        """Return the span for a callback's hook, or None if it is the base class's empty one or is not to be timed."""
         for callback in self._trainer.callbacks:
             if callback.state_key != state_key:
                 continue
@@ -215,7 +231,8 @@ class _Actions(dict[str, AbstractContextManager[Any] | None]):
                 return Span("setup")  # their trial steps are not the run's
             method = getattr(callback, hook)
             if isinstance(callback, Callback) and method.__module__.startswith("lightning_steptime"):
-                # StepTimeCallback marks its own work, and at the end the LR check waits for the other ranks.
+                # Our two callbacks. StepTimeCallback marks its own work. The LR check's hooks are marked here, except
+                # `on_train_end`, where it waits for the other ranks.
                 return OUR_WORK if callback.is_lr_check and hook != "on_train_end" else None
             if is_a(callback, *_WITHOUT_KERNELS) and not is_users(method):
                 self._without_kernels.add(action)

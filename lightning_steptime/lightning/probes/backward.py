@@ -1,4 +1,7 @@
-"""Times the backward passes for which no hook of Lightning's is enough."""
+"""Times backward passes by watching torch's autograd entry point, in the two cases where Lightning's hooks fall short.
+
+A raw ``loss.backward()`` calls no hook, and under DDP no hook separates computing from the wait for other ranks.
+"""
 
 from lightning_steptime.base import internals
 from lightning_steptime.measure.probe import Probe

@@ -17,8 +17,8 @@ from lightning_steptime.lightning import run_length
 from lightning_steptime.lightning.probes.trainer_probe import TrainerProbe
 from lightning_steptime.record.schema import Checkpoint, CheckpointFacts
 
-_TENSORS = 8
-_VALUES = 8
+_HASHED_TENSORS = 8  # at most
+_HASHED_VALUES = 8  # of each tensor
 
 
 class Checkpoints(TrainerProbe):
@@ -41,7 +41,7 @@ class Checkpoints(TrainerProbe):
 
     def _saving(self, save: Function) -> Function:
         def saving(checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-            # Before, since some strategies take the dictionary apart.
+            # Describe the checkpoint before saving it, since some strategies take the dictionary apart.
             described = self.guarded(self._describe_if_ours, checkpoint, filepath)
             result = save(checkpoint, filepath, *args, **kwargs)
             if described:
@@ -51,6 +51,7 @@ class Checkpoints(TrainerProbe):
         return saving
 
     def _describe_if_ours(self, checkpoint: Any, path: Any) -> Checkpoint | None:
+        """Describe the checkpoint, or return None if it is saved before the first epoch or by another thread."""
         return _describe(checkpoint, path) if self._has_started and get_native_id() == self.timeline.thread else None
 
     def _note_saved(self, checkpoint: Checkpoint) -> None:
@@ -75,12 +76,14 @@ def _describe(checkpoint: Mapping[str, Any], path: Any) -> Checkpoint:
 
 
 def _hash(checkpoint: Mapping[str, Any]) -> str:
-    """Return a hash of a few weights, which identifies a moved checkpoint. A sharded one has none."""
+    """Return a hash of a few weights, which identifies a checkpoint that was moved. It is empty for a sharded one."""
     tensors = [
         value
         for value in checkpoint.get("state_dict", {}).values()
         if type(value) is torch.Tensor and (value.is_cpu or value.is_cuda) and value.layout == torch.strided
         if value.is_floating_point() and value.element_size() > 1 and value.is_contiguous()
     ]
-    values = [each.detach().view(-1)[:_VALUES].tolist() for each in tensors[:: -(len(tensors) // _TENSORS + 1)]]
+    stride = len(tensors) // _HASHED_TENSORS + 1
+    spread = tensors[::-stride]  # from the last tensor backwards
+    values = [each.detach().view(-1)[:_HASHED_VALUES].tolist() for each in spread]
     return hashlib.sha256(repr(values).encode()).hexdigest()[:16] if values else ""

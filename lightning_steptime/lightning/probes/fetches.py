@@ -41,7 +41,9 @@ _LOADER_START = _Fetch(Span("loader_start"))
 class Fetches(TrainerProbe):
     """Counts the wait for a batch as `data`, and an iterator's creation and first batch as `loader_start`.
 
-    Lightning has no hook around a fetch, so the probe wraps the profiler's ``start`` and ``stop``.
+    Lightning has no hook around a fetch, but calls its profiler's ``start`` and ``stop`` there, so those are wrapped.
+    For training and for evaluation alike, ``_*_started`` runs once the loop has made its iterator, and then
+    ``_before_*_fetch`` and ``_after_*_fetch`` run around each batch.
     """
 
     name = "the `data` and `loader_start` buckets"
@@ -52,15 +54,17 @@ class Fetches(TrainerProbe):
         self._in_fit = stage == "fit"
         self._training_loop = loops.loop_of(trainer, "fit")
         self._evaluation_loop = loops.evaluation_loop(trainer, stage)
-        self._training_fetch = _DATA  # what the next one counts as
-        self._fetches = 0  # in this step
-        # An evaluation fetch begins as this one, since its loader is known only afterwards.
+        self._training_fetch = _DATA  # what the next training fetch counts as
+        self._fetches = 0  # training fetches in this step
+        # Which evaluation loader a fetch reads is known only afterwards, so the fetch begins with these generic marks.
         self._unassigned_fetch = _Fetch(Span("data", is_validations=self._in_fit))
         self._loader = -1  # the index of the evaluation loader that has already started, or -1
-        self._settings: list[LoaderSettings | None] = []
+        self._settings: list[LoaderSettings | None] = []  # of each evaluation loader
+        # By the profiler's name for a fetch, the method to call before it and after it.
         before = {internals.FETCH_ACTIONS["validate" if self._in_fit else stage]: self._before_evaluation_fetch}
         after = dict.fromkeys(before, self._after_evaluation_fetch)
         start_span = Span("loader_start", detail=f"{LOADER}0/loader_start", is_validations=self._in_fit)
+        # The method that makes an iterator is wrapped twice: to time it, and to learn that it has run.
         timed_as_start = partial(self.timeline.spanned, start_span)
         self.patches.wrap_private(internals.START_EVALUATION_ITERATOR, self._evaluation_loop, timed_as_start)
         started = followed_by(self.guarded, self._evaluation_started)
@@ -93,7 +97,8 @@ class Fetches(TrainerProbe):
         return self._in_fit and loops.fetches_inside_step(self._training_loop)
 
     def on_step(self, row: Row) -> None:
-        if self._fetches != row["batches"]:  # `samples` would count only the last batch that the step took
+        # A step that takes `dataloader_iter` may fetch several batches, and `samples` would count only the last one.
+        if self._fetches != row["batches"]:
             row.pop("samples", None)
         self._fetches = 0
 

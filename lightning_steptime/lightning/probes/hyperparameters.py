@@ -27,16 +27,18 @@ _MAX_WIDTH = 500
 
 # A string is stored only if it reads as a few words, such as `bert-base-uncased`, `AdamW`, `resnet50` or `16-mixed`.
 _MAX_TEXT_LENGTH = 24
+# The four forms match `adam`, `SGD`, `AdamW` and `ReLU`. A word may have digits around it, or be a short number.
 _LETTERS = r"[a-z]{1,14}|[A-Z]{1,7}|([A-Z][a-z]{2,13}){1,3}[A-Z]{0,3}|[A-Z][a-z][A-Z]{0,2}"
 _WORD = rf"(\d{{0,3}}({_LETTERS})(\d{{1,3}}[A-Za-z]?)?|\d{{1,4}})"
 _HARMLESS_TEXT = re.compile(rf"({_WORD}([-_.]{_WORD}){{0,2}})?", re.ASCII)
-# A dictionary's keys are the user's strings too. No word of a name is as long as an API key.
+# A secret could also be a dictionary's key, so a name is dropped if one of its words is as long as an API key.
 _HARMLESS_NAME = re.compile(r"[^\W_]{0,24}([-_./ ][^\W_]{0,24})*")
 
 _SECRET_NAME = re.compile(
     "secret|passw|passphrase|credential|apikey|accesskey|privatekey|authoriz|bearer|cookie|webhook|connectionstring"
 )
-# These also occur in `key_dim` or `max_tokens`, so a number is kept unless its name ends with one.
+# These words also occur in harmless names, such as `key_dim`. So a number is dropped only if its name ends with one,
+# and a string if its name has one anywhere.
 _SECRET_WORD = re.compile(r"\w*(token|key)|o?auth\w{0,2}|creds?|pwd?|pass|pat|pin|otp|salt|login|dsn|sig(nature)?")
 
 
@@ -47,7 +49,8 @@ class Hyperparameters(TrainerProbe):
 
     def on_setup(self) -> None:
         self._facts: SettingFacts = {}
-        self.on_start()  # a run can fail before its first epoch, and `setup` or a tuner can still change them
+        # Read them now, in case the run fails early, and again at the start, since `setup` or a tuner may change them.
+        self.on_start()
 
     def on_start(self) -> None:
         if self.loop.rank == 0:

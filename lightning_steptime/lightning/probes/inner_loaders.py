@@ -14,10 +14,14 @@ from lightning_steptime.measure.probes.loader_starts import INNER_LOADER, Loader
 
 
 class InnerLoaders(LoaderStarts):
-    """Counts the time in inner loaders as `data`, whether the step itself reads them or its data set does."""
+    """Counts the time in inner loaders as `data`, which would otherwise pass for the model's own time.
+
+    A loader is inner if the step reads it, or if the data set of Lightning's loader does. The ``_before_*`` methods run
+    before every DataLoader's start, fetch and shutdown. Each returns a function to call afterwards, or None.
+    """
 
     def on_start(self) -> None:
-        self._enter = span_observer(self.timeline, INNER_LOADER)
+        self._enter = span_observer(self.timeline, INNER_LOADER)  # starts the timing, and returns what ends it
         self._outermost: object = None  # the iterator that Lightning itself is reading right now
         self._is_starting = False
         for kind in {DataLoader, *get_all_subclasses(DataLoader)}:
@@ -47,7 +51,7 @@ class InnerLoaders(LoaderStarts):
         if self._is_starting or not self._is_inner():  # a subclass may call its parent
             return None
         self._is_starting = True
-        self.guarded(self.count)
+        self.guarded(self.count)  # notes which line of the user's has started the loader
         leave = self._enter()
 
         def after_start() -> None:

@@ -29,7 +29,10 @@ _CLOSURE = Span("forward")
 
 
 class _ManualStepTimer:
-    """Times the user's optimizer steps under manual optimization. A closure's time counts as `forward`."""
+    """Times the user's optimizer steps under manual optimization. A closure's time counts as `forward`.
+
+    ``watch_updates`` calls ``enter`` and ``leave`` around each step, and passes its closure through ``timed_closure``.
+    """
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
@@ -84,7 +87,7 @@ class Updates(LearningRates):
     def _add_users_step(self, row: Row) -> None:
         """Copy the value of the user's ``self.log("step", ...)``, which replaces the loggers' x axis, to the row."""
         result = step_axis.batch_result(self._trainer)
-        if result is None or result.has_reset:
+        if result is None or result.has_reset:  # nothing has been logged since Lightning last cleared the value
             return
         step = read_lr(result.value)  # like an LR, it is a scalar that may be on a GPU
         if step is not None:
@@ -96,7 +99,10 @@ class Updates(LearningRates):
 
 
 class ExpectedLearningRates(TrainerProbe):
-    """Adds the expected LRs to the step's row, so that one write to a logger holds both, and records the findings."""
+    """Copies an LRScheduleCheck's expected LRs into each step's row, and its findings into the run's record.
+
+    The row also has the real LRs, so one write to a logger holds both.
+    """
 
     name = "the record of the LR check"
 
