@@ -108,9 +108,9 @@ def simulated_hardware(request):
 def faults(request, monkeypatch):
     """The guard hides our faults from users. A test that does not ask for this fixture must have none."""
     caught = []
-    tell = Guard._tell
+    tell = Guard._warn_once
     monkeypatch.setattr(
-        Guard, "_tell", lambda guard, part, error, text: caught.append(error) or tell(guard, part, error, text)
+        Guard, "_warn_once", lambda guard, part, error, text: caught.append(error) or tell(guard, part, error, text)
     )
     yield caught
     if caught and "faults" not in request.function.__code__.co_varnames:
