@@ -13,15 +13,20 @@ from lightning_steptime.record.schema import RankTotals
 
 _FIRST_REVIEW_NS = 1_000_000_000
 _LONGEST_WAIT_NS = 60_000_000_000
+_WAITS_IN_RUN_SO_FAR = 3  # between those limits, the next review comes after a third of the time so far
 
 
 class Alerts:
-    """Decides when the running report is reviewed, and which of its findings are raised."""
+    """Decides when the run is reviewed, and which findings become warnings.
+
+    ``Outputs`` calls ``start`` once, ``next_review`` and ``review`` for each review, and ``announce_rest`` at the end.
+    To announce a finding is to issue its warning. Findings are told apart by their ``subject``.
+    """
 
     def __init__(self) -> None:
         self._started = 0
-        self._suspected: set[str] = set()
-        self._seen: set[str] = set()
+        self._suspected: set[str] = set()  # found by the last review
+        self._seen: set[str] = set()  # found by any review
         self._announced: set[str] = set()
         self.warned: list[dict[str, Any]] = []
         """The warnings that were raised during the run, each with the count of steps at that time."""
@@ -33,10 +38,15 @@ class Alerts:
 
     def next_review(self, now: int) -> int:
         """Return the time of the next review. The wait grows with the length of the run."""
-        return now + min(_LONGEST_WAIT_NS, max(_FIRST_REVIEW_NS, (now - self._started) // 3))
+        wait_ns = (now - self._started) // _WAITS_IN_RUN_SO_FAR
+        return now + min(_LONGEST_WAIT_NS, max(_FIRST_REVIEW_NS, wait_ns))
 
     def review(self, findings: list[Finding], totals: RankTotals) -> bool:
-        """Tell whether a serious finding is new. Rank 0 announces what this review and the one before both found."""
+        """Announce the findings that can be trusted. Return whether a serious one has appeared for the first time.
+
+        Only rank 0 announces. It trusts a finding that is urgent or that two reviews in a row have made, unless the
+        run is still too short to judge it.
+        """
         if totals.steps < MIN_STEPS:
             return False
         found = _serious(findings)

@@ -19,6 +19,7 @@ _MAX_DEPTH = 8  # also ends the search in a batch that contains itself
 
 def batch_shape(batch: Any) -> tuple[int, ...] | None:
     """Return the first tensor's shape, whose first number is the batch size by Lightning's rule."""
+    # A tensor, or a sequence that begins with one, is the usual case and needs no search.
     first = batch[0] if type(batch) in (list, tuple) and batch else batch
     tensor = first if type(first) is torch.Tensor else next((tensor for _, tensor in named_tensors(batch)), None)
     if tensor is None:
@@ -26,7 +27,7 @@ def batch_shape(batch: Any) -> tuple[int, ...] | None:
     with internals.WITHOUT_TORCH_FUNCTIONS.get()():
         if torch.Tensor.is_nested.__get__(tensor):  # type: ignore[attr-defined]
             return (torch.Tensor.size(tensor, 0),)
-        return torch.Tensor.size(tensor) or (1,)
+        return torch.Tensor.size(tensor) or (1,)  # a scalar counts as one sample
 
 
 def named_tensors(batch: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
@@ -73,7 +74,11 @@ def is_on_host(tensor: torch.Tensor) -> bool:
 
 
 def where_padded(name: str, mask: torch.Tensor) -> torch.Tensor | None:
-    """Return where the padding is, if this is a mask. Its name tells whether 1 stands for a token or for padding."""
+    """Return a boolean tensor that is True at padding, or None if this is not clearly a 2D mask of tokens.
+
+    By convention 1 is a token in an ``attention_mask``, and padding in a ``padding_mask``.
+    """
+    # A `global_attention_mask`, as in Longformer, marks the tokens with global attention and says nothing of padding.
     if not name.endswith(("attention_mask", "padding_mask")) or "global" in name:
         return None
     if mask.dim() != 2 or not mask.numel() or not ((mask == 0) | (mask == 1)).all():

@@ -1,7 +1,11 @@
-"""Reports where a rank hangs, in the terminal and in the record (the run's saved file), and where the others are.
+"""Tells the user where a hung run is stuck and which rank is to blame, in the terminal and in the run's saved file.
 
-The watchdog thread detects the hang. Ranks compare their locations through the mailbox, which needs no collective.
-A bucket is a phase of the step, such as ``data``. The guard switches off any part of our code that raises.
+Each hanging rank posts its location to the mailbox, a key-value store that works while collectives are stuck. A
+location is a bucket (a phase of the step, such as ``data``), a step, a source line and the last collective. Rank 0
+groups the ranks by location, since the culprit is usually the rank that is somewhere else than the others.
+
+One cause needs more: a rank that skipped DDP's gradient all-reduce (the "exchange") leaves the others waiting, but may
+itself finish without hanging. So a rank posts such a skip at once, whether or not anything hangs.
 """
 
 from collections import defaultdict
@@ -22,7 +26,12 @@ _SHOWN_GROUPS = 4
 
 
 class HangReports:
-    """Keeps one rank's hangs. Only the watchdog uses it."""
+    """The hangs of one rank, as the watchdog detects them.
+
+    The watchdog calls ``begin`` when the run has stood still for too long, ``go_on`` at each later poll, and ``end``
+    when the run moves again or stops. It calls ``tell_of_skipped_exchange`` at every poll. ``TimedRun.start`` sets
+    ``mailbox`` (None with a single rank) and ``on_hang``, which shows the warning's text in TensorBoard.
+    """
 
     def __init__(self, run: RunContext, recorder: Recorder) -> None:
         self.current: Hang | None = None
@@ -31,7 +40,7 @@ class HangReports:
         self._run = run
         self._recorder = recorder
         self._ended: list[Hang] = []
-        self._compare_after_s: float | None = None
+        self._compare_after_s: float | None = None  # the length of the hang at which the ranks are compared, once
         self._has_told_of_skip = False
 
     def begin(self, hang: Hang) -> None:
@@ -41,17 +50,20 @@ class HangReports:
         say(printable(f"hang: {text} The run is left as it is."))
         self._save(hang)
         self.on_hang(wrap(f"WARNING hang: {text}"))
-        # This comes last, since the store may be busy with the training thread's own wait.
-        source_line = hang["line"][0]  # without the library function that it calls
+        source_line, _library_call = hang["line"]
+        # Posting comes last: it may block, if the training thread is itself waiting on the key-value store.
         self._post("hang", [hang["bucket"], hang["step"], source_line, hang["collective"]])
         self._compare_after_s = hang["seconds"] + min(_WAIT_FOR_RANKS_S, hang["seconds"])
 
     def go_on(self, hang: Hang, seconds: float) -> None:
-        """Compare the ranks once they have had time to report, and save the hang whenever its length has doubled."""
+        """Update a hang that has now lasted ``seconds``. ``hang["seconds"]`` is its length at the last update.
+
+        The ranks are compared once they have had time to post. The hang is saved again each time its length doubles.
+        """
         if self.mailbox and self._compare_after_s is not None and seconds >= self._compare_after_s:
             self._compare_after_s = None
             hang["seconds"] = seconds
-            compare = self._ask_rank_zero if self._run.loop.rank != 0 else self._compare_ranks
+            compare = self._compare_ranks if self._run.loop.rank == 0 else self._check_if_rank_zero_skipped
             self._run.guard.run(mailbox.PART, compare, self.mailbox, hang)
         elif seconds >= 2 * hang["seconds"]:
             hang["seconds"] = seconds
@@ -65,10 +77,10 @@ class HangReports:
             self._ended = [*self._ended, hang][-_MAX_HANGS:]
             self._recorder.update_facts({"hangs": self._ended})
             if run_goes_on:
-                self._post("hang", None)
+                self._post("hang", None)  # withdraws this rank's location
 
     def tell_of_skipped_exchange(self) -> None:
-        """Tell the other ranks that this one skipped a gradient exchange. They may hang only after it has finished."""
+        """Post, once, the first step in which this rank skipped the gradient exchange, if there is such a step."""
         step = self._run.collectives.first_skipped
         if self.mailbox and step is not None and not self._has_told_of_skip:
             self._has_told_of_skip = True
@@ -78,28 +90,31 @@ class HangReports:
         if self.mailbox:
             self._run.guard.run(mailbox.PART, self.mailbox.post, f"{topic}/{self._run.loop.rank}", message)
 
-    def _ask_rank_zero(self, box: mailbox.Mailbox, hang: Hang) -> None:
-        """Find out whether rank 0 skipped an exchange. It may then have finished, and will compare nothing."""
+    def _check_if_rank_zero_skipped(self, box: mailbox.Mailbox, hang: Hang) -> None:
+        """Add to the hang that rank 0 skipped an exchange. Rank 0 may have finished, and then cannot report that."""
         if (step := box.read("skipped/0")) is not None and self._run.collectives.first_skipped is None:
             hang["skipped"] = {"0": step}
             self._save(hang)
 
     def _compare_ranks(self, box: mailbox.Mailbox, hang: Hang) -> None:
-        """Group the ranks by where they stand. The smallest groups are kept, since the culprit is among them."""
+        """On rank 0, add to the hang where the ranks are and which of them skipped an exchange, and print that."""
         groups = defaultdict(list)
         not_hanging = ("", 0, "", "")  # no bucket, step, line or collective
         for rank in range(box.world_size):
-            groups[tuple(box.read(f"hang/{rank}") or not_hanging)].append(rank)
+            location = tuple(box.read(f"hang/{rank}") or not_hanging)
+            groups[location].append(rank)
+        # The culprit differs from the majority, so the smallest groups matter most.
         smallest = sorted(groups.items(), key=lambda group: len(group[1]))[:_SHOWN_GROUPS]
         keys = ("ranks", "bucket", "step", "line", "collective")
-        hang["ranks"] = [dict(zip(keys, (ranks, *place), strict=True)) for place, ranks in smallest]
-        steps = {str(rank): box.read(f"skipped/{rank}") for rank in range(box.world_size)}
-        if len(set(steps.values())) > 1:  # an exchange that all ranks skip in the same step does no harm
-            skipped = [(rank, step) for rank, step in steps.items() if step is not None]
+        hang["ranks"] = [dict(zip(keys, (ranks, *location), strict=True)) for location, ranks in smallest]
+        first_skips = {str(rank): box.read(f"skipped/{rank}") for rank in range(box.world_size)}
+        if len(set(first_skips.values())) > 1:  # an exchange that all ranks skip in the same step does no harm
+            skipped = [(rank, step) for rank, step in first_skips.items() if step is not None]
             hang["skipped"] = dict(skipped[:_SHOWN_GROUPS])
         say(printable(f"hang: {describe(hang, self._run.loop.stage, only_ranks=True)}"))
         self._save(hang)
 
     def _save(self, hang: Hang) -> None:
+        """Have the hang written to the run's file now, since a hung job usually ends by being killed."""
         self._recorder.update_facts({"hangs": [*self._ended, hang.copy()]})
         self._recorder.save_preview(is_stalled=True, is_urgent=True)

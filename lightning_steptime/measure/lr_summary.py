@@ -31,7 +31,10 @@ class _Extreme:
 
 
 def summarized(lrs: dict[str, float]) -> dict[str, float]:
-    """Return LRs by keys such as ``lr_expected/Adam/pg1``, with only the extremes of an optimizer that has too many."""
+    """Return the LRs to log. An optimizer with more than ``MAX_GROUPS`` groups gets only its lowest and highest.
+
+    The keys are ``<family>/<optimizer>/<group>``, such as ``lr_expected/Adam/pg1``.
+    """
     if len(lrs) <= MAX_GROUPS:
         return lrs
     keys_by_optimizer: dict[tuple[str, ...], list[str]] = defaultdict(list)

@@ -45,7 +45,11 @@ _SHORT_WAIT_S = 1.0  # for the storage, when other ranks or an interrupted user 
 
 
 class Outputs:
-    """Does a run's periodic work between its steps: logging, saving, posting to other ranks, and diagnosing."""
+    """Does a run's periodic work between its steps: logging, saving, posting to other ranks, and diagnosing.
+
+    ``TimedRun`` calls ``open`` at the first epoch. It calls ``after_step`` once ``due_steps`` is reached or
+    ``is_time_due``, and ``catch_up`` outside steps. At the end it calls ``close``, ``report`` and ``present``.
+    """
 
     def __init__(
         self, run: RunContext, logs: Logs, recorder: Recorder, box: Mailbox | None, facts: Callable[[], SomeFacts]
@@ -63,8 +67,8 @@ class Outputs:
         self._now = run.timeline.clock.now
         self._alerts = Alerts()
         self._shown_findings: set[str] = set()
-        self._owed_step: int | None = None  # the step of a point that is due but not yet written
-        self._owed_stamp: Any = None  # what the device must pass before that point can be written
+        self._pending_step: int | None = None  # the step of a point that is due but not yet written
+        self._pending_stamp: Any = None  # the stamp that the GPU must pass before that point can be written
         self._collected_steps = 0
         self._next_save = self._now() + _SAVE_INTERVAL_NS
         self._next_review = self._next_save
@@ -86,7 +90,7 @@ class Outputs:
         return os.path.abspath(os.path.expanduser(folder))
 
     def _exclusively(self, work: Callable[..., T], *args: Any) -> T | None:
-        """Do the work, unless a signal handler has asked for it in the middle of other such work."""
+        """Do the work, or skip it and return None if a signal handler has called us in the middle of such work."""
         if self._is_busy or self._run.timeline.clock.is_busy:
             return None
         try:
@@ -127,7 +131,11 @@ class Outputs:
         self._due_ns = self._next_review
 
     def after_step(self, steps: int, logging_step: int, last_stamp: Any) -> bool:
-        """Do what is due after a step, and tell whether a review has found a new problem."""
+        """Do what is due after a step, and tell whether a review has found a new problem.
+
+        ``steps`` counts the steps of this run. ``logging_step`` is the step's number on the loggers' axis, which in a
+        resumed run is higher. ``last_stamp`` is the stamp of the step's end.
+        """
         if steps < self.due_steps and not self.is_time_due():
             return False
         return bool(self._exclusively(self._do_due_work, steps, logging_step, last_stamp))
@@ -149,20 +157,24 @@ class Outputs:
         return has_new_finding
 
     def _collect_if_due(self, steps: int, logging_step: int, last_stamp: Any, is_saving: bool) -> None:
-        """Turn marks into rows if a point is due. On a GPU the point waits until the device has finished its step."""
+        """Turn marks into rows if a point, a save or the progress bar needs them, or if many have piled up.
+
+        We never wait for the GPU here. A point that is due stays pending until the GPU has finished its step.
+        """
         interval = self.points.interval
         if interval and (logging_step + 1) % interval == 0:
-            if self._owed_step is None:  # or else an earlier point is still waiting, and its stamp comes first
-                self._owed_stamp = last_stamp
-            self._owed_step = logging_step
-        has_point = self._owed_step is not None and self._run.timeline.clock.has_passed(self._owed_stamp)
+            if self._pending_step is None:  # or else an earlier point is still waiting, and its stamp comes first
+                self._pending_stamp = last_stamp
+            self._pending_step = logging_step
+        has_point = self._pending_step is not None and self._run.timeline.clock.has_passed(self._pending_stamp)
         has_many_marks = steps >= self._collected_steps + _STEPS_PER_COLLECTION
         if has_point or has_many_marks or is_saving or self._run.options.progress_bar:
             self._collected_steps = steps
             self.collect()
-        if self._owed_step is not None and has_point:
-            is_written = self._owed_step <= self.points.last_step
-            self._owed_step, self._owed_stamp = (None, None) if is_written else (self._owed_step, last_stamp)
+        if self._pending_step is not None and has_point:
+            is_written = self._pending_step <= self.points.last_step
+            # If it is not written, the stamp was an earlier point's. This point then waits for the current stamp.
+            self._pending_step, self._pending_stamp = (None, None) if is_written else (self._pending_step, last_stamp)
 
     def _exchange(self, ranks: peers.Peers, steps: int, is_reviewing: bool) -> None:
         """Post this rank's totals to the other ranks, and on rank 0 read theirs, if either is due."""
@@ -174,12 +186,13 @@ class Outputs:
                 self.points.rank_keys = ranks.keys_to_log()
 
     def _plan_next_work(self, steps: int, logging_step: int) -> None:
+        """Set the count of steps and the time at which ``after_step`` next has work, whichever comes first."""
         due = [self._collected_steps + _STEPS_PER_COLLECTION]
         if interval := self.points.interval:
-            due.append(steps + interval - (logging_step + 1) % interval)
+            due.append(steps + interval - (logging_step + 1) % interval)  # the next point
         if self._peers:
             due.append(peers.next_exchange(steps))
-        if self._owed_step is not None or (self._peers and self._peers.is_reading):
+        if self._pending_step is not None or (self._peers and self._peers.is_reading):
             due.append(steps + 1)
         self.due_steps = min(due)
         self._due_ns = min(self._next_save, self._next_review)
@@ -257,7 +270,11 @@ class Outputs:
         recorder.close()
 
     def _finish_with_peers(self, ranks: peers.Peers, ending: str) -> None:
-        """Send this rank's totals. Rank 0's record ends with the others', and its rows are saved before it waits."""
+        """Send this rank's final totals to rank 0, which adds the totals of all other ranks to its record.
+
+        Rank 0 saves its rows before it waits for the others, and keeps its record open for their totals. Any other
+        rank ends its record first, so that it can tell rank 0 the size of its file.
+        """
         recorder = self._recorder
         is_gathering = self._rank == 0
         is_last_save = not is_gathering

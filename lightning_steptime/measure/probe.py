@@ -43,15 +43,16 @@ class RunContext:
 
 
 class Probe:
-    """One measurement of a run, which patches functions only through ``patches``.
+    """One measurement of a run. A subclass overrides the events that it needs, and ``TimedRun`` calls them.
 
-    Each method runs under the guard. If one fails, this probe's patches are undone and the other probes go on.
+    The order is ``on_setup``, ``on_start``, the step and epoch events, ``on_end`` or ``on_failure``, and ``on_stop``.
+    Patch functions only through ``patches``: if a method raises, they are undone, and the other probes go on.
     """
 
     name: str
     """What the warning calls this probe if it has to be switched off."""
     due_steps: float = math.inf
-    """The count of steps after which ``after_due_step`` and ``before_next_step`` are next called."""
+    """The count of steps after which ``after_due_step`` and ``before_next_step`` are next called. The probe sets it."""
 
     def __init__(self, run: RunContext) -> None:
         self.run = run

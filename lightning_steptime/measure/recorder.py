@@ -22,7 +22,9 @@ from lightning_steptime.record.writer_thread import END_WAIT_S, RECORD, Chunk, W
 class Recorder:
     """The buffer between one rank's timeline and its record and digest.
 
-    Only the training thread may call ``collect``, ``save`` and ``close``. Any thread may call the rest.
+    Rows move in two stages: ``collect`` takes them from the timeline, and ``save`` passes them on to the digest and,
+    after ``open``, to the record. Only the training thread may call ``collect``, ``save`` and ``close``. Any thread
+    may call the other methods.
     """
 
     def __init__(self, timeline: Timeline, guard: Guard) -> None:
@@ -34,7 +36,7 @@ class Recorder:
         self._writer: WriterThread | None = None
         self._is_closed = False
         self._facts: Facts = {}
-        self._unsaved: list[Table] = []
+        self._unsaved: list[Table] = []  # the rows collected since the last save
 
     def open(self, folder: str, name_run: Callable[[], str], rank: int) -> None:
         self._writer = WriterThread(folder, name_run, rank, self._guard, self._timeline.clock.now)
@@ -69,10 +71,10 @@ class Recorder:
         self.save_preview(is_stalled=False, is_urgent=True)
 
     def save_preview(self, is_stalled: bool, is_urgent: bool = False) -> None:
-        """Have the unsaved steps written provisionally, in case the process is killed before the next ``save``.
+        """Have the steps since the last save written provisionally, in case the process is killed before the next.
 
-        Readers use these rows only if no later chunk follows. With ``is_stalled``, the record also names the bucket
-        that the run is stuck in.
+        Readers of the record use these rows only if nothing was written after them. With ``is_stalled``, the record
+        also names the bucket that the run is stuck in.
         """
         has_timing_stopped = not self._timeline.thread
         if self._is_closed or not self._writer or has_timing_stopped:

@@ -53,7 +53,7 @@ from lightning_steptime.report.model import Report
 _REMOVAL = "the removal of its probes"
 
 MORE_PROBES: list[Callable[["TimedRun"], Probe]] = []
-"""Each makes one more probe for every run. Only a trial of `tune` has one, in its own process."""
+"""Factories of extra probes for every run. Only the `tune` command adds one, in the process of a trial."""
 OPEN_RUNS: list["TimedRun"] = []
 """The runs that are being timed in this process, the innermost last."""
 
@@ -63,7 +63,7 @@ class TimedRun:
 
     An adapter calls ``set_up`` and ``start``. For each step it marks ``timeline``, gives the batches to ``counter``,
     and calls ``end_step``. It ends with ``finish`` or ``fail``, and in either case with ``close`` and ``present``.
-    It makes all calls before ``close`` under the guard, as the part ``TIMING``.
+    The adapter wraps all calls before ``close`` in ``guard.run(TIMING, ...)``, so an error here stops only the timing.
     """
 
     def __init__(
@@ -99,7 +99,7 @@ class TimedRun:
         self._first_batches = FirstBatches(self.context)
         self._tokens = Tokens(self.context)
         self.wants_batches = True
-        """Whether ``look_at`` still has anything to do."""
+        """Whether the adapter should still pass each batch to ``look_at``."""
         self.traced_steps = TracedSteps(self.context)
         self._workers = WorkerLines(self.context)
         self._watchdog = Watchdog(self.context, recorder, self._workers, self._read_in_background)
@@ -178,7 +178,8 @@ class TimedRun:
     def end_step(self, at: marks.Mark | None = None) -> None:
         """Close the open step, which must have a batch, and do the work that is due between steps.
 
-        The step ends now, or at the latest mark ``at`` if the adapter has learned only since that it was the end.
+        The step ends now, unless ``at`` is given. An adapter for a plain loop may learn only later that an earlier mark
+        was the step's end. It passes that mark as ``at``, and the mark's latest occurrence becomes the end.
         """
         row = self._close_step(at)
         if row and (self.counter.steps >= self._due_steps or self._outputs.is_time_due()):
@@ -196,6 +197,7 @@ class TimedRun:
         return row
 
     def _between_steps(self, row: Row) -> None:
+        """Run the probes that are due, around the logging, saving and diagnosing. All of it is timed as our cost."""
         steps = self.counter.steps
         last_stamp = self.timeline.last_stamp
         self.timeline.mark(marks.ENTER_OUR_WORK)
@@ -204,6 +206,7 @@ class TimedRun:
         has_new_finding = self._outputs.after_step(steps, int(row["step"]), last_stamp)
         if has_new_finding:
             self._tell(self._probes, "on_trace_request")
+            # That request may have made more probes due.
             due += [probe for probe in self._probes if steps >= probe.due_steps and probe not in due]
         self._tell(due, "before_next_step", steps)
         self._due_steps = min(self._outputs.due_steps, *[probe.due_steps for probe in self._probes])
@@ -212,7 +215,7 @@ class TimedRun:
     def before_validation(self) -> None:
         with self.timeline.our_work():
             self._tell(self._probes, "on_epoch")
-        self._due_steps = 0
+        self._due_steps = 0  # the probes may have changed their `due_steps`, so ask them after the next step
 
     def save_if_due(self) -> None:
         """Save during a validation, which may last longer than the job is given to stop."""
@@ -302,7 +305,7 @@ class TimedRun:
         out_of_memory = [finding for finding in report.findings if finding.code == "out-of-memory"]
         if self.loop.rank == 0 and (self.has_started or out_of_memory):
             self._guard.run("the summary", self._outputs.present, report)
-        elif out_of_memory:  # rank 0 is about to be terminated, and may never hear of it
+        elif out_of_memory:  # this rank's crash will get rank 0 terminated, perhaps before it can report this
             say(f"rank {self.loop.rank}: {in_one_line(out_of_memory[0])}")
 
     def _tell(self, probes: Sequence[Probe], event: str, *args: Any) -> None:
@@ -310,7 +313,7 @@ class TimedRun:
         for probe in probes:
             self._guard.run(probe.name, getattr(probe, event), *args)
             if probe.name in self._guard.failed:  # a bucket that is measured only in part would be a wrong number
-                probe.due_steps = Probe.due_steps  # never
+                probe.due_steps = Probe.due_steps  # infinity, so it is never due again
                 probe.patches.close()
 
     def _read_in_background(self) -> None:

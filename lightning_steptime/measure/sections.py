@@ -29,6 +29,7 @@ class _Section:
         self._timeline = timeline
         self._name = name
         self._guard = guard
+        # For each `with` that is open on this object: its side stream and start event, or None on the loop's stream.
         self._sides: list[tuple[object, object] | None] = []
 
     def __enter__(self) -> None:
@@ -51,11 +52,12 @@ class _Section:
 def section(name: str) -> AbstractContextManager[None]:
     """Time the block on the step's own clock, without changing any bucket.
 
-    It does nothing outside a timed run, in another process or a thread other than autograd's, or in
+    It does nothing outside a timed run, in another process, in any thread but the training thread and autograd's, or in
     code that ``torch.compile`` traces.
     """
     if torch.compiler.is_compiling():
         return nullcontext()
+    # In a backward pass on a GPU the caller is autograd's thread, which stands in for the training thread.
     thread = next((t.thread for t in IN_BACKWARD if t.is_in_our_backward()), None) or get_native_id()
     probe = next(reversed(_of_thread.get(thread, [])), None)
     if probe is None or probe.timeline.thread is None:
@@ -82,7 +84,7 @@ class Sections(Probe):
         if name not in self._names:
             if len(self._names) >= MAX_NAMES:
                 if len(self._names) == MAX_NAMES:
-                    self._names.add(f"\0{name}")
+                    self._names.add(f"\0{name}")  # a dummy that takes the count past the limit, so we warn only once
                     warn(
                         f"lightning-steptime times {MAX_NAMES} section names at most: {name!r} and later ones are not."
                     )

@@ -12,7 +12,10 @@ _MAX_SHAPES = 4096  # bounds the memory if every batch has a shape of its own
 
 
 class StepCounter:
-    """Holds the counts of the finished steps and of the open one."""
+    """The counts of the finished steps and of the step in progress (the open step).
+
+    The training loop's adapter calls ``add_batch``. At a step's end, ``TimedRun`` takes ``row`` and raises ``steps``.
+    """
 
     def __init__(self, loop: Loop) -> None:
         self.steps = 0
@@ -33,7 +36,7 @@ class StepCounter:
             row = {"step": self.logging_step(), "epoch": self._loop.epoch(), "batches": 0, "samples": 0, "elements": 0}
             self.row = row
         row["batches"] += 1
-        if shape is None or "samples" not in row:
+        if shape is None or "samples" not in row:  # this batch, or an earlier one of the step, has no known shape
             row.pop("samples", None)
             row.pop("elements", None)
             return

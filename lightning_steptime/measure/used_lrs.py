@@ -1,6 +1,10 @@
-"""Records the learning rates (LRs) that each optimizer update really used, without synchronizing with a GPU.
+"""Records the learning rates (LRs) that each optimizer update really used, for logging and for checking schedules.
 
 What a scheduler reports is not enough, since a hook or the user's own code may change the LR after it.
+
+A run has one ``LRReader``, which keeps a ``UsedLRs`` for each optimizer, which keeps a curve (the LR by update) for
+each parameter group. An LR may be a tensor on a GPU. To avoid synchronizing, it is then copied to the CPU without
+blocking, and its value is read later.
 """
 
 import weakref
@@ -56,29 +60,33 @@ def read_lr(lr: Any) -> Any:
 
 
 class LRReader:
-    """Reads the LRs of each update of a run, and keeps a curve for each optimizer and parameter group.
+    """The LR curves of all optimizers of a run.
 
-    An optimizer that replaces another of the same name continues its curves.
+    Call ``read`` after each ``optimizer.step()``, and ``curves`` at any time. If the user replaces an optimizer by one
+    whose curves have the same names, the new one continues the old curves.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._current: dict[str, UsedLRs] = {}  # by the optimizer's name
-        self._ended: dict[tuple[str, ...], UsedLRs] = {}  # by the names of their curves
+        self._replaced: dict[tuple[str, ...], UsedLRs] = {}  # no longer updated; by the names of their curves
 
     def read(self, optimizer: Any, optimizers: Sequence[Any], update: int) -> "UsedLRs":
-        """Read the LRs of the update that ``optimizer`` has just made, before any scheduler is stepped.
+        """Record the LRs of the update that ``optimizer`` has just made, and return that optimizer's ``UsedLRs``.
 
-        ``update`` is its index from 0. Only an optimizer's first one is used; the later ones are counted.
+        Call it before any scheduler is stepped. ``optimizers`` are all of the run's optimizers, which decide the names.
+        ``update`` is the update's index from 0. It only sets the counter when an optimizer's curves start or resume.
         """
         name = type(optimizer).__name__ if len(optimizers) == 1 else optimizer_name(optimizer, optimizers)
         is_summary = len(optimizer.param_groups) > MAX_GROUPS
         used = self._current.get(name)
         if used is None or used.optimizer is not optimizer or used.is_summary != is_summary:
+            # The optimizer is new, or has replaced another, or its number of groups has crossed MAX_GROUPS.
             if used:
-                self._ended[tuple(used.names)] = used
+                self._replaced[tuple(used.names)] = used
             new = UsedLRs(optimizer, optimizers, update, self._device, is_summary)
-            used = self._current[name] = self._ended.pop(tuple(new.names), new)
+            used = self._replaced.pop(tuple(new.names), new)  # earlier curves of the same names are continued
+            self._current[name] = used
             used.follow(optimizer, update)
         used.after_update(optimizers)
         return used
@@ -86,16 +94,20 @@ class LRReader:
     def curves(self, wait: bool = False) -> dict[str, LRCurve]:
         """Return all curves by name. ``wait`` is for the run's end, and waits for LRs that are on a GPU."""
         curves: dict[str, LRCurve] = {}
-        for used in (*self._ended.values(), *self._current.values()):
+        for used in (*self._replaced.values(), *self._current.values()):
             curves |= used.curves(wait)
         return curves
 
 
 class UsedLRs:
-    """Holds one optimizer's LR curves, and does not keep that optimizer alive.
+    """One optimizer's latest LRs and LR curves. It does not keep the optimizer alive.
 
-    An update only appends its LRs if they are new; the rest is done in bulk. Groups with the same curve share it.
-    The curves are those of the first groups, up to ``MAX_GROUPS`` different ones.
+    ``LRReader`` calls ``after_update``. Its callers then read ``names``, ``latest``, ``by_group`` and ``updates``.
+    To keep an update cheap, its LRs reach the curves in three stages:
+
+    1. ``after_update`` appends them to ``_changes``, unless they are known to equal those of the update before.
+    2. When that list is full or ``curves`` is called, it moves to ``_copying`` until its copies from a GPU finish.
+    3. ``_record`` then adds the whole list to ``_recorders``, which build the curves.
     """
 
     def __init__(
@@ -104,24 +116,26 @@ class UsedLRs:
         """With ``is_summary`` there are two curves, the lowest and the highest LR, instead of one for each group."""
         self.is_summary = is_summary
         self.names: list[str] = []
+        """The names of the curves, such as ``Adam/pg1``."""
         self.by_group: list[Any] = []
         """The last update's LR in each parameter group, as ``read_lr`` gives it."""
         self.latest: list[Any] = []
-        """The last update's LRs, in the order of ``names``. One on a GPU is a copy that may not have finished."""
+        """The last update's LR for each of ``names``. It differs from ``by_group`` only with ``is_summary``."""
         self._torch_device = device
         self._changes: list[_Change] = []
-        self._copying: deque[tuple[Any, list[_Change]]] = deque()  # each with the event that follows its copies
-        self._device: Device | None = None  # set once an LR is found on a GPU
-        self._recorders: list[CurveRecorder] = []
-        self._max_recorded_groups: int | None = None
+        self._copying: deque[tuple[Any, list[_Change]]] = deque()  # (a CUDA event after the copies, the changes)
+        self._gpu: Device | None = None  # set once an LR is found on a GPU
+        self._recorders: list[CurveRecorder] = []  # for each of `names`; one recorder may appear several times
+        self._max_recorded_groups: int | None = None  # set if the groups have too many different curves
         self.follow(optimizer, update)
         self._name_curves(optimizer, optimizers)
-        self._end = self.updates  # the curves are known up to this update
+        self._known_until = self.updates  # the index of the first update that the curves do not cover
 
     def follow(self, optimizer: Any, update: int) -> None:
         """Continue the curves with this optimizer, whose next update has this index."""
         self._optimizer = weakref.ref(optimizer)
         self.updates = update
+        """The index of the optimizer's next update."""
 
     @property
     def optimizer(self) -> Any:
@@ -137,65 +151,72 @@ class UsedLRs:
     def after_update(self, optimizers: Sequence[Any]) -> None:
         """Count an update, and read its LRs."""
         optimizer = self.optimizer
+        # A plain float is the usual case, and needs no call.
         lrs = [lr if type(lr := group.get("lr")) is float else self._read(lr) for group in optimizer.param_groups]
         self.by_group = lrs
         if self.is_summary:
             lrs = lowest_and_highest(lrs)
         elif len(lrs) != len(self.names):
             self._name_curves(optimizer, optimizers)
-        if self._device or lrs != self.latest:  # copies from a GPU cannot be compared yet
+        if self._gpu or lrs != self.latest:  # copies from a GPU cannot be compared yet
             self.latest = lrs
             self._changes.append((self.updates, lrs))
         self.updates += 1
         if len(self._changes) >= _CHANGES_AT_ONCE:
-            self._take_in()
+            self._extend_curves()
 
     def _read(self, lr: Any) -> Any:
-        if getattr(lr, "is_cuda", False) and not self._device:
-            self._device = Device(self._torch_device)
+        if getattr(lr, "is_cuda", False) and not self._gpu:
+            self._gpu = Device(self._torch_device)
         return read_lr(lr)
 
-    def _take_in(self, wait: bool = False) -> None:
+    def _extend_curves(self, wait: bool = False) -> None:
         """Add the buffered LR changes to the curves, as far as their copies from a GPU have finished."""
-        if self._device and self._device.is_capturing():
+        if self._gpu and self._gpu.is_capturing():  # our event would become part of the user's CUDA graph
             return
         if self._changes:
-            self._copying.append((self._device.recorded_event() if self._device else None, self._changes))
+            self._copying.append((self._gpu.recorded_event() if self._gpu else None, self._changes))
             self._changes = []
         while self._copying:
             event, changes = self._copying[0]
             if not _has_finished(event, wait):
                 first_unread_update, _ = changes[0]
-                self._end = first_unread_update
+                self._known_until = first_unread_update
                 return
             _, changes = self._copying.popleft()
             self._record(changes)
-        self._end = self.updates
+        self._known_until = self.updates
 
     def _record(self, changes: list[_Change]) -> None:
-        """Extend each group's curve. Groups share a recorder for as long as their LRs are equal."""
+        """Add these changes to each group's curve.
+
+        Groups often have equal LRs, so they share a recorder for as long as they do. Groups that shared one and now
+        differ each go on with a copy. A group that would need more than ``MAX_GROUPS`` recorders in all gets no curve
+        from then on, and neither do the groups after it.
+        """
         updates = np.array([update for update, _ in changes], dtype=float)
         recorders: list[CurveRecorder] = []
         # By a group's recorder so far and its new LRs, the recorder that continues it.
         continued: dict[tuple[CurveRecorder | None, tuple[Any, ...]], CurveRecorder] = {}
-        columns = zip_longest(*(lrs for _, lrs in changes))
-        for group, column in enumerate(islice(columns, self._max_recorded_groups)):
+        lrs_by_group = zip_longest(*(lrs for _, lrs in changes))  # None for the changes before a group was added
+        for group, group_lrs in enumerate(islice(lrs_by_group, self._max_recorded_groups)):
             before = self._recorders[group] if group < len(self._recorders) else None
-            if (before, column) not in continued:
+            if (before, group_lrs) not in continued:
                 if len(continued) == MAX_GROUPS:
                     self._max_recorded_groups = group
                     del self._recorders[group:]
                     break
-                recorder = continued[before, column] = before.copy() if before else CurveRecorder()
-                if known := [index for index, lr in enumerate(column) if lr is not None]:
-                    recorder.add(updates[known], np.array([float(column[index]) for index in known]))
-            recorders.append(continued[before, column])
+                recorder = continued[before, group_lrs] = before.copy() if before else CurveRecorder()
+                if known := [index for index, lr in enumerate(group_lrs) if lr is not None]:
+                    recorder.add(updates[known], np.array([float(group_lrs[index]) for index in known]))
+            recorders.append(continued[before, group_lrs])
         self._recorders[: len(recorders)] = recorders
 
     def curves(self, wait: bool = False) -> dict[str, LRCurve]:
         """Return the curves by the groups' names. ``wait`` is for the run's end, and waits for LRs on a GPU."""
-        self._take_in(wait)
-        curves = {recorder: recorder.curve(self._end) for recorder in set(self._recorders) if recorder.has_levels}
+        self._extend_curves(wait)
+        with_lrs = [recorder for recorder in set(self._recorders) if recorder.has_levels]
+        curves = {recorder: recorder.curve(self._known_until) for recorder in with_lrs}
         return {name: curves[each] for name, each in zip(self.names, self._recorders, strict=False) if each in curves}
 
 

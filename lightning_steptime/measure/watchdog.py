@@ -1,7 +1,9 @@
-"""A background thread that finds the lines of long waits, notices hangs, and does slow readings.
+"""A background thread that shows where a run is stuck, which the stuck training thread cannot report itself.
 
 The training thread adds a mark (a timestamped event) to the timeline at each change of bucket (a phase, such as
-``data``). If no new mark appears, the run is waiting. The guard switches off any part of our code that raises.
+``data``). If no new mark appears, the run is waiting. A long wait is charged to the source line that the training
+thread is in, and a wait of ``hang_after`` seconds is reported as a hang. The thread also saves the measurements of a
+stalled run, and does the probes' slow readings. The guard switches off any part of our code that raises.
 """
 
 import time
@@ -24,11 +26,12 @@ POLL_S = 0.1
 STALL_S = 3.0
 """After this many seconds without a save, this thread writes what the training thread has measured since."""
 _JOIN_S = 3.0
-_MOST_POLLS_IN_A_WAIT = 5  # after a longer sleep the process was suspended, and has not been waiting all that time
+_MOST_POLLS_IN_A_WAIT = 5  # one sleep counts as this many polls at most: a longer one means the process was suspended
 # A wait is long once it has lasted this many usual steps or, before there are steps, this many seconds.
 _LONG_WAIT_STEPS = 3
 _LONG_START_S = 0.3
-_LOOK_AGAIN_AFTER = 1.2  # times the wait at the last look, since reading a stack is costly
+_LOOK_AGAIN_AFTER = 1.2  # reading a stack is costly, so it is read again only when the wait has grown by this factor
+_POLLS_BEFORE_A_HANG = 4  # at least, also with a very short `hang_after`
 _MAX_LINES = 40
 _HOST_ONLY = ("data", "loader_start", "setup", "checkpoint")  # buckets that do not wait for the GPU
 _WITH_WORKERS = ("data", "loader_start", "validation")  # buckets that may wait for loader workers
@@ -49,20 +52,20 @@ class Watchdog:
         self._workers = workers
         self._in_background = in_background
         self._hang_after = None if "hang" in run.options.ignore else run.options.hang_after
-        self._poll_s = min(POLL_S, self._hang_after / 4) if self._hang_after else POLL_S
+        self._poll_s = min(POLL_S, self._hang_after / _POLLS_BEFORE_A_HANG) if self._hang_after else POLL_S
         self._user_code = UserCode(run.loop.user_objects())
         self._has_ended = Event()
         self._thread = Thread(target=self._watch, name="lightning-steptime", daemon=True)
         self._training_thread = get_ident()
         self._marks = -1  # the size of the timeline at the last poll
-        self._saved_marks = -1
-        self._still_s = 0.0  # since the last mark
-        self._noted_s = 0.0  # the part of that which a line has been charged with
-        self._training_s = 0.0
-        self._bucket = ""
+        self._saved_marks = -1  # its size when this thread last saved
+        self._wait_s = 0.0  # the length of the current wait, which is the time since the last mark
+        self._charged_s = 0.0  # how much of this wait has been charged to a line
+        self._training_s = 0.0  # the time since the first step ended, for the usual length of a step
+        self._bucket = ""  # the bucket of the current wait, or "" until it is looked up
         self._is_in_our_work = False
         self._was_stalled = False
-        self._long_waits: Counter[str] = Counter()
+        self._long_waits: Counter[str] = Counter()  # microseconds over the run, by bucket and line
         self._busy = BusyShare()
 
     def start(self) -> None:
@@ -72,7 +75,7 @@ class Watchdog:
         self._has_ended.set()
         if self._thread.is_alive():
             self._thread.join(_JOIN_S)
-        self.hangs.end(self._still_s, run_goes_on=False)
+        self.hangs.end(self._wait_s, run_goes_on=False)
         self.hangs.tell_of_skipped_exchange()
 
     def _watch(self) -> None:
@@ -85,53 +88,61 @@ class Watchdog:
             last = time.monotonic()
             has_time_passed = now() > last_ns
             last_ns = now()
-            guard.run(self.name, self._look, waited, has_time_passed)
+            guard.run(self.name, self._check_progress, waited, has_time_passed)
             self.hangs.tell_of_skipped_exchange()
             self._in_background()
             guard.run("the saving of a stalled run", self._save_if_stalled)
 
     def _save_if_stalled(self) -> None:
         """Save the new measurements if a save is overdue, or if the run has just stalled or resumed."""
-        is_stalled = self._still_s >= STALL_S or self.hangs.current is not None
+        is_stalled = self._wait_s >= STALL_S or self.hangs.current is not None
         is_overdue = time.monotonic() - self._recorder.saved_at > STALL_S and self._marks != self._saved_marks
         if is_overdue or is_stalled != self._was_stalled:
             self._saved_marks = self._marks
             self._was_stalled = is_stalled
             self._recorder.save_preview(is_stalled)
 
-    def _look(self, waited: float, has_time_passed: bool) -> None:
-        """Check for new marks. If there are none, note a long wait or report a hang once either is due."""
+    def _check_progress(self, waited: float, has_time_passed: bool) -> None:
+        """Check for new marks. If there are none, note a long wait or report a hang once either is due.
+
+        ``waited`` is the seconds since the last poll. ``has_time_passed`` is whether the run's own clock has moved,
+        which a test's fake clock may not have.
+        """
         run = self._run
         steps = run.counter.steps
         marks_before = self._marks
         self._marks = run.timeline.entries
         if self._marks != marks_before:
             if steps:
-                self._training_s += self._still_s + waited
-            self.hangs.end(self._still_s, run_goes_on=True)
+                self._training_s += self._wait_s + waited
+            self.hangs.end(self._wait_s, run_goes_on=True)
             self._forget_wait()
             return
-        if not self._still_s:
+        if not self._wait_s:
             self._busy.restart()
-        self._still_s += waited
+        self._wait_s += waited
         long_s = _LONG_WAIT_STEPS * self._training_s / steps if steps > 1 else _LONG_START_S
-        if run.options.lines and has_time_passed and self._still_s >= max(long_s, _LOOK_AGAIN_AFTER * self._noted_s):
+        next_look_s = max(long_s, _LOOK_AGAIN_AFTER * self._charged_s)
+        if run.options.lines and has_time_passed and self._wait_s >= next_look_s:
             self._note_long_wait()
         if hang := self.hangs.current:
-            self.hangs.go_on(hang, self._still_s)
+            self.hangs.go_on(hang, self._wait_s)
         elif self._is_hanging() and (line := self._where()):
             self.hangs.begin(self._describe_hang(line))
 
     def _is_hanging(self) -> bool:
-        return self._hang_after is not None and self._still_s >= self._hang_after and self._run.loop.expects_progress()
+        return self._hang_after is not None and self._wait_s >= self._hang_after and self._run.loop.expects_progress()
 
     def _forget_wait(self) -> None:
-        self._still_s = 0.0
-        self._noted_s = 0.0
+        self._wait_s = 0.0
+        self._charged_s = 0.0
         self._bucket = ""
 
     def _where(self) -> tuple[str, str] | None:
-        """Return the user's line and its call, or None at a debugger's prompt or if the run has just moved on."""
+        """Return the user's source line that is waiting and the library function that it calls, and set ``_bucket``.
+
+        Return None at a debugger's prompt, or if the run has moved on meanwhile.
+        """
         if not self._bucket:
             position = self._run.timeline.preview().progress.position
             self._bucket = position.bucket
@@ -142,48 +153,50 @@ class Watchdog:
         return line if self._run.timeline.entries == self._marks else None
 
     def _may_wait_for_gpu(self, call: str) -> bool:
-        """Tell whether the wait may be for kernels. Other lines may have queued those, and CUDA spins meanwhile."""
+        """Tell whether this may be a wait for kernels, which other lines may have queued. Such a wait spins a core."""
         return self._run.device.is_cuda and (call.startswith("torch") or not call) and self._bucket not in _HOST_ONLY
 
     def _note_long_wait(self) -> None:
+        """Charge the wait since the last look to the line that the training thread is in."""
         if not (line := self._where()):
             return
-        seconds = self._still_s - self._noted_s
-        self._noted_s = self._still_s
-        place, call = line
+        seconds = self._wait_s - self._charged_s
+        self._charged_s = self._wait_s
+        source_line, call = line
         # In a plain loop our own work runs inside a call of the user's, whose line is not to blame for it.
         if self._is_in_our_work or self._may_wait_for_gpu(call):
             return
-        key = Line(place, call, is_tensor_work=call.startswith("torch") or not call).key(self._bucket)
-        if (place or call) and (key in self._long_waits or len(self._long_waits) < _MAX_LINES):
+        key = Line(source_line, call, is_tensor_work=call.startswith("torch") or not call).key(self._bucket)
+        if (source_line or call) and (key in self._long_waits or len(self._long_waits) < _MAX_LINES):
             self._long_waits[key] += round(seconds * 1e6)
             self._recorder.update_facts({"long_waits": dict(self._long_waits)})
 
     def _describe_hang(self, line: tuple[str, str]) -> Hang:
         run = self._run
-        place, call = line
+        source_line, call = line
         step = run.counter.logging_step()
         # NCCL's collectives return at once, so the host waits at its next synchronization, perhaps a step later.
         if on_device := run.guard.run("the look at a stuck device", run.timeline.device_position):
             position, device_step = on_device
             if position.bucket != self._bucket or device_step is not None:
-                place = call = ""  # the host's line is not where the device is stuck
+                source_line = call = ""  # the host's line is not where the device is stuck
             self._bucket = position.bucket
             step = step if device_step is None else device_step
         # By number, each stuck worker's line, its call, and "spinning" or "waiting".
         workers = self._workers.stuck() if self._bucket in _WITH_WORKERS else {}
+        # Waits for a collective or a GPU may keep a core busy, which then does not point to an endless loop.
         spins_by_design = self._bucket == "comm" or self._may_wait_for_gpu(call)
         return {
             "rank": run.loop.rank,
             "step": step,
             "bucket": self._bucket,
-            "line": [place, call] if run.options.lines else ["", ""],
+            "line": [source_line, call] if run.options.lines else ["", ""],
             "workers": {str(number): state[:2] for number, state in workers.items()},
             "spinning_workers": [str(number) for number, state in workers.items() if "spinning" in state[2:]],
             "is_spinning": self._busy.is_spinning() and not spins_by_design,
             "collective": run.collectives.last,
             "skipped": {},
             "ranks": [],
-            "seconds": self._still_s,
+            "seconds": self._wait_s,
             "has_ended": False,
         }
