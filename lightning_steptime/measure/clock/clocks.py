@@ -4,8 +4,8 @@ An accelerator runs work later than Python queues it, so the host's time alone w
 ``EventClock`` solves that on CUDA without waiting. ``BlockingClock`` waits for the device, which slows the training.
 ``HostClock`` is for the CPU. All three have the same interface, so some methods here have nothing to do.
 
-A stamp is one reading of a clock. ``stampers`` are the functions that make one: where no work is queued, in the
-framework's own loop, and anywhere else. Only ``EventClock`` tells the three apart.
+A stamp is one reading of a clock. A clock's ``stampers`` are three functions that make one, indexed by ``ON_HOST``,
+``IN_LOOP`` and ``ANYWHERE`` of ``marks.py``. Only in ``EventClock`` do the three differ.
 """
 
 import time

@@ -1,7 +1,10 @@
 """Times work on a GPU with CUDA events, without synchronizing.
 
-Each mark (a moment of the run, such as the start of ``forward``) gets a stamp: the host's time and, usually, an event.
+Each mark (a point in the run, such as the start of ``forward``) gets a stamp: the host's time and, usually, an event.
 The event's time is read later, once the GPU has passed it. A stamp's lag is how far the GPU was behind the host.
+
+CUDA gives only the time between two events. So the device's time is the sum of those times since the first event, and
+its offset from the host's clock, which the lags need, is estimated from when events were seen finished or unfinished.
 """
 
 import os
@@ -20,16 +23,17 @@ from lightning_steptime.measure.clock.marks import IN_LOOP
 from lightning_steptime.measure.clock.stamps import Readings, Stamp, device_readings, host_times
 
 POOL_SIZE = 4096
-_EVENTS_OF_A_TRACE = POOL_SIZE * 3 // 4
+_MAX_IN_FLIGHT_FOR_TRACER = POOL_SIZE * 3 // 4
 _WAIT_AFTER_A_FAILURE_S = 2.0
 _POLL_S = 0.0005
 
 
 class EventClock:
-    """Records pooled events on the training loop's stream, and reads them once they have finished.
+    """A clock that records pooled events on the training loop's stream, and reads them once they have finished.
 
-    A mark that follows no queued work has no event, and its stamp is the host's nanoseconds. The device passes it when
-    the host does, or when it has finished the work before.
+    The timeline calls one of ``stampers`` at each mark, and later ``read`` for many stamps at once. ``close`` ends it.
+    A mark that follows no queued work needs no event, so its stamp is a plain int, the host's nanoseconds. If the
+    device fails or hangs, the clock sets ``fallback`` and gives only the host's times from then on.
     """
 
     name = "events"
@@ -48,10 +52,10 @@ class EventClock:
         self._pid = os.getpid()
         self._free: list[Any] = []
         self._created = 0
-        self._in_flight: deque[Stamp] = deque()
+        self._in_flight: deque[Stamp] = deque()  # the stamps whose events have not been read, oldest first
         self._on_side_streams: list[Stamp] = []
-        self._last: tuple[Any, float] = (None, 0.0)  # the latest finished event, and its milliseconds
-        self._offset_us: float | None = None  # the device's time less the host's, at one and the same moment
+        self._last: tuple[Any, float] = (None, 0.0)  # the last event read, and its ms since the first event
+        self._offset_us: float | None = None  # the device's clock minus the host's
         self._longest_wait_s = float("inf")
 
     def assume_no_capture_in_loop(self) -> None:
@@ -65,11 +69,11 @@ class EventClock:
             self._changed_stream_at_us = self.now() // 1000
 
     def is_short_of_events(self) -> bool:
-        """Tell whether so few events are free that a tracer must leave the rest for the marks."""
-        if len(self._in_flight) > _EVENTS_OF_A_TRACE and not self.is_busy:
+        """Tell whether the line tracer must stop using events, so that the pool has enough left for the marks."""
+        if len(self._in_flight) > _MAX_IN_FLIGHT_FOR_TRACER and not self.is_busy:
             with self._calling_device():
                 self._catch_up(wait_s=0)
-        return len(self._in_flight) > _EVENTS_OF_A_TRACE
+        return len(self._in_flight) > _MAX_IN_FLIGHT_FOR_TRACER
 
     def stamp(self, may_be_capturing: bool = True) -> Stamp:
         stamp = Stamp(self.now() // 1000)
@@ -146,7 +150,9 @@ class EventClock:
     def _count_known(self, stamps: Sequence[Stamp | int]) -> int:
         """Count the leading stamps whose times are known.
 
-        One without an event counts only with the next that has one: until then, copies may be unfinished.
+        The count ends at a stamp whose event has been read. Later stamps without an event wait for the next such stamp,
+        since their marks may carry values (such as LRs) whose copies from the GPU have not finished. The count also
+        stops where a section on a side stream is still unread.
         """
         if self.fallback:
             return len(stamps)
@@ -195,10 +201,10 @@ class EventClock:
             finished = bisect_left(stamps, True, hi=finished - 1, key=lambda stamp: not stamp.event.query())
             stamps[finished].unfinished_at_us = asked_at
         for _ in range(finished):
-            if not self._place(stamps[0]):
+            if not self._read_event(stamps[0]):
                 break
             stamps.popleft().event = None
-        if self._offset_us is not None:  # follow the clocks' drift: a finished event cannot lie in the future
+        if self._offset_us is not None:  # a finished event cannot lie in the future, so the offset is at least this
             _, last_ms = self._last
             self._offset_us = max(self._offset_us, last_ms * 1000 - self.now() // 1000)
         for stamp in self._on_side_streams:
@@ -207,19 +213,24 @@ class EventClock:
                 stamp.since = stamp.event = None
         self._on_side_streams = [stamp for stamp in self._on_side_streams if stamp.event is not None]
 
-    def _place(self, stamp: Stamp) -> bool:
-        """Give a stamp its device time. Return False if its event is still unfinished on a stream the loop has left."""
+    def _read_event(self, stamp: Stamp) -> bool:
+        """Give a stamp its device time and its lag, and return the event before it to the pool.
+
+        Return False if the event is unfinished after all. That can happen on a stream that the loop has left, since
+        events on different streams do not finish in order.
+        """
         previous, device_ms = self._last
         if stamp.host_us <= self._changed_stream_at_us and not stamp.event.query():
             return False
-        if previous is not stamp.event:  # or else this was interrupted before
-            if previous is not None:  # between neighbours, because the result is a 32-bit float
+        if previous is not stamp.event:  # they are the same if a signal interrupted an earlier call for this stamp
+            # Measure from the previous event: `elapsed_time` is a 32-bit float, too coarse for long times.
+            if previous is not None:
                 device_ms += previous.elapsed_time(stamp.event)
             self._last = (stamp.event, device_ms)
             if previous is not None:
                 self._free.append(previous)
         stamp.device_us = round(device_ms * 1000)
-        # The event was unfinished at that time on the host, which bounds the offset between the clocks.
+        # The event finished after the host's time `unfinished_at_us`, which gives an upper bound for the offset.
         at_most = stamp.device_us - stamp.unfinished_at_us
         self._offset_us = at_most if self._offset_us is None else min(self._offset_us, at_most)
         stamp.lag_us = round(stamp.device_us - self._offset_us - stamp.host_us)

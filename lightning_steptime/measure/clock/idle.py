@@ -13,6 +13,7 @@ from lightning_steptime.measure.clock.samples import DeviceUse, Sample
 from lightning_steptime.record.buckets import CAUGHT_UP, IDLE, QUEUED, SYNC_IDLE, SYNC_WAIT, TRACED, Row
 
 QUEUE_NO_WORK = frozenset({"data", "loader_start", "logging", "checkpoint", "other"})
+# Queued work is reported only if it exceeds both this time and this share of its stretch.
 _MIN_QUEUED_US = 500
 _MIN_QUEUED_SHARE = 0.05
 
@@ -29,14 +30,14 @@ class TracedStretch(NamedTuple):
 
 
 def idle_column(position: Position) -> str | None:
-    """Return the column for a stretch that ends with the device caught up."""
+    """Return the column for a stretch that ends with the GPU caught up: ``IDLE`` if its kind queues no work."""
     if position.bucket == "setup":
         return None
     return (IDLE if position.work in QUEUE_NO_WORK else CAUGHT_UP) + position.bucket
 
 
 def queued_columns(stretch: TracedStretch) -> Row:
-    """Return the kernels queued where none are expected, as by a loader that works on the device."""
+    """Return a column for GPU work that was queued where none is expected, as by a loader that uses the GPU."""
     if stretch.work not in QUEUE_NO_WORK:
         return {}
     queued = sum(use.queued for use in stretch.uses())
@@ -45,10 +46,15 @@ def queued_columns(stretch: TracedStretch) -> Row:
 
 
 def traced_step_columns(stretches: list[TracedStretch]) -> Row:
-    """Return the host's waits for the device in a step that was traced whole, and the idling after each."""
+    """Return what each synchronizing line (such as ``loss.item()``) cost, in a step that was traced whole.
+
+    A synchronization costs twice. The host waits for the GPU (``SYNC_WAIT``). The GPU's queue is then empty, so it
+    goes at the host's pace for a while (``SYNC_IDLE``), which is blamed on the latest line that waited. ``TRACED`` has
+    all such host-paced time by bucket. Waits in ``comm`` are for other ranks, and blame no line.
+    """
     seen = [(each.bucket, *pair) for each in stretches for pair in zip(each.samples, each.uses(), strict=True)]
     waits = [sample.line.place for bucket, sample, use in seen if use.waited and bucket != "comm"]
-    last_wait = waits[-1] if waits else None  # the step began as it ended
+    last_wait = waits[-1] if waits else None  # steps repeat, so this one began after the same line's wait
     columns: Row = defaultdict(int)
     for bucket, sample, use in seen:
         paced = max(0, use.paced - sample.tracing_ns // 1000)

@@ -12,8 +12,9 @@ from lightning_steptime.record.buckets import OWN_LOGGING
 ENTER, LEAVE, METRIC_START, METRIC_END, NOTE = range(5)
 
 ON_HOST, IN_LOOP, ANYWHERE = range(3)
-"""How a mark is stamped on a GPU. One that follows no queued work needs the host's time only. One in Lightning's own
-loop needs an event. Anywhere else the user may also be capturing a CUDA graph."""
+"""How a mark is timed on a GPU, from the cheapest way to the costliest. ``ON_HOST`` follows no queued work, and reads
+only the host's time. ``IN_LOOP`` is in Lightning's own loop, and records a CUDA event. ``ANYWHERE`` may be in the
+user's code, so it first checks that no CUDA graph is being captured."""
 
 
 @dataclass(eq=False, frozen=True, slots=True)
@@ -40,7 +41,7 @@ OUR_WORK = Span("logging", OWN_LOGGING)
 ENTER_OUR_WORK = Mark(ENTER, OUR_WORK, ON_HOST)
 LEAVE_OUR_WORK = Mark(LEAVE, OUR_WORK, ON_HOST)
 
-# Notes change no bucket. Each comes with the value that its comment names.
+# Notes change no bucket. The comments name the value that is passed with each: `timeline.mark(note, value)`.
 START = Mark(NOTE, "start")
 STEP_END = Mark(NOTE, "step end", IN_LOOP)  # the step's columns that are not durations
 ROW_END = Mark(NOTE, "row end")  # the same for the end of an epoch or of the run
@@ -48,5 +49,5 @@ COUNT = Mark(NOTE, "count", ON_HOST)  # a column to add 1 to
 SECTION_START = Mark(NOTE, "section start")  # its name
 SECTION_END = Mark(NOTE, "section end")  # its name
 SIDE_SECTION = Mark(NOTE, "side section", ON_HOST)  # its name, and its last stamp on a side stream
-SAMPLES = Mark(NOTE, "samples")  # what a tracer has seen since the mark before
-UPDATED = Mark(NOTE, "updated")  # the optimizer's name
+SAMPLES = Mark(NOTE, "samples")  # the line tracer's samples since the previous mark
+UPDATED = Mark(NOTE, "updated")  # the name of the optimizer that has just stepped

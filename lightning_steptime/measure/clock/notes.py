@@ -36,7 +36,7 @@ _COMPUTE = ("forward", "backward", "optimizer")
 
 
 class Pause(NamedTuple):
-    """A time in which the whole process stood still, in the host's microseconds."""
+    """A garbage collection, compilation or the like that held up the process, in the host's microseconds."""
 
     cause: str
     length: int
@@ -48,15 +48,20 @@ class OpenNotes:
     """The state that is carried over from one batch of marks to the next."""
 
     sections: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    """When each open section was entered. One may be inside itself."""
-    traced: tuple[idle.TracedStretch, ...] = ()
-    lag: int = 0
+    """By name, when each open section was entered. There are several times if it is nested in itself."""
+    traced: tuple[idle.TracedStretch, ...] = ()  # those of the step that has not ended yet
+    lag: int = 0  # at the last mark
     earlier: tuple[list[Position], Integers] | None = None
-    """On a GPU, the last stretches, which show how long each kind usually takes."""
+    """On a GPU, the positions and lengths of the last batch's stretches, which show how long each usually takes."""
 
 
 class Notes:
-    """Works out what the notes among some marks add to their rows. Stretch ``i`` is the one that mark ``i`` ends."""
+    """Works out what the notes in one batch of marks add to their rows.
+
+    ``reduce`` makes one, calls ``add_pauses``, and calls ``add`` for each note in order. It then reads ``additions``
+    and ``elapsed``, and keeps ``left_open`` for the next batch. ``positions``, ``rows`` (row numbers), ``times`` and
+    ``elapsed`` have an entry for each mark, about the stretch that ends at it. All times are microseconds.
+    """
 
     def __init__(
         self,
@@ -75,10 +80,11 @@ class Notes:
         self._measured = elapsed
         self._lags = readings.lags
         self._sections = dict(before.sections)
-        self._traced = [(-1, stretch) for stretch in before.traced]  # by row; -1 is carried over
-        self._sums: dict[tuple[int, tuple[str, ...]], tuple[int, int]] = {}  # for `_so_far`: the next index, the total
+        self._traced = [(-1, stretch) for stretch in before.traced]  # with their rows; -1 for an earlier batch
+        # The cache of `_so_far`. By row and buckets: the next stretch to add, and the total before that stretch.
+        self._sums: dict[tuple[int, tuple[str, ...]], tuple[int, int]] = {}
         self.elapsed = elapsed.copy()
-        """What is left of each stretch for its own columns."""
+        """Each stretch's length, less the time that ``_move`` has charged to other columns."""
         self.additions: dict[int, Row] = defaultdict(lambda: defaultdict(int))
         for row, columns in enumerate(open_rows):
             if columns:
@@ -105,7 +111,7 @@ class Notes:
                 row[SECTION + name] += stamp.device_us
         elif mark is marks.COUNT and position.bucket != "setup":
             row[VALIDATION + value if position.bucket == "validation" else value] += 1
-        elif mark is marks.UPDATED:  # it is charged with all the compute since the update before
+        elif mark is marks.UPDATED:  # the optimizer is charged with all compute since the step's last update
             row[BY_OPTIMIZER + value] += self._so_far(index, _COMPUTE) - sum(under(BY_OPTIMIZER, row).values())
         elif mark is marks.SAMPLES:
             self._add_samples(index, value)
@@ -115,7 +121,11 @@ class Notes:
             self.additions[first_row + STEP].update(idle.traced_step_columns(stretches))
 
     def add_pauses(self, pauses: Sequence[Pause], host: Integers, since: int | None) -> None:
-        """Add the pauses that ended within these stretches. On a GPU only what outlasted the queued work counts."""
+        """Add the pauses that ended within these stretches. ``since`` is the host's time at the previous batch's end.
+
+        A GPU keeps working through its queue while the host pauses. So there a pause counts only for what outlasted
+        the lag before it, and for no more than its stretch took longer than usual.
+        """
         indices = np.searchsorted(host, [pause.end for pause in pauses]).tolist() if pauses else []
         for index, pause in zip(indices, pauses, strict=True):
             if index == len(host) or (since is not None and pause.end <= since):
@@ -134,13 +144,17 @@ class Notes:
                     row[column] += length
 
     def left_open(self, ends: list[int]) -> OpenNotes:
+        """Return the state for the next batch. ``ends`` are the indices of the marks that ended a step or an epoch."""
         traced = tuple(stretch for row, stretch in self._traced if max(0, row) >= ROWS_PER_STEP * len(ends))
         if self._lags is None:
             return OpenNotes(self._sections, traced)
         return OpenNotes(self._sections, traced, int(self._lags[-1]), (self._positions, self._measured))
 
     def _usual(self, index: int, paused: set[int]) -> int | None:
-        """Return the 90th percentile of such a stretch's device time, or None if it is unknown or queues no work."""
+        """Return the usual device time (the 90th percentile) of stretches at this position that had no pause.
+
+        Return None if there are none, or if such a stretch queues no work.
+        """
         position = self._positions[index]
         if position.work in idle.QUEUE_NO_WORK:
             return None
@@ -153,6 +167,7 @@ class Notes:
         """Add a tracer's samples. The tracing's own cost moves to ``logging``, so the other buckets stay as usual."""
         position = self._positions[index]
         row = self.additions[int(self._rows[index])]
+        # These two buckets mix different work, so lines are listed under the hook or the part of validation.
         has_parts = position.details and position.bucket in ("callbacks", "validation")
         columns = line_columns(samples, position.details[0] if has_parts else position.bucket)
         if self._lags is not None:
@@ -175,7 +190,7 @@ class Notes:
         """Return the time that the row of this stretch has in these buckets, up to the stretch's end."""
         row = int(self._rows[index])
         start, total = self._sums.get((row, buckets), (index + 1, 0))
-        if (row, buckets) not in self._sums:
+        if (row, buckets) not in self._sums:  # go back to the first stretch of this step
             while start and self._rows[start - 1] // ROWS_PER_STEP == row // ROWS_PER_STEP:
                 start -= 1
         for at in range(start, index + 1):

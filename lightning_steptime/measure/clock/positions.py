@@ -14,9 +14,9 @@ BEFORE, STEP, AFTER = range(3)
 """The rows around one step, in the order in which their time passes."""
 ROWS_PER_STEP = 3
 
-# The inner buckets whose time each bucket keeps: a callback's own update is not `optimizer`, and validation's fetches
-# are not `data`.
 _TRAINING = frozenset({"data", "transfer", "forward", "backward", "comm", "optimizer"})
+# Time usually goes to the innermost span. But a bucket absorbs (keeps the time of) the inner buckets listed here: an
+# optimizer step inside a callback stays in `callbacks`, and fetching a validation batch stays in `validation`.
 _ABSORBS = {
     "setup": frozenset(BUCKETS),
     "checkpoint": frozenset(BUCKETS),
@@ -49,10 +49,10 @@ class Position(dict[Mark, "Position"]):
     def __init__(self, spans: _Spans, metrics: _Metrics, known: dict[tuple[_Spans, _Metrics], "Position"]) -> None:
         self._spans = spans
         self._metrics = metrics
-        self._known = known
+        self._known = known  # all positions of the run, so that equal positions are one object
         _, self.row, self.bucket, self.details, _ = spans[-1]
         self.columns = (self.bucket, *self.details)
-        if metrics and self.bucket != "setup":  # such as the Tuner's trial steps
+        if metrics and self.bucket != "setup":  # metrics in `setup`, as in the Tuner's trial steps, are not counted
             name, part = metrics[-1]
             self.columns += (f"{METRIC}{name}/{part}", *(IN_METRICS + column for column in self.columns))
         self.work = self.bucket
@@ -82,7 +82,11 @@ class Position(dict[Mark, "Position"]):
         return following
 
     def _as_metric(self, name: str, part: str) -> tuple[str, str]:
-        """Return the metric and the part to charge. When one metric calls another, the outer one is charged."""
+        """Return the torchmetrics metric and the part of its work (``update``, ``compute``, ...) to charge.
+
+        When one metric call is inside another, the outer metric is charged. The outer part stays too, if it is
+        ``update`` or ``sync`` or the inner part is ``compute``. A ``compute`` in each batch gets its own name.
+        """
         if self._metrics:
             name, outer = self._metrics[-1]
             return name, outer if part == "compute" or outer in ("update", "sync") else part
@@ -96,16 +100,17 @@ def _entered(spans: _Spans, span: Span) -> _Spans:
     is_absorbed = span.is_validations or span.bucket in outer.absorbs  # its time stays in the outer bucket
     details = (span.detail,) if span.detail else ()
     if span is STEP_LOOP and not is_absorbed:
-        return (_Open(None, BEFORE, "other"), *spans[1:], _Open(span, STEP, "other"))  # `setup` ends at the first step
+        # The outermost entry begins as `setup`. From the first step on, time outside all spans is `other` instead.
+        return (_Open(None, BEFORE, "other"), *spans[1:], _Open(span, STEP, "other"))
     if outer.bucket == "validation" and is_absorbed:
         # Validation has parts of its own, such as `validation/data`, and they absorb each other as buckets do.
         if span.bucket not in _ABSORBS.get(outer.details[0].removeprefix(VALIDATION), ()):
             outer = outer._replace(details=tuple(VALIDATION + column for column in (span.bucket, *details)))
         return (*spans, outer._replace(span=span))
     if is_absorbed or (span.bucket == outer.bucket == "logging" and not details):
-        return (*spans, outer._replace(span=span))
+        return (*spans, outer._replace(span=span))  # the columns stay; the entry is only there to be left again
     row = outer.row
-    if row == STEP and span.bucket in BETWEEN_BUCKETS:
+    if row == STEP and span.bucket in BETWEEN_BUCKETS:  # such work, a checkpoint for one, must not lengthen the step
         row = BEFORE if span.bucket == "loader_start" else AFTER
     if span.bucket == "validation":
         details = (VALIDATION + "other",)

@@ -34,18 +34,18 @@ class Progress:
     position: Position = field(default_factory=Position.first)
     host_us: int | None = None
     device_us: int | None = None
-    last_step: float = -1
+    last_step: float = -1  # the number of the last step that has ended
     open_rows: tuple[Row, ...] = ()
     notes: OpenNotes = field(default_factory=OpenNotes)
 
 
 class _Layout(NamedTuple):
-    """The columns that some positions add to. Each array has an entry for each position."""
+    """Where in the table each position's time goes. Each array has an entry for each position."""
 
     names: tuple[str, ...]
-    rows: Integers
+    rows: Integers  # BEFORE, STEP or AFTER
     columns: Integers
-    """Several for each position, filled up with a spare one that follows all ``names``."""
+    """Indices into ``names``, several for each position. They are padded with a spare index that ``_sums`` drops."""
     host_columns: Integers
     idle_columns: Integers
 
@@ -53,14 +53,19 @@ class _Layout(NamedTuple):
 def reduce(
     progress: Progress, marks: Sequence[Mark], values: Sequence[Any], readings: Readings, pauses: Sequence[Pause] = ()
 ) -> tuple[Progress, Table]:
-    """Return the progress after these marks, and the rows that they complete. A mark without a value has None."""
-    # `position[mark]` is the position after that mark, so this gives the one during each stretch.
+    """Return the progress after these marks, and the rows that they complete. A mark without a value has None.
+
+    Stretch ``i`` is the one that mark ``i`` ends. The work is done on a table with ``ROWS_PER_STEP`` rows for each mark
+    that ends a step or an epoch, and as many again for the step that is still open.
+    """
+    # 1. Find the position during each stretch. `position[mark]` is the position after that mark.
     positions: list[Position] = list(accumulate(marks, getitem, initial=progress.position))
     last_position = positions.pop()
     numbers = {position: number for number, position in enumerate(dict.fromkeys(positions))}
-    kinds = np.fromiter(map(numbers.__getitem__, positions), np.intp, len(positions))  # its number, by stretch
+    kinds = np.fromiter(map(numbers.__getitem__, positions), np.intp, len(positions))  # indices into `layout`
     layout = _layout(tuple(numbers), has_device=readings.device is not None)
 
+    # 2. Find each stretch's row and length. On a GPU the length is by the device's clock.
     ends, noted, last_step = _sort_notes(marks, values, progress.last_step)
     first_rows = np.searchsorted(ends, np.arange(len(marks))) * ROWS_PER_STEP  # of each stretch's step
     rows = first_rows + layout.rows[kinds]
@@ -68,15 +73,18 @@ def reduce(
     times, elapsed = (host, host_elapsed) if readings.device is None else _elapsed(readings.device, progress.device_us)
 
     if readings.lags is not None and readings.device is not None:
-        # The first marks may also lie behind work that the last batch of marks queued
+        # `_elapsed` may have moved the first marks later, behind work from the previous call. Their lags grow as much.
         readings = readings._replace(lags=readings.lags + times - readings.device)
+
+    # 3. Apply the notes and the pauses, one by one.
     notes = Notes(progress.notes, progress.open_rows, positions, rows, times, elapsed, readings)
     notes.add_pauses(pauses, host, progress.host_us)
     # The end of a step that was traced line by line is a note too.
     for index in sorted(noted + [index for index in ends if values[index].get("traced")]):
         notes.add(index, marks[index], values[index])
 
-    # What the loop did after its last step belongs to no step, and so is time between steps.
+    # 4. Sum the stretches into the table. The rows that a ROW_END ends (the time after an epoch's last step) hold no
+    # step, so they are merged into one. `target` maps each row to the row that gets its time.
     merged = [ROWS_PER_STEP * number for number, index in enumerate(ends) if marks[index] is ROW_END]
     target = np.arange(ROWS_PER_STEP * (len(ends) + 1))
     for first in merged:
@@ -86,6 +94,7 @@ def reduce(
     table = _with_columns(Table(layout.names, cells), end_rows, [values[index] for index in ends])
     table = _with_additions(table, target, notes.additions)
 
+    # 5. Drop the empty rows and columns, and hold back the open rows. `table.values` is indexed [column, row].
     is_present = ~np.isnan(table.values)
     is_used: Any = is_present.any(axis=0)
     open_rows: tuple[Row, ...] = ()
@@ -115,7 +124,10 @@ def _sort_notes(marks: Sequence[Mark], values: Sequence[Any], last_step: float) 
 
 
 def _elapsed(times: Integers, before: int | None) -> tuple[Integers, Integers]:
-    """Return the times, and the stretch that ends at each. A signal handler's marks may have come out of order."""
+    """Return the times, made non-decreasing, and the length of the stretch that ends at each.
+
+    ``before`` is the time of the mark before the first. A signal handler's marks may have come out of order.
+    """
     rising = np.empty(len(times) + 1, np.int64)
     rising[0] = times[0] if before is None else before
     rising[1:] = times
@@ -150,7 +162,11 @@ def _sums(
     elapsed: Integers,
     readings: Readings,
 ) -> Floats:
-    """Add each stretch to its cells. A cell that no stretch reaches is NaN."""
+    """Return the table's values as [column, row]: the sum of the stretches in each cell, or NaN if there are none.
+
+    ``charged`` is what the notes have left of ``elapsed``, and goes to each position's own columns. On a GPU a stretch
+    also adds to its bucket's host column, and to its idle column if it ended with the GPU caught up.
+    """
     cells = (layout.columns[kinds] * row_count + rows[:, None]).ravel()  # indices into the flattened table
     weights = charged.repeat(layout.columns.shape[1])
     if readings.lags is not None:

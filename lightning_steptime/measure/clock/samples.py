@@ -22,11 +22,12 @@ from lightning_steptime.record.buckets import (
 from lightning_steptime.record.lines import NO_LINE, NOT_TRACED, Line
 from lightning_steptime.record.stacks import Stack, stack_key, without_small
 
-INTERVAL_NS = 100_000
+INTERVAL_NS = 100_000  # the tracer's sampling interval
 _LINES_PER_BUCKET = 12
 _SMALLEST_MODULE_SHARE = 0.004
 _SMALLEST_STACK_SHARE = 0.03
-_WAKE_UP_US = 100  # with the shares below, how long after the device's queue empties a waiting call may return
+# A call that waits for the device returns a little after the queue empties: within this time plus a share of the call.
+_WAKE_UP_US = 100
 _WAKE_UP_SHARE = 0.04
 _WAKE_UP_SHARE_IN_TORCH = 0.3
 
@@ -50,12 +51,12 @@ class Sample:
     host_ns: int
     """The host's time without ``tracing_ns``, which is what the tracing is estimated to have added."""
     tracing_ns: int
-    collections: int
+    collections: int  # garbage collections
     start: Stamp | None = None
     end: Stamp | None = None
     before_call: Stamp | None = None
     """If the stretch ended in one long call or operator, this stamp follows all the work queued before that."""
-    call_us: int = 0
+    call_us: int = 0  # that call's length on the host
     is_torch_call: bool = False
     module: str | None = None
     """The path of the submodule whose work it is. It is None if the trace did not cover the whole stretch."""
@@ -71,10 +72,11 @@ class Sample:
         return max(0, elapsed - min(self.tracing_ns, 1000 * self.device_use().paced))
 
     def device_use(self, is_loading: bool = False) -> DeviceUse:
-        """Work out from the stamps, which the device must have passed, what it was doing.
+        """Work out from the stamps, which the device must have passed, what it was doing. Without stamps, all is 0.
 
-        A call that ends just as the queue does has waited for it. Other work may do so by chance, so the margin is
-        narrow outside torch, and there is none for a loader's own work.
+        Up to the long call (or the end), the device either kept up (``paced``) or was left with a backlog (``queued``).
+        The call itself ``waited`` if it returned just as that backlog was finished. Other work may end then by chance,
+        so the margin is narrow outside torch, and with ``is_loading`` (in a data loader) only torch's calls count.
         """
         start = self.start
         before = self.before_call or self.end
@@ -91,7 +93,7 @@ class Sample:
             margin = _WAKE_UP_US + self.call_us * (_WAKE_UP_SHARE_IN_TORCH if self.is_torch_call else _WAKE_UP_SHARE)
             if in_call < margin and (self.is_torch_call or not is_loading):
                 return DeviceUse(waited=self.call_us, paced=paced, queued=queued)
-            if not self.is_torch_call:  # which may have queued a long kernel and waited for that
+            if not self.is_torch_call:  # a torch call may instead have queued a long kernel and waited for it
                 paced += in_call
         return DeviceUse(waited=0, paced=paced, queued=queued)
 
@@ -123,7 +125,7 @@ def line_columns(samples: list[Sample], part: str) -> Row:
         if sample.module is not None and part in COMPUTE_BUCKETS:
             modules[sample.module] += nanoseconds
     costliest = Counter(dict(times.most_common(_LINES_PER_BUCKET)))
-    costliest[NO_LINE] += times.total() - costliest.total()
+    costliest[NO_LINE] += times.total() - costliest.total()  # all other lines together
     columns: Row = {LINE + line.key(part): ns // 1000 for line, ns in costliest.items() if ns >= 1000}
     columns |= {TRACING + line.key(part): tracing[line] // 1000 for line in costliest if tracing[line] >= INTERVAL_NS}
     columns |= {f"{MODULE}{part}/{path}": ns // 1000 for path, ns in _without_small(modules).items() if ns >= 1000}

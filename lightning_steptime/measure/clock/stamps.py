@@ -1,4 +1,4 @@
-"""Defines stamps, which hold the times at which the host and the GPU passed a mark (a moment of the run).
+"""Defines stamps, which hold the times at which the host and the GPU passed a mark (a point in the run).
 
 They let GPU work be timed without waiting for it: a CUDA event is queued at the mark, and its time is read later.
 The GPU runs queued work later than the host issues it. That delay is the lag. A stretch is the time between two marks.
@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 
 Integers = NDArray[np.int64]
 
+# A lag of up to this latency, plus this share of the stretch, counts as no lag.
 _LATENCY_US = 50
 _LAG_SHARE = 0.05
-_LONG_AGO = -(1 << 50)
+_LONG_AGO = -(1 << 50)  # earlier than any real time
 
 
 class Stamp:
-    """A moment that has an event on the device. Until the device has passed it, only the host's time is known."""
+    """One mark's CUDA event and times. ``EventClock`` sets ``device_us`` and ``lag_us`` once the event finishes."""
 
     __slots__ = ("device_us", "event", "host_us", "is_unplaced", "lag_us", "since", "unfinished_at_us")
 
@@ -36,14 +37,14 @@ class Stamp:
 
 
 class Readings(NamedTuple):
-    """The microseconds of some marks. All but ``host`` are for a device's clock."""
+    """The times of some marks in microseconds, one entry for each. Without CUDA events, only ``host`` is set."""
 
     host: Integers
     device: Integers | None = None
     lags: Integers | None = None
     """How far the device was behind the host."""
     unplaced: Any = None
-    """Whether the stretch that ends at each mark also holds marks which the device could not stamp."""
+    """Whether the device time of the stretch that ends at each mark is unknown, because the events ran out."""
 
 
 def is_caught_up(elapsed_us: Any, lag_us: Any) -> Any:
@@ -57,7 +58,15 @@ def host_times(stamps: Sequence[Stamp | int]) -> Integers:
 
 
 def device_readings(stamps: Sequence[Stamp | int], offset_us: int) -> Readings:
-    """Return the times of stamps whose events have finished. ``offset_us`` is the device's time less the host's."""
+    """Return the times of stamps whose events have finished. ``offset_us`` is the device's clock minus the host's.
+
+    There are three kinds of mark:
+
+    - One with an event has that event's time.
+    - One that needed no event was passed when the host passed it, but within the times of the events on either side.
+    - From one that found no free event up to the next event, the times are unknown. These marks get the time of the
+      last known mark, and the stretches on both sides of them are flagged as ``unplaced``.
+    """
     host = host_times(stamps)
     offsets = np.empty(len(stamps), np.int64)
     exact = np.full(len(stamps), np.nan)
@@ -73,13 +82,12 @@ def device_readings(stamps: Sequence[Stamp | int], offset_us: int) -> Readings:
         offsets[index] = offset_us
         if after_unplaced:
             is_unknown[index] = True
-    # Without an event, the device passed a mark when the host did, but between the events on either side.
     host_on_device = host + offsets
-    next_event = np.fmin.accumulate(exact[::-1])[::-1]
+    next_event = np.fmin.accumulate(exact[::-1])[::-1]  # for each mark, the time of the first event from there on
     times = np.where(np.isnan(exact), np.fmin(host_on_device, next_event), exact)
     is_unknown &= ~np.isnan(next_event)
     times[is_unknown] = _LONG_AGO
-    device = np.maximum.accumulate(times).astype(np.int64)
+    device = np.maximum.accumulate(times).astype(np.int64)  # raises each time to at least the one before
     unplaced = is_unknown.copy()
     unplaced[1:] |= is_unknown[:-1]
     return Readings(host, device, device - host_on_device, unplaced)

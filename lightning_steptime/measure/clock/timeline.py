@@ -37,8 +37,8 @@ IN_BACKWARD: list["Timeline"] = []
 _WAIT_FOR_THE_DEVICE_S = 120.0
 _SHORTEST_PAUSE_US = 1000
 _MAX_PAUSE_EDGES = 1 << 16
-_ENTRIES_PER_MARK = 3
-_MARKS_LEFT_PENDING = 16
+_ENTRIES_PER_MARK = 3  # the mark, its stamp and its value
+_MARKS_LEFT_PENDING = 16  # at most; see `_count_worth_reading`
 
 
 class _Collected(NamedTuple):
@@ -49,7 +49,7 @@ class _Collected(NamedTuple):
 
 
 class Preview(NamedTuple):
-    """The rows that follow the collected entries, by the host's clock."""
+    """Provisional rows from the first ``entries`` entries after the ``collected`` ones, by the host's clock."""
 
     collected: _Collected
     entries: int
@@ -58,18 +58,23 @@ class Preview(NamedTuple):
 
 
 class Timeline:
-    """The list of one run's marks, which the training thread adds to."""
+    """The list of one run's marks, which the training thread adds to.
+
+    After ``start``, adapters and probes add marks with ``mark``, ``spanned`` and ``our_work``. The recorder calls
+    ``collect`` from time to time, which turns marks into rows and drops them. The watchdog's thread reads without
+    dropping anything, through ``entries``, ``preview`` and ``device_position``. After ``stop``, marks read no clock.
+    """
 
     def __init__(self, clock: HostClock | EventClock, guard: Guard) -> None:
         self.clock = clock
         self.thread: int | None = get_native_id()
         """The training thread's native id, which no thread of a forked child has. It is None once stopped."""
         self.in_step = False
-        """Whether the stage's own ``*_step`` is running."""
+        """Whether the user's ``training_step`` (or ``test_step``, and so on) is running. The adapter sets it."""
         self.pause_edges: deque[tuple[str, bool, int]] = deque(maxlen=_MAX_PAUSE_EDGES)
-        """A pause's cause, whether it begins or ends, and the host's time. Any thread may append."""
+        """Starts and ends of pauses, such as garbage collection: (cause, is a start, host ns). Any thread appends."""
         self.loss_listeners: list[Callable[[Any], object]] = []
-        """Each is given the loss of the next backward pass, once."""
+        """Probes append functions here. Each is called once, with the loss of the next backward pass."""
         self._guard = guard
         self._pid = os.getpid()
         self._stampers: Sequence[Callable[[], Any]] = clock.stampers
@@ -77,7 +82,8 @@ class Timeline:
         self._before_mark: Callable[[], None] | None = None
         self._open_pause: tuple[str, int] | None = None
         self._pauses: list[Pause] = []
-        # What has been collected, and then each mark, stamp and value. A flat list gives garbage collection no work.
+        # [_Collected, mark, stamp, value, mark, stamp, value, ...]. A tuple for each mark would give the garbage
+        # collector work. With the summary in the same list, one read or write covers both.
         self._pending: list[Any] = [_Collected(entries=0, progress=Progress())]
         self._preview: Preview | None = None
 
@@ -95,7 +101,11 @@ class Timeline:
             self.stop()
 
     def spanned(self, span: Span, function: Callable[..., T], queues_work: bool = True) -> Callable[..., T]:
-        """Return the function with the training thread's calls to it counted as the span."""
+        """Return the function with the training thread's calls to it counted as the span.
+
+        With ``queues_work=False`` the marks record no GPU event, except on entry from inside the user's step, where
+        earlier work may be queued.
+        """
         enter = Mark(ENTER, span)
         enter_from_loop = enter if queues_work else Mark(ENTER, span, marks.ON_HOST)
         leave = Mark(LEAVE, span, marks.ANYWHERE if queues_work else marks.ON_HOST)
@@ -121,7 +131,7 @@ class Timeline:
             self.mark(marks.LEAVE_OUR_WORK)
 
     def replace_last(self, old: Mark, new: Mark, value: Any = None) -> bool:
-        """Replace a mark whose meaning has become clear since, and tell whether it was still there."""
+        """Replace the latest ``old`` mark by ``new``, keeping its time. Return False if none is left uncollected."""
         for index in range(len(self._pending) - _ENTRIES_PER_MARK, 0, -_ENTRIES_PER_MARK):
             if self._pending[index] is old:
                 self._pending[index : index + _ENTRIES_PER_MARK : 2] = (new, value)  # the stamp between them stays
@@ -213,7 +223,8 @@ class Timeline:
     def collect(self, wait: bool, deliver: Callable[[Table], object]) -> Table:
         """Return the rows completed by the marks whose times are known by now.
 
-        The built-in ``deliver`` gets them at the moment that their marks are dropped, so an interruption loses nothing.
+        With ``wait``, wait for the GPU first. ``deliver`` must be a built-in, such as a list's ``append``. It gets the
+        rows atomically with the dropping of their marks, so a signal handler's exception loses nothing.
         """
         collected, *entries = self._pending
         stamps = entries[1::_ENTRIES_PER_MARK]
@@ -271,7 +282,7 @@ def _after(first: Callable[[], None], stamper: Callable[[], T]) -> T:
 
 
 def _count_worth_reading(entries: list[Any]) -> int:
-    """Count the marks to read now. A few after a row's end, such as those of the collecting itself, are left."""
+    """Count the marks to read now: up to the last end of a row if only a few marks follow it, or else all."""
     count = len(entries) // _ENTRIES_PER_MARK
     for index in range(count - 1, max(-1, count - 1 - _MARKS_LEFT_PENDING), -1):
         if entries[_ENTRIES_PER_MARK * index] in (marks.STEP_END, marks.ROW_END):
@@ -280,7 +291,10 @@ def _count_worth_reading(entries: list[Any]) -> int:
 
 
 def _with_floats(values: list[Any], has_finished: bool) -> list[Any]:
-    """Read the LRs that were on their way from a GPU. Their copies have finished once the step's last event has."""
+    """Turn the tensors in the steps' rows (LRs being copied from a GPU) into floats, or drop them if unfinished.
+
+    The copies have finished once the step's last event has.
+    """
 
     def read(row: Row) -> Row:
         return {name: float(value) for name, value in row.items() if has_finished or isinstance(value, int | float)}
