@@ -80,8 +80,9 @@ def _log_dir(trainer: Trainer) -> str | None:
     if not trainer.loggers or is_a(trainer.loggers[0], "DummyLogger"):
         return None
     logger: Any = trainer.loggers[0]
-    if is_a(logger, "MLFlowLogger") and logger.save_dir:  # MLflow takes any folder in there for an experiment
-        store = url2pathname(urlparse(f"file:{logger.save_dir}").path)  # `save_dir` is the rest of a URI
+    if is_a(logger, "MLFlowLogger") and logger.save_dir:
+        # MLflow would mistake a folder of ours in `save_dir` for an experiment, so we use the run's own folder.
+        store = url2pathname(urlparse(f"file:{logger.save_dir}").path)  # `save_dir` is a URI without its "file:"
         return f"{store}/{logger.experiment_id}/{logger.run_id}"
     folder = logger.log_dir if is_a(logger, "TensorBoardLogger", "CSVLogger") else logger.save_dir
     return str(folder if folder and isinstance(folder, str | PurePath) else trainer.default_root_dir)
@@ -112,7 +113,7 @@ class _AnyLogger:
 
 
 class _TensorBoard(_AnyLogger):
-    """Writes a point as one event, unless code of the user's would then miss it."""
+    """Writes a point as a single event, which is quicker, unless that would bypass an override of the user's."""
 
     def write(self, step: int, metrics: dict[str, float]) -> None:
         if self._is_plain():
@@ -146,9 +147,10 @@ class _CSV(_AnyLogger):
         writer = self._logger.experiment
         prefix = self._prefix
         row = {prefix + key: value for key, value in metrics.items()}
-        if not hasattr(writer, "metrics_keys"):  # Lightning 2.0 rewrites the file in every save, so ours wait for one
+        if not hasattr(writer, "metrics_keys"):
+            # Lightning 2.0 rewrites the whole file in every save, so our row is queued for its next save instead.
             writer.log_metrics(row, step)
-        elif is_users(self._logger.log_metrics):
+        elif is_users(self._logger.log_metrics):  # the user's subclass may rename or filter the metrics
             csv_rows.add_columns(writer, [*row, "step"])
             for made in self._rows_made_by_subclass(step, metrics):
                 csv_rows.append_row(writer, made)

@@ -26,4 +26,5 @@ def current_step(trainer: Trainer) -> int | None:
     """Return the x of the latest training batch, if the user chooses it for each batch. It may wait for a GPU."""
     if (result := batch_result(trainer)) is None:
         return None
+    # Once Lightning has reset the result, its `value` is no longer the logged one.
     return latest_step(trainer) if result.has_reset else int(result.value)

@@ -39,6 +39,9 @@ class WandbRows:
 
 
 def _step_key(metrics: dict[str, float]) -> str:
-    """Return ``steptime/step``, ``steptime/epoch/step`` or the like: points of different kinds may share a row."""
+    """Return the key for a point's x axis: ``steptime/step``, ``steptime/epoch/step`` or the like.
+
+    A step's point and an epoch's point may share a row, so each kind has its own key, in the folder of its metrics.
+    """
     folders = [posixpath.dirname(key) for key in metrics if key.startswith("steptime/")]
     return f"{min(folders, key=len, default='steptime')}/step"

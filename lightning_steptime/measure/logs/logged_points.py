@@ -23,7 +23,10 @@ _STEPS_BETWEEN_PLANS = 200
 
 
 class LoggedPoints:
-    """Writes a run's points to its loggers, and its picture and text to TensorBoard. Only rank 0 writes anything."""
+    """Writes a run's points to its loggers, and its picture and text to TensorBoard. Only rank 0 writes anything.
+
+    ``Outputs`` calls ``open`` once and ``add`` with each batch of new rows. ``write_last_point`` ends the run's logs.
+    """
 
     def __init__(self, run: RunContext, logs: Logs) -> None:
         self.interval = 0
@@ -31,14 +34,14 @@ class LoggedPoints:
         self.last_step = -1
         """The last step that has been added."""
         self.rank_keys: dict[str, float] = {}
-        """Metrics that compare the ranks, to go into the next point."""
+        """Metrics that compare the ranks, to go into the next point. ``Outputs`` sets them."""
         self.more_keys: Callable[[], dict[str, float]] = dict
-        """Gives the probes' metrics for a point."""
+        """Returns the further metrics of each point, such as the GPU's status. ``TimedRun`` sets it."""
         self._run = run
         self._logs = logs
         self._is_fit = run.loop.stage == "fit"
         self._writer = PointWriter(logs.loggers, run.guard, run.timeline.clock.now)
-        self._points: Points | None = None
+        self._points: Points | None = None  # stays None if this rank logs nothing
         self._epoch = 0
         self._plan_again_at = 1
 
@@ -48,7 +51,7 @@ class LoggedPoints:
         interval = chosen or self._logs.interval()
         if run.loop.rank != 0 or not interval or not self._logs.loggers():
             return
-        # Another stage gets one point, at its end: a curve over its batches would need an axis of its own.
+        # Validate, test and predict get one point, at their end: a curve over their batches would need its own axis.
         self.interval = interval if self._is_fit else 0
         may_skip_points = self._is_fit and chosen is None  # for a slow logger, unless the user chose the interval
         may_log_now = self._writer.has_time if may_skip_points else None

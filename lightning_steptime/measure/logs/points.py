@@ -1,6 +1,6 @@
 """Averages rows (the timings of single steps) into points (the metrics that a logger gets in one write).
 
-A window is the steps between two points. A point's x is its place on the logger's step axis. A bucket is a phase that
+A window is the steps between two points. A point's x is its value on the logger's step axis. A bucket is a phase that
 time is charged to, such as ``data``. Durations are in microseconds, and a value that a row lacks is NaN.
 
 Columns come in families, by prefix. ``SECTION`` is the time in a block that the user has named, and ``METRIC`` that in
@@ -40,18 +40,19 @@ _US_AT_PEAK_FLOPS = "at_peak"  # the column for how long a step's FLOPs would ta
 
 
 class _Columns:
-    """The indices of the columns that points are made from, in a table with these names."""
+    """The columns that points are made from, in a table with these names. Most are lists of (index, name)."""
 
     def __init__(self, names: tuple[str, ...]) -> None:
-        def places(exactly: Container[str] = (), prefixes: tuple[str, ...] = ()) -> list[tuple[int, str]]:
-            return [(place, name) for place, name in enumerate(names) if name in exactly or name.startswith(prefixes)]
+        def matching(exactly: Container[str] = (), prefixes: tuple[str, ...] = ()) -> list[tuple[int, str]]:
+            return [(column, name) for column, name in enumerate(names) if name in exactly or name.startswith(prefixes)]
 
-        self.step_buckets = [place for place, _ in places(STEP_BUCKETS)]
-        self.buckets = places(BUCKETS)
-        self.of_window = places((*STEP_BUCKETS, "samples", "tokens", _US_AT_PEAK_FLOPS), (SECTION, METRIC, IDLE, HOST))
-        self.of_epoch = places(_PER_EPOCH, prefixes=(METRIC,))
-        self.lrs = places(prefixes=(LR, LR_EXPECTED))
-        self.queued = [name for _, name in places(prefixes=(QUEUED,))]
+        self.step_buckets = [column for column, _ in matching(STEP_BUCKETS)]
+        self.buckets = matching(BUCKETS)
+        summed = (*STEP_BUCKETS, "samples", "tokens", _US_AT_PEAK_FLOPS)
+        self.of_window = matching(summed, prefixes=(SECTION, METRIC, IDLE, HOST))
+        self.of_epoch = matching(_PER_EPOCH, prefixes=(METRIC,))
+        self.lrs = matching(prefixes=(LR, LR_EXPECTED))
+        self.queued = [name for _, name in matching(prefixes=(QUEUED,))]
         self.samples = names.index("samples") if "samples" in names else None
         self.users_step = names.index(USERS_STEP) if USERS_STEP in names else None
 
@@ -60,10 +61,14 @@ _columns = lru_cache(maxsize=32)(_Columns)
 
 
 class Points:
-    """Averages the steps of each window, and adds up each epoch."""
+    """Turns rows into a point with the means of each window, and a point with the totals of each epoch.
+
+    ``LoggedPoints`` calls ``add`` with the rows in order, and ``close_window`` at the end. Both are generators, and
+    work only when iterated. ``LoggedPoints`` also sets ``planned_steps`` and ``users_epoch_steps``.
+    """
 
     def __init__(self, every_n_steps: int, replicas: int, may_log_now: Callable[[], bool] | None) -> None:
-        """With an interval of 0 the window is the whole epoch.
+        """With ``every_n_steps=0`` the window is the whole epoch.
 
         ``may_log_now`` is false while a slow logger needs a pause, and the window then stays open. ``replicas`` is the
         number of ranks that read different data.
@@ -71,18 +76,18 @@ class Points:
         self._every = every_n_steps
         self._replicas = replicas
         self._may_log_now = may_log_now or (lambda: True)
-        self._sums: Row = defaultdict(int)
-        self._epoch: Row = defaultdict(int)
+        self._sums: Row = defaultdict(int)  # of the open window
+        self._epoch: Row = defaultdict(int)  # the sums of the open epoch
         self._lrs: Row = {}
         self._queued: Row = {}  # the QUEUED columns seen so far in the run; only their names matter
-        self._longest = 0.0
-        self._buckets_seen: set[str] = set()
+        self._longest = 0.0  # the window's longest step
+        self._buckets_seen: set[str] = set()  # a bucket seen once is in every later point, if only as 0
         self._time_left = TimeLeft()
         self.planned_steps: int | None = None
         """The count of steps at which a fit will end, if that is known."""
         self._last_step = -1
         self._last_epoch_step = -1
-        self._users_step: int | None = None  # the x that the user gave the last step
+        self._users_step: int | None = None  # the last step's x, if the user set one with `self.log("step", x)`
         self.users_epoch_steps: dict[int, int] = {}
         """The x that the user gave an epoch's results, by the epoch's last step."""
 
@@ -91,7 +96,10 @@ class Points:
         columns = _columns(rows.names)
         steps = rows.get("step")
         ends_epoch = rows.get("epoch_end") == 1
-        ends = ends_epoch | ((steps + 1) % self._every == 0) if self._every else ends_epoch
+        ends = ends_epoch
+        if self._every:
+            ends_window = (steps + 1) % self._every == 0
+            ends = ends_epoch | ends_window
         start = 0
         for end in np.flatnonzero(ends).tolist():
             self._add_up(columns, rows.values[:, start : end + 1], steps[start : end + 1])
@@ -105,20 +113,21 @@ class Points:
             self._add_up(columns, rows.values[:, start:], steps[start:])
 
     def _add_up(self, columns: _Columns, values: Floats, steps: Floats) -> None:
-        """Add these rows to the sums of the window and of the epoch, and to the estimate of the time left."""
+        """Add ``values[column, row]`` to the sums of the window and the epoch, and to the estimate of the time left."""
         is_present = ~np.isnan(values)
         filled = np.where(is_present, values, 0)
         totals = filled.sum(axis=1).tolist()
         counts = is_present.sum(axis=1).tolist()
-        for place, name in columns.of_epoch:
-            if counts[place]:
-                self._epoch[name] += totals[place]
+        for column, name in columns.of_epoch:
+            if counts[column]:
+                self._epoch[name] += totals[column]
         self._queued |= dict.fromkeys(columns.queued, 1)
         is_step = ~np.isnan(steps)  # a row for time between steps has no step number
         for row in np.flatnonzero(~is_step).tolist():
-            for place, name in columns.buckets:
-                if filled[place, row]:
-                    self._time_left.add_between(name, float(filled[place, row]), pending_steps=int(is_step[:row].sum()))
+            for column, name in columns.buckets:
+                if filled[column, row]:
+                    steps_before = int(is_step[:row].sum())
+                    self._time_left.add_between(name, float(filled[column, row]), pending_steps=steps_before)
         if not (step_count := np.count_nonzero(is_step)):
             return
         if step_count < len(steps):  # the window's sums are of steps only
@@ -127,12 +136,12 @@ class Points:
             is_present = is_present[:, is_step]
             totals = filled.sum(axis=1).tolist()
             counts = is_present.sum(axis=1).tolist()
-        for place, name in columns.of_window:
-            if counts[place]:
-                self._sums[name] += totals[place]
-        for place, name in columns.lrs:
-            if counts[place]:
-                self._lrs[name] = float(filled[place][is_present[place]][-1])  # the latest
+        for column, name in columns.of_window:
+            if counts[column]:
+                self._sums[name] += totals[column]
+        for column, name in columns.lrs:
+            if counts[column]:
+                self._lrs[name] = float(filled[column][is_present[column]][-1])  # the latest
         self._sums["steps"] += step_count
         steps_of_known_size = 0 if columns.samples is None else counts[columns.samples]
         self._sums["steps_of_unknown_size"] += step_count - steps_of_known_size

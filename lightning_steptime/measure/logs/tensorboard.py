@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-PART = "the picture and the text in TensorBoard"
+PART = "the picture and the text in TensorBoard"  # what a warning calls this code if it fails
+_RGB = 3  # TensorBoard's code for this color space
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Board:
         from tensorboard.compat.proto.summary_pb2 import Summary
 
         width, height = struct.unpack_from(">II", png, offset=16)  # in the PNG's header
-        image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=png)
+        image = Summary.Image(height=height, width=width, colorspace=_RGB, encoded_image_string=png)
         self.add_summary(Summary(value=[Summary.Value(tag=self.prefix + tag, image=image)]), step)
 
     def add_text(self, tag: str, text: str, step: int) -> None:

@@ -12,11 +12,15 @@ class TimeLeft:
 
     def __init__(self) -> None:
         self._steps = 0
-        self._recent: deque[tuple[int, float]] = deque(maxlen=_RECENT_WINDOWS)
-        self._between: dict[str, tuple[float, int]] = {}  # each bucket's total, and the steps at its latest time
+        self._recent: deque[tuple[int, float]] = deque(maxlen=_RECENT_WINDOWS)  # (steps, their microseconds)
+        # By kind of work between steps: its microseconds so far, and the count of steps when it last happened.
+        self._between: dict[str, tuple[float, int]] = {}
 
     def add_steps(self, count: int, microseconds: float, first_microseconds: float) -> None:
-        """Add some steps. The run's first one warms up, and counts only until there is another."""
+        """Add ``count`` steps that took ``microseconds`` in all, and ``first_microseconds`` for the first of them.
+
+        The run's very first step is slow from warming up, so it is left out as soon as there is another.
+        """
         if self._steps == 1:
             self._recent.clear()
         if not self._steps and count > 1:
@@ -28,9 +32,11 @@ class TimeLeft:
     def add_between(self, bucket: str, microseconds: float, pending_steps: int) -> None:
         """Add time between steps, such as a validation. ``pending_steps`` came before it, and are added later."""
         if (steps := self._steps + pending_steps) and bucket != "setup":
-            self._between[bucket] = (self._between.get(bucket, (0.0, 0))[0] + microseconds, steps)
+            total, _ = self._between.get(bucket, (0.0, 0))
+            self._between[bucket] = (total + microseconds, steps)
 
     def seconds(self, planned_steps: int) -> float:
+        """Return the seconds until the run has made ``planned_steps`` steps. ``add_steps`` must have been called."""
         step = sum(us for _, us in self._recent) / sum(count for count, _ in self._recent)
         between = sum(total / steps * max(0, planned_steps - steps) for total, steps in self._between.values())
         return (max(0, planned_steps - self._steps) * step + between) / MICROSECONDS

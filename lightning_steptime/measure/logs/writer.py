@@ -41,9 +41,9 @@ class PointWriter:
 
     def __init__(self, loggers: Callable[[], Sequence[Logger]], guard: Guard, now: Callable[[], int]) -> None:
         self.slow_write_s = 0.0
-        """What a write takes, once that has been a reason to write less often."""
+        """The seconds of one write, set when a point is first put off because writes are slow. Until then it is 0."""
         self.steady_seconds = 0.0
-        """What all writes have taken, without a first one's start-up or a single slow one's excess."""
+        """The total time of the writes after the first, each counted as the quickest of the last few."""
         self._loggers = loggers
         self._guard = guard
         self._now = now
