@@ -192,14 +192,15 @@ def test_the_watchdog_reads_each_mark_once(monkeypatch):
     assert sum(fed) < 2500
 
 
-def test_another_threads_line_is_read_without_its_frames(monkeypatch):
+def test_another_threads_line_is_read_while_no_garbage_collection_can_start(monkeypatch):
     class Waiting:
         def für_immer(self):
             has_begun.set()
             release.wait()
 
     has_begun, release = threading.Event(), threading.Event()
-    monkeypatch.delattr(sys, "_current_frames")
+    collecting, current_frames = set(), sys._current_frames
+    monkeypatch.setattr(sys, "_current_frames", lambda: collecting.add(gc.isenabled()) or current_frames())
     thread = threading.Thread(target=Waiting().für_immer)
     thread.start()
     try:
@@ -210,6 +211,7 @@ def test_another_threads_line_is_read_without_its_frames(monkeypatch):
     named = "Waiting.für_immer" if sys.version_info >= (3, 11) else "für_immer"
     assert (place.endswith(named), call.startswith("threading.")) == (True, True)
     assert f"test_surroundings.py:{Waiting.für_immer.__code__.co_firstlineno + 2} " in place
+    assert collecting == {False}
 
 
 def test_nothing_stays_after_a_tuner_that_fails():

@@ -283,7 +283,7 @@ def test_compiled_autograd_gets_the_same_graphs(from_batch):
 
 
 @pytest.mark.parametrize("collects", [True, False])
-def test_a_threads_line_is_found_among_more_than_a_hundred(collects):
+def test_a_threads_line_is_found_among_many_and_the_garbage_collector_is_left_as_it_was(collects):
     def waiting():
         begun.release()
         release.wait()

@@ -6,7 +6,7 @@ A finding should name a line that the user can change, and not one deep inside t
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -80,7 +80,7 @@ class UserCode:
             return True
         return not (package in _NEVER_THE_USERS or _is_installed(path))
 
-    def describe(self, module: str, path: str, name: str) -> Function:
+    def _describe(self, module: str, path: str, name: str) -> Function:
         call = ""
         if not module.startswith(("lightning_steptime", "contextlib")) and "<locals>" not in name:
             call = f"{module.partition('.')[0]}.{name}".replace(internals.MODULE_CALL.name, "__call__")
@@ -112,7 +112,7 @@ class UserCode:
             _, function = known
             return function
         name = getattr(code, "co_qualname", code.co_name)
-        function = self.describe(str(frame.f_globals.get("__name__")), code.co_filename, name)
+        function = self._describe(str(frame.f_globals.get("__name__")), code.co_filename, name)
         self._functions[id(code)] = (code, function)
         return function
 
@@ -129,15 +129,18 @@ class UserCode:
 
         The line is given as "path:line function". ``number`` replaces the line of ``frame`` itself.
         """
+        return self.line_among(_outwards_from(frame), number)
+
+    def line_among(self, frames: Iterable[FrameType], number: int | None = None) -> tuple[str, str]:
+        """Do the same for the frames of any thread, given the innermost first."""
         call = ""
-        while frame is not None:
+        for frame in frames:
             function = self.function_of(frame)
             if function.is_loop:
                 break
             if function.is_users:
                 return function.place(number or frame.f_lineno), call
             call = function.call or call
-            frame = frame.f_back
             number = None
         return "", call
 
@@ -151,6 +154,12 @@ class UserCode:
             if path.startswith(folder + os.sep) and folder != os.sep:
                 return path[len(folder) + 1 :]
         return path
+
+
+def _outwards_from(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def _notebook_cell(path: str) -> str | None:
