@@ -697,3 +697,25 @@ def test_an_optimizer_keeps_its_time_from_before_the_next_was_made(folds, expect
 
     models, optimizers = [], []
     assert timed_block(script).optimizers == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("raises", [True, False], ids=["an error", "None"])
+def test_a_bad_batch_that_the_loop_skips_has_no_samples(raises):
+    def collate(numbers):
+        if numbers[0] % 6 != 4:
+            return BATCH
+        if raises:
+            raise ValueError("a corrupt file")
+        return None
+
+    def script():
+        model = Net(forward=1)
+        optimizer = sgd(model)
+        batches = iter(DataLoader(range(20), 2, collate_fn=collate))
+        for _ in range(10):
+            with suppress(ValueError):
+                if (batch := next(batches)) is not None:
+                    step(model, optimizer, batch)
+
+    timed_block(script, dirpath="record")
+    assert list(load_steps("record")["samples"]) == [2] * 7

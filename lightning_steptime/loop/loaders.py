@@ -232,7 +232,8 @@ class Loaders:
             self._loop.training_iterator = current.iterator
         if not current.is_exhausted:
             current.batches += 1
-            if is_main and span not in (_VALIDATION_DATA, _VALIDATION_START):
+            # A fetch that failed gives no batch, and nor does a collate function that drops a bad one.
+            if is_main and batch is not None and span not in (_VALIDATION_DATA, _VALIDATION_START):
                 steps.add_batch(batch)
         elif current.is_validation:
             steps.reads_validation_loader = False
