@@ -67,3 +67,10 @@ def test_a_stream_has_a_known_length_only_by_max_steps():
     assert Plan(None, None, max_steps=100).updates == 100
     assert not Plan(None, 3, max_steps=100).is_known()
     assert not Plan(10, None).is_known()
+
+
+@pytest.mark.parametrize("max_epochs", [None, 1000])
+def test_a_run_resumed_after_its_epochs_last_update_still_has_its_later_ones(max_epochs):
+    """DeepSpeed makes no update from the two batches that are left of this epoch."""
+    plan = Plan(10, max_epochs, 100, ((0, 4),), batch=8, updates_done=2, updates_on_short_window=False)
+    assert plan.updates == 98

@@ -177,7 +177,7 @@ class Plan:
             until = min([epoch_limit, *(first for first, _ in self.accumulation if first > epoch)])
             if updates_per_epoch and updates_left < math.inf:
                 until = min(until, epoch + updates_left // updates_per_epoch)
-            if until == math.inf:  # no epoch ever completes an update
+            if until == math.inf and not start:  # no epoch ever completes an update
                 return
             epochs = 1 if start else int(until - epoch)  # an epoch that has begun is shorter than the next ones
             yield _EpochRange(epoch, epochs, start, length, accumulation)
