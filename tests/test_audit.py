@@ -319,3 +319,20 @@ def test_the_length_of_a_log_by_epoch_is_checked_in_epochs_only(total, status, c
 def test_an_lr_that_is_no_number(value, intended, audit):
     findings = audit(events(curve() | {54_499: value, 54_449: value}), intended=intended)
     assert [(each["code"], "step 54,449" in each["message"]) for each in findings] == [("lr-explodes", True)]
+
+
+def with_loss_rows(points, no_value):
+    return (
+        "step,lr,loss\n" + "".join(f"{at},{lr},{no_value}\n{at},{no_value},1\n" for at, lr in points.items())
+    ).encode()
+
+
+@pytest.mark.parametrize("value", ["nan", "NaN", "inf", "-inf", "Infinity"])
+def test_an_lr_that_is_no_number_in_a_csv_file(value, audit):
+    findings = audit(with_loss_rows(curve() | {54_499: value, 54_449: value}, no_value=""))
+    assert [(each["code"], "step 54,449" in each["message"]) for each in findings] == [("lr-explodes", True)]
+
+
+@pytest.mark.parametrize("cut_row", [b"", b"54529,"])
+def test_nan_in_place_of_every_empty_cell_is_no_lr(cut_row, audit):
+    assert audit(with_loss_rows(curve(), no_value="NaN") + cut_row) == []

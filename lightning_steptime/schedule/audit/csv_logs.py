@@ -30,7 +30,8 @@ _STEP_COLUMNS = (
 )
 _HEADER_WITHIN_LINES = 50
 _MAX_LINE = 1 << 20
-_NO_VALUE = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-")
+_NO_VALUE = ("", "na", "n/a", "#n/a", "null", "none", "-")
+_NOT_FINITE = re.compile(r"nan|[+-]?inf(inity)?", re.IGNORECASE | re.ASCII)
 # A number with thousands separators, such as 12,500 or 12.500.
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,'’\s]\d{3})+")  # noqa: RUF001
 
@@ -106,14 +107,25 @@ def _read_rows(
         repeats_the_header = row[: len(header)] == header
         if len(row) > step_column and row[step_column] and not repeats_the_header:
             for column in chosen:
-                if column < len(row) and row[column].casefold() not in _NO_VALUE:
+                if column < len(row):
                     cells[column].append((line, row[step_column], row[column]))
     for column in chosen:
         found[column].counts_epochs = header[step_column].casefold() == "epoch"
-        _fill(found[column], cells[column], path)
+        _fill(found[column], _with_a_value(cells[column]), path)
         is_from_wandb = " - " in header[column]  # its export names a column "run - metric"
         found[column].counts_rows = is_from_wandb and header[step_column].casefold() in ("step", "_step")
     return list(found.values())
+
+
+def _with_a_value(cells: list[tuple[int, str, str]]) -> list[tuple[int, str, str]]:
+    """Leave out the cells of rows that logged no LR.
+
+    Some programs write "NaN" in those. It is a logged value only if the column has marked them in another way before.
+    """
+    values = [value.casefold() for _, _, value in cells]
+    first_mark = next((value for value in values if value in (*_NO_VALUE, "nan")), "")
+    no_value = {*_NO_VALUE, first_mark}
+    return [cell for cell, value in zip(cells, values, strict=True) if value not in no_value]
 
 
 def _fill(series: LoggedSeries, cells: list[tuple[int, str, str]], path: Path) -> None:
@@ -132,7 +144,7 @@ def _fill(series: LoggedSeries, cells: list[tuple[int, str, str]], path: Path) -
     for line, step, value in cells:
         is_grouped = _GROUPED.fullmatch(step) and not has_decimals
         update = _number(re.sub(r"\D", "", step) if is_grouped else step)
-        lr = _number(value)
+        lr = Decimal(value) if _NOT_FINITE.fullmatch(value) else _number(value)
         if update is None or update < 0 or update != update.to_integral_value() or update > 10**12:
             wanted = "a whole epoch" if series.counts_epochs else "a step number"
             raise InputError(f"{path}, line {line}: {step[:40]!r} is not {wanted}.")
@@ -141,7 +153,7 @@ def _fill(series: LoggedSeries, cells: list[tuple[int, str, str]], path: Path) -
         if not (series.counts_epochs and int(update) in series.points):  # an epoch's first row stands for it
             series.points[int(update)] = float(lr)
         digits = max(digits, len(lr.as_tuple().digits))
-        if lr:
+        if lr.is_finite() and lr:
             last_place = min(last_place, 10.0 ** int(lr.as_tuple().exponent))
     series.digits = min(digits, 7)
     series.last_place = 0.0 if math.isinf(last_place) else last_place
