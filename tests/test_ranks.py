@@ -106,3 +106,23 @@ def test_a_thousand_ranks_through_a_store_with_one_missing():
     report = build_report(healthy, first.others)
     assert (codes(report.findings), only(report.findings).evidence["rank"]) == (["drift"], 700)
     assert report.notes == ["The numbers of rank 13 are missing."]
+
+
+@pytest.mark.parametrize("diagnosed_at", [90, 100])
+def test_ranks_are_compared_over_the_same_steps_whenever_one_is_diagnosed(diagnosed_at):
+    store = torch.distributed.HashStore()
+    ranks = [Peers(Mailbox(store, "timing", rank, 2)) for rank in (0, 1)]
+
+    def digest(rank, steps):
+        """Rank 1 is slower by 8 ms in half of the steps from 50 to 100."""
+        rows = made_up_rows(steps, extra=lambda step: {"comm": 1, "data": 8 * rank * (50 <= step < 75)})
+        return digest_of(rows, rank=rank, world_size=2)
+
+    for steps in (50, 90, 100):
+        if steps != 90:
+            for rank, peers in enumerate(ranks):
+                peers.post(digest(rank, steps))
+        if steps == diagnosed_at:
+            ranks[1].post_diagnosis(digest(1, steps), diagnose(digest(1, steps), "complete").totals)
+    ranks[0].read_all()
+    assert ranks[0].keys_to_log() == {"steptime/slowest_rank": 1, "steptime/rank_spread_ms": pytest.approx(4, abs=0.01)}

@@ -214,8 +214,7 @@ class Outputs:
         findings = diagnosis.findings
         has_new_finding = self._alerts.review(findings, digest.rank_totals())
         if self._peers and self._rank != 0:  # only rank 0 shows findings
-            self._peers.diagnosed = diagnosis.totals
-            self._guard.run(mailbox.PART, self._peers.post, digest)
+            self._guard.run(mailbox.PART, self._peers.post_diagnosis, digest, diagnosis.totals)
             return has_new_finding
         if self._now() >= self._next_picture:
             self._next_picture = self._now() + min(_LONGEST_PICTURE_PAUSE_NS, self._now() - self._began)

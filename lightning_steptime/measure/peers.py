@@ -45,7 +45,7 @@ class Peers:
 
     1. The thread that writes the run's file calls ``agree_on_name``, on every rank.
     2. Every rank calls ``post`` when ``posts_at(steps)``. After each diagnosis during the run, the ranks other than 0
-       also set ``diagnosed`` and post.
+       call ``post_diagnosis``.
     3. Rank 0 calls ``read_some`` when ``reads_at(steps)`` or before a diagnosis, and then after each step while
        ``is_reading``. The results are in ``others`` and ``keys_to_log``.
     4. Every rank calls ``finish`` when the run ends.
@@ -59,6 +59,7 @@ class Peers:
         self._name = ""
         self._next_rank = 0  # where `read_some` goes on
         self._posted: tuple[int, float] = (0, 0.0)  # the run's steps and busy microseconds up to the last post
+        self._busy_ms: float | None = None  # per step, between the last two calls of `post`
 
     @property
     def others(self) -> list[RankTotals]:
@@ -84,11 +85,19 @@ class Peers:
         steps = digest.steps - steps_before
         self._posted = (digest.steps, busy_us)
         is_comm_measured = "comm" in digest.in_steps  # under FSDP it is not, so the busy time is unknown
-        busy_ms = (busy_us - before_us) / steps / 1000 if steps and is_comm_measured else None
+        self._busy_ms = (busy_us - before_us) / steps / 1000 if steps and is_comm_measured else None
+        self._share(digest)
+
+    def post_diagnosis(self, digest: Digest, diagnosed: RankTotals) -> None:
+        """Post new findings. The busy time stays as it was, so that it is of the same steps on all ranks."""
+        self.diagnosed = diagnosed
+        self._share(digest)
+
+    def _share(self, digest: Digest) -> None:
         totals = digest.rank_totals()
         if self.diagnosed:
             totals = replace(totals, findings=self.diagnosed.findings, lines=self.diagnosed.lines)
-        self.mailbox.share({"totals": vars(totals), "busy_ms": busy_ms})
+        self.mailbox.share({"totals": vars(totals), "busy_ms": self._busy_ms})
 
     @property
     def is_reading(self) -> bool:
