@@ -347,6 +347,21 @@ def test_a_step_that_never_fitted(bucket):
     assert (error.evidence["bucket"], error.evidence["causes"]) == (bucket, ["never_fitted"])
 
 
+@pytest.mark.parametrize("is_its_own_cause", [False, True])
+def test_an_error_that_was_raised_from_another(is_its_own_cause):
+    def wrapping(batches):
+        try:
+            too_much()
+        except RuntimeError as cause:
+            error = ValueError("the step failed")
+            raise error from (error if is_its_own_cause else cause)
+
+    timer = StepTimeCallback(summary=False)
+    with pytest.raises(ValueError, match="the step failed"):
+        timed(Model(forward=wrapping), timer=timer)
+    assert codes(timer.report().findings) == ([] if is_its_own_cause else ["out-of-memory"])
+
+
 def test_nothing_of_ours_keeps_the_failed_steps_tensors():
     def keep(model, loss):
         references.append(weakref.ref(loss))

@@ -26,8 +26,12 @@ _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 <
 
 def read_error(error: BaseException, loop: Loop) -> OutOfMemory | None:
     """Return what is known of the error, if it or its cause is a lack of memory."""
-    if not (where := _exhausted_memory(error)):
-        return read_error(error.__cause__, loop) if error.__cause__ else None
+    seen = set()  # `raise error from error` makes an error its own cause
+    while not (where := _exhausted_memory(error)):
+        seen.add(id(error))
+        if error.__cause__ is None or id(error.__cause__) in seen:
+            return None
+        error = error.__cause__
     stack = list(traceback.walk_tb(error.__traceback__))
     bucket, shape = loop.locate_error([frame for frame, _ in stack])
     found: OutOfMemory = {
