@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from lightning_steptime.errors import InputError
-from lightning_steptime.tuning import search
+from lightning_steptime.tuning import runner
 from lightning_steptime.tuning.results import Measurement, Place
 from lightning_steptime.tuning.trial import COUNT_FLOPS, FREE_DATA
 
@@ -27,9 +27,9 @@ class Script:
         self.data, self.noise, self.planned, self.factors = data, noise, planned, factors
         self.draw, self.now, self.requests = random.Random(seed), 0.0, []
         Path("train.py").touch()
-        monkeypatch.setattr(search, "run_trial", self.run)
-        monkeypatch.setattr(search, "import_ahead", lambda baseline: None)
-        monkeypatch.setattr(search, "time", self)
+        monkeypatch.setattr(runner, "run_trial", self.run)
+        monkeypatch.setattr(runner, "import_ahead", lambda baseline: None)
+        monkeypatch.setattr(runner, "time", self)
 
     def monotonic(self):
         return self.now
@@ -164,7 +164,7 @@ def test_a_setting_that_fails_while_it_is_confirmed_is_not_recommended(monkeypat
             raise InputError("out of memory")  # in the second round, which begins as the first ended
         return script.run(request, timeout)
 
-    monkeypatch.setattr(search, "run_trial", run)
+    monkeypatch.setattr(runner, "run_trial", run)
     result = tuned()
     assert (result["best"]["settings"], result["notes"][0]) == (
         {},

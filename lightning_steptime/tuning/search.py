@@ -7,40 +7,34 @@ A trial is some settings with their short runs of the script, and the baseline i
 """
 
 import math
-import re
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean, median
 
-from lightning_steptime.errors import InputError
 from lightning_steptime.formatting import duration
 from lightning_steptime.tuning import statistics
 from lightning_steptime.tuning.results import Gain, Measurement, Settings, Trial, Tuning
+from lightning_steptime.tuning.runner import TIME_WAS_UP, Runner
 from lightning_steptime.tuning.settings import SETTINGS, as_text
-from lightning_steptime.tuning.trial import COUNT_FLOPS, FREE_DATA, NO_CALLBACKS, Request, import_ahead, run_trial
+from lightning_steptime.tuning.trial import COUNT_FLOPS, FREE_DATA, NO_CALLBACKS, Request
 
 WORTHWHILE = 1.02
 """A speed-up counts only if its whole interval lies above this."""
 _PROMISING = 1.04  # a first run that shows less is not repeated
 _BEYOND_DOUBT = 1.3  # a first run whose interval lies above this is not repeated either
 _LEAST_EXPECTED_SHARE = 0.015  # a change that could save less could not be told from noise
-_MOST_ROUNDS = 2  # for one change alone
+_MOST_ROUNDS = 2  # for one change alone; a round is a run with the change and one without
 _MOST_ROUNDS_TOGETHER = 4
 _CONFIRMING_ROUNDS = range(3, 9)  # the fewest and, if the interval stays wide and time is left, the most
-_RUNS_TO_TRY_AND_CONFIRM = 2 + 2 * _CONFIRMING_ROUNDS.start  # each round is a run with the change and one without
-_NARROW_INTERVAL = 1.1
+_RUNS_TO_TRY_AND_CONFIRM = 2 + 2 * _CONFIRMING_ROUNDS.start
+_NARROW_INTERVAL = 1.1  # its upper end over its lower; confirming stops there
 _RUNS_FOR_THE_REST = 4  # the limits, the FLOPs and a batch size
 _RUNS_FOR_ONE_CHANGE = 3  # its trial and one confirming round, which is better than trying nothing
-_COMPILING_S = 90.0
+_COMPILING_S = 90.0  # torch.compile is not tried with less time left
 _NEGLIGIBLE_ONE_OFF_S = 2.0
-# A trial has hung if it takes this many times as long as the script's slowest run, plus this many seconds.
-_HANG_FACTOR = 3
-_HANG_S = 10.0
-_TIME_WAS_UP = "the time was up"
+_INTERRUPTED = "it was interrupted"  # a trial's reason while it runs, which is shown if Ctrl-C ends the search
 _WITHIN_THE_NOISE = "its gain is within the noise"
-_OF_WORKERS = ("persistent_workers", "prefetch_factor")
-_AS_UNDER_TORCHRUN = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+_WORKER_SETTINGS = ("persistent_workers", "prefetch_factor")
 
 
 class Search:
@@ -48,13 +42,11 @@ class Search:
 
     def __init__(self, request: Request, seconds: float, show: Callable[[str], None]) -> None:
         self.tuning = Tuning()
-        self._request = request
-        self._deadline = time.monotonic() + seconds
+        self._runner = Runner(request, seconds, self.tuning.baseline)
         self._show = show
-        self._current = self.tuning.baseline  # the best settings so far
-        self._durations: list[float] = []  # of the baseline's runs, from start to end
-        self._left_out: list[str] = []
-        self._repeats: list[list[Measurement]] = [self._current.runs]
+        self._best_so_far = self.tuning.baseline
+        self._left_out: list[str] = []  # what there was no time for
+        self._repeats: list[list[Measurement]] = [self._best_so_far.runs]  # each trial's runs, which show the noise
 
     def run(self) -> None:
         self._run_baseline()
@@ -71,59 +63,14 @@ class Search:
 
     def _run_baseline(self) -> None:
         self._show("as it is")
-        began = time.monotonic()
-        try:
-            first = self._first_run()
-        except TimeoutError:
-            raise InputError(
-                f"{self._request.script.name} made too few training steps within the time. Raise --minutes."
-            ) from None
-        self._durations.append(time.monotonic() - began)
-        self.tuning.baseline.runs.append(first)
+        first = self._runner.run_first()
         self.tuning.planned_steps = first.planned_steps
         self.tuning.startup_seconds = first.startup_seconds
-        import_ahead(first)
         for _ in range(2):
-            if self._left() > self._durations[-1]:
-                self._repeat(self.tuning.baseline)
+            if self._runner.has_time_for(1):
+                self._runner.repeat(self.tuning.baseline)
         if len(self.tuning.baseline.runs) > 2:  # the first has filled the disk's cache, and imported more
             del self.tuning.baseline.runs[0]
-
-    def _first_run(self) -> Measurement:
-        try:
-            return run_trial(self._request, self._left())
-        except InputError as error:
-            if not re.search(r"RANK|WORLD_SIZE", str(error)):
-                raise
-        self._request = replace(self._request, variables=_AS_UNDER_TORCHRUN)
-        return run_trial(self._request, self._left())
-
-    def _left(self) -> float:
-        return self._deadline - time.monotonic()
-
-    def _has_time_for(self, runs: int) -> bool:
-        return self._left() > runs * min(self._durations)
-
-    def _repeat(self, trial: Trial, experiment: str = "") -> bool:
-        """Run a trial once more, and tell whether that gave a result. If not, its ``reason`` says why."""
-        timeout = _HANG_FACTOR * max(self._durations) + _HANG_S
-        if trial.settings.get("compile"):
-            timeout = max(timeout, self._left() / 2)
-        is_cut_by_deadline = self._left() < timeout
-        began = time.monotonic()
-        try:
-            request = replace(self._request, settings=trial.settings, experiment=experiment)
-            measurement = run_trial(request, min(timeout, max(0.0, self._left())))
-        except TimeoutError:
-            trial.reason = _TIME_WAS_UP if is_cut_by_deadline else f"it hung, or took over {duration(timeout)}"
-            return False
-        except InputError as error:
-            trial.reason = str(error)
-            return False
-        if trial is self.tuning.baseline:
-            self._durations.append(time.monotonic() - began)
-        trial.runs.append(measurement)
-        return True
 
     def _costs(self, runs: Sequence[Measurement]) -> list[float]:
         """Return each run's seconds a step. What is paid once is spread over the planned steps, if they are known."""
@@ -135,15 +82,17 @@ class Search:
         return statistics.gain(self._costs(before), self._costs(after), list(map(self._costs, self._repeats)))
 
     def _new_trial(self, added: Settings) -> Trial:
-        settings = self._current.settings | added
+        """Return a trial of the best settings so far, with these added."""
+        settings = self._best_so_far.settings | added
         if settings.get("num_workers") == 0:  # a loader without workers refuses these
-            settings = {name: value for name, value in settings.items() if name not in _OF_WORKERS}
+            settings = {name: value for name, value in settings.items() if name not in _WORKER_SETTINGS}
         trial = Trial(settings, added)
         self._repeats.append(trial.runs)
         return trial
 
     def _next_change(self) -> Settings | None:
-        latest = self._current.runs[-1]
+        """Return the untried change that may save the largest share of the time, or None if the search is over."""
+        latest = self._best_so_far.runs[-1]
         proposals = [each for setting in SETTINGS.values() for each in setting.propose(latest)]
         first = self.tuning.baseline.runs[0]
         as_it_is = [{"num_workers": max(first.num_workers, default=0)}, {"num_threads": first.threads}]
@@ -151,9 +100,9 @@ class Search:
         untried = [
             (share, change) for share, change in proposals if share >= _LEAST_EXPECTED_SHARE and change not in tried
         ]
-        possible = [each for each in untried if "compile" not in each[1] or self._left() > _COMPILING_S]
+        possible = [each for each in untried if "compile" not in each[1] or self._runner.seconds_left() > _COMPILING_S]
         reserved = _RUNS_TO_TRY_AND_CONFIRM if self.tuning.trials else _RUNS_FOR_ONE_CHANGE
-        if possible and self._has_time_for(reserved):
+        if possible and self._runner.has_time_for(reserved):
             return max(possible, key=lambda each: each[0])[1]
         self._left_out += [as_text(change) for _, change in untried]
         return None
@@ -163,19 +112,20 @@ class Search:
         doubtful = [trial for trial in self.tuning.trials if trial.reason == _WITHIN_THE_NOISE]
         change: Settings = {}
         for trial in sorted(doubtful, key=lambda trial: trial.gain.speedup if trial.gain else 0, reverse=True):
-            if not trial.added.keys() & (change.keys() | self._current.settings.keys()):
+            if not trial.added.keys() & (change.keys() | self._best_so_far.settings.keys()):
                 change |= trial.added
-        if change and self._current is self.tuning.baseline:
-            self._current = self._new_trial(change)  # the confirming runs are their test
-        elif change and self._has_time_for(_RUNS_TO_TRY_AND_CONFIRM):
+        if change and self._best_so_far is self.tuning.baseline:
+            self._best_so_far = self._new_trial(change)  # the confirming runs are their test
+        elif change and self._runner.has_time_for(_RUNS_TO_TRY_AND_CONFIRM):
             self._try(change, _MOST_ROUNDS_TOGETHER)
 
     def _try(self, change: Settings, most_rounds: int) -> None:
+        """Try a change, and keep it unless there is a reason against it."""
         self._show(as_text(change))
         trial = self._new_trial(change)
         self.tuning.trials.append(trial)
-        trial.reason = "it was interrupted"
-        if not self._repeat(trial):
+        trial.reason = _INTERRUPTED
+        if not self._runner.repeat(trial):
             return
         baseline = self.tuning.baseline
         trial.gain = self._gain(baseline.runs, trial.runs)
@@ -184,11 +134,11 @@ class Search:
         trial.gain = self._gain(baseline.runs, trial.runs)
         trial.reason = reason
         if not reason:
-            self._current = trial
+            self._best_so_far = trial
 
     def _why_not_worth_its_one_off_cost(self, trial: Trial) -> str:
-        one_off = trial.runs[0].one_off_seconds - median(run.one_off_seconds for run in self._current.runs)
-        saved = fmean(run.step_seconds for run in self._current.runs) - trial.runs[0].step_seconds
+        one_off = trial.runs[0].one_off_seconds - median(run.one_off_seconds for run in self._best_so_far.runs)
+        saved = fmean(run.step_seconds for run in self._best_so_far.runs) - trial.runs[0].step_seconds
         if one_off < _NEGLIGIBLE_ONE_OFF_S or saved <= 0:
             return ""
         trial.break_even_steps = math.ceil(one_off / saved)
@@ -199,9 +149,12 @@ class Search:
         return f"it costs {duration(one_off)} once, and pays after {trial.break_even_steps:,} steps; {length}"
 
     def _why_no_gain(self, trial: Trial, most_rounds: int) -> str:
-        """Run the trial and the best settings so far in turn, until it is clear which is faster."""
-        current = self._current
-        recent = len(current.runs) - min(2, len(current.runs))
+        """Run the trial and the best settings so far in turn, until it is clear which is faster.
+
+        Return the reason to reject the trial, or an empty string if it is the faster one.
+        """
+        current = self._best_so_far
+        recent = len(current.runs) - min(2, len(current.runs))  # older runs may have seen another load
         while True:
             gain = self._gain(current.runs[recent:], trial.runs)
             if gain.low > (WORTHWHILE if len(trial.runs) > 1 else _BEYOND_DOUBT):
@@ -209,52 +162,52 @@ class Search:
             may_be_unlucky = len(trial.runs) == 1 and gain.high > _BEYOND_DOUBT
             if gain.speedup < _PROMISING and not may_be_unlucky:
                 return "slower" if gain.high < 1 else "no gain"
-            if len(trial.runs) >= most_rounds or not self._has_time_for(_RUNS_TO_TRY_AND_CONFIRM):
+            if len(trial.runs) >= most_rounds or not self._runner.has_time_for(_RUNS_TO_TRY_AND_CONFIRM):
                 return _WITHIN_THE_NOISE if gain.speedup >= _PROMISING else "no gain"
-            if not self._repeat(current):
+            if not self._runner.repeat(current):
                 current.reason = ""
-            if not self._repeat(trial):
+            if not self._runner.repeat(trial):
                 return trial.reason
 
     def _confirm(self) -> None:
         """Compare the best settings with the baseline in fresh runs, since the earlier ones may have been lucky."""
         baseline = self.tuning.baseline
-        if self._current is baseline:
+        if self._best_so_far is baseline:
             return
-        self._show(f"confirming {as_text(self._current.settings)}")
+        self._show(f"confirming {as_text(self._best_so_far.settings)}")
         before = Trial({}, {})
         after = self._new_trial({})
         # Other settings, such as too many workers, may vary far more than these two do.
-        alike = (baseline, before, self._current, after)
+        alike = (baseline, before, self._best_so_far, after)
         for rounds in range(1, _CONFIRMING_ROUNDS.stop):
             in_turn = (before, after) if rounds % 2 else (after, before)
-            if not all(map(self._repeat, in_turn)):
+            if not all(map(self._runner.repeat, in_turn)):
                 break
             repeats = [self._costs(trial.runs) for trial in alike]
             after.gain = statistics.gain(self._costs(before.runs), self._costs(after.runs), repeats)
             is_narrow = after.gain.high / after.gain.low < _NARROW_INTERVAL
             is_in_doubt = after.gain.low <= WORTHWHILE < after.gain.speedup  # that matters more than the limits do
-            has_time = self._has_time_for(2 if is_in_doubt else 2 + _RUNS_FOR_THE_REST)
+            has_time = self._runner.has_time_for(2 if is_in_doubt else 2 + _RUNS_FOR_THE_REST)
             if rounds >= _CONFIRMING_ROUNDS.start and (is_narrow or not has_time):
                 break
         if after.runs and not after.reason:  # these changes may not have run together before
             after.reason = statistics.why_loss_is_wrong(after.runs[0].losses, baseline.runs[0].losses, may_differ=False)
         baseline.runs += before.runs
-        if after.gain and after.gain.low > WORTHWHILE and after.reason in ("", _TIME_WAS_UP):
+        if after.gain and after.gain.low > WORTHWHILE and after.reason in ("", TIME_WAS_UP):
             after.reason = ""
             for trial in self.tuning.trials:
                 if trial.reason == _WITHIN_THE_NOISE and trial.added.items() <= after.settings.items():
                     trial.reason = ""
-            self.tuning.best = self._current = after
+            self.tuning.best = self._best_so_far = after
         else:
             why = after.reason or before.reason or "its gain was within the noise"
             self.tuning.notes.append(f"Fresh runs did not confirm {as_text(after.settings)}: {why}.")
-            self._current = baseline
+            self._best_so_far = baseline
 
     def _on_top_of_best(self, runs: Sequence[Measurement]) -> Gain:
         """Return the gain over the script as it is, from a comparison with the runs that are nearest in time."""
         confirmed = self.tuning.best.gain.speedup if self.tuning.best and self.tuning.best.gain else 1.0
-        return Gain(*(confirmed * each for each in self._gain(self._current.runs, runs)))
+        return Gain(*(confirmed * each for each in self._gain(self._best_so_far.runs, runs)))
 
     def _find_limits(self) -> None:
         """Measure the most that free data, or no callbacks, could gain, and count a step's FLOPs."""
@@ -262,19 +215,19 @@ class Search:
         experiments = {FREE_DATA: bool(first.num_workers), NO_CALLBACKS: first.framework == "lightning"}
         for experiment in [name for name, applies in experiments.items() if applies]:
             name = experiment.replace("_", " ")
-            if not self._has_time_for(1):
+            if not self._runner.has_time_for(1):
                 self._left_out.append(f"the limit with {name}")
                 continue
             self._show(name)
             trial = self.tuning.limits[experiment] = self._new_trial({})
-            trial.reason = "it was interrupted"
-            if self._repeat(trial, experiment):
+            trial.reason = _INTERRUPTED
+            if self._runner.repeat(trial, experiment):
                 trial.reason = ""
                 trial.gain = self._on_top_of_best(trial.runs)
         counting = Trial({}, {})
-        if not self._has_time_for(1):
+        if not self._runner.has_time_for(1):
             self._left_out.append("counting the FLOPs")
-        elif self._repeat(counting, COUNT_FLOPS):
+        elif self._runner.repeat(counting, COUNT_FLOPS):
             self.tuning.flops_per_step = counting.runs[0].flops_per_step
 
     def _try_batch_sizes(self) -> None:
@@ -282,16 +235,16 @@ class Search:
         first = self.tuning.baseline.runs[0]
         if not (first.batch_size and first.samples_per_step):
             return
-        speedup = self._on_top_of_best(self._current.runs).speedup
+        speedup = self._on_top_of_best(self._best_so_far.runs).speedup
         for size in (2 * first.batch_size, 4 * first.batch_size, 8 * first.batch_size):
-            if not self._has_time_for(2):
+            if not self._runner.has_time_for(2):
                 self._left_out.append(f"batch_size={size}")
                 return
             self._show(f"batch_size={size}")
             trial = self._new_trial({"batch_size": size})
-            trial.reason = "it was interrupted"
+            trial.reason = _INTERRUPTED
             self.tuning.batch_sizes.append(trial)
-            if not self._repeat(trial):
+            if not self._runner.repeat(trial):
                 return
             run = trial.runs[0]
             growth = (run.samples_per_step or 0) / first.samples_per_step

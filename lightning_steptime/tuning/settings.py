@@ -17,7 +17,10 @@ EFFECTS = (SPEED, RANDOM_ORDER, ROUNDING, TRAINING)
 """What a setting may change, from the least to the most."""
 
 Proposals = Iterator[tuple[float, Settings]]
-"""Changes to try, each paired with a rough guess at the share of time that it could save."""
+"""Changes to try, each paired with a rough guess at the share of time that it could save.
+
+The guesses, such as half of the optimizer's time, only decide what is tried and in which order. Gains are measured.
+"""
 
 _MOST_WORKERS_PER_CORE = 4  # more workers than cores help only while they wait for storage or a network
 _FIRST_WORKERS = 8
@@ -41,17 +44,20 @@ def _workers(run: Measurement) -> Proposals:
     workers = max(run.num_workers)
     loading = run.share("data", "loader_start")
     # Workers that start anew in each of many short epochs would lose what they gain.
-    lasting: Settings = {"persistent_workers": True} if run.has_whole_epochs and not run.has_persistent_workers else {}
+    persistent: Settings = (
+        {"persistent_workers": True} if run.has_whole_epochs and not run.has_persistent_workers else {}
+    )
     if not workers:
         many = min(max(2, run.cores), _FIRST_WORKERS)
         few = max(1, min(run.cores - 1, _FIRST_WORKERS // 2))
-        yield loading, {"num_workers": many, **lasting}
+        yield loading, {"num_workers": many, **persistent}
         for share, count in ((loading / 1.5, many), (loading / 2, few)):
             # On a CPU the model's threads would take the workers' cores.
             threads = max(1, run.cores - count)
-            room: Settings = {"num_threads": threads} if not run.is_on_gpu and threads < run.threads else {}
-            yield share, {"num_workers": count, **room, **lasting}
+            fewer_threads: Settings = {"num_threads": threads} if not run.is_on_gpu and threads < run.threads else {}
+            yield share, {"num_workers": count, **fewer_threads, **persistent}
         return
+    # There are workers already: try more if the step waits for them, and fewer if they take the model's cores.
     if workers < _MOST_WORKERS_PER_CORE * max(2, run.cores):
         yield loading / 2, {"num_workers": 2 * workers}
     competition = run.share("forward", "backward") / 8 if workers + run.threads > run.cores else 0

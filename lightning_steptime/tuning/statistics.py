@@ -17,7 +17,10 @@ _LOSS_ERRORS = 4
 
 
 def gain(before: Sequence[float], after: Sequence[float], repeats: Sequence[Sequence[float]]) -> Gain:
-    """Compare the times of two sets of runs. ``repeats`` has sets of runs that were alike, which show the noise."""
+    """Compare the times of two sets of runs. ``repeats`` has sets of runs that were alike, which show the noise.
+
+    This is a two-sample t interval on the logarithms of the times, with the variance pooled over ``repeats``.
+    """
     logs = [list(map(math.log, times)) for times in repeats if len(times) > 1]
     freedom = sum(len(each) - 1 for each in logs)
     squares = sum((value - fmean(each)) ** 2 for each in logs for value in each)
@@ -29,7 +32,10 @@ def gain(before: Sequence[float], after: Sequence[float], repeats: Sequence[Sequ
 
 
 def why_loss_is_wrong(losses: Sequence[float], baseline: Sequence[float], may_differ: bool) -> str:
-    """Return what is wrong with a trial's losses, or nothing. A baseline that is not finite itself shows nothing."""
+    """Return what is wrong with a trial's losses, or nothing. A baseline that is not finite itself shows nothing.
+
+    With ``may_differ``, as for another batch size, the losses only have to be finite.
+    """
     if not all(map(math.isfinite, baseline)):
         return ""
     if not all(map(math.isfinite, losses)):
@@ -41,6 +47,7 @@ def why_loss_is_wrong(losses: Sequence[float], baseline: Sequence[float], may_di
     theirs = baseline[count // 2 - 1 : count]
     # Neighbouring losses differ by the luck of their batches, which other random numbers would change.
     variance = fmean((later - earlier) ** 2 for earlier, later in pairwise(theirs))
+    # A loss that has fallen close to 0 is judged by its earlier size, or any rounding would be too much.
     size = max(fmean(map(abs, theirs)), _LOSS_TOLERANCE * fmean(map(abs, baseline[:count])))
     allowed = _LOSS_TOLERANCE * size + _LOSS_ERRORS * math.sqrt(variance / len(theirs))
     if abs(fmean(ours) - fmean(theirs)) <= allowed:

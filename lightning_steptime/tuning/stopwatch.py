@@ -61,7 +61,11 @@ class _Moment(NamedTuple):
 
 
 class Stopwatch(Probe):
-    """Takes the times of a few steps' ends, at which it waits for the device, and the losses of all steps."""
+    """Takes the times of a few steps' ends, at which it waits for the device, and the losses of all steps.
+
+    The timed stretch begins after the warm-up, and anew after compiling. If epochs are short it runs from one epoch's
+    start to a later one's, so that validation counts too. Otherwise it ends once the requested seconds have passed.
+    """
 
     name = "the timing of the trial"
 
@@ -77,9 +81,9 @@ class Stopwatch(Probe):
         self._epoch_starts: list[_Moment] = []
         self._epoch = 0
         self._warm_ups = 0
-        self._warm_at = _WARM_UP_STEPS
+        self._warm_up_steps = _WARM_UP_STEPS
         self._has_compiled = False
-        self._round = 1
+        self._workers = 1
         self._flop_counter: FlopCounterMode | None = None
 
     def on_setup(self) -> None:
@@ -91,8 +95,8 @@ class Stopwatch(Probe):
     def on_start(self) -> None:
         # Workers fill their queues during the first step, and until those are empty the steps wait for nothing.
         loaders = self.loop.loaders()
-        self._warm_at += max((each.prefetched_batches for each in loaders), default=0)
-        self._round = max([1, *(each.num_workers for each in loaders)])
+        self._warm_up_steps += max((each.prefetched_batches for each in loaders), default=0)
+        self._workers = max([1, *(each.num_workers for each in loaders)])
 
     def _before_backward(self, roots: Any = (), *args: Any, **kwargs: Any) -> None:
         if kwargs.get("accumulate_grad") and (loss := first_root(roots)) is not None and loss.numel() == 1:
@@ -104,7 +108,7 @@ class Stopwatch(Probe):
         if self._warm_ups < _MOST_WARM_UPS:
             self._start = None
             self._epoch_starts = []
-            self._warm_at = max(self._warm_at, self.run.counter.steps + 2)
+            self._warm_up_steps = max(self._warm_up_steps, self.run.counter.steps + 2)
 
     def after_due_step(self, steps: int, row: Row) -> None:
         self.due_steps = steps + 1
@@ -115,7 +119,7 @@ class Stopwatch(Probe):
             if steps >= _WARM_UP_STEPS:  # by then our own probes have done their arithmetic
                 self._count_flops(steps)
         elif self._start is None:
-            self._start = self._now() if steps >= self._warm_at else None
+            self._start = self._now() if steps >= self._warm_up_steps else None
         elif is_new_epoch and (not self._epoch_starts or self._elapsed(self._epoch_starts[0]) >= self._seconds):
             self._epoch_starts.append(self._now())
             if len(self._epoch_starts) > 1:
@@ -130,13 +134,15 @@ class Stopwatch(Probe):
         """Tell whether to stop within an epoch. Workers take turns, so only whole rounds of them count."""
         count = steps - start.steps
         elapsed = self._elapsed(start)
-        if elapsed < self._seconds or count < _MIN_STEPS or count % self._round:
+        if elapsed < self._seconds or count < _MIN_STEPS or count % self._workers:
             return False
         planned = self.loop.planned_steps(steps)
         if "epoch" not in planned and not self._epoch_starts:
             return True
         epoch_seconds = planned.get("epoch", steps) / (self._epoch + 1) * elapsed / count
-        return epoch_seconds > _LONGEST_EPOCH * self._seconds or elapsed > 3 * _LONGEST_EPOCH * self._seconds
+        longest_epoch = _LONGEST_EPOCH * self._seconds
+        is_overdue = elapsed > 3 * longest_epoch  # two epochs should have begun by now
+        return epoch_seconds > longest_epoch or is_overdue
 
     def _now(self) -> _Moment:
         if wait := self.run.device.waiter():
@@ -145,6 +151,7 @@ class Stopwatch(Probe):
         return _Moment(self.run.counter.steps_done(), self._samples, seconds, self._timed.seconds_so_far())
 
     def _count_flops(self, steps: int) -> None:
+        """Start torch's counter at the first call, and end the trial at the second, one step later."""
         if self._flop_counter is None:
             self._flop_counter = FlopCounterMode(display=False)
             self._flop_counter.__enter__()

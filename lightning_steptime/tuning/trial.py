@@ -56,6 +56,10 @@ def import_ahead(baseline: Measurement) -> None:
 
 
 def _in_throwaway(request: Request, process: Throwaway) -> None:
+    """Run the script. The trial ends the process with its result, so the last lines are reached only without one.
+
+    The trial is set up only when the script imports torch, since it may first set variables such as OMP_NUM_THREADS.
+    """
     os.environ.update(request.variables, HYDRA_FULL_ERROR="1")  # or Hydra would turn an error into an exit
     os.environ.pop(factory.VARIABLE, None)
     before = dict(os.environ)

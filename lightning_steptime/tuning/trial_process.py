@@ -78,21 +78,20 @@ class TrialProcess:
     def _note_place(self, owner: str) -> dict[str, Any]:
         """Note the user's line that is making something, and change none of its arguments."""
         user_code = UserCode([])
-        through = ""
+        through = ""  # the library that the user's line has called, if that makes the object
         for frame, line in traceback.walk_stack(None):
             function = user_code.function_of(frame)
             if function.is_users:
                 place = Place(f"{function.path}:{line}", through)
                 known = self._state.places.setdefault(owner, [])
-                known += [] if any(each.location == place.location for each in known) else [place]
+                if all(each.location != place.location for each in known):
+                    known.append(place)
                 break
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
             is_plumbing = package in ("torch", "lightning_steptime", *sys.stdlib_module_names)
-            if (
-                not is_plumbing
-                and "wrapper" not in frame.f_code.co_name
-                and frame.f_code.co_name != "insert_env_defaults"
-            ):
+            # Lightning wraps the constructors of loaders and of its Trainer, but the user's line still makes them.
+            is_wrapper = "wrapper" in frame.f_code.co_name or frame.f_code.co_name == "insert_env_defaults"
+            if not (is_plumbing or is_wrapper):
                 through = package
         return {}
 

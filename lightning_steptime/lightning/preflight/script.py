@@ -23,7 +23,8 @@ from lightning_steptime.lightning.preflight.missing_data import (
     ignore_errors_in_prepare_data,
 )
 from lightning_steptime.lightning.preflight.result import preflight_of
-from lightning_steptime.lightning.preflight.simulation import Simulation, has_deepspeed_scheduler
+from lightning_steptime.lightning.preflight.simulation import Simulation
+from lightning_steptime.lightning.preflight.strategies import has_deepspeed_scheduler
 from lightning_steptime.lightning.preflight.trial import TrialRun
 from lightning_steptime.schedule.predict.notices import not_checked
 from lightning_steptime.schedule.preflight import Preflight

@@ -1,15 +1,12 @@
 """Runs a script's training on the CPU as rank 0 of a simulated job, without logs or checkpoints, for ``check-lr``."""
 
 import copy
-import json
 import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from pathlib import Path
 from types import ModuleType
 from typing import Any
-from unittest.mock import MagicMock
 
 import torch
 import torch.distributed as dist
@@ -19,14 +16,18 @@ from lightning_steptime.base import internals as torch_internals
 from lightning_steptime.base.device import change_gpu_count, count_gpus
 from lightning_steptime.base.patches import Function, patch_permanently
 from lightning_steptime.errors import InputError
-from lightning_steptime.lightning import internals
 from lightning_steptime.lightning.arguments import FABRICS, change_fabrics, listed_devices
 from lightning_steptime.lightning.namespaces import PACKAGES, is_a
 from lightning_steptime.lightning.preflight.collectives import simulate_collectives
+from lightning_steptime.lightning.preflight.loggers import harmless_loggers, redirect_loggers
+from lightning_steptime.lightning.preflight.strategies import (
+    allow_strategies_without_gpu,
+    refuse_unless_simulable,
+    shards_data_by_rank,
+    simulated_strategy,
+)
 from lightning_steptime.scripts.patching import when_imported
 
-_TRACKERS = ("WandbLogger", "MLFlowLogger", "CometLogger", "NeptuneLogger", "LitLogger")
-_LOCAL_LOGGERS = ("TensorBoardLogger", "CSVLogger")
 _RANK_ZERO = {"RANK": "0", "LOCAL_RANK": "0", "NODE_RANK": "0"}
 
 
@@ -69,10 +70,8 @@ class Simulation:
             patch_permanently(package.Trainer, "__init__", self._trainer_in(package))
             patch_permanently(package.Trainer, "fit", self._fit)
             patch_permanently(package.Trainer, "save_checkpoint", lambda _: lambda *args, **kwargs: None)
-            self._quieten_loggers(package)
-            strategies = import_module(f"{package.__name__}.strategies")
-            for name in ("FSDPStrategy", "DeepSpeedStrategy"):  # they would ask for a GPU, or for deepspeed
-                patch_permanently(getattr(strategies, name), "__init__", _keep_config_only)
+            redirect_loggers(package, self._scratch)
+            allow_strategies_without_gpu(package)
 
     def _set_rank_variables(self) -> None:
         os.environ.update(_RANK_ZERO, WORLD_SIZE=str(self._world_size), LOCAL_WORLD_SIZE=str(self._devices))
@@ -110,13 +109,13 @@ class Simulation:
 
     def _trainer_in(self, package: ModuleType) -> Callable[[Function], Function]:
         def rewriting(init: Function) -> Function:
-            return lambda trainer, **options: init(trainer, **self._rewrite(package, options))
+            return lambda trainer, **options: init(trainer, **self._rewrite_trainer(package, options))
 
         return rewriting
 
     def _rewrite_fabric(self, options: dict[str, Any]) -> dict[str, Any]:
         """Return Fabric's arguments for rank 0 of a job that torchrun has started, so that it starts no other rank."""
-        _refuse_unless_simulable(options.get("strategy", "auto"), instead="`lightning-steptime run` for the real job")
+        refuse_unless_simulable(options.get("strategy", "auto"), instead="`lightning-steptime run` for the real job")
         self._devices = self._asked_devices or _count_devices(options)
         nodes = self._num_nodes or options.get("num_nodes", 1)
         self._world_size = self._devices * nodes
@@ -130,10 +129,10 @@ class Simulation:
             "plugins": None,
         }
 
-    def _rewrite(self, package: ModuleType, options: dict[str, Any]) -> dict[str, Any]:
+    def _rewrite_trainer(self, package: ModuleType, options: dict[str, Any]) -> dict[str, Any]:
         """Return the Trainer's arguments as they have to be for rank 0 of the simulated world."""
         strategy = options.get("strategy", "auto")
-        _refuse_unless_simulable(strategy, instead="LRScheduleCheck in the run")
+        refuse_unless_simulable(strategy, instead="LRScheduleCheck in the run")
         devices = self._asked_devices or _count_devices(options)
         nodes = self._num_nodes or options.get("num_nodes", 1)
         # A script that has counted the GPUs may have sized its schedule for another number than it trains on.
@@ -145,77 +144,25 @@ class Simulation:
         plugins = options.get("plugins") or []
         if not isinstance(plugins, Sequence):  # Hydra has its own lists
             plugins = [plugins]
-        plugins = [plugin for plugin in plugins if is_a(plugin, "CheckpointIO")]
+        plugins = [plugin for plugin in plugins if is_a(plugin, "CheckpointIO")]  # a resumed run needs it to load
         precision = options.get("precision")
         if not precision or "engine" in str(precision):  # Transformer Engine needs a GPU
             precision = "32-true"
-        loggers = options.get("logger")
-        if loggers not in (None, True, False):
-            given = loggers if isinstance(loggers, Sequence) else [loggers]
-            loggers = [
-                logger if type(logger).__name__ in _LOCAL_LOGGERS else _inert_logger(package, self._scratch)
-                for logger in given
-            ]
-        is_distributed = devices * nodes > 1 or _shards_data_by_rank(strategy)
+        is_distributed = devices * nodes > 1 or shards_data_by_rank(strategy)
         return options | {
             "accelerator": "cpu",
             "devices": devices,
             "num_nodes": nodes,
-            "strategy": self._strategy(package, strategy) if is_distributed else "auto",
+            "strategy": simulated_strategy(package, strategy, self._init_fake_group) if is_distributed else "auto",
             "plugins": [*plugins, import_module(f"{package.__name__}.plugins.environments").LightningEnvironment()],
             "precision": precision,
             "limit_val_batches": 0 if options.get("limit_val_batches") == 0 else 1,  # for a validate() before the fit
             "limit_test_batches": 1,
-            "logger": loggers,
+            "logger": harmless_loggers(package, self._scratch, options.get("logger")),
             "profiler": None,
             "sync_batchnorm": False,
             "num_sanity_val_steps": 0,
         }
-
-    def _strategy(self, package: ModuleType, users_strategy: object) -> Any:
-        init_fake_group = self._init_fake_group
-
-        class Simulated(import_module(f"{package.__name__}.strategies").DDPStrategy):  # type: ignore[misc]
-            """Shards the data as DDP does, but starts no processes and does not wrap the model."""
-
-            handles_gradient_accumulation = _is_deepspeed(users_strategy)
-            config = getattr(users_strategy, "config", None)  # DeepSpeed's
-
-            def setup_distributed(self) -> None:
-                self.set_world_ranks()
-                init_fake_group(self.world_size)
-
-            def configure_ddp(self) -> None:
-                self.model = self.lightning_module
-
-            def broadcast(self, obj: Any, src: int = 0) -> Any:
-                return obj
-
-        base = import_module(f"{package.__name__}.strategies").Strategy
-        for name in ("training_step", "validation_step"):  # Lightning 2.0's own would call the missing wrapper
-            setattr(Simulated, name, getattr(base, name))
-        setattr(Simulated, internals.CONFIGURE_LAUNCHER.name, lambda strategy: None)
-        return Simulated()
-
-    def _quieten_loggers(self, package: ModuleType) -> None:
-        """Redirect or disable loggers as they are built, since a script may use one before there is a Trainer.
-
-        A logger's folder may be a remote one, and ``check-lr`` diverts only the writes to local files.
-        """
-
-        def into_scratch(init: Function) -> Function:
-            def redirected(logger: Any, *args: Any, **kwargs: Any) -> None:
-                kwargs.pop("save_dir", None)
-                init(logger, self._scratch, *args[1:], **kwargs)  # `save_dir` is the first argument
-
-            return redirected
-
-        loggers = import_module(f"{package.__name__}.loggers")
-        for name in _LOCAL_LOGGERS:
-            patch_permanently(getattr(loggers, name), "__init__", into_scratch)
-        for name in _TRACKERS:
-            if hasattr(loggers, name):
-                getattr(loggers, name).__new__ = staticmethod(lambda *_, **__: _inert_logger(package, self._scratch))
 
 
 def _launching(init: Function) -> Function:
@@ -228,57 +175,15 @@ def _launching(init: Function) -> Function:
     return init_and_launch
 
 
-def _name_of(strategy: object) -> str:
-    return strategy if isinstance(strategy, str) else type(strategy).__name__
-
-
-def _is_deepspeed(strategy: object) -> bool:
-    return _name_of(strategy).startswith("deepspeed") or is_a(strategy, "DeepSpeedStrategy")
-
-
-def _shards_data_by_rank(strategy: object) -> bool:
-    """Tell whether a strategy gives each device a process of its own, with an equal part of the data."""
-    name = _name_of(strategy)
-    is_ddp = name.startswith("ddp") or name == "DDPStrategy"
-    is_fsdp = name.startswith("fsdp") or is_a(strategy, "FSDPStrategy")
-    return is_ddp or is_fsdp or _is_deepspeed(strategy)
-
-
-def _refuse_unless_simulable(strategy: object, instead: str) -> None:
-    """Refuse a strategy that may split the data in another way, since its plan would be wrong."""
-    name = _name_of(strategy)
-    if not _shards_data_by_rank(strategy) and name not in ("auto", "single_device", "SingleDeviceStrategy"):
-        raise InputError(f"The strategy {name} cannot be simulated; DDP, FSDP and DeepSpeed can. Use {instead}.")
-
-
-def _keep_config_only(init: Function) -> Function:
-    """Replace a strategy's constructor with one that only stores its DeepSpeed configuration."""
-
-    def keeping(strategy: Any, *args: Any, config: Any = None, **kwargs: Any) -> None:
-        if isinstance(config, str | os.PathLike):
-            strategy.config = json.loads(Path(config).read_bytes())
-        else:
-            strategy.config = config or {}
-
-    return keeping
-
-
-def has_deepspeed_scheduler(trainer: Any) -> bool:
-    return "scheduler" in (getattr(trainer.strategy, "config", None) or ())
-
-
 def _without_workers(get_iterator: Function) -> Function:
+    """Make a loader read in this process, since a few batches are not worth starting its workers for."""
+
     def in_this_process(loader: Any) -> Any:
         alone = copy.copy(loader)
         vars(alone).update(num_workers=0, timeout=0, pin_memory=False)
         return get_iterator(alone)
 
     return in_this_process
-
-
-def _inert_logger(package: ModuleType, scratch: str) -> Any:
-    dummy = import_module(f"{package.__name__}.loggers.logger").DummyLogger
-    return type("InertLogger", (dummy,), {"save_dir": scratch, "log_dir": scratch, "experiment": MagicMock()})()
 
 
 def _count_devices(options: dict[str, Any]) -> int:

@@ -31,7 +31,7 @@ class TrialRun:
         self._trainer = fit.trainer
         self._plan = plan
         self._checks = [check for check in fit.checks if check.count.is_finding_cadence]
-        self._waiting = list(self._checks)
+        self._waiting = list(self._checks)  # those whose cadence is still unknown
         self._saved = [(s, copy.deepcopy(s.state_dict())) for check in self._checks for s in check.schedulers]
         self._lrs = [lrs_of(check.optimizer) for check in self._checks]  # before the trial
         self._positions = [check.count.position() for check in self._checks]  # as the epoch began
@@ -63,9 +63,9 @@ class TrialRun:
         self._epoch_batches += 1
         self._waiting = [check for check in self._checks if check.count.is_finding_cadence and not check.count.is_idle]
         now = time.monotonic()
-        is_moving = any(
-            c.count.position() != at for c, at in zip(self._checks, self._positions, strict=True) if c in self._waiting
-        )
+        # A scheduler that has been stepped within this epoch will show its cadence without the epoch's end.
+        positions = zip(self._checks, self._positions, strict=True)
+        is_moving = any(check.count.position() != at for check, at in positions if check in self._waiting)
         is_long_epoch = self._has_cut or now - self._epoch_began > _EPOCH_S
         if is_long_epoch and self._epoch_batches >= _MIN_BATCHES_BEFORE_CUT and not is_moving:
             _end_epoch_after_this_batch(self._trainer)  # to see what happens at its end

@@ -1,8 +1,9 @@
 """Forks without running fork handlers, so that the fork cannot block the process that makes it.
 
+The LR check tries the user's schedule code in such a copy of the training process.
 ``os.fork`` first runs every library's handlers and takes the allocator's locks, and any of those may wait for ever for
 another thread: OpenBLAS's handler does while a matrix product runs. The ``clone`` system call waits for none of them.
-The risk moves to the child, which may inherit a lock that is held. Its parent must give it a deadline.
+The risk moves to the child, which may inherit a lock that is held. So the caller must give it a deadline.
 """
 
 import _imp
@@ -52,12 +53,15 @@ def forked(main: Callable[[], NoReturn]) -> Iterator[None]:
 
 
 def _clone(main: Callable[[], NoReturn], pids: list[int]) -> None:
-    """Append the child's id to ``pids``, where an exception from a signal handler cannot lose it."""
+    """Fork, and append the child's id to ``pids``. A signal handler's exception could lose a return value."""
     libc = ctypes.PyDLL(None, use_errno=True)  # a PyDLL keeps the GIL during a call
+    # This resets the interpreter's locks, and forgets the threads that the child does not have.
     repair_interpreter = ctypes.PYFUNCTYPE(None)(("PyOS_AfterFork_Child", ctypes.pythonapi))
+    # With no flags, `clone` copies the process as `fork` does, but the child sends no signal when it ends.
     arguments = map(ctypes.c_long, (_SYS_CLONE[platform.machine()], 0, 0, 0, 0, 0))
     # Until the interpreter is repaired, the child may run no bytecode: it would hand the GIL to a thread that is gone.
     # So C iterators make these calls. They stop at the first true result, which in the parent is the child's id.
+    # The child gets 0 there and goes on, so each later call must return something false too.
     calls = [
         partial(libc.syscall, *arguments),
         partial(ctypes.PYFUNCTYPE(None, ctypes.c_int)(("close", libc)), _STDERR),  # a child that dies says nothing
@@ -70,7 +74,7 @@ def _clone(main: Callable[[], NoReturn], pids: list[int]) -> None:
         main,  # if there is no such handler
     ]
     parent = os.getpid()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())  # this only reads the mask
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         pids.extend(islice(filter(None, map(methodcaller("__call__"), calls)), 1))
