@@ -112,6 +112,13 @@ def test_a_stall_names_its_steps():
     }
 
 
+@pytest.mark.parametrize(("period", "steps"), [(120, "119, 239, 359"), (60, "59, 119, 179, 239, 299 and 1 more")])
+def test_a_step_that_stalls_in_two_buckets_is_one_stall(period, steps):
+    message = only(findings_of(made_up_rows(extra=every(period, forward=2000, backward=3000)))).message
+    assert message.startswith(f"Steps {steps} took up to 5.0")
+    assert "The time went to `backward` and `forward`: " in message
+
+
 @pytest.mark.parametrize(
     ("bucket", "vital", "causes"),
     [
