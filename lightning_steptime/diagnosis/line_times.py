@@ -1,11 +1,12 @@
 """Estimates the seconds that each of the user's source lines takes in the whole run, so that findings can name a line.
 
-Tracing is too slow for every step, so the times are scaled up from a few traced steps and from traces in the loader
-workers. Long waits add to that: the lines at which the run was seen to stand still, in any step.
+Tracing is too slow for every step, so the times are scaled up from a few traced steps. If steps 4, 16 and 64 of 100
+were traced, they stand for the 10, 30 and 60 steps that are nearest to each. The loader's workers send traces of their
+own. Rare, long waits fall into no trace; the watchdog notes their lines, in any step.
 
-A bucket is a phase such as `data` or `forward`, and a part is a bucket, a hook, or a bucket within validation. A place
-is a line as "path:line function". The digest is a bounded summary of a rank's measurements. The line ``NOT_TRACED`` has
-a step's time after its trace ended. A line whose `call` is ``AND_AFTER`` includes the later lines of its function.
+Times are kept for each part of the run, which is a bucket ("forward"), a hook ("hook/MyCallback.on_train_batch_end") or
+a bucket within validation ("validation/data"). A line's place reads "train.py:12 training_step", and is empty for time
+outside the user's code.
 """
 
 from collections import defaultdict
@@ -46,7 +47,8 @@ _STALL_FACTOR = 5  # a traced step that is this many times longer than its neigh
 _TRACING_ERROR = 0.4  # the tracer's estimate of its own cost may be too low by this share
 _MANY_COLLECTIONS = 5  # in each traced step; fewer do not show which lines set them off
 _NAMED_SHARE = 0.2  # a line with less does not explain a finding
-_AND_AFTER_SHARE = 0.1  # of a line's time; less than that is within the error of any share
+# A line marked AND_AFTER has the time of its function's later lines too. That is said if it is over this share.
+_AND_AFTER_SHARE = 0.1
 
 
 def bucket_of(part: str) -> str:
@@ -59,19 +61,19 @@ class LineTimes:
 
     def __init__(self, digest: Digest) -> None:
         self._digest = digest
-        # A trace may have used up its budget between two steps, before its own step began.
-        self._steps = [(step, microseconds) for step, microseconds in digest.traced_steps if microseconds]
-        self._traced_count = len(self._steps)
-        keys = sorted({key for _, microseconds in self._steps for key in microseconds})
-        cells = [[microseconds.get(key, 0.0) for key in keys] for _, microseconds in self._steps]
+        # A trace is empty if it used up the time that it was allowed before its step began.
+        self._traced_steps = [(step, microseconds) for step, microseconds in digest.traced_steps if microseconds]
+        self._traced_count = len(self._traced_steps)
+        keys = sorted({key for _, microseconds in self._traced_steps for key in microseconds})
+        cells = [[microseconds.get(key, 0.0) for key in keys] for _, microseconds in self._traced_steps]
         self._table = np.array(cells).reshape(len(cells), len(keys)) / MICROSECONDS
         """The seconds of each traced step (a row) at each line (a column)."""
-        self._traced: dict[str, dict[Line, int]] = defaultdict(dict)
+        self._columns: dict[str, dict[Line, int]] = defaultdict(dict)
         """The columns of each part's lines in ``_table``."""
         for column, (part, line) in enumerate(map(Line.parse, keys)):
-            self._traced[part][line] = column
+            self._columns[part][line] = column
         self._collection_counts = _by_part(under(COLLECTIONS, digest.totals))
-        self._tracing = _by_part(under(TRACING, digest.totals))  # the tracer's own cost at each line
+        self._tracer_costs = _by_part(under(TRACING, digest.totals))  # already subtracted from the lines
         self.long_waits = _by_part(digest.facts.get("long_waits", {}))
         self.collections: Times = {}
         """The seconds of long garbage collections, by the lines that make the objects."""
@@ -79,8 +81,8 @@ class LineTimes:
 
     def _estimate_parts(self) -> dict[str, Times]:
         facts = self._digest.facts
-        parts = {part: self._over_all_steps(part) for part in sorted(self._traced) if bucket_of(part) in STEP_BUCKETS}
-        is_timed_on_gpu = facts.get("clock") == "events"
+        parts = {part: self._over_all_steps(part) for part in sorted(self._columns) if bucket_of(part) in STEP_BUCKETS}
+        is_timed_on_gpu = facts.get("clock") == "events"  # CUDA events
         if not is_timed_on_gpu:
             for part, times in _by_part(under(LINE, self._digest.totals)).items():
                 if part.startswith(VALIDATION):
@@ -108,37 +110,45 @@ class LineTimes:
         Each traced step stands for the steps around it, unless it was a stall. If the estimates add up to more than
         the part's measured time, they are reduced to fit. Long garbage collections are estimated apart, and added.
         """
-        columns = {line: column for line, column in self._traced[part].items() if line != NOT_TRACED}
+        columns = {line: column for line, column in self._columns[part].items() if line != NOT_TRACED}
         table = self._table[:, list(columns.values())]
         reached = self._rows_that_saw(part)
         if not len(reached):
             return {}
         rows = reached[rows_without_stalls(table[reached].sum(axis=1).tolist())]
-        step_numbers = [step for step, _ in self._steps]
+        step_numbers = [step for step, _ in self._traced_steps]
         weights = steps_around([step_numbers[row] for row in rows], self._digest.steps)
         estimates = (table[rows] * np.array(weights)[:, None]).sum(axis=0).tolist()
-        total = {line: seconds for line, seconds in zip(columns, estimates, strict=True) if seconds}
+        estimated = {line: seconds for line, seconds in zip(columns, estimates, strict=True) if seconds}
 
         pauses = self._long_collections(part)
-        self.collections = _summed([self.collections, pauses])
-        whole = self.seconds(part) - sum(pauses.values())
-        total = self._less_tracing(total, part, excess=sum(total.values()) - whole)
-        return _summed([_scaled(total, min(whole, sum(total.values()))), pauses])
+        self.collections = _summed([self.collections, pauses])  # the finding on garbage collection names these lines
+        measured_s = self.seconds(part) - sum(pauses.values())
+        estimated = self._less_tracing(estimated, part, excess=sum(estimated.values()) - measured_s)
+        fitted = _scaled(estimated, min(measured_s, sum(estimated.values())))
+        return _summed([fitted, pauses])
 
     def _rows_that_saw(self, part: str) -> NDArray[np.intp]:
-        """Return the traced steps that saw most of a part, or if there are none, those that saw any of it."""
-        columns = dict(self._traced[part])
+        """Return the traced steps that saw most of a part, or if there are none, those that saw any of it.
+
+        A trace that runs out of time ends within its step, and the rest of the step goes to the line ``NOT_TRACED``.
+        """
+        columns = dict(self._columns[part])
         missed = self._table[:, columns.pop(NOT_TRACED)] if NOT_TRACED in columns else 0
         seen = self._table[:, list(columns.values())].sum(axis=1)
         saw_most = seen > missed
         return np.flatnonzero(saw_most if saw_most.any() else seen)
 
     def _less_tracing(self, times: Times, part: str, excess: float) -> Times:
-        """Return the times less the ``excess`` that tracing left in them, which is taken from call-heavy lines."""
-        tracing = self._tracing.get(part, {})
-        most = _TRACING_ERROR * sum(tracing.values()) * self._digest.steps / self._traced_count
-        less = _scaled(tracing, max(0.0, min(excess, most)))
-        return {line: max(0.0, seconds - less.get(line, 0)) for line, seconds in times.items()}
+        """Take ``excess`` seconds out of the times, as far as the tracer can be the cause of them.
+
+        The tracer subtracts an estimate of its own cost. If the lines still add up to more than was measured, that
+        estimate was probably too low, and most so at the lines where the tracer cost most.
+        """
+        tracer_costs = self._tracer_costs.get(part, {})
+        largest_error_s = _TRACING_ERROR * sum(tracer_costs.values()) * self._digest.steps / self._traced_count
+        corrections = _scaled(tracer_costs, max(0.0, min(excess, largest_error_s)))
+        return {line: max(0.0, seconds - corrections.get(line, 0)) for line, seconds in times.items()}
 
     def _long_collections(self, part: str) -> Times:
         """Return the seconds of a part's long garbage collections, by line.
@@ -151,7 +161,8 @@ class LineTimes:
         collections = sum(counts.values()) * MICROSECONDS  # a count, which ``_by_part`` took for a duration
         if collections < _MANY_COLLECTIONS * self._traced_count:
             return {}
-        # Any paused time that is not compiling or recording a CUDA graph is garbage collection.
+        # Paused time is garbage collection, compiling or recording a CUDA graph. The last two are known only for the
+        # whole run, so this is a lower bound.
         microseconds = totals.get(PAUSED + part, 0) - totals.get("compile", 0) - totals.get("graph_recording", 0)
         return _scaled(counts, max(0, microseconds) / MICROSECONDS)
 
@@ -183,15 +194,15 @@ class LineTimes:
 
     def growth(self, bucket: str) -> Entries:
         """Return the lines' shares of the time by which the last traced steps were longer than the first."""
-        parts = [part for part in self._traced if bucket_of(part) == bucket]
+        parts = [part for part in self._columns if bucket_of(part) == bucket]
         table = self._table[sorted({row for part in parts for row in self._rows_that_saw(part)})]
-        if not any(NOT_TRACED in self._traced[part] for part in parts):
+        if not any(NOT_TRACED in self._columns[part] for part in parts):
             table = self._table  # no trace was cut short here, so a step without lines really took no time in it
-        count = min(2, len(table) // 2)
+        count = min(2, len(table) // 2)  # up to two steps at each end, and none at both
         early = table[:count].sum(axis=0)
         late = table[len(table) - count :].sum(axis=0)
         change = (late - early).tolist()
-        by_line = _summed({line: change[column] for line, column in self._traced[part].items()} for part in parts)
+        by_line = _summed({line: change[column] for line, column in self._columns[part].items()} for part in parts)
         return entries({line: seconds for line, seconds in by_line.items() if seconds > 0}, whole=0)
 
 

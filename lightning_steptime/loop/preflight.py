@@ -1,6 +1,9 @@
-"""Lets ``check-lr`` judge a plain loop. The script makes a few updates, until they show how it steps its scheduler.
+"""Lets ``check-lr`` tell whether the LR schedule of a script without a Lightning Trainer fits the run's length.
 
-This runs in a throwaway process: a child process whose file writes are discarded, and which ends with the result.
+Only the script's own code knows how often it steps its scheduler, which is the scheduler's cadence. So the script makes
+a few updates, until the cadence shows. The scheduler is then put back to its first state, and replayed at that cadence
+over the whole run. All this happens in a throwaway process, whose file writes are discarded. Its ``finish`` sends the
+result or an error to the parent, and never returns.
 """
 
 import copy
@@ -39,6 +42,7 @@ _NOT_DISTRIBUTED = (
 )
 _IN_THE_RUN = "`lightning-steptime run` and StepTimer judge it in the run itself."
 
+_UNKNOWN_LENGTH = RunLength()
 _MIN_STEPS = 4  # by then every optimizer has shown itself, and a scheduler that counts updates has moved twice
 _EPOCH_S = 5.0  # a longer epoch is cut short, to see what happens at its end
 # The script is stopped at either limit, even if it is still unclear how often a scheduler is stepped.
@@ -67,15 +71,17 @@ class LoopPreflight:
         self._patches.wrap_private(internals.NEXT_BATCH, internals.NEXT_BATCH.module(), self._with_short_epochs)
         self._patches.wrap(StepTimer, "__enter__", lambda enter: self._in_place_of_timer)
         self._patches.callback(register_optimizer_step_pre_hook(self._before_update).remove)
-        # With the run's length, the timer would judge each schedule mid-run. `_conclude` does so from its start.
-        self._timed = TimedLoop(Options(summary=False, lines=False, hang_after=None), RunLength())
+        # The timer finds the steps and the schedulers. It is not told the run's length, or it would judge each schedule
+        # from the middle of the run, where `_conclude` judges the whole of it.
+        self._timed = TimedLoop(Options(summary=False, lines=False, hang_after=None), _UNKNOWN_LENGTH)
         self._timed.start()
         self._patches.callback(self._timed.close, None)
+        # This hook comes after the timer's own, so that the timer has seen each update first.
         self._patches.callback(register_optimizer_step_post_hook(self._after_update).remove)
 
     def _in_place_of_timer(self, timer: StepTimer) -> StepTimer:
         """Keep a ``StepTimer`` in the script from starting, since it would displace ours. Use its length if needed."""
-        if self._length == RunLength():
+        if self._length == _UNKNOWN_LENGTH:
             self._length = timer.length
         return timer
 
@@ -87,7 +93,8 @@ class LoopPreflight:
             self._conclude()
 
     def _before_update(self, *args: Any) -> None:
-        if self._began is None and self._length == RunLength() and stack.transformers_trainer() is None:
+        """Refuse a run of unknown length at its first update. Hugging Face's Trainer knows its own."""
+        if self._began is None and self._length == _UNKNOWN_LENGTH and stack.transformers_trainer() is None:
             self._process.finish(InputError(_NO_LENGTH.format(script=self._script)))
         self._began = self._began or time.monotonic()
 
@@ -106,6 +113,7 @@ class LoopPreflight:
         elapsed = time.monotonic() - (self._began or 0)
         if not waiting or elapsed > _MAX_S or loop.epoch() >= _MAX_EPOCHS:
             self._conclude()
+        # A scheduler that has not moved yet is probably stepped at the end of an epoch, which may be hours away.
         if elapsed > _EPOCH_S and not any(check.has_moved for check in waiting):
             self._cuts_epochs_short = True
 
@@ -125,16 +133,17 @@ class LoopPreflight:
         checks = self._checks()
         if not (steps and checks):
             self._process.finish(InputError(f"The check itself failed on {self._script}."))
-        plan = checks[0].plan().from_the_start()
-        if self._length != RunLength():
+        plan = checks[0].plan().from_the_start()  # the loop's size, which is the same for all optimizers
+        if self._length != _UNKNOWN_LENGTH:
             plan = replace(plan, max_epochs=self._length.epochs, max_steps=self._length.updates)
+        # `check-lr --devices` has set this variable.
         if plan.world_size != (asked := int(os.environ.get("WORLD_SIZE", plan.world_size))):
             ranks = counted(plan.world_size, "rank")
             self._process.finish(InputError(_NOT_DISTRIBUTED.format(script=self._script, ranks=ranks, asked=asked)))
         if not plan.is_known():
             self._process.finish(InputError(_NO_EPOCHS.format(script=self._script)))
         log = steps.schedules.log
-        log.withdraw_lengths()
+        log.withdraw_lengths()  # any verdict from the middle of the run makes way for that on the whole run
         for check in checks:
             self._judge(check, plan)
         predictions = {check.name: check.prediction for check in checks if check.prediction}
@@ -168,6 +177,7 @@ class LoopPreflight:
                 group["lr"] = lr
             check.judge(plan, check.cadence)
         else:
+            # Short epochs prove nothing: the script may step it every 1,000 batches, which they never reach.
             if not (check.has_moved or self._cuts_epochs_short):
                 check.report_idle_scheduler()
             reason = f"{counted(self._timed.loop.steps, 'update')} did not show how often its scheduler is stepped"

@@ -1,8 +1,8 @@
-"""Keeps one rank's measurements: in a digest for the live report, and through a writer thread in the record.
+"""Passes one rank's measurements on to the two places that keep them.
 
-A row holds the timings of a step, or of the time outside steps. Facts are values that describe the whole run. The
-record is the saved file of both, and the digest is their summary in bounded memory. The timeline logs the run's events,
-and collecting turns its entries into rows. A bucket is a phase that time is charged to, such as ``data``.
+The digest is a summary in bounded memory, from which the live report is made. The record is the run's file, which a
+writer thread stores. Both get the same rows (the timings of one step, or of the time between two) and the same facts
+(values that describe the whole run, such as a setting).
 """
 
 import time
@@ -22,23 +22,26 @@ from lightning_steptime.record.writer_thread import END_WAIT_S, RECORD, Chunk, W
 class Recorder:
     """The buffer between one rank's timeline and its record and digest.
 
-    Rows move in two stages: ``collect`` takes them from the timeline, and ``save`` passes them on to the digest and,
-    after ``open``, to the record. Only the training thread may call ``collect``, ``save`` and ``close``. Any thread
-    may call the other methods.
+    Rows move in two stages. ``collect`` takes them from the timeline, as often as the loggers need a point. ``save``
+    costs more and is called less often: it passes them on to the digest and, after ``open``, to the record.
+    Only the training thread may call ``collect``, ``save`` and ``close``. The watchdog's thread calls ``save_preview``
+    while the training thread is stuck. No lock is used, so that training never waits for another thread.
     """
 
     def __init__(self, timeline: Timeline, guard: Guard) -> None:
         self.digest = Digest()
         """Replaced at each save and never changed, so any thread can read it without a lock."""
         self.saved_at = time.monotonic()
+        """When a save or a preview was last tried. The watchdog asks for a preview if that is long ago."""
         self._timeline = timeline
         self._guard = guard
         self._writer: WriterThread | None = None
         self._is_closed = False
         self._facts: Facts = {}
-        self._unsaved: list[Table] = []  # the rows collected since the last save
+        self._collected: list[Table] = []  # the rows collected since the last save
 
     def open(self, folder: str, name_run: Callable[[], str], rank: int) -> None:
+        """Start the record. The writer thread calls ``name_run``, since choosing a name reads the storage."""
         self._writer = WriterThread(folder, name_run, rank, self._guard, self._timeline.clock.now)
 
     def update_facts(self, facts: SomeFacts) -> None:
@@ -46,7 +49,7 @@ class Recorder:
 
     def collect(self, wait: bool) -> Table:
         """Keep the newly completed rows for the next save, and return them. With ``wait``, wait for the GPU first."""
-        rows = self._timeline.collect(wait, self._unsaved.append)
+        rows = self._timeline.collect(wait, self._collected.append)
         if reason := self._timeline.clock.fallback:  # the GPU's clock had to be replaced by the host's
             self.update_facts({"device_fallback": reason})
         return rows
@@ -55,15 +58,16 @@ class Recorder:
         """Add the collected rows and the current facts to the digest, and queue them for the record."""
         if self._is_closed:
             return
-        rows = Table.joined(self._unsaved)
+        rows = Table.joined(self._collected)
         facts = self._facts_to_write(last_seen_in=None)
         digest = self.digest.extended(rows.columns(), facts)
-        # `atomically` takes only built-in calls, so the two attributes are assigned through `dict.update`.
+        # A signal handler runs between two bytecodes, and may raise. So that this neither loses rows nor saves them
+        # twice, the changes are built-in calls, which `atomically` makes with no bytecode between them.
         keep_digest = partial(vars(self).update, digest=digest, _is_closed=is_last)
-        changes: list[Callable[[], object]] = [keep_digest, self._unsaved.clear]
+        changes: list[Callable[[], object]] = [keep_digest, self._collected.clear]
         if self._writer:
             changes += self._writer.calls_to_put(Chunk(facts, rows=rows, unsaved=EMPTY, is_last=is_last))
-        atomically(*changes)  # so that a signal handler's exception neither loses rows nor has them saved twice
+        atomically(*changes)
 
     def record_now(self, facts: SomeFacts) -> None:
         """Have facts written at once, in the middle of a step, since the process may not live to see its end."""
@@ -76,15 +80,16 @@ class Recorder:
         Readers of the record use these rows only if nothing was written after them. With ``is_stalled``, the record
         also names the bucket that the run is stuck in.
         """
-        has_timing_stopped = not self._timeline.thread
+        has_timing_stopped = not self._timeline.thread  # the timeline clears the training thread's id then
         if self._is_closed or not self._writer or has_timing_stopped:
             return
         digest = self.digest
         preview = self._timeline.preview()  # the rows that have not been collected yet
-        rows = Table.joined([*self._unsaved, *preview.rows])
+        rows = Table.joined([*self._collected, *preview.rows])
         facts = self._facts_to_write(last_seen_in=preview.progress.position.bucket if is_stalled else None)
         calls = self._writer.calls_to_put(Chunk(facts, rows=EMPTY, unsaved=rows, is_urgent=is_urgent))
-        # If the training thread has collected or saved meanwhile, some of these rows would count twice.
+        # If the training thread has collected or saved meanwhile, some of these rows would count twice. It is then
+        # running again and will save them itself, so the preview is dropped.
         entries_collected_before = preview.collected.entries
         has_collected_since = self._timeline.collected != entries_collected_before
         has_saved_since = self.digest is not digest

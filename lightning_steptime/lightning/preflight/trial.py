@@ -1,8 +1,8 @@
-"""Trains a little for ``check-lr`` under manual optimization, to learn each scheduler's cadence.
+"""Trains a little for ``check-lr`` under manual optimization, where only the user's code steps the schedulers.
 
-The cadence is how often a scheduler is stepped. The user's own code decides that, so only training shows it. A long
-epoch is cut short, to see what happens at its end. Each optimizer has a check, whose ``count`` follows its scheduler's
-position (its steps so far), and is "idle" once it has been reported as never stepped. The plan is the run's length.
+How often it does so, the scheduler's cadence, must be known before the schedule can be judged. The trial also shows
+whether any optimizer is stepped at all. A long epoch is cut short, to see what happens at its end. The process ends
+after the trial, so only what the verdict reads is put back: the schedulers and the LRs.
 """
 
 import copy
@@ -24,7 +24,11 @@ _MAX_EPOCHS = 10
 
 
 class TrialRun:
-    """Trains until each scheduler has shown its cadence, then puts them back and judges the run from its start."""
+    """Trains until each scheduler has shown its cadence, then puts them back and judges the run from its start.
+
+    Call ``before_batch`` until it returns False or the training ends, and then ``conclude``. Each optimizer has a
+    check, whose ``count`` is the object that counts its scheduler's steps and infers the cadence from them.
+    """
 
     def __init__(self, fit: CheckedFit, plan: Plan) -> None:
         self._fit = fit
@@ -34,7 +38,7 @@ class TrialRun:
         self._waiting = list(self._checks)  # those whose cadence is still unknown
         self._saved = [(s, copy.deepcopy(s.state_dict())) for check in self._checks for s in check.schedulers]
         self._lrs = [lrs_of(check.optimizer) for check in self._checks]  # before the trial
-        self._positions = [check.count.position() for check in self._checks]  # as the epoch began
+        self._positions = [check.count.position() for check in self._checks]  # the schedulers' steps as the epoch began
         self._epoch_began = time.monotonic()
         self._began = self._epoch_began
         self._epoch = plan.epoch
@@ -45,40 +49,50 @@ class TrialRun:
         self._trainer.callbacks = [callback for callback in self._trainer.callbacks if not is_a(callback, "Checkpoint")]
 
     def before_batch(self) -> bool:
-        """Observe the schedulers, and tell whether more batches are worth running."""
+        """Observe the schedulers, cut a long epoch short, and tell whether more batches are worth running."""
         is_next_epoch = self._trainer.current_epoch != self._epoch
         if is_next_epoch:
-            self._fit.end_epoch()
-            self._epoch = self._trainer.current_epoch
-            self._epoch_batches = 0
-            self._epoch_began = time.monotonic()
-            self._positions = [check.count.position() for check in self._checks]
-        for check, lrs in zip(self._checks, self._lrs, strict=True):
-            check.count.constant_lr = lrs[0] if lrs_of(check.optimizer) == lrs else None
-            check.count.before_batch()
-            self._notice_lr_set_by_hand(check)
-            if is_next_epoch and not self._has_cut:
-                check.count.after_epoch(self._plan)
+            self._begin_epoch()
+        self._observe_schedulers(is_next_epoch)
         self._batches += 1
         self._epoch_batches += 1
-        self._waiting = [check for check in self._checks if check.count.is_finding_cadence and not check.count.is_idle]
-        now = time.monotonic()
-        # A scheduler that has been stepped within this epoch will show its cadence without the epoch's end.
-        positions = zip(self._checks, self._positions, strict=True)
-        is_moving = any(check.count.position() != at for check, at in positions if check in self._waiting)
-        is_long_epoch = self._has_cut or now - self._epoch_began > _EPOCH_S
-        if is_long_epoch and self._epoch_batches >= _MIN_BATCHES_BEFORE_CUT and not is_moving:
-            _end_epoch_after_this_batch(self._trainer)  # to see what happens at its end
+        if self._should_cut_epoch():
+            _end_epoch_after_this_batch(self._trainer)
             self._has_cut = True
         no_updates = self._fit.no_updates  # the check for a run that never updates; None after the first update
         waits_for_update = no_updates is not None and no_updates.batches < MIN_BATCHES
-        is_within_limits = now - self._began < _MAX_S and self._epoch - self._plan.epoch < _MAX_EPOCHS
+        is_within_limits = time.monotonic() - self._began < _MAX_S and self._epoch - self._plan.epoch < _MAX_EPOCHS
         goes_on = is_within_limits and (bool(self._waiting) or waits_for_update)
         if goes_on and no_updates:
             no_updates.before_batch()
         return goes_on
 
+    def _begin_epoch(self) -> None:
+        self._fit.end_epoch()
+        self._epoch = self._trainer.current_epoch
+        self._epoch_batches = 0
+        self._epoch_began = time.monotonic()
+        self._positions = [check.count.position() for check in self._checks]
+
+    def _observe_schedulers(self, is_next_epoch: bool) -> None:
+        for check, first_lrs in zip(self._checks, self._lrs, strict=True):
+            # The finding on a scheduler that is never stepped quotes the LR that the optimizer has stayed at.
+            check.count.constant_lr = first_lrs[0] if lrs_of(check.optimizer) == first_lrs else None
+            check.count.before_batch()
+            self._notice_lr_set_by_hand(check)
+            if is_next_epoch and not self._has_cut:  # only whole epochs prove that a scheduler is never stepped
+                check.count.after_epoch(self._plan)
+        self._waiting = [check for check in self._checks if check.count.is_finding_cadence and not check.count.is_idle]
+
+    def _should_cut_epoch(self) -> bool:
+        """Tell whether to skip to the epoch's end, since a scheduler that has not moved is probably stepped there."""
+        positions = zip(self._checks, self._positions, strict=True)
+        is_moving = any(check.count.position() != at for check, at in positions if check in self._waiting)
+        is_long_epoch = self._has_cut or time.monotonic() - self._epoch_began > _EPOCH_S  # as long as the one before
+        return is_long_epoch and self._epoch_batches >= _MIN_BATCHES_BEFORE_CUT and not is_moving
+
     def _notice_lr_set_by_hand(self, check: OptimizerCheck) -> None:
+        """Note if the optimizer has an LR that none of its schedulers gave it. The schedule is then not judged."""
         given = [last_lrs(scheduler) for scheduler in check.schedulers]
         is_from_no_scheduler = all(given) and lrs_of(check.optimizer) not in given
         if is_from_no_scheduler and not self._fit.hook_effects().lr_setters:  # no hook is known to set it
@@ -97,11 +111,14 @@ class TrialRun:
             self._fit.add(not_checked("Whether the weights change", reason, JUDGED_IN_THE_RUN))
 
     def conclude(self, failure: str = "", has_ended: bool = False) -> None:
-        """Put the schedulers and LRs back as they were, and judge the run with the cadences that were found."""
+        """Put the schedulers and LRs back as they were, and judge the run with the cadences that were found.
+
+        ``failure`` describes the error of a trial step, if one failed. ``has_ended`` means that the whole fit is over.
+        """
         self._judge_updates(failure, has_ended)
         if has_ended:
             for check in self._waiting:
-                has_found_cadence = check.count.before_batch()
+                has_found_cadence = check.count.before_batch()  # a last look, for steps made after the last batch
                 if not has_found_cadence and not self._has_cut:
                     check.count.check_idle()
         for scheduler, state in self._saved:
@@ -114,7 +131,7 @@ class TrialRun:
                 reason = failure or f"{self._batches:,} trial batches did not show how often the scheduler is stepped"
                 self._fit.add(not_checked("The schedule's length", reason, JUDGED_IN_THE_RUN), check.optimizer)
             if count.cadence:
-                check.takes_turns = self._fit.optimizers_take_turns()
+                check.takes_turns = self._fit.optimizers_take_turns()  # then its schedule may rightly be shorter
                 check.predict(self._plan)
 
 

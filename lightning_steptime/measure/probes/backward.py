@@ -2,6 +2,8 @@
 
 A mark is a timestamped event on the run's timeline, and enters or leaves a span (a kind of work). ``comm`` is the time
 spent waiting for other ranks. The guard switches off any part of our code that raises.
+
+It also notices a pass that exchanges no gradients although it should, which leaves the other ranks hanging.
 """
 
 import sys

@@ -61,7 +61,7 @@ class DriftCauses(Probe):
         return {"vitals": [dict(sample) for sample in self._samples]}
 
     def _sample(self, steps: int) -> None:
-        """Take a sample now, and size the graph of the next backward pass."""
+        """Take a sample now, and size the graph of the next backward pass. The timeline calls a listener once."""
         module = self.loop.model()
         trainable = _trainable(module)
         sample = {

@@ -1,8 +1,8 @@
 """Finds the line of the user's code that another thread is running, to say where a run hangs or a thread is busy.
 
 The obvious ways can crash the interpreter. A plain walk over the thread's frames may start a garbage collection, which
-can let that thread run on in the middle of the walk. ``faulthandler`` crashes from Python 3.13 on if the thread is
-freeing the locals of a function that native code has called.
+can release the GIL, so that the thread frees the frames that are being read. ``faulthandler`` crashes from Python 3.13
+on if the thread is freeing the locals of a function that native code has called.
 """
 
 import gc
@@ -35,7 +35,7 @@ def _frames_of(thread: int) -> list[FrameType]:
     """Return the thread's frames, the innermost first.
 
     The lazy iterators amount to ``frame = sys._current_frames().get(thread)``, and then ``frame = frame.f_back`` until
-    there is none. They run no bytecode, so no other thread can move on, or notice that the garbage collector is off.
+    there is none. They run with the garbage collector off, and without any bytecode, so the GIL is held throughout.
     """
     innermost = map(methodcaller("get", thread), starmap(sys._current_frames, [()]))
     outwards = takewhile(bool, accumulate(chain(innermost, repeat("f_back")), getattr))

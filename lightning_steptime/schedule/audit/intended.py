@@ -10,10 +10,10 @@ import numpy as np
 from lightning_steptime.errors import InputError
 from lightning_steptime.record.digest import Floats
 
-# The defaults of torch's OneCycleLR.
+# The defaults of torch's OneCycleLR. Both divisors are of the peak LR.
 _RISING_SHARE = 0.3
 _FIRST_DIVISOR = 25
-_FINAL_DIVISOR = 25e4
+_FINAL_DIVISOR = _FIRST_DIVISOR * 1e4
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Schedule:
     """Computes one of transformers' three schedules with a linear warm-up from 0, or torch's default OneCycleLR."""
 
     name: str  # "constant", "linear", "cosine" or "one-cycle"
-    lr: float
+    lr: float  # the peak
     total_steps: int
     warmup_steps: int | None = None
     min_lr: float | None = None  # the floor, at which the decay ends

@@ -47,7 +47,7 @@ class Plan:
     epoch: int = 0  # the current one, counted from 0
     batch: int = 0  # the batches of ``epoch`` that are done
     updates_done: int = 0
-    # These change no count here. They serve to explain and to rate a schedule of the wrong length.
+    # Of the rest, only `updates_on_short_window` changes a count. The others explain a schedule of the wrong length.
     world_size: int = 1
     replicas: int = 1  # the ranks that read different data
     num_nodes: int = 1
@@ -139,7 +139,7 @@ class Plan:
 
     @property
     def _length(self) -> int:
-        """Return the batches in an epoch. If unknown, a stand-in keeps the counts that ``is_known`` allows right."""
+        """Return the batches in an epoch, or a dummy if that is unknown. No count that ``is_known`` depends on it."""
         if self.batches_per_epoch is not None:
             return self.batches_per_epoch
         return 1 if self.max_steps is None else 1 << 62  # under max_steps, one epoch that never ends
@@ -177,7 +177,7 @@ class Plan:
             until = min([epoch_limit, *(first for first, _ in self.accumulation if first > epoch)])
             if updates_per_epoch and updates_left < math.inf:
                 until = min(until, epoch + updates_left // updates_per_epoch)
-            if until == math.inf and not start:  # no epoch ever completes an update
+            if until == math.inf and not start:  # every epoch is shorter than a window, and makes no update
                 return
             epochs = 1 if start else int(until - epoch)  # an epoch that has begun is shorter than the next ones
             yield _EpochRange(epoch, epochs, start, length, accumulation)
