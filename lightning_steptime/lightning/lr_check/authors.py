@@ -1,6 +1,10 @@
-"""Notes which of the user's hooks changes an LR, by reading the LRs before and after each.
+"""Finds which of the user's hooks changes an LR, so that a finding about an LR off its schedule can name the author.
 
-A finding about an LR that the scheduler did not set can then name who did.
+Lightning runs each hook inside ``trainer.profiler.profile(action_name)``. Wrapping that one method lets us read all
+LRs before and after each of the user's hooks. If an LR differs and no scheduler has been stepped, the hook changed it.
+
+For example, ``MyModel.on_train_epoch_start`` halves ``optimizer.param_groups[0]["lr"]`` from 0.1. That is reported as
+``Change("MyModel.on_train_epoch_start", optimizer, group=0, before=0.1, after=0.05)``.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,10 +16,12 @@ from torch.compiler import is_dynamo_compiling
 
 from lightning_steptime.base import internals
 from lightning_steptime.base.patches import Function, Patches
-from lightning_steptime.lightning.base_callback import Callback
+from lightning_steptime.lightning.base_callback import Callback as OurCallback
 from lightning_steptime.lightning.namespaces import Trainer, is_users
 from lightning_steptime.lightning.probes.actions import HOOK_ACTION, MAX_ACTIONS
 from lightning_steptime.schedule.replay.schedulers import state_of
+
+_NOT_WATCHED = ""  # in place of a hook's name
 
 
 class Change(NamedTuple):
@@ -29,26 +35,31 @@ class Change(NamedTuple):
 
 
 class Authors:
-    """Watches the user's hooks for LR changes, through the profiler that Lightning calls around each hook."""
+    """Watches the user's hooks for LR changes, and passes each to ``on_change``.
+
+    ``guarded(function, *args)`` calls the function. If that raises, it warns and returns None, so training goes on.
+    """
 
     def __init__(self, trainer: Trainer, on_change: Callable[[Change], None], guarded: Callable[..., Any]) -> None:
         self._trainer = trainer
         self._strategy = trainer.strategy
         self._on_change = on_change
         self._guarded = guarded
-        self._hooks: dict[str, str] = {}  # by Lightning's name for the action; empty if it is no hook of the user's
-        self._running: list[str] = []  # the hooks that are running, the innermost last
-        self._lrs: list[Any] = []  # of all parameter groups, at the last reading
+        self._hooks: dict[str, str] = {}  # caches `_name_hook`, by the action's name
+        self._running: list[str] = []  # the watched hooks that are running, the innermost last
+        self._lrs: list[Any] = []  # of all optimizers' parameter groups in one flat list, at the last reading
         self._set_by_schedulers: list[Any] = []  # each scheduler's `_last_lr` list, at the last reading
 
     def watch(self, patches: Patches) -> None:
         patches.wrap(self._trainer.profiler, "profile", self._around_hooks)
 
     def _around_hooks(self, profile: Function) -> Function:
+        """Return a replacement for ``profile``, whose context manager also reads the LRs around a watched hook."""
         hooks = self._hooks
 
         def watched(action_name: str) -> Any:
-            if is_dynamo_compiling() or hooks.get(action_name) == "":
+            # Stay out of code that torch.compile is tracing, and pass quickly over actions known to be of no interest.
+            if is_dynamo_compiling() or hooks.get(action_name) == _NOT_WATCHED:
                 return profile(action_name)
             hook = hooks.get(action_name) or self._guarded(self._name_hook, action_name)
             return self._in_hook(hook, profile(action_name)) if hook else profile(action_name)
@@ -56,26 +67,35 @@ class Authors:
         return watched
 
     def _name_hook(self, action: str) -> str:
-        """Return "Class.method" if this profiler action is a hook of the user's, and otherwise an empty string."""
-        name = ""
+        """Return "Class.method" if this action runs a hook of the user's module or callbacks, or else ``_NOT_WATCHED``.
+
+        A hook's action reads "[LightningModule]MyModel.on_train_batch_end" or "[Callback]<its state_key>.on_fit_end".
+        """
+        name = _NOT_WATCHED
         if match := HOOK_ACTION.fullmatch(str(action)):
             kind, state_key, hook = match.groups()
-            owners: list[Any] = [self._trainer.lightning_module]
+            owners: list[Any]
             if kind == "Callback":
                 owners = [each for each in self._trainer.callbacks if each.state_key == state_key]
             elif kind == "LightningDataModule":
                 owners = []
-            is_hook = hook.startswith("on_") or hook in ("training_step", "validation_step", "optimizer_step")
-            for owner in owners if is_hook else ():
+            else:  # the module's own action, or one like "[Strategy]DDPStrategy.training_step", which calls the module
+                owners = [self._trainer.lightning_module]
+            is_watched = hook.startswith("on_") or hook in ("training_step", "validation_step", "optimizer_step")
+            for owner in owners if is_watched else ():
                 method = getattr(owner, hook, None)
-                if method and is_users(method) and not isinstance(owner, Callback):
+                # `is_users` accepts any method from outside Lightning, so this package's callbacks need their own test.
+                if method and is_users(method) and not isinstance(owner, OurCallback):
                     name = f"{type(owner).__name__}.{hook}"
-        if len(self._hooks) < MAX_ACTIONS:
+        if len(self._hooks) < MAX_ACTIONS:  # users may profile any number of names of their own
             self._hooks[action] = name
         return name
 
     @contextmanager
     def _in_hook(self, hook: str, context: Any) -> Iterator[Any]:
+        """Enter the profiler's own ``context``, with a reading of the LRs before and after."""
+        # Hooks nest, as `training_step` does inside `optimizer_step`. This reading comes before the hook is listed as
+        # running, so that an earlier change is blamed on the enclosing hook, or on none.
         self._guarded(self._compare)
         self._running.append(hook)
         try:
@@ -86,22 +106,24 @@ class Authors:
             self._running.pop()
 
     def _compare(self) -> None:
-        """Report what has changed since the last reading, if a hook was running and no scheduler has been stepped."""
+        """Read the LRs, and blame a change since the last reading on the innermost running hook."""
         optimizers = self._strategy.optimizers
-        before = self._lrs
+        old_lrs = self._lrs
         self._lrs = [group.get("lr") for optimizer in optimizers for group in optimizer.param_groups]
-        # A scheduler's step makes a new `_last_lr` list. If a scheduler has no such list, no hook is ever blamed.
-        earlier = self._set_by_schedulers
+        old_lists = self._set_by_schedulers
         schedulers = [config.scheduler for config in self._strategy.lr_scheduler_configs]
         self._set_by_schedulers = [state_of(each).get(internals.LAST_LRS.name) for each in schedulers]
-        # By identity, since comparing an LR that is a tensor would wait for the GPU.
-        if not self._running or len(before) != len(self._lrs) or all(map(is_, before, self._lrs)):
+        # Stop if there is no hook to blame, if the groups no longer pair up, or if every LR is the same object as
+        # before. The test is by identity, since comparing an LR that is a tensor would wait for the GPU.
+        if not self._running or len(old_lrs) != len(self._lrs) or all(map(is_, old_lrs, self._lrs)):
             return
-        none_has_stepped = all(self._set_by_schedulers) and all(map(is_, earlier, self._set_by_schedulers))
+        # A hook may step a scheduler, and then the change is the scheduler's. Each step makes a new `_last_lr` list, so
+        # the same lists as before prove that there was no step. If a scheduler has no such list, no hook is blamed.
+        none_has_stepped = all(self._set_by_schedulers) and all(map(is_, old_lists, self._set_by_schedulers))
         if not none_has_stepped:
             return
         groups = [(each, number) for each in optimizers for number in range(len(each.param_groups))]
-        for (optimizer, group), old, new in zip(groups, before, self._lrs, strict=True):
-            if isinstance(old, int | float) and isinstance(new, int | float) and old != new:
+        for (optimizer, group), old, new in zip(groups, old_lrs, self._lrs, strict=True):
+            if isinstance(old, int | float) and isinstance(new, int | float) and old != new:  # tensors are left out
                 self._on_change(Change(self._running[-1], optimizer, group, before=old, after=new))
-                return
+                return  # only the first changed group is reported, since one is enough to name the hook
