@@ -1,10 +1,11 @@
-"""Finds avoidable time inside the step and its set-up: slow lines, a slow optimizer, and too many threads.
+"""Four rules that find avoidable time: a slow Python line, a slow set-up, an unfused optimizer, too many threads.
 
-A bucket is a phase that time is charged to, such as `forward`. A place is a source line, as "path:line function".
-A line's `call` is the library function that it calls.
+Each rule reads a run's measurements, in which time is divided into buckets (phases such as `forward`), and returns
+findings. Seconds are totals for the whole run.
 
-``run.unclaimed_seconds`` is each phase's time in the whole run that no earlier rule has blamed on a cause.
-A result's ``claims`` are subtracted from it for the later rules, so that no time is reported twice.
+The rules of all modules run in a fixed order, and must not report the same time twice. So a result claims the seconds
+that it explains, and the later rules see only the rest, in ``run.unclaimed_seconds``. The run also judges the size of
+a cost: ``is_notable`` means that it is worth a note, ``is_costly`` a warning, and ``severity`` is None if neither.
 """
 
 from typing import Any
@@ -17,54 +18,80 @@ from lightning_steptime.findings import Finding
 from lightning_steptime.formatting import counted, duration, name_line
 from lightning_steptime.record.buckets import CAUGHT_UP, IDLE, MICROSECONDS, OWN_LOGGING
 
-_WITH_LINES = ("forward", "backward", "optimizer", "transfer", "other", "validation")  # the rest have their own rules
+# The buckets that `slow_lines` searches. The others have rules of their own.
+_SEARCHED_BUCKETS = ("forward", "backward", "optimizer", "transfer", "other", "validation")
 _MAX_LINES = 2
 _SAVED_BY_FUSING = 0.5  # share of the update's time; on a CPU, a half to three quarters was measured
 _MIN_UPDATE_S = 0.001  # a shorter update is mostly Python, which fusing does not shorten
 # Every run has some set-up. It is mentioned only if it is long, and one line has a fair part of it.
-_SETUP_SHARE = 0.2
-_SETUP_LINE_SHARE = 0.1
 _MIN_SETUP_S = 1.0
-_BUSY_THREADS = 0.2  # with less of the CPU time in other threads, the operations are too small to use them
+_MIN_SETUP_SHARE_OF_RUN = 0.2
+_MIN_LINE_SHARE_OF_SETUP = 0.2
+_MIN_LINE_SHARE_OF_RUN = 0.1
+# If torch's other threads have less of the process's CPU time, the operations are too small to use those threads.
+_MIN_OTHER_THREADS_SHARE = 0.2
 
 
 def slow_lines(run: Run) -> list[Result]:
-    """Find the user's costliest lines that are not tensor work."""
-    looped = {place for loop in find_loops(run) for place in loop.places}
-    found = [(seconds, bucket, line) for bucket in _WITH_LINES for seconds, line in _python_lines(run, bucket, looped)]
+    """Find the user's costliest lines that are not tensor work, such as one that parses a file in every step."""
+    # A loop of small operations has a rule of its own. A place is a source line, as in "train.py:40 training_step".
+    looped_places = {place for loop in find_loops(run) for place in loop.places}
+    found = [
+        (seconds, bucket, entry)
+        for bucket in _SEARCHED_BUCKETS
+        for seconds, entry in _python_lines(run, bucket, looped_places)
+    ]
     results = []
-    for seconds, bucket, line in sorted(found, key=lambda each: -each[0])[:_MAX_LINES]:
+    for seconds, bucket, entry in sorted(found, key=lambda each: -each[0])[:_MAX_LINES]:
         message = (
-            f"{name_line(line)} takes {run.per_step(seconds)} a step in `{bucket}`, {run.share(seconds)}. "
+            f"{name_line(entry)} takes {run.per_step(seconds)} a step in `{bucket}`, {run.share(seconds)}. "
             "That is not tensor work."
         )
-        evidence = {"bucket": bucket, "lines": [line]}
+        evidence = {"bucket": bucket, "lines": [entry]}
         severity = run.severity(seconds) or "note"
-        finding = Finding("slow-line", severity, message, _fix_for(line.get("call", "")), evidence, seconds)
+        finding = Finding("slow-line", severity, message, _fix_for(entry.get("call", "")), evidence, seconds)
         results.append(Result(finding, claims={bucket: seconds}))
     return results
 
 
-def _python_lines(run: Run, bucket: str, looped: set[str]) -> list[tuple[float, dict[str, Any]]]:
-    """Return (seconds, line) for each costly line of a bucket that is not tensor work.
+def _python_lines(run: Run, bucket: str, looped_places: set[str]) -> list[tuple[float, dict[str, Any]]]:
+    """Return (seconds to blame, entry) for each costly line of a bucket that is not tensor work.
 
-    The ``looped`` places are left to the rule for loops of small operations. It is not known at which lines the time
-    lies that earlier rules have claimed, so a line must still be notable with all of that time subtracted.
+    An entry is a line in the report's form: {"location": "train.py:40", "call": "json.load", "share": 0.5, ...}.
+    Its "call", if known, is the library function that the line calls. Its "share" is its part of the bucket.
+
+    It is not known at which lines the time lies that earlier rules have claimed, so it may all lie at this line.
+    Say that a bucket took 10 s, of which 4 s are claimed. A line of 5 s is then reported only if 5 - 4 = 1 s is
+    notable. If so, it is blamed for all 5 s, which fit into the 6 s that are unclaimed.
     """
-    times = {
+    seconds_by_line = {
         line: seconds
         for line, seconds in run.lines.of(bucket).items()
-        if not line.is_tensor_work and line.place not in looped and _fix_for(line.call)
+        if not line.is_tensor_work and line.place not in looped_places and _fix_for(line.call)
     }
-    limit = run.unclaimed_seconds[bucket]
-    whole = run.lines.seconds(bucket)
+    most_s = _most_to_blame_on_python(run, bucket)
+    # This also has the bucket's warm-up and pauses (garbage collection, compiling), which never count as unclaimed.
+    claimed_s = max(0.0, run.seconds(bucket) - run.unclaimed_seconds[bucket])
+    # The bucket's time by the clock that timed its lines. On a GPU, that may be the host's clock.
+    bucket_s = run.lines.seconds(bucket)
+    costliest = [(entry["share"] * bucket_s, entry) for entry in entries(seconds_by_line, bucket_s)]
+    return [
+        (min(seconds, most_s), entry)
+        for seconds, entry in costliest
+        if run.is_notable(min(most_s, seconds - claimed_s))
+    ]
+
+
+def _most_to_blame_on_python(run: Run, bucket: str) -> float:
+    """Return the most seconds of a bucket that the run can have lost to Python code."""
+    unclaimed_s = run.unclaimed_seconds[bucket]
     is_timed_on_gpu = run.facts.get("clock") == "events"
-    if is_timed_on_gpu:  # host work costs only while the device has nothing else to do
-        gpu_had_nothing_queued = run.seconds(CAUGHT_UP + bucket) + run.seconds(IDLE + bucket)
-        limit = min(limit, gpu_had_nothing_queued)
-    claimed = max(0.0, run.seconds(bucket) - run.unclaimed_seconds[bucket])
-    lines = [(line["share"] * whole, line) for line in entries(times, whole)]
-    return [(min(seconds, limit), line) for seconds, line in lines if run.is_notable(min(limit, seconds - claimed))]
+    if not is_timed_on_gpu:
+        return unclaimed_s
+    # Python code costs nothing while the GPU still has queued work. So only the stretches count that ended with the
+    # queue empty, whether in code that queues kernels (CAUGHT_UP) or in code that does not (IDLE).
+    empty_queue_s = run.seconds(CAUGHT_UP + bucket) + run.seconds(IDLE + bucket)
+    return min(unclaimed_s, empty_queue_s)
 
 
 def _fix_for(call: str) -> str:
@@ -81,30 +108,33 @@ def _fix_for(call: str) -> str:
 
 def slow_setup(run: Run) -> list[Result]:
     """Find the line that makes set-up slow. That includes logging the hyperparameters, and leaves out imports."""
+    # Hyperparameters are logged before the first step, but in the bucket `logging`, so that time is added to `setup`.
     before = run.digest.before_first_step
     loggers_us = before.get("logging", 0) - before.get(OWN_LOGGING, 0)  # without this library's own logging
-    seconds = run.seconds("setup") + loggers_us / MICROSECONDS
+    setup_s = run.seconds("setup") + loggers_us / MICROSECONDS
     logged = {line: each for line, each in run.lines.of("logging").items() if "hyperparam" in line.call}
     in_setup = {line: each for line, each in run.lines.of("setup").items() if not line.call.startswith("importlib")}
-    times = in_setup | logged
-    if seconds < max(_MIN_SETUP_S, _SETUP_SHARE * run.wall) or not times:
+    seconds_by_line = in_setup | logged
+    if setup_s < max(_MIN_SETUP_S, _MIN_SETUP_SHARE_OF_RUN * run.wall) or not seconds_by_line:
         return []
-    costliest = max(times, key=times.__getitem__)
-    lines = entries(times, seconds)
-    if times[costliest] < max(_SETUP_SHARE * seconds, _SETUP_LINE_SHARE * run.wall):
+    costliest = max(seconds_by_line, key=seconds_by_line.__getitem__)
+    costliest_s = seconds_by_line[costliest]
+    top_entries = entries(seconds_by_line, setup_s)  # the costliest few lines in the report's form, the worst first
+    if costliest_s < max(_MIN_LINE_SHARE_OF_SETUP * setup_s, _MIN_LINE_SHARE_OF_RUN * run.wall):
         return []
-    where = name_line(lines[0]) if costliest.place and lines else costliest.call
+    # A call that was not made from the user's code has no place and no entry, so only the call can be named.
+    where = name_line(top_entries[0]) if costliest.place and top_entries else costliest.call
     fix = "That is paid once. If it matters, keep its result between runs."
     if "hyperparam" in costliest.call:
         fix = "Keep large objects out of the hyperparameters: save_hyperparameters(ignore=[...])."
     message = (
-        f"Set-up took {duration(seconds)}, {run.share(seconds)}. At least {duration(times[costliest])} went to {where}."
+        f"Set-up took {duration(setup_s)}, {run.share(setup_s)}. At least {duration(costliest_s)} went to {where}."
     )
-    return [Result(Finding("slow-line", "note", message, fix, {"bucket": "setup", "lines": lines}))]
+    return [Result(Finding("slow-line", "note", message, fix, {"bucket": "setup", "lines": top_entries}))]
 
 
 def slow_optimizer(run: Run) -> list[Result]:
-    """Find a costly optimizer that has a fused form."""
+    """Find a costly optimizer that could take ``fused=True`` and does not."""
     names = optimizers_to_fuse(run.settings)
     seconds = run.unclaimed_seconds["optimizer"]
     saved = _SAVED_BY_FUSING * seconds
@@ -122,7 +152,7 @@ def oversubscribed(run: Run) -> list[Result]:
     threads = run.settings.get("threads", 0)
     cores = run.settings.get("cores_per_rank", 1)
     compute = sum(run.seconds(name) for name in ("forward", "backward", "optimizer"))
-    are_busy = run.facts.get("other_threads_share", 0) >= _BUSY_THREADS
+    are_busy = run.facts.get("other_threads_share", 0) >= _MIN_OTHER_THREADS_SHARE
     if threads <= cores or not are_busy or not run.is_notable(compute):
         return []
     workers = sum(run.settings.get("num_workers", []))

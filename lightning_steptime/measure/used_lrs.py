@@ -1,10 +1,14 @@
 """Records the learning rates (LRs) that each optimizer update really used, for logging and for checking schedules.
 
-What a scheduler reports is not enough, since a hook or the user's own code may change the LR after it.
+What a scheduler reports is not enough, since a hook or the user's own code may change the LR after the scheduler.
+So the LRs are read from the optimizer's parameter groups after each update.
 
 A run has one ``LRReader``, which keeps a ``UsedLRs`` for each optimizer, which keeps a curve (the LR by update) for
-each parameter group. An LR may be a tensor on a GPU. To avoid synchronizing, it is then copied to the CPU without
-blocking, and its value is read later.
+each parameter group. The curves' names, such as ``Adam/pg1``, are made here too. More than ``MAX_GROUPS`` curves would
+be unreadable in a chart, so an optimizer with more groups gets a summary: ``Adam/lowest`` and ``Adam/highest``.
+
+An LR may be a tensor on a GPU. To avoid synchronizing, such an LR is copied to the CPU without blocking, and its value
+is read later.
 """
 
 import weakref
@@ -34,7 +38,11 @@ def optimizer_name(optimizer: Any, optimizers: Sequence[Any]) -> str:
 
 
 def group_names(optimizer: Any, optimizers: Sequence[Any]) -> list[str]:
-    """Return ``<Optimizer>[/<group>]`` for each parameter group."""
+    """Return a name for each parameter group.
+
+    A sole unnamed group is ``Adam``. Otherwise a group is ``Adam/head`` if it has the name "head", or else goes by its
+    position, as in ``Adam/pg2``. A second group named "head" is ``Adam/head-1``.
+    """
     prefix = optimizer_name(optimizer, optimizers)
     groups = optimizer.param_groups
     if len(groups) == 1 and "name" not in groups[0]:
@@ -77,6 +85,7 @@ class LRReader:
         Call it before any scheduler is stepped. ``optimizers`` are all of the run's optimizers, which decide the names.
         ``update`` is the update's index from 0. It only sets the counter when an optimizer's curves start or resume.
         """
+        # For a sole optimizer both branches give the same name. The first saves a call in every update.
         name = type(optimizer).__name__ if len(optimizers) == 1 else optimizer_name(optimizer, optimizers)
         is_summary = len(optimizer.param_groups) > MAX_GROUPS
         used = self._current.get(name)
@@ -84,10 +93,11 @@ class LRReader:
             # The optimizer is new, or has replaced another, or its number of groups has crossed MAX_GROUPS.
             if used:
                 self._replaced[tuple(used.names)] = used
-            new = UsedLRs(optimizer, optimizers, update, self._device, is_summary)
-            used = self._replaced.pop(tuple(new.names), new)  # earlier curves of the same names are continued
+            fresh = UsedLRs(optimizer, optimizers, update, self._device, is_summary)
+            # If earlier curves have the same names, they are continued, and `fresh` has served only to give the names.
+            used = self._replaced.pop(tuple(fresh.names), fresh)
             self._current[name] = used
-            used.follow(optimizer, update)
+            used.follow(optimizer, update)  # continued curves still have their earlier optimizer and count of updates
         used.after_update(optimizers)
         return used
 
@@ -125,8 +135,9 @@ class UsedLRs:
         self._changes: list[_Change] = []
         self._copying: deque[tuple[Any, list[_Change]]] = deque()  # (a CUDA event after the copies, the changes)
         self._gpu: Device | None = None  # set once an LR is found on a GPU
-        self._recorders: list[CurveRecorder] = []  # for each of `names`; one recorder may appear several times
-        self._max_recorded_groups: int | None = None  # set if the groups have too many different curves
+        # A recorder builds one curve in bounded memory. There is one for each of `names`, but groups may share one.
+        self._recorders: list[CurveRecorder] = []
+        self._max_recorded_groups: int | None = None  # None for all groups; see `_record`
         self.follow(optimizer, update)
         self._name_curves(optimizer, optimizers)
         self._known_until = self.updates  # the index of the first update that the curves do not cover
@@ -156,9 +167,10 @@ class UsedLRs:
         self.by_group = lrs
         if self.is_summary:
             lrs = lowest_and_highest(lrs)
-        elif len(lrs) != len(self.names):
+        elif len(lrs) != len(self.names):  # a parameter group was added or removed
             self._name_curves(optimizer, optimizers)
-        if self._gpu or lrs != self.latest:  # copies from a GPU cannot be compared yet
+        # Copies from a GPU may be unfinished and cannot be compared, so with those every update counts as a change.
+        if self._gpu or lrs != self.latest:
             self.latest = lrs
             self._changes.append((self.updates, lrs))
         self.updates += 1
@@ -166,6 +178,7 @@ class UsedLRs:
             self._extend_curves()
 
     def _read(self, lr: Any) -> Any:
+        """Return what ``read_lr`` gives, and note whether the LR is on a GPU."""
         if getattr(lr, "is_cuda", False) and not self._gpu:
             self._gpu = Device(self._torch_device)
         return read_lr(lr)
@@ -190,37 +203,48 @@ class UsedLRs:
     def _record(self, changes: list[_Change]) -> None:
         """Add these changes to each group's curve.
 
-        Groups often have equal LRs, so they share a recorder for as long as they do. Groups that shared one and now
-        differ each go on with a copy. A group that would need more than ``MAX_GROUPS`` recorders in all gets no curve
-        from then on, and neither do the groups after it.
+        Groups often have equal LRs, so they share a recorder for as long as they do, and the work is done once.
+        Say that three groups have shared the recorder R, and the changes are (7, [.1, .1, .5]) and (8, [.2, .2, .5]):
+
+            group   recorder so far   LRs at updates 7 and 8   recorder from now on
+            0       R                 (.1, .2)                 A, a copy of R with these LRs added
+            1       R                 (.1, .2)                 A again, since the first two columns match group 0's
+            2       R                 (.5, .5)                 B, another copy of R
+
+        There are at most ``MAX_GROUPS`` different recorders. The first group that would need one more loses its curve
+        for good, and so do the groups after it.
         """
         updates = np.array([update for update, _ in changes], dtype=float)
-        recorders: list[CurveRecorder] = []
-        # By a group's recorder so far and its new LRs, the recorder that continues it.
-        continued: dict[tuple[CurveRecorder | None, tuple[Any, ...]], CurveRecorder] = {}
-        lrs_by_group = zip_longest(*(lrs for _, lrs in changes))  # None for the changes before a group was added
+        new_recorders: list[CurveRecorder] = []
+        # Maps (recorder so far, LRs) to the recorder from now on, as in the table above.
+        successors: dict[tuple[CurveRecorder | None, tuple[Any, ...]], CurveRecorder] = {}
+        # Transpose the changes. A group's LR is None in a change from before the group was added.
+        lrs_by_group = zip_longest(*(lrs for _, lrs in changes))
         for group, group_lrs in enumerate(islice(lrs_by_group, self._max_recorded_groups)):
-            before = self._recorders[group] if group < len(self._recorders) else None
-            if (before, group_lrs) not in continued:
-                if len(continued) == MAX_GROUPS:
+            so_far = self._recorders[group] if group < len(self._recorders) else None  # None for a new group
+            if (so_far, group_lrs) not in successors:
+                if len(successors) == MAX_GROUPS:
                     self._max_recorded_groups = group
                     del self._recorders[group:]
                     break
-                recorder = continued[before, group_lrs] = before.copy() if before else CurveRecorder()
-                if known := [index for index, lr in enumerate(group_lrs) if lr is not None]:
-                    recorder.add(updates[known], np.array([float(group_lrs[index]) for index in known]))
-            recorders.append(continued[before, group_lrs])
-        self._recorders[: len(recorders)] = recorders
+                # Work on a copy, since a later group may share `so_far` and go on with other LRs.
+                recorder = successors[so_far, group_lrs] = so_far.copy() if so_far else CurveRecorder()
+                if with_lr := [index for index, lr in enumerate(group_lrs) if lr is not None]:
+                    recorder.add(updates[with_lr], np.array([float(group_lrs[index]) for index in with_lr]))
+            new_recorders.append(successors[so_far, group_lrs])
+        self._recorders[: len(new_recorders)] = new_recorders  # any further recorders are those of removed groups
 
     def curves(self, wait: bool = False) -> dict[str, LRCurve]:
         """Return the curves by the groups' names. ``wait`` is for the run's end, and waits for LRs on a GPU."""
         self._extend_curves(wait)
+        # Build a shared recorder's curve only once. A recorder that has never been given an LR has no levels or curve.
         with_lrs = [recorder for recorder in set(self._recorders) if recorder.has_levels]
         curves = {recorder: recorder.curve(self._known_until) for recorder in with_lrs}
         return {name: curves[each] for name, each in zip(self.names, self._recorders, strict=False) if each in curves}
 
 
 def _has_finished(event: Any, wait: bool) -> bool:
+    """Tell whether the GPU has finished the copies before this CUDA event. None means that there were no copies."""
     if event is not None and wait:
         event.synchronize()
     return event is None or bool(event.query())

@@ -1,10 +1,24 @@
 """Times work on a GPU with CUDA events, without synchronizing.
 
-Each mark (a point in the run, such as the start of ``forward``) gets a stamp: the host's time and, usually, an event.
-The event's time is read later, once the GPU has passed it. A stamp's lag is how far the GPU was behind the host.
+The host only queues work, so its own clock does not show how long the GPU takes. Therefore each mark (a point in the
+run, such as the start of ``forward``) gets a ``Stamp``, with the host's time and a CUDA event that is queued at the
+mark. The event finishes when the GPU gets there. Its time is read later, and the event is then used again.
 
-CUDA gives only the time between two events. So the device's time is the sum of those times since the first event, and
-its offset from the host's clock, which the lags need, is estimated from when events were seen finished or unfinished.
+CUDA gives only the time between two events. So the device's clock starts at 0 with the first event, and adds up the
+times from each event to the next.
+
+A stamp also gets a lag, which is how far the GPU was behind the host. A lag near 0 shows that the GPU had run out of
+work. The lag needs the offset between the clocks (the device's minus the host's), which is estimated from two bounds.
+Take an event with the device time 500, which the host queued at 100 and saw finished at 130:
+
+- It cannot have finished before 100, so the offset is at most 500 - 100 = 400.
+- It had finished by 130, so the offset is at least 500 - 130 = 370.
+
+The estimate starts at the first upper bound, and moves only when a later bound rules it out. If the estimate is 380,
+this event finished at the host's time 120, and its lag is 20.
+
+Sections of the user's code that run on a side stream (any other than the training loop's) are timed too. Each gets two
+events of its own, which give only its duration.
 """
 
 import os
@@ -23,6 +37,8 @@ from lightning_steptime.measure.clock.marks import IN_LOOP
 from lightning_steptime.measure.clock.stamps import Readings, Stamp, device_readings, host_times
 
 POOL_SIZE = 4096
+"""The most events that are made for the loop's stream. While all of them are unread, a new stamp gets none."""
+# The tracer that times the user's source lines takes stamps too. It must leave a quarter of the pool for the marks.
 _MAX_IN_FLIGHT_FOR_TRACER = POOL_SIZE * 3 // 4
 _WAIT_AFTER_A_FAILURE_S = 2.0
 _POLL_S = 0.0005
@@ -41,25 +57,30 @@ class EventClock:
     def __init__(self, device: Device, now: Callable[[], int]) -> None:
         self.now = now
         self.stampers: list[Callable[[], Any]] = [now, self.stamp, self.stamp]
-        """The functions that stamp each kind of mark: one without an event, one in Lightning's loop, and any other."""
+        """The function that stamps each kind of mark, by the indices ``ON_HOST``, ``IN_LOOP`` and ``ANYWHERE``."""
         self.is_busy = False
         """Whether a call is in progress, which a tracer or a signal handler must not interrupt with another."""
         self.fallback: str | None = None
         """Why the clock has fallen back to the host's times, if it has."""
         self._device = device
         self._stream = device.stream()
-        self._changed_stream_at_us = -1
+        self._changed_stream_at_us = -1  # the host's time at the loop's last change of stream, or -1 if none
         self._pid = os.getpid()
-        self._free: list[Any] = []
-        self._created = 0
+        self._free: list[Any] = []  # the pool's events that can be recorded again
+        self._created = 0  # the number of the pool's events, which are made as they are needed
         self._in_flight: deque[Stamp] = deque()  # the stamps whose events have not been read, oldest first
-        self._on_side_streams: list[Stamp] = []
-        self._last: tuple[Any, float] = (None, 0.0)  # the last event read, and its ms since the first event
-        self._offset_us: float | None = None  # the device's clock minus the host's
+        self._on_side_streams: list[Stamp] = []  # the unread ends of sections on side streams
+        # The last event that was read, and its device time in ms.
+        # The next event is measured from this one, which therefore is not free yet.
+        self._last: tuple[Any, float] = (None, 0.0)
+        self._offset_us: float | None = None  # the device's clock minus the host's; None until an event is read
         self._longest_wait_s = float("inf")
 
     def assume_no_capture_in_loop(self) -> None:
-        """Stop asking, at the marks in Lightning's own loop, whether a CUDA graph is being captured."""
+        """Stop asking, at the marks in Lightning's own loop, whether a CUDA graph is being captured.
+
+        That saves a call at each of those marks. It is safe if the strategy and the precision plugin are Lightning's.
+        """
         self.stampers[IN_LOOP] = partial(self.stamp, False)  # the argument is `may_be_capturing`
 
     def follow_stream(self) -> None:
@@ -76,6 +97,7 @@ class EventClock:
         return len(self._in_flight) > _MAX_IN_FLIGHT_FOR_TRACER
 
     def stamp(self, may_be_capturing: bool = True) -> Stamp:
+        """Return a stamp with the host's time and, if possible, an event at the end of the stream's queue."""
         stamp = Stamp(self.now() // 1000)
         if self.fallback or os.getpid() != self._pid:  # a forked child must not touch its parent's device
             return stamp
@@ -91,19 +113,23 @@ class EventClock:
         return stamp
 
     def stamp_again(self, stamp: Stamp | None) -> Stamp:
-        """Return a new stamp. If ``stamp`` is the latest one, discard it and reuse its event."""
+        """Return a new stamp in place of ``stamp``. If ``stamp`` is the latest one, discard it and reuse its event.
+
+        The tracer follows the end of the GPU's queue with this after each call, which would otherwise drain the pool.
+        """
         if self._in_flight and self._in_flight[-1] is stamp:
             self._free.append(self._in_flight.pop().event)
         return self.stamp()
 
     def _record(self, stamp: Stamp, stream: Any) -> None:
+        """Queue an event for the stamp: a free one, else a new one, else one that reading the finished events frees."""
         if not self._free and self._created == POOL_SIZE:
             self._poll()
         if not self._free and self._created < POOL_SIZE:
             self._free.append(self._device.new_event())
             self._created += 1
         if not self._free:
-            stamp.is_unplaced = True  # its device time will stay unknown
+            stamp.is_unplaced = True  # waiting for an event would stall the host, so the device time stays unknown
             return
         event = self._free.pop()
         event.record(stream)
@@ -111,7 +137,10 @@ class EventClock:
         self._in_flight.append(stamp)
 
     def start_on_side_stream(self) -> tuple[Any, Any] | None:
-        """Return the calling thread's stream and a first event on it, or None if it is the loop's stream."""
+        """Begin a section on a side stream, and return the arguments for ``end_on_side_stream``.
+
+        Return None on the loop's own stream, or if no event may be recorded. The caller then uses ordinary marks.
+        """
         if self.fallback or self._device.is_capturing() or (stream := self._device.stream()) == self._stream:
             return None
         event = self._device.new_event()
@@ -119,7 +148,7 @@ class EventClock:
         return stream, event
 
     def end_on_side_stream(self, stream: Any, since: Any) -> Stamp:
-        """Return a stamp that will hold the time since ``start_on_side_stream``."""
+        """Return a stamp whose ``device_us`` will be the time from the event ``since`` to this point of the stream."""
         stamp = Stamp(self.now() // 1000)
         if not self.fallback:
             event = self._device.new_event()
@@ -148,19 +177,20 @@ class EventClock:
         return device_readings(stamps[: self._count_known(stamps)], round(self._offset_us or 0))
 
     def _count_known(self, stamps: Sequence[Stamp | int]) -> int:
-        """Count the leading stamps whose times are known.
+        """Count the leading stamps that can be handed out.
 
-        The count ends at a stamp whose event has been read. Later stamps without an event wait for the next such stamp,
-        since their marks may carry values (such as LRs) whose copies from the GPU have not finished. The count also
-        stops where a section on a side stream is still unread.
+        A stamp is read (R) if it has a lag, unread (U) if it still has its event, or has had no event at all (-).
+        The count ends with the last R before the first U, so for "R - R - U" it is 3. The fourth stamp has to wait,
+        since its mark may carry a value, such as an LR, that is being copied from the GPU. Only a later event that has
+        finished shows that the copy has. The count also stops at the end of an unread section on a side stream.
         """
         if self.fallback:
             return len(stamps)
-        first_unread = min((stamp.host_us for stamp in self._on_side_streams), default=float("inf"))
+        unread_section_us = min((stamp.host_us for stamp in self._on_side_streams), default=float("inf"))
         known = 0
         for count, stamp in enumerate(stamps, 1):
             if isinstance(stamp, Stamp):
-                if stamp.event is not None or stamp.host_us >= first_unread:
+                if stamp.event is not None or stamp.host_us >= unread_section_us:
                     break
                 if stamp.lag_us is not None:
                     known = count
@@ -182,29 +212,37 @@ class EventClock:
             self.is_busy = False
 
     def _catch_up(self, wait_s: float) -> None:
-        """Poll the events for up to ``wait_s``. A synchronization could hang behind a collective whose peer is gone."""
+        """Read the finished events, and keep polling for up to ``wait_s`` until all have finished.
+
+        With ``wait_s=0`` it polls once. If a real wait runs out, the device counts as hung. It polls because a
+        synchronization could hang for ever behind a collective whose peer is gone. It does nothing while a CUDA graph
+        is being captured, since querying an event is not allowed then.
+        """
         deadline = self.now() + min(wait_s, self._longest_wait_s) * 1e9
         while (self._in_flight or self._on_side_streams) and not self._device.is_capturing():
             self._poll()
             if not ((self._in_flight or self._on_side_streams) and wait_s):
                 return
             if self.now() > deadline:
-                self._fall_back("The device did not finish its queued work")
+                self._fall_back("The device did not finish its queued work")  # drops the events, which ends the loop
             time.sleep(_POLL_S)
 
     def _poll(self) -> None:
-        """Read the events that have finished. On one stream they finish in order, so a binary search finds them."""
+        """Read the events that have finished, without waiting, and correct the offset by what was seen."""
         stamps = self._in_flight
-        asked_at = self.now() // 1000
+        asked_at_us = self.now() // 1000
         finished = len(stamps)
         if stamps and not stamps[-1].event.query():
+            # Events on one stream finish in order, so a binary search finds the first unfinished one in a few queries.
             finished = bisect_left(stamps, True, hi=finished - 1, key=lambda stamp: not stamp.event.query())
-            stamps[finished].unfinished_at_us = asked_at
+            # That event was still unfinished when we asked, which tightens its upper bound for the offset.
+            stamps[finished].unfinished_at_us = asked_at_us
+        # A stamp leaves the queue only after it is read, so a signal handler's exception in between does not lose it.
         for _ in range(finished):
             if not self._read_event(stamps[0]):
                 break
             stamps.popleft().event = None
-        if self._offset_us is not None:  # a finished event cannot lie in the future, so the offset is at least this
+        if self._offset_us is not None:  # apply the lower bound: the last event that was read has finished by now
             _, last_ms = self._last
             self._offset_us = max(self._offset_us, last_ms * 1000 - self.now() // 1000)
         for stamp in self._on_side_streams:
@@ -223,16 +261,18 @@ class EventClock:
         if stamp.host_us <= self._changed_stream_at_us and not stamp.event.query():
             return False
         if previous is not stamp.event:  # they are the same if a signal interrupted an earlier call for this stamp
-            # Measure from the previous event: `elapsed_time` is a 32-bit float, too coarse for long times.
+            # `elapsed_time` gives a 32-bit float, which would be too coarse for the time since the first event.
             if previous is not None:
                 device_ms += previous.elapsed_time(stamp.event)
+            # `_last` moves on before its event is freed, so an interruption cannot leave it with a reused event.
             self._last = (stamp.event, device_ms)
             if previous is not None:
                 self._free.append(previous)
         stamp.device_us = round(device_ms * 1000)
-        # The event finished after the host's time `unfinished_at_us`, which gives an upper bound for the offset.
-        at_most = stamp.device_us - stamp.unfinished_at_us
-        self._offset_us = at_most if self._offset_us is None else min(self._offset_us, at_most)
+        # Apply the upper bound. The event finished after `unfinished_at_us`, which is the host's time when the event
+        # was queued, or when `_poll` last found it to be the first unfinished one.
+        upper_bound_us = stamp.device_us - stamp.unfinished_at_us
+        self._offset_us = upper_bound_us if self._offset_us is None else min(self._offset_us, upper_bound_us)
         stamp.lag_us = round(stamp.device_us - self._offset_us - stamp.host_us)
         return True
 
@@ -241,6 +281,7 @@ class EventClock:
         self._longest_wait_s = _WAIT_AFTER_A_FAILURE_S
 
     def _fall_back_if_failed(self, error: RuntimeError) -> None:
+        """Fall back if the error is the device's failure. Raise any other error, and one from a signal handler."""
         if not is_device_failure(error) or from_signal_handler(error):
             raise error
         self._fall_back(f"The device failed ({str(error).splitlines()[0]})")
@@ -250,7 +291,10 @@ class EventClock:
         self.close()
 
     def close(self) -> None:
-        """Free all events now. Python's garbage collector might free one in a forked worker, which would abort it."""
+        """Free all events now, and not whenever Python's garbage collector gets to them.
+
+        The collector might get to one in a forked loader worker, where freeing a CUDA event aborts the process.
+        """
         for stamp in (*self._in_flight, *self._on_side_streams):
             stamp.event = stamp.since = None
         self._in_flight.clear()
