@@ -1,8 +1,16 @@
-"""Marks where set-up, the forward pass and validation begin and end, none of which is one call in a plain loop.
+"""Marks where set-up, the forward pass, an epoch and validation begin and end in a plain PyTorch loop.
 
-A mark is a timestamped event. A boundary often shows only later: a batch was the first of training if a backward pass
-follows it. So each candidate gets a provisional ``_MAYBE_`` mark, which has no effect unless ``Timeline.replace_last``
-later turns it into a real mark with the same time. That returns False if the provisional mark is no longer there.
+A mark is a timestamped event on the run's timeline, such as "enter forward". In a plain loop none of these phases is
+one call that could be wrapped, and a boundary often shows only later. Take this script:
+
+    next(iter(loader))      # a look at one batch, which is still set-up
+    for batch in loader:    # set-up ends here...
+        loss = model(batch)
+        loss.backward()     # ...but only this shows it
+
+So each moment that may be a boundary gets a provisional ``_MAYBE_`` mark, which has no effect. Once the boundary is
+certain, ``Timeline.replace_last`` turns the latest such mark into a real one with the same time. The timeline is
+emptied from time to time, so the provisional mark may be gone, and ``replace_last`` then returns False.
 """
 
 from typing import Any
@@ -17,6 +25,7 @@ _VALIDATION = Span("validation")
 _ENTER_FORWARD = Mark(ENTER, _FORWARD)
 _LEAVE_FORWARD = Mark(LEAVE, _FORWARD)
 
+# On a GPU, an ON_HOST mark reads only the host's clock, which is cheaper than the default of recording a CUDA event.
 _MAYBE_SETUP_ENDS = Mark(NOTE, "set-up may end", ON_HOST)
 _MAYBE_STEPS_BEGIN = Mark(NOTE, "the steps may begin", ON_HOST)
 _MAYBE_FORWARD_BEGINS = Mark(NOTE, "forward may begin", ON_HOST)
@@ -25,8 +34,8 @@ _MAYBE_EPOCH_ENDS = Mark(NOTE, "an epoch may end, or a validation begin")
 
 # What loops do to a loss that the model has returned: they scale it, add others to it, and average it.
 _SCALING_NODES = ("MulBackward", "DivBackward", "AddBackward", "SubBackward", "NegBackward", "ToCopyBackward")
-_MAX_SCALING_NODES = 8
-_LONGEST_PAUSE_NS = 1_000_000_000  # with more between a batch and its use, that batch was only looked at
+_MAX_SCALING_NODES = 8  # with more autograd nodes than this to look at, the loop is taken to compute the loss
+_LONGEST_PAUSE_NS = 1_000_000_000  # see `may_begin_training`
 
 
 class Phases:
@@ -34,6 +43,8 @@ class Phases:
 
     The ``StepFinder`` and ``Loaders`` drive it. For each batch they call ``after_phase`` (the fetch has ended),
     ``enter_forward``, ``after_model`` and ``before_backward``. The middle two are missing if no module call is seen.
+    During set-up they also call ``may_begin_training`` at each loader start, fetch and model call that could open the
+    first step, and ``begin_training`` once training is certain.
     """
 
     def __init__(self, timeline: Timeline) -> None:
@@ -42,19 +53,29 @@ class Phases:
         self.is_in_forward = False
         self.is_validating = False
         self._timeline = timeline
+        # Autograd numbers its nodes as it makes them. This function returns the number that the next node will get.
         self._next_node_number = internals.NEXT_NODE_NUMBER.get()
-        self._node_at_return: int | None = None  # autograd numbers its nodes; those from here on came after the model
-        self._candidate_active_ns: int | None = None  # if there is a candidate for set-up's end: the latest activity
-        self._has_called_model = False
+        self._node_at_return: int | None = None  # that number when the model returned, or None if it has not
+        # The candidate is the moment at which set-up is now thought to have ended. This is the time of the latest fetch
+        # or model call since then, or None if there is no candidate.
+        self._candidate_active_ns: int | None = None
+        self._has_called_model = False  # since the last `after_phase`
         self._timeline.mark(Mark(ENTER, _SETUP))
 
     def may_begin_training(self, discard_earlier: bool) -> None:
-        """Mark a candidate for the end of set-up. An earlier one is kept, unless discarded or followed by a pause."""
+        """Make this moment the candidate for the end of set-up, unless it continues what an earlier candidate began.
+
+        A first step is a chain, such as a loader's start, a fetch and a model call, and set-up ends at the first link.
+        So an earlier candidate stays, with two exceptions. The caller may know that a new chain begins, as at a new
+        pass over a loader, and set ``discard_earlier``. Or nothing has happened for over a second, which suggests that
+        the earlier batch was only looked at.
+        """
         if self.is_training:
             return
         now = self._timeline.clock.now()
         if discard_earlier or self._candidate_active_ns is None or now - self._candidate_active_ns > _LONGEST_PAUSE_NS:
             self.leave_forward()
+            # Two real marks will be needed: one leaves set-up, and one enters STEP_LOOP, the span around all steps.
             self._timeline.mark(_MAYBE_SETUP_ENDS)
             self._timeline.mark(_MAYBE_STEPS_BEGIN)
         self._candidate_active_ns = now
@@ -72,7 +93,10 @@ class Phases:
                 self._timeline.mark(mark)
 
     def after_phase(self) -> None:
-        """Note that a forward pass begins here, unless a module is seen to be called."""
+        """Note that a fetch, backward pass, update, validation or checkpoint has ended.
+
+        If no module call is seen before the next backward pass, the forward pass is taken to have begun here.
+        """
         self._has_called_model = False
         if self._candidate_active_ns is not None and not self.is_training:
             self._candidate_active_ns = self._timeline.clock.now()
@@ -106,6 +130,7 @@ class Phases:
         timeline = self._timeline
         returned_at = self._node_at_return
         self._node_at_return = None
+        # `is_in_forward` becomes True here if the forward pass is still open, and `leave_forward` then ends it now.
         if not self._has_called_model:
             self.is_in_forward = timeline.replace_last(_MAYBE_FORWARD_BEGINS, _ENTER_FORWARD)
         elif self.is_in_forward and returned_at is not None and _is_only_scaled(loss, returned_at):
@@ -117,16 +142,22 @@ class Phases:
         self._timeline.mark(_MAYBE_EPOCH_ENDS)
 
     def end_epoch(self) -> None:
-        """End the epoch at the latest start of a loader."""
+        """End the epoch at the latest start of a loader, or now if that mark is gone.
+
+        ``ROW_END`` closes the current row of the record, and the dict is a column that flags the row as an epoch's end.
+        """
         if not self._timeline.replace_last(_MAYBE_EPOCH_ENDS, ROW_END, {"epoch_end": 1}):
             self._timeline.mark(ROW_END, {"epoch_end": 1})
 
     def enter_validation(self, since_loader_start: bool = False) -> None:
+        """Begin a validation: now, or with ``since_loader_start`` back at the latest ``before_loader_start``."""
         if self.is_validating:
             return
         self.leave_forward()
         self.is_validating = True
         if not self.is_training:
+            # Set-up keeps the time of every span inside it, so it is interrupted until `leave_validation`. What looked
+            # like the start of training has led to a validation, so the candidate is dropped.
             self._candidate_active_ns = None
             self._timeline.mark(Mark(LEAVE, _SETUP))
         enter = Mark(ENTER, _VALIDATION)
@@ -144,7 +175,11 @@ class Phases:
 
 
 def _is_only_scaled(loss: Any, first_node_number: int) -> bool:
-    """Tell whether all autograd nodes made since the model returned merely scale the loss, so the model computed it."""
+    """Tell whether the model computed the loss, and the loop has at most scaled it since the model returned.
+
+    The nodes from ``first_node_number`` on were made after that return. ``model(batch) / 4`` has made only a
+    DivBackward node since, and gives True. ``cross_entropy(model(x), y)`` has made other nodes, and gives False.
+    """
     nodes = [loss.grad_fn if loss is not None else None]
     for node in nodes:  # the list grows as the graph is walked
         if node is not None and internals.NODE_NUMBER.of(node)() >= first_node_number:

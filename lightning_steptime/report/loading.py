@@ -1,4 +1,11 @@
-"""Reads a record (the files that a timed run has written) into its report, and notes what is damaged or missing."""
+"""Turns a record (the files that a timed run has written, one for each rank) into a report.
+
+The run may have crashed or may still be running, so files can be cut short, damaged or missing. The report is built
+from what can be read, and its notes say what could not. If no report can be built, ``reading`` turns the failure into
+an ``InputError`` that names the record.
+
+The lead file, which is the lowest rank's, gives the report's details. Each other rank, or peer, adds only its totals.
+"""
 
 import os
 from collections.abc import Iterator
@@ -18,7 +25,7 @@ from lightning_steptime.record.search import find_record
 from lightning_steptime.report.building import build_report
 from lightning_steptime.report.model import Report
 
-_SHOWN_FLAWS = 3
+_SHOWN_FLAWS = 3  # this many ranks' faulty files get a note each, and the rest are only counted
 
 
 def load_report(path: str | os.PathLike[str], stage: str | None = None) -> Report:
@@ -38,8 +45,9 @@ def load_report(path: str | os.PathLike[str], stage: str | None = None) -> Repor
 def read_report(record: Record) -> Report:
     """Return a record's report, or raise InputError if it cannot be read."""
     with reading(record):
+        # The digest sums up the file's step times. Its `facts` are the values that hold for the whole run.
         digest = record.lead.digest()
-        if "rank" not in digest.facts:
+        if "rank" not in digest.facts:  # the file has a header, but no chunk (batch of data) has followed
             raise InputError(f"{record.location} ends before its first chunk.")
         peers = _read_peers(record, digest.facts)
         report = build_report(digest, list(peers.values()), _flaws(record, digest.facts, peers))
@@ -49,31 +57,38 @@ def read_report(record: Record) -> Report:
 
 
 def _read_peers(record: Record, facts: Facts) -> dict[int, RankTotals]:
-    """Return the other ranks' totals, by rank.
+    """Return the other ranks' totals, by rank, and mark their files that cannot be read.
 
-    Each rank sends its totals to rank 0, which stores them in the fact "peers". A rank's own file replaces those if it
-    has more steps, or if it has as many and the sent totals lack findings.
+    There are two sources. During the run each rank sends its totals to rank 0, which stores them in the fact "peers".
+    Those are there even if the rank's file is on another machine, but they are out of date if the run was killed.
+    So a rank's own file wins if it has more steps. With as many steps, the file wins if the sent totals have
+    ``findings`` of None, which means that the rank had not yet diagnosed itself.
     """
     peers = {totals["rank"]: RankTotals.from_dict(totals) for totals in facts.get("peers", [])}
     for rank in sorted(record.ranks)[1:]:
         sent = peers.get(rank)
+        # A rank's final totals give the size of its file. If the size still fits, reading the file would add nothing.
         if sent and sent.findings is not None and sent.file_bytes == record.ranks[rank].size:
-            continue  # the file would only repeat what its rank has sent
+            continue
         try:
-            read = _read_totals(record, rank)
+            from_file = _read_totals(record, rank)
         except InputError:
             record.ranks[rank].flaw = UNREADABLE
             continue
-        if not sent or read.steps > sent.steps or (read.steps == sent.steps and sent.findings is None):
-            peers[rank] = read
+        if not sent or from_file.steps > sent.steps or (from_file.steps == sent.steps and sent.findings is None):
+            peers[rank] = from_file
     return peers
 
 
 def _flaws(record: Record, facts: Facts, peers: dict[int, RankTotals]) -> list[str]:
-    """Return notes on the ranks' files that are damaged, cut short or missing."""
-    # A file without an end is normal while the job runs. NO_END's list of possible reasons is needless after a kill.
-    no_end = {RUNNING: None, KILLED: "has no end"}.get(ending_of(facts), NO_END)
-    by_rank = {rank: no_end if file.flaw == NO_END else file.flaw for rank, file in record.ranks.items()}
+    """Return notes on the ranks' files that are damaged, cut short or missing.
+
+    Reading a file sets its ``flaw`` to None or to a phrase such as "is damaged", so call this after the reading.
+    """
+    # NO_END is the phrase for a file that stops early, and lists the possible reasons: still running, killed or cut
+    # short. If the run is known to be running, that is normal and gets no note. If it was killed, the list is needless.
+    no_end_phrase = {RUNNING: None, KILLED: "has no end"}.get(ending_of(facts), NO_END)
+    by_rank = {rank: no_end_phrase if file.flaw == NO_END else file.flaw for rank, file in record.ranks.items()}
     flaws = [f"The record of rank {rank} {flaw}." for rank, flaw in by_rank.items() if flaw]
     if len(flaws) > _SHOWN_FLAWS:
         flaws = [*flaws[:_SHOWN_FLAWS], f"So it is with {counted(len(flaws) - _SHOWN_FLAWS, 'more rank')}."]
@@ -86,7 +101,7 @@ def _flaws(record: Record, facts: Facts, peers: dict[int, RankTotals]) -> list[s
 def reading(record: Record) -> Iterator[None]:
     """Turn whatever reading a record raises into an InputError, since well-formed JSON can still hold anything."""
     try:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):  # absurd stored numbers must not make numpy warn
             yield
     except InputError:
         raise
@@ -99,6 +114,7 @@ def reading(record: Record) -> Iterator[None]:
 
 
 def _read_totals(record: Record, rank: int) -> RankTotals:
+    """Read and diagnose a rank's own file. The totals are ``final`` if the rank lived to write how its run ended."""
     digest = record.ranks[rank].digest()
     digest.facts["rank"] = rank
     return replace(diagnose(digest, ending_of(digest.facts)).totals, final="ending" in digest.facts)
