@@ -1,6 +1,14 @@
-"""Measures the memory that a rank's process, its loader workers and its device use, with the peaks and limits.
+"""Measures the memory that a rank's process, its loader workers and its GPU use, with the peaks and limits.
 
-The readings show leaks, and say how near the run is to running out of memory.
+The readings show leaks, and say how near the run is to running out of memory. All sizes are in bytes.
+
+The system's figure for a process, its resident size, would mislead in two ways, and both are corrected here:
+
+- It includes the pages of mapped files, which the kernel can drop at any time. Reading through a memory-mapped data set
+  would look like a leak. So mapped files count only up to their size at the run's start, which is taken to be the
+  libraries. With 2 GB allocated, 0.5 GB of libraries and 30 GB of a data set mapped later, the use is 2.5 GB.
+- A forked worker shares most of its pages with its parent, so their sizes cannot be summed. Only what the workers add
+  to the process is counted.
 """
 
 import os
@@ -11,18 +19,18 @@ from lightning_steptime.base.device import Device
 from lightning_steptime.measure.memory import host
 from lightning_steptime.record.schema import MemoryUse
 
-PART = "the measuring of memory"
+PART = "the measuring of memory"  # what a warning calls this code if it fails
 
-_SHORTEST_PAUSE_S = 0.25
-_PAUSE_IN_READINGS = 30  # so that the slow readings take a thirtieth of one core at most
-_NEW_PEAK = 1.01  # a peak that is hardly higher keeps the phase of the one before
+_SHORTEST_PAUSE_S = 0.25  # between two slow readings
+_PAUSE_IN_READINGS = 30  # the next slow reading waits for 30 times the last one's duration, to take 1/30 of a core
+_NEW_PEAK = 1.01  # the GPU's peak must rise by more than this factor to be credited to another phase
 
 
 class MemoryMeter:
-    """Reads a run's memory without waiting for the device, and remembers the peaks.
+    """A reader of one run's memory, which remembers the peaks and never waits for the GPU.
 
     The memory probe calls ``start``, and then ``read`` between steps, which is quick. The slow readings (workers and
-    limits) are made by ``refresh`` in the watchdog's thread, and ``read`` uses the latest. On a GPU the probe also asks
+    limits) are made by ``refresh`` in a background thread, and ``read`` uses the latest. On a GPU the probe also asks
     ``has_new_device_peak``, and answers a yes with ``name_device_peak``. tracing/workers.py fills ``worker_pids``.
     """
 
@@ -33,10 +41,10 @@ class MemoryMeter:
         self._next_refresh_at = 0.0
         self._workers: int | None = None  # the bytes that the workers add, or None without a reading
         self._workers_peak = 0
-        self._host_limit: int | None = None
+        self._host_limit: int | None = None  # the smallest of the machine's memory, the cgroups' limits and `ulimit`
         self._host_ceiling: int | None = None  # what we use plus what is free: the most that we could use
-        self._host_peak = 0
-        self._library_bytes = 0
+        self._host_peak = 0  # of the process and its workers together
+        self._library_bytes = 0  # the resident pages of mapped files at the run's start
         self._earlier_host_peak = 0  # the system's own figure for the process's peak, when last read
         self._device_limit: int | None = None
         self._device_peak = 0
@@ -48,12 +56,13 @@ class MemoryMeter:
         """Note the peaks so far, which belong to whatever the process did before this run."""
         sizes = host.status()
         self._earlier_host_peak = sizes.peak
-        self._library_bytes = sizes.mapped_files  # files that are mapped later count as page cache
+        self._library_bytes = sizes.mapped_files
         if self._device.is_cuda:
             self._torch_peak = self._device.memory_counters().peak
         self._read_limits()
 
     def refresh(self) -> None:
+        """Make the slow readings, unless it is too soon after the last ones or another thread is making them."""
         began = time.monotonic()
         if began < self._next_refresh_at or not self._refreshing.acquire(blocking=False):
             return
@@ -68,40 +77,53 @@ class MemoryMeter:
         sizes = host.status()
         if limits := host.limits(sizes):
             self._host_limit = min(limit.size for limit in limits)
+            # Other processes use up a limit too, so the ceiling goes by what is free, and not by the limit's size.
             self._host_ceiling = min(limit.free for limit in limits) + self._used(sizes) + (self._workers or 0)
 
     def _read_workers(self) -> None:
-        """Measure the bytes that the workers add: those of this process and its workers, less this process's own."""
+        """Measure the bytes that the workers add: those of this process and its workers, less this process's own.
+
+        A process's ``proportional`` size divides each shared page among its users, so a sum counts that page once.
+        If this process holds 4 GB, and shares them all with three workers that have 1 GB each of their own, the sum is
+        7 GB. The workers then add 3 GB.
+        """
+        # The set is copied, since the training thread may add to it. Both readers give None for an ended process.
         ended = {pid for pid in self.worker_pids.copy() if not host.allocated_by(pid)}
         self.worker_pids -= ended
         workers = [pages for pid in self.worker_pids.copy() if (pages := host.pages_of(pid))]
-        before = host.held(host.status())  # this process's bytes that the kernel cannot drop
+        held_before = host.held(host.status())  # this process's bytes that the kernel cannot drop
         if not (workers and (own := host.pages_of(os.getpid()))):
             self._workers = None
             return
-        # `proportional` divides each shared page among its users, so the sum counts it once.
         together = own.proportional + sum(pages.proportional for pages in workers)
-        added = together - max(before, host.held(host.status()))
-        # `added` is too low if this rank was itself forked, and so shares pages with its parent.
+        # `pages_of` is slow, and training goes on meanwhile. Subtracting the larger of the readings before and after it
+        # keeps this process's own change in size from being charged to the workers.
+        added = together - max(held_before, host.held(host.status()))
+        # If this rank was itself forked, a share of its pages goes to its parent, and `added` is too low.
+        # The workers add at least the pages that they share with nobody.
         self._workers = max(added, sum(pages.private for pages in workers))
         self._workers_peak = max(self._workers_peak, self._workers)
 
     def _used(self, sizes: host.Status) -> int:
         """Return the process's bytes, with its libraries but no other mapped files, and update the host's peak."""
-        files = sizes.mapped_files
-        used = host.held(sizes) + min(files, self._library_bytes)
+        mapped_files = sizes.mapped_files
+        used = host.held(sizes) + min(mapped_files, self._library_bytes)  # `held` is the size without mapped files
         highest = used
-        if sizes.peak > self._earlier_host_peak:  # the system's peak has risen, perhaps between our readings
+        # The system keeps the process's peak resident size, which catches a spike between two of our readings. It may
+        # date from before this run, so it counts only when it has risen. It includes mapped files, so those beyond the
+        # libraries are subtracted, at their present size.
+        if sizes.peak > self._earlier_host_peak:
             self._earlier_host_peak = sizes.peak
-            highest = max(used, sizes.peak - max(0, files - self._library_bytes))
+            highest = max(used, sizes.peak - max(0, mapped_files - self._library_bytes))
         self._host_peak = max(self._host_peak, highest + (self._workers or 0))
         return used
 
     def read(self) -> dict[str, int]:
         """Return the bytes in use under "host", "workers" and "device", as far as they are known.
 
-        A key that ends in "_ceiling" has the use at which memory would run out. "retries" and "releases" are running
-        counts of torch's GPU allocator.
+        "host_ceiling" and "device_ceiling" are the use at which memory would run out, and "address_space" is the
+        process's virtual size. Two running counts come from torch's GPU allocator: "retries" of an allocation after
+        emptying the cache, and "releases" of cached memory to the driver.
         """
         sample: dict[str, int] = {}
         sizes = host.status()
@@ -148,6 +170,7 @@ class MemoryMeter:
         return peaks
 
     def keys_to_log(self) -> dict[str, float]:
+        """Return the present use and the limits for the loggers, such as ``{"steptime/host_memory_mb": 2500.0}``."""
         sample = self.read()
         sizes = {f"{place}_memory": sample.get(place) for place in ("host", "workers", "device")}
         sizes |= {"host_memory_limit": self._host_limit, "device_memory_limit": self._device_limit}
