@@ -1,9 +1,15 @@
 """A background thread that shows where a run is stuck, which the stuck training thread cannot report itself.
 
-The training thread adds a mark (a timestamped event) to the timeline at each change of bucket (a phase, such as
-``data``). If no new mark appears, the run is waiting. A long wait is charged to the source line that the training
-thread is in, and a wait of ``hang_after`` seconds is reported as a hang. The thread also saves the measurements of a
-stalled run, and does the probes' slow readings. The guard switches off any part of our code that raises.
+The training thread adds a timestamped "mark" to the run's timeline whenever it enters or leaves a phase of the step.
+This thread polls the timeline ten times a second. While no new mark appears, the run is in a "wait". The thread:
+
+- charges a long wait to the source line that the training thread is in. With steps of 0.2 s, a wait is long after
+  0.6 s. The line is then read from that thread's stack, and again each time the wait has grown by a fifth;
+- reports a wait of ``hang_after`` seconds (the user's option) as a hang, through ``HangReports``;
+- saves the measurements while the training thread does not, since a stuck job is likely to be killed;
+- takes the readings that are too slow for the training thread, such as those of memory.
+
+``guard.run(name, function)`` calls the function. If that raises, the guard warns, and skips that name from then on.
 """
 
 import time
@@ -32,7 +38,8 @@ _LONG_WAIT_STEPS = 3
 _LONG_START_S = 0.3
 _LOOK_AGAIN_AFTER = 1.2  # reading a stack is costly, so it is read again only when the wait has grown by this factor
 _POLLS_BEFORE_A_HANG = 4  # at least, also with a very short `hang_after`
-_MAX_LINES = 40
+_MAX_LINES = 40  # the most different lines whose long waits are recorded
+# A bucket is the phase that time is charged to.
 _HOST_ONLY = ("data", "loader_start", "setup", "checkpoint")  # buckets that do not wait for the GPU
 _WITH_WORKERS = ("data", "loader_start", "validation")  # buckets that may wait for loader workers
 
@@ -63,10 +70,10 @@ class Watchdog:
         self._charged_s = 0.0  # how much of this wait has been charged to a line
         self._training_s = 0.0  # the time since the first step ended, for the usual length of a step
         self._bucket = ""  # the bucket of the current wait, or "" until it is looked up
-        self._is_in_our_work = False
-        self._was_stalled = False
+        self._is_in_our_work = False  # whether the wait is in this package's own logging; set with `_bucket`
+        self._was_stalled = False  # what this thread's last save said
         self._long_waits: Counter[str] = Counter()  # microseconds over the run, by bucket and line
-        self._busy = BusyShare()
+        self._busy = BusyShare()  # tells whether the training thread has kept a core busy during the wait
 
     def start(self) -> None:
         self._thread.start()
@@ -76,25 +83,30 @@ class Watchdog:
         if self._thread.is_alive():
             self._thread.join(_JOIN_S)
         self.hangs.end(self._wait_s, run_goes_on=False)
-        self.hangs.tell_of_skipped_exchange()
+        self.hangs.tell_of_skipped_exchange()  # for a skip since the last poll; see `_watch`
 
     def _watch(self) -> None:
         guard = self._run.guard
-        now = self._run.timeline.clock.now
-        last = time.monotonic()
-        last_ns = now()
+        run_clock_ns = self._run.timeline.clock.now
+        last_poll_s = time.monotonic()
+        last_poll_ns = run_clock_ns()
         while not self._has_ended.wait(self._poll_s):
-            waited = min(time.monotonic() - last, _MOST_POLLS_IN_A_WAIT * self._poll_s)
-            last = time.monotonic()
-            has_time_passed = now() > last_ns
-            last_ns = now()
-            guard.run(self.name, self._check_progress, waited, has_time_passed)
+            since_poll_s = min(time.monotonic() - last_poll_s, _MOST_POLLS_IN_A_WAIT * self._poll_s)
+            last_poll_s = time.monotonic()
+            has_time_passed = run_clock_ns() > last_poll_ns
+            last_poll_ns = run_clock_ns()
+            guard.run(self.name, self._check_progress, since_poll_s, has_time_passed)
+            # A rank that skips DDP's exchange of gradients makes the other ranks hang, and may never hang itself.
+            # So it tells them of a skip without waiting for a hang.
             self.hangs.tell_of_skipped_exchange()
             self._in_background()
             guard.run("the saving of a stalled run", self._save_if_stalled)
 
     def _save_if_stalled(self) -> None:
-        """Save the new measurements if a save is overdue, or if the run has just stalled or resumed."""
+        """Save the new measurements if a save is overdue, or if the run has just stalled or resumed.
+
+        The save is a "preview", which readers use only if nothing follows it. For a stalled run it names the bucket.
+        """
         is_stalled = self._wait_s >= STALL_S or self.hangs.current is not None
         is_overdue = time.monotonic() - self._recorder.saved_at > STALL_S and self._marks != self._saved_marks
         if is_overdue or is_stalled != self._was_stalled:
@@ -102,11 +114,10 @@ class Watchdog:
             self._was_stalled = is_stalled
             self._recorder.save_preview(is_stalled)
 
-    def _check_progress(self, waited: float, has_time_passed: bool) -> None:
+    def _check_progress(self, since_poll_s: float, has_time_passed: bool) -> None:
         """Check for new marks. If there are none, note a long wait or report a hang once either is due.
 
-        ``waited`` is the seconds since the last poll. ``has_time_passed`` is whether the run's own clock has moved,
-        which a test's fake clock may not have.
+        ``has_time_passed`` is whether the run's own clock has moved, which a test's fake clock may not have.
         """
         run = self._run
         steps = run.counter.steps
@@ -114,15 +125,16 @@ class Watchdog:
         self._marks = run.timeline.entries
         if self._marks != marks_before:
             if steps:
-                self._training_s += self._wait_s + waited
+                self._training_s += self._wait_s + since_poll_s
             self.hangs.end(self._wait_s, run_goes_on=True)
             self._forget_wait()
             return
-        if not self._wait_s:
+        if not self._wait_s:  # a wait begins
             self._busy.restart()
-        self._wait_s += waited
+        self._wait_s += since_poll_s
         long_s = _LONG_WAIT_STEPS * self._training_s / steps if steps > 1 else _LONG_START_S
         next_look_s = max(long_s, _LOOK_AGAIN_AFTER * self._charged_s)
+        # The option `lines` says whether the user wants source lines to be recorded.
         if run.options.lines and has_time_passed and self._wait_s >= next_look_s:
             self._note_long_wait()
         if hang := self.hangs.current:
@@ -131,6 +143,7 @@ class Watchdog:
             self.hangs.begin(self._describe_hang(line))
 
     def _is_hanging(self) -> bool:
+        """Tell whether the wait is a hang. Outside its training a plain loop may do anything, for any time."""
         return self._hang_after is not None and self._wait_s >= self._hang_after and self._run.loop.expects_progress()
 
     def _forget_wait(self) -> None:
@@ -139,21 +152,23 @@ class Watchdog:
         self._bucket = ""
 
     def _where(self) -> tuple[str, str] | None:
-        """Return the user's source line that is waiting and the library function that it calls, and set ``_bucket``.
+        """Find where the training thread waits: set ``_bucket`` and ``_is_in_our_work``, and return its line.
 
-        Return None at a debugger's prompt, or if the run has moved on meanwhile.
+        The line is a pair of the user's source line, as in "train.py:40 main", and the library function that it calls.
+        Either may be "". Return None if there is no wait to report after all.
         """
-        if not self._bucket:
-            position = self._run.timeline.preview().progress.position
+        if not self._bucket:  # the bucket changes only with a mark, so one lookup serves the whole wait
+            position = self._run.timeline.preview().progress.position  # the position after the latest mark
             self._bucket = position.bucket
             self._is_in_our_work = OWN_LOGGING in position.details
         line = line_of_thread(self._training_thread, self._user_code)
-        if line is None:
+        if line is None:  # the thread stands at a debugger's prompt, which is no hang, so the wait starts again from 0
             self._forget_wait()
+        # If a mark has come since the poll, the run has moved on, and the line may not be the one that waited.
         return line if self._run.timeline.entries == self._marks else None
 
     def _may_wait_for_gpu(self, call: str) -> bool:
-        """Tell whether this may be a wait for kernels, which other lines may have queued. Such a wait spins a core."""
+        """Tell whether the wait may be for GPU kernels: it is in a call into torch, or in one that is not known."""
         return self._run.device.is_cuda and (call.startswith("torch") or not call) and self._bucket not in _HOST_ONLY
 
     def _note_long_wait(self) -> None:
@@ -163,7 +178,8 @@ class Watchdog:
         seconds = self._wait_s - self._charged_s
         self._charged_s = self._wait_s
         source_line, call = line
-        # In a plain loop our own work runs inside a call of the user's, whose line is not to blame for it.
+        # In two cases the line is not to blame. In a plain loop our own work runs inside a call of the user's.
+        # And a line that waits for the GPU waits for kernels that other lines may have queued.
         if self._is_in_our_work or self._may_wait_for_gpu(call):
             return
         key = Line(source_line, call, is_tensor_work=call.startswith("torch") or not call).key(self._bucket)
@@ -172,19 +188,24 @@ class Watchdog:
             self._recorder.update_facts({"long_waits": dict(self._long_waits)})
 
     def _describe_hang(self, line: tuple[str, str]) -> Hang:
+        """Return the record of a hang that begins now, with the training thread at this line.
+
+        The host's place can mislead. A collective on a GPU returns at once, so if the GPU is stuck in one, the host
+        goes on until its next synchronization, perhaps a step later. So if the GPU is behind, its place is reported.
+        """
         run = self._run
         source_line, call = line
         step = run.counter.logging_step()
-        # NCCL's collectives return at once, so the host waits at its next synchronization, perhaps a step later.
-        if on_device := run.guard.run("the look at a stuck device", run.timeline.device_position):
-            position, device_step = on_device
-            if position.bucket != self._bucket or device_step is not None:
+        if unfinished_on_device := run.guard.run("the look at a stuck device", run.timeline.device_position):
+            position, earlier_step = unfinished_on_device  # the step is None if the host is in the same one
+            if position.bucket != self._bucket or earlier_step is not None:
                 source_line = call = ""  # the host's line is not where the device is stuck
             self._bucket = position.bucket
-            step = step if device_step is None else device_step
-        # By number, each stuck worker's line, its call, and "spinning" or "waiting".
+            step = step if earlier_step is None else earlier_step
+        # Each stuck loader worker's number maps to its state, which is [source line, call, "spinning" or "waiting"].
         workers = self._workers.stuck() if self._bucket in _WITH_WORKERS else {}
-        # Waits for a collective or a GPU may keep a core busy, which then does not point to an endless loop.
+        # A thread that keeps a core busy ("spins") points to an endless loop. But a wait for other ranks, in the bucket
+        # `comm`, or for a GPU may spin too.
         spins_by_design = self._bucket == "comm" or self._may_wait_for_gpu(call)
         return {
             "rank": run.loop.rank,
@@ -195,6 +216,7 @@ class Watchdog:
             "spinning_workers": [str(number) for number, state in workers.items() if "spinning" in state[2:]],
             "is_spinning": self._busy.is_spinning() and not spins_by_design,
             "collective": run.collectives.last,
+            # `HangReports` fills these two in, once it has compared the ranks.
             "skipped": {},
             "ranks": [],
             "seconds": self._wait_s,

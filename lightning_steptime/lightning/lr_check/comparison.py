@@ -1,7 +1,17 @@
-"""Compares an optimizer's real ("live") LRs with what its schedulers should give, and says why they differ.
+"""Notices when the LRs that an optimizer really uses (the "live" LRs) are not its scheduler's, and says why.
 
-The expected LRs come from a replay, which runs a copy of the scheduler ahead, or else from the scheduler's own last
-LRs. A position is a count of scheduler steps.
+That happens if a hook overwrites the LR, for example: the scheduler gives 1e-3, and the update is made at 1e-4.
+``OptimizerCheck`` uses this module in three steps:
+
+1. It asks for the expected LRs. ``ReplayedLRs`` has them from a replay, which runs a copy of the scheduler ahead.
+   Where there is no replay, ``ReportedLRs`` takes the schedulers' own word for them.
+2. It compares them with the live LRs by ``agree``.
+3. If they differ, it reports the finding from ``explain`` or ``timm_not_stepped``.
+
+``was_reset`` is the finding for a related fault: a scheduler's position, which is its count of steps, has gone back.
+
+``LRs`` is a tuple with one LR for each parameter group. The empty tuple means "not known". The live LRs are not known
+if they are tensors on a GPU, since reading them at once would wait for the GPU.
 """
 
 import math
@@ -25,11 +35,13 @@ from lightning_steptime.schedule.replay.schedulers import (
     with_inner,
 )
 
-_TIMM_OFFSETS = (0, -1, 1)  # users pass timm the index just finished, or the next one
+# A scheduler of the timm library does not count its own steps: the user passes it an index. Some users pass the index
+# just finished and others the next one, so the LRs may be those of a neighbouring position.
+_TIMM_OFFSETS = (0, -1, 1)
 
 
 class ReplayedLRs:
-    """Looks the LRs up in a replayed table, and has the next one made when the run reaches its end."""
+    """A source of expected LRs that looks them up in a table from a replay, and replays again at the table's end."""
 
     def __init__(self, scheduler: Any, table: LRTable, replayer: Replayer) -> None:
         self._scheduler = scheduler
@@ -39,9 +51,12 @@ class ReplayedLRs:
         self._offset = 0  # the one of `_TIMM_OFFSETS` that last matched
 
     def expected(self, position: int, live: LRs, tolerance: float) -> LRs:
-        """Return the LRs at this position, or raise ``NotReplayable``. ``live`` is empty if it was not read."""
+        """Return the LRs at this position. Raise ``NotReplayable`` if a further replay is needed and fails.
+
+        ``live`` and ``tolerance`` serve only to find which offset a timm scheduler is stepped with.
+        """
         furthest = position + 1 if self.is_timm else position
-        if not self.table.at(furthest):  # it is empty beyond the table's end
+        if not self.table.at(furthest):  # beyond the table's end, so make a table that starts at `position`
             self.table = self._replayer.run([self._scheduler], partial(next_steps, position))
         if self.is_timm and live:
             for offset in (self._offset, *_TIMM_OFFSETS):
@@ -52,7 +67,11 @@ class ReplayedLRs:
 
 
 class ReportedLRs:
-    """Takes the expected LRs from each scheduler's own record of what it last set, which needs no replay."""
+    """A source of expected LRs that reads each scheduler's own record of what it last set.
+
+    An optimizer may have several schedulers that take turns. The record of one that is resting is out of date, so only
+    those that were stepped most recently are read.
+    """
 
     def __init__(self, schedulers: Sequence[Any]) -> None:
         self._schedulers = schedulers
@@ -60,7 +79,10 @@ class ReportedLRs:
         self._moved: list[Any] = []  # the schedulers that were stepped most recently
 
     def expected(self, position: int, live: LRs, tolerance: float) -> LRs:
-        """Return the LRs of a scheduler that stepped last, preferring one that agrees with ``live``."""
+        """Return the LRs of a scheduler that stepped last, preferring one that agrees with ``live``.
+
+        The result is empty until a scheduler has stepped. ``position`` is unused, and only matches ``ReplayedLRs``.
+        """
         positions = list(map(position_of, self._schedulers))
         if positions != self._positions:
             pairs = zip(self._schedulers, positions, self._positions, strict=True)
@@ -94,34 +116,57 @@ def explain(
     by_lightning: bool,
     author: str,
 ) -> Finding:
-    """Return the finding for LRs that differ from the scheduler's. ``author`` is the last hook that changed one.
+    """Return the finding for live LRs that differ from the expected ones at this update.
 
-    There are three cases: an inner scheduler drives another optimizer; the scheduler may have set these LRs itself, so
-    that the replay is what is wrong ("not checked"); or other code has changed them. ``by_lightning`` says that
-    Lightning steps the scheduler.
+    ``names`` are the names of the parameter groups. ``by_lightning`` says that Lightning steps the scheduler, and not
+    the user's code. ``author`` is the last hook that was seen to change an LR, or "" if there is none.
     """
-    name = type(scheduler).__name__
+    # A scheduler such as SequentialLR holds inner ones, and one of those may have been made for another optimizer.
     if not all(drives(inner, optimizer) for inner in with_inner([scheduler])):
-        return detached(name, live[0], is_inner=True)
-    group = max(range(min(len(live), len(expected))), key=lambda index: abs(live[index] - expected[index]))
-    state = state_of(scheduler)
-    # A scheduler that was given an epoch, or reads the run, differs from its copy without anyone's interference.
-    may_follow_the_run = "lr_lambdas" in state or "T_cur" in state  # LambdaLR, or CosineAnnealingWarmRestarts
-    is_plain = type(scheduler).__module__.startswith("torch.") and not may_follow_the_run
-    is_predictable = is_plain and by_lightning and uses_torch_step(scheduler)
-    may_be_schedulers_own = not is_timm(scheduler) and last_lrs(scheduler) in (live, ())  # () if it does not say
-    if may_be_schedulers_own and not (is_predictable or author):
-        return not_checked(f"The live LR of {names[group]}", "its scheduler follows more than its step count")
-    finding = changed_by_others(names[group], update, live[group], expected[group], author, "warning")
+        return detached(type(scheduler).__name__, live[0], is_inner=True)
+    groups = range(min(len(live), len(expected)))
+    worst = max(groups, key=lambda group: abs(live[group] - expected[group]))
+    # Either other code has changed the LR, or the scheduler has set it and the replay was wrong. The user is warned
+    # only with evidence for the first: the scheduler set other LRs, its replay cannot be wrong, or a hook was seen.
+    is_replay_reliable = _follows_only_its_step_count(scheduler, by_lightning)
+    if _may_have_set(scheduler, live) and not (is_replay_reliable or author):
+        return not_checked(f"The live LR of {names[worst]}", "its scheduler follows more than its step count")
+    finding = changed_by_others(names[worst], update, live[worst], expected[worst], author, "warning")
+    # That finding's fix is for a change that was not meant. `expect` is the user's own function for the intended LRs.
     return replace(finding, fix=f"{finding.fix} If it is, describe the whole schedule in `expect`.")
 
 
+def _follows_only_its_step_count(scheduler: Any, by_lightning: bool) -> bool:
+    """Tell whether the scheduler is sure to give the same LRs as its copy, which only gets plain ``step()`` calls.
+
+    That is not sure of a class from outside torch, or of a replaced ``step``, since their code may read anything.
+    Nor is it sure if the user's code steps the scheduler, since that code may pass an epoch of its own.
+    """
+    state = state_of(scheduler)
+    # Two of torch's own classes are exceptions too. A LambdaLR calls the user's functions, which may read the run.
+    # A CosineAnnealingWarmRestarts, which has `T_cur`, is often stepped with a fractional epoch.
+    may_follow_the_run = "lr_lambdas" in state or "T_cur" in state
+    is_plain_torch = type(scheduler).__module__.startswith("torch.") and not may_follow_the_run
+    return is_plain_torch and by_lightning and uses_torch_step(scheduler)
+
+
+def _may_have_set(scheduler: Any, live: LRs) -> bool:
+    """Tell whether the scheduler's record of its last LRs is ``live``, or is missing.
+
+    For timm the answer is always no, so a difference that no offset in ``_TIMM_OFFSETS`` explains is a mismatch.
+    """
+    no_record = ()
+    return not is_timm(scheduler) and last_lrs(scheduler) in (live, no_record)
+
+
 def timm_not_stepped(mismatch: Finding) -> Finding:
+    """Reword a finding of ``explain`` for a timm scheduler whose live LR has stayed the same since the start."""
     fix = "Call the scheduler's step(epoch) if it has t_in_epochs=True, and step_update(updates) if not."
     return Finding("lr-not-stepped", "warning", f"{mismatch.message} The LR has not moved.", fix, mismatch.evidence)
 
 
 def was_reset(scheduler: Any, before: int, after: int, update: int) -> Finding:
+    """Return the finding for a scheduler whose position went back from ``before`` to ``after``."""
     message = (
         f"{type(scheduler).__name__} was reset: before update {update:,} it went from step {before:,} back to step "
         f"{after:,}, so that part of the schedule runs again."
