@@ -2,10 +2,24 @@
 
 Normally the host queues kernels ahead of the GPU. A sync, such as ``.item()``, makes the host wait until the queue is
 empty, and the GPU then idles while the host prepares more work. The host "paces" the GPU whenever the GPU has finished
-all that was queued. Syncs are measured in a few traced steps, and scaled to the run. A bucket is a phase of the step.
+all that was queued. There are three rules, which run in this order:
 
-``run.unclaimed_seconds`` is each phase's time in the whole run that no earlier rule has blamed on a cause.
-A result's ``claims`` are subtracted from it for the later rules, so that no time is reported twice.
+1. ``host_sync`` finds syncs that the user can remove: a line of their code, batches in memory that is not pinned, or
+   an allocator that keeps emptying its cache.
+2. ``frameworks_sync`` finds syncs outside the user's code.
+3. ``host_bound`` finds a host that paces the GPU for most of the time that is still unexplained.
+
+No time may be reported twice. So each result ``claims`` the seconds that it explains, by bucket (a phase of the step,
+such as `forward`). Later rules see only the rest, in ``run.unclaimed_seconds``.
+
+Syncs can be seen only in the few steps that are traced line by line. These leave totals in microseconds, such as:
+
+    "sync_wait/train.py:42 training_step": 60000           the host waited at that line
+    "sync_idle/backward/train.py:42 training_step": 20000  after that wait, the host paced the GPU in `backward`
+    "traced/backward": 25000                               all the time in `backward` in which the host paced the GPU
+    "traced": 2                                            the number of traced steps
+
+Scaled to a run of 1,000 steps, the host waits 30 s at that line, and the GPU then idles for 10 s.
 """
 
 from collections import defaultdict
@@ -35,7 +49,7 @@ _LAUNCHING = ("transfer", "forward", "backward", "optimizer", "other")  # the bu
 _HOST_BOUND_SHARE = 0.5  # of the time in those buckets; with less, the GPU is what sets the pace
 _PAGEABLE_SHARE = 0.25  # of the run; a shorter wait for a copy is just the queue that was ahead of it
 _CHURNING_SHARE = 0.25  # of the steps; emptying the cache now and then is harmless
-_WORTH_FUSING = 0.15  # of the time that the host paces
+_WORTH_FUSING = 0.15  # of the time that the host paces; with more in the optimizer, a fused one is advised
 _LINES_IN_EVIDENCE = 5
 _NO_LINE = ""  # stands for the line of a wait outside the user's code
 
@@ -43,20 +57,23 @@ _NO_LINE = ""  # stands for the line of a wait outside the user's code
 def host_sync(run: Run) -> list[Result]:
     """Find syncs in the user's own code.
 
-    Without a sync the host would be ahead by the time that it now waits, and could cover that much of the idling
-    which follows. So the cost is the smaller of the two. If the allocator causes the syncs, its finding gets the cost.
+    The wait itself loses nothing, since the GPU is busy meanwhile. The loss is the idling that follows. Without the
+    sync, the host would be ahead by the time that it now waits, and could cover at most that much of the idling. So the
+    cost is the smaller of the wait and the idling.
     """
     if pageable := _pageable_batches(run):
         return [pageable]
     waits, idle = _syncs(run)
-    waits.pop(_NO_LINE, None)
-    by_bucket = _summed([idle[line] for line in waits])
-    seconds = min(sum(waits.values()), sum(by_bucket.values()))
-    if not (severity := run.severity(seconds)):
+    waits.pop(_NO_LINE, None)  # those are left to `frameworks_sync`
+    idle_by_bucket = _summed([idle[line] for line in waits])
+    seconds = min(sum(waits.values()), sum(idle_by_bucket.values()))
+    if not (severity := run.severity(seconds)):  # None for a cost that is too small to mention
         return []
+    # The lines are ranked by their wait and their idling together.
     weights = {line: waits[line] + sum(idle[line].values()) for line in waits}
     total = sum(weights.values())
     lines = [line_entry(line, weights[line] / total) for line in sorted(waits, key=lambda line: -weights[line])]
+    # If the allocator causes the syncs, its finding gets the severity and the cost, and this one is only a note.
     churn = _allocator_churn(run, lines, severity, seconds)
     others = f", and {counted(len(lines) - 1, 'more line')}," if len(lines) > 1 else ""
     finding = Finding(
@@ -69,12 +86,17 @@ def host_sync(run: Run) -> list[Result]:
         {"lines": lines[:_LINES_IN_EVIDENCE], "wait_seconds": sum(waits.values())},
         None if churn else seconds,
     )
-    result = Result(finding, claims=_scaled(by_bucket, seconds))
+    result = Result(finding, claims=_scaled(idle_by_bucket, seconds))
     return [Result(churn), result] if churn else [result]
 
 
 def _allocator_churn(run: Run, lines: Entries, severity: Severity, seconds: float) -> Finding | None:
-    """Return a finding if the waits come from torch's allocator releasing its cache in many steps."""
+    """Return a finding if the waits come from torch's allocator releasing its cache in many steps.
+
+    Each release is a call of ``cudaFree``, which waits for the GPU. A retry is an allocation that failed, and that made
+    torch empty its cache. Many releases without many retries are put down to the user's calls of ``empty_cache()``.
+    """
+    # The memory samples hold running counts. Those up to the first step are left out, as warm-up.
     samples = [sample for sample in samples_of(run.facts) if "releases" in sample and sample["steps"] > 1]
     if len(samples) < 2:
         return None
@@ -100,8 +122,9 @@ def _allocator_churn(run: Run, lines: Entries, severity: Severity, seconds: floa
 def frameworks_sync(run: Run) -> list[Result]:
     """Find the waits of the framework and the gradient scaler, for the idling that no other finding has claimed."""
     waits, idle = _syncs(run)
-    by_bucket = {bucket: min(seconds, run.unclaimed_seconds[bucket]) for bucket, seconds in idle[_NO_LINE].items()}
-    seconds = min(waits.get(_NO_LINE, 0), sum(by_bucket.values()))
+    idle_by_bucket = {bucket: min(seconds, run.unclaimed_seconds[bucket]) for bucket, seconds in idle[_NO_LINE].items()}
+    seconds = min(waits.get(_NO_LINE, 0), sum(idle_by_bucket.values()))
+    # A copy from pageable memory is also a wait outside the user's code, but `_pageable_batches` deals with that.
     if not run.is_notable(seconds) or _waits_for_copies(run):
         return []
     who = in_users_terms(run.settings, lightning="Lightning", transformers="The Trainer", plain="A library")
@@ -121,18 +144,23 @@ def frameworks_sync(run: Run) -> list[Result]:
         {"lines": [], "wait_seconds": waits[_NO_LINE]},
         seconds,
     )
-    return [Result(finding, claims=_scaled(by_bucket, seconds))]
+    return [Result(finding, claims=_scaled(idle_by_bucket, seconds))]
 
 
 def _waits_for_copies(run: Run) -> float:
-    """Return the seconds that the host waited for batches in pageable memory, if that is much of the run."""
-    wait = run.after_warm_up(HOST + "transfer") - run.after_warm_up("transfer")  # the host's time, less the GPU's
+    """Return the seconds that the host waited for batches in pageable memory, or 0 unless that is much of the run.
+
+    A copy from pageable (not pinned) memory holds up the host until the GPU has worked off its queue. By the GPU's
+    clock, `transfer` is only the copy. By the host's clock, it is the copy and that wait.
+    """
+    wait = run.after_warm_up(HOST + "transfer") - run.after_warm_up("transfer")  # both without the first step
+    # What was seen of the first batch outranks the loader's setting, since a loader leaves unknown types unpinned.
     is_pinned = run.facts.get("batch_is_pinned", run.settings.get("pins_memory", True))
     return 0.0 if is_pinned or wait < _PAGEABLE_SHARE * run.training else wait
 
 
 def _pageable_batches(run: Run) -> Result | None:
-    """Find GPU idling that is caused by copying batches from memory that is not pinned."""
+    """Find idling that is caused by copying batches from pageable memory. The cost is reckoned as in ``host_sync``."""
     wait = _waits_for_copies(run)
     idle = {bucket: _paced_by_host(run, bucket) for bucket in _LAUNCHING}
     seconds = min(wait, sum(idle.values()))
@@ -149,17 +177,20 @@ def _pageable_batches(run: Run) -> Result | None:
 
 
 def host_bound(run: Run) -> list[Result]:
-    """Find a GPU that keeps up with the host. Events do not show how long its kernels ran, so no cost is given."""
+    """Find a GPU that keeps up with the host, so that the host's speed sets the length of the step.
+
+    The GPU does run short kernels in that time. Our CUDA events do not show for how long, so the finding has no cost.
+    """
     paced = {bucket: _paced_by_host(run, bucket) for bucket in _LAUNCHING}
     seconds = sum(paced.values())
-    if not run.is_costly(seconds) or seconds < _HOST_BOUND_SHARE * sum(
-        run.unclaimed_seconds[name] for name in _LAUNCHING
-    ):
+    if not run.is_costly(seconds):  # too little for a warning
+        return []
+    if seconds < _HOST_BOUND_SHARE * sum(run.unclaimed_seconds[name] for name in _LAUNCHING):
         return []
     fixes = ["Use larger batches, if memory allows: the host's time for a step stays the same."]
     if run.settings.get("launch_blocking"):
         fixes.insert(0, "Unset CUDA_LAUNCH_BLOCKING, which makes the host wait for every kernel.")
-    if not run.seconds("compile"):
+    if not run.seconds("compile"):  # the run has compiled nothing
         fixes.append('torch.compile(model, mode="reduce-overhead") queues far fewer kernels.')
     if paced["optimizer"] > _WORTH_FUSING * seconds and optimizers_to_fuse(run.settings):
         fixes.append(f"{fusing_fix(run.settings)}, whose step takes the host {run.per_step(paced['optimizer'])}.")
@@ -181,11 +212,13 @@ def _paced_by_host(run: Run, bucket: str) -> float:
     There are two estimates, and both err on the high side, so the smaller counts. The one from all steps includes the
     host's waits in syncs, and the one from the traced steps includes the cost of tracing.
     """
-    # Both prefixes hold time that ended with the GPU caught up. IDLE is for buckets that queue no kernels.
+    # Every step records the time that ended with the GPU's queue empty, as in "caught_up/forward". For a bucket whose
+    # own code is taken to queue no kernels, the prefix is "idle/" instead. Among the buckets here, that is `other`.
     in_all_steps = run.after_warm_up((IDLE if bucket == "other" else CAUGHT_UP) + bucket)
+    # `recurring` is what `unclaimed_seconds` began with. All that earlier rules claimed is taken to be paced time.
     claimed = max(0.0, run.recurring(bucket) - run.unclaimed_seconds[bucket])
     in_traced_steps = _for_the_run(run, run.digest.totals.get(TRACED + bucket, 0))
-    in_gc_or_compiling = run.after_warm_up(PAUSED + bucket)
+    in_gc_or_compiling = run.after_warm_up(PAUSED + bucket)  # such pauses have rules of their own
     paced = min(in_all_steps - in_gc_or_compiling, in_traced_steps)
     return max(0.0, paced - claimed)
 
@@ -194,16 +227,19 @@ def _syncs(run: Run) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
     """Return (waits, idle), in seconds over the whole run.
 
     ``waits[line]`` is the host's wait at a source line, and ``idle[line][bucket]`` is the GPU's idling that followed.
-    Tracing slows the host and so lengthens the idling, which is reduced by that share.
     """
     totals = run.digest.totals
     waits = {line: _for_the_run(run, us) for line, us in under(SYNC_WAIT, totals).items()}
     idle: dict[str, dict[str, float]] = defaultdict(dict)
+    # Tracing slows the host, and so lengthens the time in which the host paces the GPU. If tracing added 5 ms to 25 ms
+    # of paced time, only 80% of each idle time counts.
     paced_us = sum(under(TRACED, totals).values())
     share_not_from_tracing = max(0.0, 1 - _cost_of_tracing(run) / paced_us) if waits and paced_us else 0.0
     for column, us in under(SYNC_IDLE, totals).items():
         bucket, _, line = column.partition("/")
-        is_workers_pace = bucket == "data" and any(run.settings.get("num_workers", []))  # they load meanwhile anyway
+        # Removing a sync would not shorten a wait for the loader's workers, which load during the sync anyway.
+        # Time in `comm` is a wait for other ranks, and time between steps is not paid in every step.
+        is_workers_pace = bucket == "data" and any(run.settings.get("num_workers", []))
         if bucket in STEP_BUCKETS and bucket != "comm" and not is_workers_pace:
             idle[line][bucket] = _for_the_run(run, us * share_not_from_tracing)
     return waits, idle
@@ -211,11 +247,11 @@ def _syncs(run: Run) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
 
 def _cost_of_tracing(run: Run) -> float:
     """Return the microseconds by which the traced steps together were longer than usual steps."""
-    lengths = np.sum([run.digest.step_sample.seconds(name) for name in STEP_BUCKETS], axis=0)
-    usual = float(np.median(lengths))
+    step_seconds = np.sum([run.digest.step_sample.seconds(name) for name in STEP_BUCKETS], axis=0)
+    usual_step_s = float(np.median(step_seconds))
     totals = run.digest.totals
     traced_steps = totals.get("traced", 0)
-    return max(0.0, totals.get("traced_length", 0) - traced_steps * usual * MICROSECONDS)
+    return max(0.0, totals.get("traced_length", 0) - traced_steps * usual_step_s * MICROSECONDS)
 
 
 def _for_the_run(run: Run, microseconds: float) -> float:
@@ -225,8 +261,10 @@ def _for_the_run(run: Run, microseconds: float) -> float:
 
 
 def _summed(parts: list[dict[str, float]]) -> dict[str, float]:
+    """Add up several lines' seconds, bucket by bucket."""
     return {bucket: sum(part.get(bucket, 0) for part in parts) for bucket in STEP_BUCKETS}
 
 
-def _scaled(by_bucket: dict[str, float], seconds: float) -> dict[str, float]:
-    return {bucket: seconds * part / sum(by_bucket.values()) for bucket, part in by_bucket.items()}
+def _scaled(idle_by_bucket: dict[str, float], seconds: float) -> dict[str, float]:
+    """Divide a cost of ``seconds`` among the buckets, in proportion to their idling."""
+    return {bucket: seconds * part / sum(idle_by_bucket.values()) for bucket, part in idle_by_bucket.items()}

@@ -1,10 +1,21 @@
-"""Decides when a run's measurements go to the loggers, the record and the other ranks, and when they are diagnosed.
+"""Decides when a run's measurements are logged, saved, sent to other ranks and diagnosed, and ends the run's output.
 
-A row holds the timings of one step, and is computed from the timeline's marks (timestamped events). Facts describe the
-whole run. The record is the saved file of both, and the digest is their summary in memory. A point is one write of
-metrics to the loggers. A review is a diagnosis of the run so far. A stamp is a mark's time, which a GPU passes later
-than the host. Ranks exchange totals through the mailbox, a key-value store. ``guard.run(part, ...)`` catches an error
-and switches off the part of our code with that name.
+During a step, the timeline only stores timestamps. All other work would be too costly to do for every step, so it is
+done between steps, each job at its own pace:
+
+- Collecting turns the stored timestamps into one row of timings for each step. It is done when a job below needs the
+  rows, and at least every 100 steps.
+- Logging writes a point (one set of averaged metrics) to the user's loggers, at the logging interval.
+- Saving, every 2.5 s, adds the rows to the record on disk and to the digest, a summary in memory. It also stores the
+  facts, which are values for the whole run, such as its settings.
+- Exchanging sends each rank's totals to rank 0 through the mailbox, a key-value store. ``peers.py`` sets the steps.
+- Reviewing diagnoses the digest so far, and warns of problems. ``Alerts`` sets the times, at growing intervals.
+
+After each round, ``due_steps`` and ``is_time_due`` say when the next job is due, so most steps do none of this.
+This file also chooses the record's folder, closes the record, builds the report and prints the summary.
+
+``guard.run(part, function)`` keeps our errors out of the training. If the function raises, the call returns None, and
+later calls with the same ``part`` are skipped.
 """
 
 import os
@@ -38,7 +49,7 @@ T = TypeVar("T")
 _SAVE_INTERVAL_NS = 2_500_000_000  # a killed run loses no more than this
 _PROGRESS_BAR_INTERVAL_NS = 250_000_000  # about as often as a bar is redrawn
 _STEPS_PER_COLLECTION = 100  # more at once would lengthen one step too much, and fewer would cost more in all
-# Drawing takes some 20 ms, so the pause between two pictures grows with the run.
+# TensorBoard gets a picture of where the time goes. Drawing takes some 20 ms, so the pauses grow with the run.
 _FIRST_PICTURE_NS = 20_000_000_000
 _LONGEST_PICTURE_PAUSE_NS = 600_000_000_000
 _SHORT_WAIT_S = 1.0  # for the storage, when other ranks or an interrupted user are waiting for us
@@ -57,7 +68,7 @@ class Outputs:
         self.points = LoggedPoints(run, logs)
         self.due_steps = 0
         """The count of steps after which ``after_step`` next has work, unless ``is_time_due`` is true earlier."""
-        self._due_ns = 0
+        self._due_ns = 0  # like all the times below, a reading of `_now`, in nanoseconds
         self._run = run
         self._rank = run.loop.rank
         self._guard = run.guard
@@ -67,9 +78,10 @@ class Outputs:
         self._now = run.timeline.clock.now
         self._alerts = Alerts()
         self._shown_findings: set[str] = set()
-        self._pending_step: int | None = None  # the step of a point that is due but not yet written
-        self._pending_stamp: Any = None  # the stamp that the GPU must pass before that point can be written
-        self._collected_steps = 0
+        # A point that is due stays pending until the GPU has finished its step. See `_collect_if_due`.
+        self._pending_step: int | None = None
+        self._pending_stamp: Any = None
+        self._collected_steps = 0  # the count of steps at the last collection by `_collect_if_due`
         self._next_save = self._now() + _SAVE_INTERVAL_NS
         self._next_review = self._next_save
         self._began = self._now()
@@ -77,11 +89,13 @@ class Outputs:
         self._is_busy = False
         self._is_closed = False
         self._peers = peers.Peers(box) if box else None
+        # All ranks write into one folder. Rank 0 chooses the folder here, and the other ranks read it in `_open`.
         self._folder = run.guard.run(RECORD, self._choose_folder) if self._rank == 0 else None
         if box and self._rank == 0:
             run.guard.run(mailbox.PART, box.post, "record folder", self._folder)
 
     def _choose_folder(self) -> str | None:
+        """Return the record's folder or URL: the ``dirpath`` option, or else the loggers' folder, if there is one."""
         dirpath = self._run.options.dirpath
         folder = self._logs.folder() if dirpath is None else os.fspath(dirpath)
         if folder is None or "://" in folder:
@@ -90,7 +104,10 @@ class Outputs:
         return os.path.abspath(os.path.expanduser(folder))
 
     def _exclusively(self, work: Callable[..., T], *args: Any) -> T | None:
-        """Do the work, or skip it and return None if a signal handler has called us in the middle of such work."""
+        """Do the work, or skip it and return None if such work, or a call of the clock, is already under way.
+
+        That happens when the user's signal handler interrupts us and calls back in, for example to get a report.
+        """
         if self._is_busy or self._run.timeline.clock.is_busy:
             return None
         try:
@@ -100,7 +117,8 @@ class Outputs:
             self._is_busy = False
 
     def stop_periodic_work(self) -> None:
-        self._is_busy = True  # for good, so that `_exclusively` does nothing more
+        """Make ``_exclusively`` skip all later work. The run's end then calls ``collect`` and ``close`` directly."""
+        self._is_busy = True
 
     def open(self) -> None:
         """Begin the record and the logs. Call it at the first epoch, so that a run without one leaves no file."""
@@ -112,6 +130,7 @@ class Outputs:
             if self._folder is None and self._run.options.dirpath:  # in a plain loop, rank 0 may not be here yet
                 self._folder = self._guard.run(RECORD, self._choose_folder)
         if self._folder:
+            # Naming may wait for the storage or for rank 0, so the record's writer thread makes this call later.
             name_run = partial(name_next_run, self._folder, self._run.loop.stage)
             if self._peers:
                 name_run = partial(self._peers.agree_on_name, name_run)
@@ -131,10 +150,11 @@ class Outputs:
         self._due_ns = self._next_review
 
     def after_step(self, steps: int, logging_step: int, last_stamp: Any) -> bool:
-        """Do what is due after a step, and tell whether a review has found a new problem.
+        """Do what is due after a step. Return True if a review found a new problem, so that the caller traces a step.
 
-        ``steps`` counts the steps of this run. ``logging_step`` is the step's number on the loggers' axis, which in a
-        resumed run is higher. ``last_stamp`` is the stamp of the step's end.
+        ``steps`` counts the steps of this run. ``logging_step`` is the step's number on the loggers' axis, which starts
+        at 0 and is higher in a resumed run. ``last_stamp`` is the timestamp of the step's end. On a GPU it holds a CUDA
+        event, so the clock can tell whether the GPU has finished that step.
         """
         if steps < self.due_steps and not self.is_time_due():
             return False
@@ -143,6 +163,7 @@ class Outputs:
     def _do_due_work(self, steps: int, logging_step: int, last_stamp: Any) -> bool:
         is_reviewing = self._now() >= self._next_review
         is_posting = self._peers is not None and peers.posts_at(steps)
+        # Reviews and posts read the digest, and only a save brings the digest up to date.
         is_saving = is_reviewing or is_posting or self.is_save_due()
         self._collect_if_due(steps, logging_step, last_stamp, is_saving)
         if is_saving:
@@ -157,31 +178,39 @@ class Outputs:
         return has_new_finding
 
     def _collect_if_due(self, steps: int, logging_step: int, last_stamp: Any, is_saving: bool) -> None:
-        """Turn marks into rows if a point, a save or the progress bar needs them, or if many have piled up.
+        """Collect the rows if a point, a save or the progress bar needs them, or if many steps have piled up.
 
-        We never wait for the GPU here. A point that is due stays pending until the GPU has finished its step.
+        Collecting also writes each point whose steps are all complete. But the GPU runs behind the host, and we never
+        wait for it here. So a point that is due is noted in ``_pending_step``, and ``_pending_stamp`` is polled after
+        each step. With an interval of 50, the point of step 49 may thus be written after step 51.
+
+        If the GPU is a whole interval behind, step 99 falls due while step 49 is pending. ``_pending_step`` becomes 99,
+        but the stamp of step 49 is kept, so that the earlier point is still written as soon as possible.
         """
         interval = self.points.interval
         if interval and (logging_step + 1) % interval == 0:
-            if self._pending_step is None:  # or else an earlier point is still waiting, and its stamp comes first
+            if self._pending_step is None:
                 self._pending_stamp = last_stamp
             self._pending_step = logging_step
-        has_point = self._pending_step is not None and self._run.timeline.clock.has_passed(self._pending_stamp)
-        has_many_marks = steps >= self._collected_steps + _STEPS_PER_COLLECTION
-        if has_point or has_many_marks or is_saving or self._run.options.progress_bar:
+        is_point_ready = self._pending_step is not None and self._run.timeline.clock.has_passed(self._pending_stamp)
+        has_many_steps = steps >= self._collected_steps + _STEPS_PER_COLLECTION
+        if is_point_ready or has_many_steps or is_saving or self._run.options.progress_bar:
             self._collected_steps = steps
             self.collect()
-        if self._pending_step is not None and has_point:
+        if self._pending_step is not None and is_point_ready:
             is_written = self._pending_step <= self.points.last_step
-            # If it is not written, the stamp was an earlier point's. This point then waits for the current stamp.
+            # If the latest point is not written, the stamp was an earlier point's. Poll the current step's stamp next.
             self._pending_step, self._pending_stamp = (None, None) if is_written else (self._pending_step, last_stamp)
 
     def _exchange(self, ranks: peers.Peers, steps: int, is_reviewing: bool) -> None:
         """Post this rank's totals to the other ranks, and on rank 0 read theirs, if either is due."""
         if peers.posts_at(steps):
             self._guard.run(mailbox.PART, ranks.post, self._recorder.digest)
+        # `read_some` reads at most RANKS_AT_ONCE ranks. `is_reading` stays true until all ranks have had their turn.
         if self._rank == 0 and (is_reviewing or peers.reads_at(steps) or ranks.is_reading):
             self._guard.run(mailbox.PART, ranks.read_some)
+            # The metrics that compare the ranks go into the next point. They are set at each scheduled read.
+            # In a larger world that read covers only the first ranks, so they are set again after every read.
             if peers.reads_at(steps) or self._run.loop.world_size > peers.RANKS_AT_ONCE:
                 self.points.rank_keys = ranks.keys_to_log()
 
@@ -193,7 +222,7 @@ class Outputs:
         if self._peers:
             due.append(peers.next_exchange(steps))
         if self._pending_step is not None or (self._peers and self._peers.is_reading):
-            due.append(steps + 1)
+            due.append(steps + 1)  # poll the GPU again, or read the next ranks
         self.due_steps = min(due)
         self._due_ns = min(self._next_save, self._next_review)
         if self._run.options.progress_bar:
@@ -219,6 +248,7 @@ class Outputs:
         if self._now() >= self._next_picture:
             self._next_picture = self._now() + min(_LONGEST_PICTURE_PAUSE_NS, self._now() - self._began)
             self.points.show_picture(self._draw)
+        # These are the findings that the user has been warned of. A new one is recorded and shown in TensorBoard.
         announced = self._alerts.announced(findings)
         if announced.keys() - self._shown_findings:
             self._shown_findings.update(announced)
@@ -232,12 +262,15 @@ class Outputs:
         return picture(self._recorder.digest)
 
     def collect(self, wait: bool = False) -> None:
-        """Bring the loggers up to date. ``wait`` is for the run's end, and waits for the device."""
+        """Turn the finished steps into rows, and log the points that they complete.
+
+        ``wait`` is for the run's end. It first waits for the device to finish its steps.
+        """
         self.points.add(self._recorder.collect(wait))
 
     def catch_up(self) -> None:
         """Bring the loggers up to date, and the record if that is due. Call it outside steps."""
-        self.due_steps = 0
+        self.due_steps = 0  # so that the next `after_step` plans afresh
         self._exclusively(self.collect)
         if self.is_save_due():
             self._exclusively(self._save)
@@ -248,6 +281,7 @@ class Outputs:
         self._exclusively(self._save)
 
     def seconds(self) -> dict[str, float]:
+        """Return the seconds in each phase, such as ``data``, up to the last save."""
         return self._recorder.digest.rank_totals().seconds
 
     def report(self) -> Report:
@@ -255,7 +289,11 @@ class Outputs:
         return report if self._is_closed else replace(report, ending=RUNNING)
 
     def close(self, failure: BaseException | None) -> None:
-        """End the record, also after a fault of ours, to keep what was measured before it. It may be called again."""
+        """End the record, also after a fault of ours, to keep what was measured before the fault.
+
+        ``failure`` is the exception that ended the training, if any. The wait for the storage may be interrupted, as by
+        Ctrl-C, and the caller may then call again. A second call only finishes the record, and waits briefly.
+        """
         recorder = self._recorder
         if self._is_closed:
             recorder.close(_SHORT_WAIT_S)

@@ -1,8 +1,17 @@
-"""Sends this process's file operations through an ``Overlay``, a copy-on-write view that spares the user's files.
+"""Keeps a script from changing the user's files, by sending this process's file operations through an ``Overlay``.
 
 `tune` and `check-lr` run the user's training script only to look at it, so it must not overwrite a checkpoint or a log.
 ``pathlib``, ``shutil``, ``tempfile``, NumPy and most other libraries end in ``open`` and the functions of ``os``, which
 are replaced here. Native code opens files itself, so it is reached only if it is listed in ``_NATIVE_FUNCTIONS``.
+
+The overlay is a copy-on-write view. When the script writes /runs/last.ckpt, the data goes to
+<scratch>/files/runs/last.ckpt, and later reads of /runs/last.ckpt come from there. The first name is the file's *path*,
+and the second is its *location*. Most replacements resolve their argument to a path, ask the overlay for the location,
+and call the original function on that. The overlay has three ways to give a location:
+
+- ``locate`` is for reading. It gives the copy if there is one, and otherwise the user's file.
+- ``for_writing`` gives the copy, and first makes the copy if need be.
+- ``for_creating`` does the same, but raises FileExistsError if the script can already see a file at that path.
 """
 
 import errno
@@ -16,9 +25,11 @@ from lightning_steptime.scripts.overlay import Overlay
 from lightning_steptime.scripts.patching import Function, Replacement, replace_everywhere, when_imported
 
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+# With either flag, `os.open` fails on a symbolic link, and does not go on to the link's target.
 _NO_FOLLOW_FLAGS = getattr(os, "O_NOFOLLOW", 0) | os.O_EXCL
 
 # For each module: the function, what it does with the file, and the position and name of that argument.
+# To "update" a file needs a copy of its content, and to "overwrite" it does not.
 _NATIVE_FUNCTIONS = {
     "torch": [
         ("save", "overwrite", 1, "f"),
@@ -43,18 +54,21 @@ _SPARED_MODULES = ("posix", "nt", Overlay.__module__)
 def redirect_files(overlay: Overlay) -> None:
     """Make all later file operations of this process, and of its forks, act on the overlay. It cannot be undone."""
     files = _FileFunctions(overlay)
+    # By its name in `os`, what to call in place of each function.
     functions: dict[str, Function] = {
         "open": files.open_descriptor,
         "listdir": files.listdir,
         "scandir": files.scandir,
         "chdir": files.chdir,
-        "getcwd": lambda original: overlay.getcwd(),
+        "getcwd": lambda original: overlay.getcwd(),  # the real working folder may be in the scratch folder
         "link": files.link,
         "symlink": files.symlink,
         "rmdir": partial(files.remove, True),
     }
     functions |= dict.fromkeys(("remove", "unlink"), partial(files.remove, False))
     functions |= dict.fromkeys(("rename", "replace"), files.move)
+    # These take one path, as their first argument. They differ only in which location they need, and in whether they
+    # act on a symbolic link's target by default.
     for names, locate, follows_symlinks in (
         (("stat", "access", "statvfs", "getxattr", "listxattr"), overlay.locate, True),
         (("lstat", "readlink"), overlay.locate, False),
@@ -63,10 +77,12 @@ def redirect_files(overlay: Overlay) -> None:
         (("mkdir", "mkfifo", "mknod"), overlay.for_creating, False),
     ):
         functions |= dict.fromkeys(names, partial(files.call_at, locate, follows_symlinks))
+    # A `Replacement(original, function)` is a callable that calls `function(original, ...)`.
     replacements = [Replacement(getattr(os, name), functions[name]) for name in functions if hasattr(os, name)]
     # `shutil` and others look functions up in these sets, so each replacement must be wherever its original is.
     for supported in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
         supported.update([each for each in replacements if each.original in supported])
+    # This rebinds the names in all loaded modules, so it also reaches an earlier `from os import stat`.
     replace_everywhere([*replacements, Replacement(open, _open)], _SPARED_MODULES)
     for module in _NATIVE_FUNCTIONS:
         when_imported(module, files.redirect_native_functions)
@@ -75,7 +91,11 @@ def redirect_files(overlay: Overlay) -> None:
 
 
 def _open(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Open through ``os.open``. The file object then keeps the name that the script gave."""
+    """Replace the built-in ``open``, which by itself would go straight to the system and not through ``os.open``.
+
+    Giving it an ``opener``, rather than another path, lets the file object keep the name that the script gave. An
+    opener of the script's own is left in place.
+    """
     position_of_opener = 7
     if len(args) <= position_of_opener and not kwargs.get("opener"):
         kwargs["opener"] = lambda name, flags: os.open(name, flags, 0o666)
@@ -83,14 +103,19 @@ def _open(original: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 class _FileFunctions:
-    """The replacements for the functions of ``os``. Each takes the original function, and then its arguments."""
+    """The replacements for the functions of ``os``, and for the native functions.
+
+    Each takes any arguments that ``partial`` has bound, then the original function, then the script's arguments.
+    """
 
     def __init__(self, overlay: Overlay) -> None:
         self._overlay = overlay
-        self._open_paths: dict[int, str] = {}  # by descriptor, since `shutil.rmtree` names files relative to one
+        # The path of each descriptor that was opened, since `shutil.rmtree` names files relative to a folder's.
+        # Closing is not watched. An entry is overwritten when `os.open` returns its number again.
+        self._open_paths: dict[int, str] = {}
 
     def _path(self, name: Any, dir_fd: int | None = None, follow_symlinks: bool = True) -> str:
-        """Return the resolved path, as the script sees it, for a file's name or descriptor."""
+        """Return the absolute path, as the script sees it, for a file's name or descriptor."""
         if isinstance(name, int):
             if name not in self._open_paths:
                 raise OSError(errno.EBADF, os.strerror(errno.EBADF))
@@ -105,19 +130,20 @@ class _FileFunctions:
         self, locate: Callable[[str], str], follows: bool, original: Function, /, path: Any, *args: Any, **kwargs: Any
     ) -> Any:
         """Call a function whose first argument is a path, with the real location that ``locate`` gives for it."""
-        if isinstance(path, int):
+        if isinstance(path, int):  # a descriptor was redirected when it was opened
             return original(path, *args, **kwargs)
         resolved = self._path(path, kwargs.pop("dir_fd", None), kwargs.get("follow_symlinks", follows))
         try:
             location = locate(resolved)
             return original(os.fsencode(location) if isinstance(path, bytes) else location, *args, **kwargs)
         except OSError as error:
-            error.filename = os.fspath(path)
+            error.filename = os.fspath(path)  # the script's own name for the file, in place of the location
             raise
 
     def open_descriptor(
         self, original: Function, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
     ) -> int:
+        """Replace ``os.open``. The flags say whether the file is to be read, written or newly created."""
         follows = not flags & _NO_FOLLOW_FLAGS
         resolved = self._path(path, dir_fd, follows)
         locate: Callable[[str], str] = self._overlay.locate
@@ -134,9 +160,10 @@ class _FileFunctions:
         return descriptor
 
     def scandir(self, original: Function, path: Any = None) -> "_Listing":
+        """List a folder as the script sees it: the user's files that it has not removed, and those it has written."""
         path = os.curdir if path is None else path
         folder = self._path(path)
-        prefix = "" if isinstance(path, int) else os.fspath(path)
+        prefix = "" if isinstance(path, int) else os.fspath(path)  # what each entry's `path` begins with
         return _Listing(iter([_Entry(entry, folder, prefix) for entry in self._overlay.entries(folder)]))
 
     def listdir(self, original: Function, path: Any = None) -> list[Any]:
@@ -146,27 +173,33 @@ class _FileFunctions:
         self._overlay.chdir(self._path(path))
 
     def remove(self, is_folder: bool, original: Function, path: Any, *, dir_fd: int | None = None) -> None:
-        self._overlay.remove(self._path(path, dir_fd, False), is_folder)
+        self._overlay.remove(self._path(path, dir_fd, follow_symlinks=False), is_folder)
 
     def move(
         self, original: Function, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None
     ) -> None:
-        self._overlay.move(self._path(src, src_dir_fd, False), self._path(dst, dst_dir_fd, False))
+        source = self._path(src, src_dir_fd, follow_symlinks=False)
+        target = self._path(dst, dst_dir_fd, follow_symlinks=False)
+        self._overlay.move(source, target)
 
     def link(self, original: Function, src: Any, dst: Any, **options: Any) -> None:
         source = self._path(src, options.get("src_dir_fd"), options.get("follow_symlinks", True))
-        target = self._path(dst, options.get("dst_dir_fd"), False)
+        target = self._path(dst, options.get("dst_dir_fd"), follow_symlinks=False)
+        # Link to a copy of the source. Writing through a hard link to the user's file would change that file.
         original(self._overlay.for_writing(source), self._overlay.for_creating(target))
 
     def symlink(
         self, original: Function, src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: int | None = None
     ) -> None:
-        original(src, self._overlay.for_creating(self._path(dst, dir_fd, False)), target_is_directory)
+        # `src` is stored as the script gave it, since the overlay follows symbolic links itself in `resolve`.
+        link = self._path(dst, dir_fd, follow_symlinks=False)
+        original(src, self._overlay.for_creating(link), target_is_directory)
 
     def redirect_native_functions(self, module: Any) -> None:
+        """Replace the functions that ``_NATIVE_FUNCTIONS`` lists for a module that has been imported."""
         replacements = []
         for name, use, position, keyword in _NATIVE_FUNCTIONS[module.__name__]:
-            *owners, attribute = name.split(".")
+            *owners, attribute = name.split(".")  # "jit.save" is the attribute "save" of `module.jit`
             owner = reduce(lambda outer, inner: getattr(outer, inner, None), owners, module)
             if hasattr(owner, attribute):  # the module may be a namesake, such as a folder of saved tokenizers
                 redirected = partial(self._call_native, use, position, keyword)
@@ -178,6 +211,7 @@ class _FileFunctions:
     def _call_native(
         self, use: str, position: int, keyword: str, original: Function, /, *args: Any, **kwargs: Any
     ) -> Any:
+        """Call a native function with its file argument redirected, whether that came by position or by keyword."""
         arguments = list(args)
         if position < len(arguments):
             arguments[position] = self._native_location(arguments[position], use)
@@ -190,7 +224,7 @@ class _FileFunctions:
         if not isinstance(file, str | bytes | os.PathLike) or file in ("", ":memory:"):
             return file
         name = os.fsdecode(file)
-        if name.startswith("file:"):  # SQLite's URI
+        if name.startswith("file:"):  # SQLite's URI, such as "file:runs.db?mode=ro"
             name, mark, query = name.removeprefix("file:").partition("?")
             return f"file:{self._native_location(name, 'read' if 'mode=ro' in query else use)}{mark}{query}"
         if "://" in name:
@@ -201,7 +235,11 @@ class _FileFunctions:
 
 
 class _Entry:
-    """An ``os.DirEntry`` with the path that the script expects, wherever the file really is."""
+    """An ``os.DirEntry`` with the path that the script expects, wherever the file really is.
+
+    The real entry would follow a symbolic link on the real disk, where the target may be missing or out of date. So
+    whatever follows a link goes through ``os.stat``, which is redirected.
+    """
 
     def __init__(self, entry: os.DirEntry[str], folder: str, prefix: Any) -> None:
         self._entry = entry

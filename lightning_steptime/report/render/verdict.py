@@ -1,4 +1,14 @@
-"""Writes the opening of a summary: the headline, and a verdict on the run's problems and its largest gain."""
+"""Writes the opening of a summary, so that a user who reads no further still learns what matters most.
+
+The headline says what ran, as in "200 steps in 8.00 s on 2 ranks". The verdict says what to do about it. Examples:
+
+    Most time can be won in loading the data: about 6.00 s, 75% of the run, which could be up to 4.0 times as fast.
+    1 problem found: input-bound.
+
+    No problem found. The run is bound by the model's compute: 91% of its time, most of all in `encoder.attention`.
+
+The verdict is made from the report's findings. A warning or an error is a "problem", and any other finding is a note.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -11,7 +21,9 @@ if TYPE_CHECKING:
     from lightning_steptime.report.model import Report
 
 _WHOLE_MODEL = 0.75  # code with this share of the compute is nearly the whole model, so naming it says little
-_LINE_OVER_MODULE = 1.5  # a line must cost this many times a submodule to be named instead, as it may only call it
+# A line may do no more than call a function or submodule. So it is named only if it costs this many times as much.
+_LINE_OVER_MODULE = 1.5
+_COMPUTE = "the model's compute"  # `forward` and `backward` together
 # Between these shares of the run, a gain is also given as a speed-up. Above, a small error would change that greatly.
 _LEAST_SHARE_FOR_SPEED_UP = 0.15
 _MOST_SHARE_FOR_SPEED_UP = 0.95
@@ -29,10 +41,7 @@ def headline(report: "Report") -> str:
 
 
 def verdict(report: "Report") -> str:
-    """Return a sentence or two: the serious problems and the largest gain, or else what the run is bound by.
-
-    Findings that are not serious are called notes. Only a complete or running run can get "No problem found".
-    """
+    """Return a sentence or two: the problems and the largest gain, or else what the run is bound by."""
     gain = _largest_gain(report)
     if serious := [finding for finding in report.findings if finding.serious]:
         codes = ", ".join(dict.fromkeys(finding.code for finding in serious))
@@ -42,22 +51,33 @@ def verdict(report: "Report") -> str:
         return " ".join(filter(None, (problems, gain) if is_worse_than_slow else (gain, problems)))
     if not report.steps or not report.wall_seconds:
         return "No step was timed."
-    noted = dict.fromkeys(each.code for each in report.findings if each.traits.is_timing and each.traits.in_verdict)
-    notes = f"See the {'notes' if len(noted) > 1 else 'note'} on {', '.join(noted)}."
-    if report.ending not in (None, COMPLETE, RUNNING):
+    return _verdict_without_problems(report, gain)
+
+
+def _verdict_without_problems(report: "Report", gain: str) -> str:
+    """Return the verdict on a run whose findings, if any, are all notes. ``gain`` is from ``_largest_gain``."""
+    # The traits leave out the notes on the LR schedule and on a jump of the wall clock, which are not about speed.
+    note_codes = dict.fromkeys(
+        each.code for each in report.findings if each.traits.is_timing and each.traits.in_verdict
+    )
+    see_notes = f"See the {'notes' if len(note_codes) > 1 else 'note'} on {', '.join(note_codes)}."
+    if report.ending not in (None, COMPLETE, RUNNING):  # a run that crashed or was killed never gets "No problem found"
+        # UNKNOWN means that the record cannot tell whether the run was killed or is still running.
         opening = "The record has no end." if report.ending == UNKNOWN else "The run did not finish."
-        return f"{opening} {gain or notes}" if noted else f"{opening} Up to there it was {_bound_by(report)}."
-    if noted:
-        return f"{gain or f'The run is {_bound_by(report)}.'} {notes}"
+        return f"{opening} {gain or see_notes}" if note_codes else f"{opening} Up to there it was {_bound_by(report)}."
+    if note_codes:
+        return f"{gain or f'The run is {_bound_by(report)}.'} {see_notes}"
     so_far = " so far" if report.ending == RUNNING else ""
     return f"No problem found{so_far}. The run is {_bound_by(report)}."
 
 
 def _largest_gain(report: "Report") -> str:
+    """Return the sentence on the finding that costs the most seconds, or an empty string if none has a cost."""
     finding = max(report.findings, key=lambda finding: finding.seconds_lost or 0, default=None)
     if finding is None or not finding.seconds_lost or not report.wall_seconds:
         return ""
     share = min(1.0, finding.seconds_lost / report.wall_seconds)
+    # `finding.gain` is a phrase that says where, such as "in loading the data".
     sentence = f"Most time can be won {finding.gain}: about {duration(finding.seconds_lost)}, {share:.0%} of the run"
     if _LEAST_SHARE_FOR_SPEED_UP <= share <= _MOST_SHARE_FOR_SPEED_UP:
         sentence += f", which could be up to {1 / (1 - share):.1f} times as fast"
@@ -65,31 +85,41 @@ def _largest_gain(report: "Report") -> str:
 
 
 def _bound_by(report: "Report") -> str:
-    """Return a phrase, "bound by ...", that names what takes most of the run's time.
-
-    Pauses and this package's own logging are not held against the buckets (phases such as `data`) that they fell in.
-    If the model's compute is the largest part, the phrase also names its costliest function, submodule or line.
-    """
-    seconds = {name: each - report.paused_seconds.get(name, 0) for name, each in report.seconds.items()}
+    """Return a phrase that names what takes most of the run's time, such as "bound by `data`: 62% of its time"."""
+    # A bucket is a phase, such as `data`. A pause for garbage collection or compiling is not the fault of the bucket
+    # that it fell in, so pauses are a part of their own. This package's own time is taken out of `logging`.
+    seconds = {bucket: total - report.paused_seconds.get(bucket, 0) for bucket, total in report.seconds.items()}
     seconds["logging"] = seconds.get("logging", 0) - report.own_seconds
-    parts = {f"`{name}`": each for name, each in seconds.items() if name not in COMPUTE_BUCKETS}
-    parts["the model's compute"] = sum(seconds.get(name, 0) for name in COMPUTE_BUCKETS)
+    parts = {f"`{bucket}`": total for bucket, total in seconds.items() if bucket not in COMPUTE_BUCKETS}
+    parts[_COMPUTE] = sum(seconds.get(bucket, 0) for bucket in COMPUTE_BUCKETS)
     parts["garbage collection or compiling"] = sum(report.paused_seconds.values())
     largest = max(parts, key=parts.__getitem__)
     text = f"bound by {largest}: {parts[largest] / report.wall_seconds:.0%} of its time"
-    if largest != "the model's compute":
+    if largest != _COMPUTE:
         return text
-    whole = _WHOLE_MODEL * parts[largest] / report.wall_seconds
+    place = _costliest_place_in_model(report, parts[_COMPUTE])
+    return f"{text}, most of all {place}" if place else text
+
+
+def _costliest_place_in_model(report: "Report", compute_seconds: float) -> str | None:
+    """Return words for the model's costliest function, submodule or line, such as "at model.py:42", if there is one.
+
+    Each ``costliest_...`` call returns a few entries, each with its share of the whole run.
+    """
+    whole_model_share = _WHOLE_MODEL * compute_seconds / report.wall_seconds
+    # A function's backward time is listed under "forward" too, so these are all the functions of the compute.
     candidates = [  # each is (share of the run, words)
         (share, f"in {row['function']}")
         for share, row in costliest_functions(report)
-        if row["bucket"] == "forward" and share < whole
+        if row["bucket"] == "forward" and share < whole_model_share
     ]
     for share, path in costliest_modules(report)[:1]:
-        if share < whole or not candidates:
+        # A submodule that is nearly the whole model would outrank every function, so it counts only if there is none.
+        if share < whole_model_share or not candidates:
             candidates.append((share, f"in `{path}`"))
     for share, bucket, line in costliest_lines(report):
-        # An "and_after" line's time includes all the later lines of its function.
+        # A line's bucket may also be "forward and backward". An "and_after" line's time includes all the later lines
+        # of its function, so that line may itself be cheap.
         if bucket.startswith(COMPUTE_BUCKETS) and not line.get("and_after"):
             candidates.append((share / _LINE_OVER_MODULE, f"at {line['location']}"))
-    return f"{text}, most of all {max(candidates)[1]}" if candidates else text
+    return max(candidates)[1] if candidates else None

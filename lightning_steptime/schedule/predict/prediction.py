@@ -1,8 +1,20 @@
-"""Predicts one scheduler's LRs for the rest of a run, and applies the rules to them.
+"""Predicts one scheduler's LRs for the rest of a run, and judges whether that schedule suits the run.
 
-A copy of the scheduler is run ahead ("replayed"), by stepping it or by jumping straight to a position, which is a count
-of steps. The user's code is replayed in a child process, so the result is plain data; "pure" schedulers, which have
-only a library's code, are replayed in this one.
+A schedule of the wrong length would otherwise show only hours into the training. So a copy of the scheduler is run
+ahead ("replayed") at the start. The replay also goes past the run's end: if a cosine over 50,000 steps is used in a run
+of 10,000, only the later steps show where the schedule ends, and so what to tell the user.
+
+A ``Curve`` gives the copy's LRs by position, which is a count of scheduler steps. It has two ways to get there.
+Stepping calls ``step()`` again and again, which is always right but slow. Jumping computes a position directly, which
+works only if the LR depends on the position alone. Jumping is tried first. The attempt spoils the copy, so if it fails,
+a second copy is stepped.
+
+A "pure" scheduler has only a library's code, and is replayed in this process. The user's code may have side effects or
+hang, so it is replayed in a child process with a time limit. That is why a ``Prediction`` is plain data, and why the
+replays are generators: they yield ever better predictions, and the ``Replayer`` returns the last one that arrived.
+
+The rules themselves are in ``length``, ``level``, ``resume`` and ``shape``. This file chooses among their findings, and
+refuses to judge a schedule that seems to depend on the state of the training.
 """
 
 import time
@@ -33,7 +45,7 @@ from lightning_steptime.schedule.shape import (
 )
 
 _OPEN_ENDED_STEPS = 5000  # stands in for the length of a run that has no known one
-_STEPS_BEFORE_JUMPING = 2000
+_STEPS_BEFORE_JUMPING = 2000  # jumps are trusted only if they reproduce the LRs of these steps
 _MORE_STEPS_S = 0.03  # seconds for stepping on beyond those, in a child
 _STEPS_PAST_THE_RUN_S = 0.5  # seconds for stepping past the run's end
 
@@ -42,8 +54,8 @@ _STEPS_PAST_THE_RUN_S = 0.5  # seconds for stepping past the run's end
 class PlannedRun:
     """Describes the run that a scheduler is to be judged for."""
 
-    plan: Plan
-    cadence: Cadence
+    plan: Plan  # the batches and epochs that are left
+    cadence: Cadence  # how often the scheduler is stepped
     position_if_uncounted: int  # the steps made so far, for a scheduler that does not count them itself
     is_resumed: bool = False
 
@@ -58,7 +70,7 @@ class Prediction:
     """Whether the run's length was known, and all of it was replayed."""
     end_to_watch: ScheduleEnd | None = None
     """The schedule's end, if only the run itself can show whether it goes on past it."""
-    end: ScheduleEnd | None = None
+    end: ScheduleEnd | None = None  # where the schedule is over; None if it has no end, as a constant has none
     curves: list[LRCurve] = field(default_factory=list)
     """The curves of all parameter groups."""
     points: list[tuple[int, float]] = field(default_factory=list)  # sampled updates, each with its LR
@@ -76,19 +88,24 @@ def predict(replayer: Replayer, scheduler: Any, planned: PlannedRun) -> Predicti
     """Replay the scheduler over the planned run and judge it, or raise ``NotReplayable``."""
     prediction = replayer.run([scheduler], partial(_by_jumping, planned))
     if prediction.needs_stepping:  # the jumps have spoilt that copy's state
-        with suppress(NotReplayable):
+        with suppress(NotReplayable):  # as when the time is used up; the first prediction then stands
             return replayer.run([scheduler], partial(_by_stepping, planned))
     return prediction
 
 
 def _steps_in_run(planned: PlannedRun) -> int:
+    """Return how often the scheduler will be stepped in the rest of the run."""
     plan = planned.plan
     cadence = planned.cadence
     return max(1, plan.scheduler_steps(cadence)) if plan.is_known(cadence) else _OPEN_ENDED_STEPS
 
 
 def _steps_to_replay(planned: PlannedRun, scheduler: Any) -> int:
-    """Return the run's steps, and one more for a scheduler of timm's, whose curve starts a step early."""
+    """Return the run's steps, and one more for a scheduler of the timm library.
+
+    timm's schedulers are told their position, and users pass either the index just finished or the next one. To cover
+    both, ``Curve`` starts one step early.
+    """
     steps = _steps_in_run(planned)
     return steps + 1 if is_timm(scheduler) else steps
 
@@ -96,35 +113,45 @@ def _steps_to_replay(planned: PlannedRun, scheduler: Any) -> int:
 def _by_jumping(planned: PlannedRun, replay: Replay) -> Iterator[Prediction]:
     """Yield ever better predictions, jumping to far positions rather than stepping to them.
 
-    1. Step through the start of the run.
-    2. If that does not cover the run, switch to jumps. If they fail, ask for a new replay with ``needs_stepping``.
-    3. For the user's code, yield a verdict now, since it may hang or crash at positions that the run never reaches.
-    4. Jump far past the run, to find the end of a schedule that is too long, and judge again.
+    A last prediction with ``needs_stepping`` asks ``predict`` for a second replay, and is the fallback if that fails.
     """
-    if replay.has_shared_state:  # it can be replayed only once, and failed jumps would need a second replay
+    # Without a child process, the copy shares closures with the user's scheduler, and can be replayed only once.
+    # Failed jumps would need a second replay, so none is tried.
+    if replay.has_shared_state:
         yield from _by_stepping(planned, replay)
         return
+
+    # 1. Step through the start of the run. `curve.step(n, deadline)` steps until there are n steps in all.
     curve = Curve(replay.schedulers[0], planned.position_if_uncounted)
     needed = _steps_to_replay(planned, curve.scheduler)
     curve.step(min(needed, _STEPS_BEFORE_JUMPING), replay.deadline)
     if not replay.is_pure:  # the more LRs are stored now, the later the fit has to fork again for the next ones
         curve.step(needed, time.monotonic() + _MORE_STEPS_S)
-    is_stepped_through = curve.steps >= needed or bool(curve.failure)
+    is_stepped_through = curve.steps >= needed or bool(curve.failure)  # the real run would end at that error too
     run_end = curve.start + needed
+
+    # 2. Cover the rest of the run by jumps. `start_jumping` tests them against the stepped LRs.
     if not is_stepped_through:
         can_jump = curve.has_positions and curve.start_jumping(run_end)
-        if not can_jump or (curve.at(run_end) is None and not replay.is_pure):  # a skipped step may be the cause
-            yield replace(_too_long(curve), needs_stepping=True)
+        # `at` gives None if the scheduler raises. The user's code may raise only because the jump skipped steps.
+        if not can_jump or (curve.at(run_end) is None and not replay.is_pure):
+            yield replace(_out_of_time(curve), needs_stepping=True)
             return
+
+    # 3. The user's code may hang or crash at positions that the run never reaches, so secure a prediction first.
     if not replay.is_pure:
-        prediction = _judge(curve, planned, replay)
-        yield prediction
+        within_the_run = _judge(curve, planned, replay)
+        yield within_the_run
+
+    # 4. Jump far past the run, to find the end of a schedule that is too long.
     if curve.has_positions and curve.start_jumping(curve.furthest_quick_jump(run_end)):
         yield _judge(curve, planned, replay)
-    elif replay.is_pure:
-        yield replace(_too_long(curve), needs_stepping=True)
+    elif replay.is_pure:  # nothing has been judged yet
+        yield replace(_out_of_time(curve), needs_stepping=True)
     else:
-        yield replace(prediction, needs_stepping=is_stepped_through)
+        # If stepping got through the run, a second copy can be stepped past its end. If only jumps got through the
+        # run, the prediction from those jumps is final.
+        yield replace(within_the_run, needs_stepping=is_stepped_through)
 
 
 def _by_stepping(planned: PlannedRun, replay: Replay) -> Iterator[Prediction]:
@@ -133,79 +160,100 @@ def _by_stepping(planned: PlannedRun, replay: Replay) -> Iterator[Prediction]:
     needed = _steps_to_replay(planned, curve.scheduler)
     curve.step(needed, replay.deadline)
     if curve.steps < needed and not curve.failure:
-        yield _too_long(curve)
+        yield _out_of_time(curve)
         return
     yield _judge(curve, planned, replay)
     well_past_the_run = min(max(4 * needed, 20_000), 200_000)
     deadline = min(replay.deadline, time.monotonic() + _STEPS_PAST_THE_RUN_S)
-    with suppress(NotReplayable):
+    with suppress(NotReplayable):  # the run never gets this far, so the steps made up to such an error will do
         curve.step(well_past_the_run, deadline)
     yield _judge(curve, planned, replay)
 
 
-def _too_long(curve: Curve) -> Prediction:
+def _out_of_time(curve: Curve) -> Prediction:
     """Return the prediction for a schedule that could not be stepped through in time."""
     reason = f"it has to be replayed step by step, and there was time for {curve.steps:,} steps"
     return Prediction(LRTable.of(curve), [not_checked("The schedule's length", reason)])
 
 
 def _judge(curve: Curve, planned: PlannedRun, replay: Replay) -> Prediction:
-    """Apply the rules to as much of the curve as has been replayed.
-
-    One mistake trips several rules, so one main finding is chosen. The lesser rules are added only if that is no
-    warning or error. The exception is a flaw of shape that a wrong length cannot cause, which is always added.
-    """
+    """Return the prediction from as much of the curve as has been replayed."""
     plan = planned.plan
     scheduler = curve.scheduler
     prediction = Prediction(LRTable.of(curve), unset_read=frozenset(replay.unset_read))
+    # Where the real scheduler stands now. For timm, `curve.start` is a step before that.
     position = planned.position_if_uncounted if is_timm(scheduler) else curve.start
     if not replay.is_pure:
         _refuse_if_it_follows_the_run(curve, position + _steps_in_run(planned), replay.unset_read)
-    if curve.steps_elsewhere > 1:  # its steps move only the LR of some other optimizer
-        latest_lr = curve.stepped[-curve.groups]  # a flat array, with each group's LR for each step
+    # A wrapper's inner scheduler may hold another optimizer, as after loading a checkpoint. If several steps have moved
+    # only that optimizer's LR, the schedule does not reach the training, and no other rule is applied.
+    if curve.steps_elsewhere > 1:
+        latest_lr = curve.stepped[-curve.groups]  # the first group's; `stepped` has every group's LR for each step
         return replace(prediction, findings=[detached(type(scheduler).__name__, latest_lr, is_inner=True)])
     if not plan.is_known() or not plan.updates:
         return _judge_open_ended(curve, plan, prediction)
     run = ScheduledRun(curve, plan, planned.cadence, position)
-    wrong_length = length.wrong_length(run)
-    finding = wrong_length
-    zeros = level.zero_updates(run, wrong_length)
-    # A run that learns nothing matters more than a wrong length, unless that crashes it.
-    if zeros and not any(lr for _, lr in run.points) and not (finding and finding.severity == "error"):
-        finding = zeros
-    misshapen = _judge_shapes(run, planned)
-    explodes = misshapen if misshapen and misshapen.code == "lr-explodes" else None
-    finding = length.worst([level.not_finite(run), finding, level.decays_by_the_wrong_unit(run), zeros, explodes])
-    if planned.is_resumed:
-        restored_lr = None if is_timm(scheduler) else curve.stepped[0]  # for timm that LR is computed, not restored
-        finding = resume.after_resume(run, finding, restored_lr)
-    is_serious = finding is not None and finding.serious
-    others = [] if is_serious else [level.low_peak(run), level.long_warmup(run), misshapen or level.never_drops(run)]
-    if is_serious and misshapen and is_apart_from_length(misshapen):
-        others = [misshapen]
-    points_before_swa = len(run.points)
-    if plan.swa_epoch is not None:
-        first_swa_update = run.update_at(run.last_position + 1)
-        points_before_swa = len([update for update, _ in run.points if update < first_swa_update])
+    main, others = _choose_findings(run, planned)
+    points_before_swa = _count_points_before_swa(run)
     return replace(
         prediction,
-        findings=list(filter(None, [finding, *others])),
+        findings=list(filter(None, [main, *others])),
         is_complete=True,
-        end_to_watch=run.ends[0] if finding and finding.is_conditional else None,
+        # A conditional finding holds only if the run is not stopped early, which only the run itself can show.
+        end_to_watch=run.ends[0] if main and main.is_conditional else None,
         end=run.ends[0],
         curves=run.group_curves,
         points=run.points,
         points_before_swa=points_before_swa,
         warmup_updates=run.warmup_updates,
         peak_lr=run.peak_lr,
-        resized=ResizedSchedule.of(run, finding.schedule_steps) if finding and is_serious else None,
+        resized=ResizedSchedule.of(run, main.schedule_steps) if main and main.serious else None,
     )
 
 
+def _choose_findings(run: ScheduledRun, planned: PlannedRun) -> tuple[Finding | None, list[Finding | None]]:
+    """Return the main finding, and the lesser ones to show beside it. None stands for a rule that found nothing.
+
+    One mistake trips several rules. A schedule that is far too long, for example, also has a long warm-up. So only one
+    main finding is reported, and a serious one (a warning or an error) silences the lesser rules.
+    """
+    wrong_length = length.wrong_length(run)
+    main = wrong_length
+    zero_lr = level.zero_updates(run, wrong_length)
+    # A run whose LR is always 0 learns nothing. That matters more than a wrong length, unless the length crashes it.
+    if zero_lr and not any(lr for _, lr in run.points) and not (main and main.severity == "error"):
+        main = zero_lr
+    misshapen = _judge_shapes(run, planned)
+    explodes = misshapen if misshapen and misshapen.code == "lr-explodes" else None
+    # `worst` takes the first serious finding, or else the first note, so this list is in order of priority.
+    main = length.worst([level.not_finite(run), main, level.decays_by_the_wrong_unit(run), zero_lr, explodes])
+    if planned.is_resumed:
+        # The curve begins with the LR that the checkpoint restored, except for timm, where that LR is computed.
+        restored_lr = None if is_timm(run.curve.scheduler) else run.curve.stepped[0]
+        main = resume.after_resume(run, main, restored_lr)  # may blame the resume in place of the finding so far
+    if main is None or not main.serious:
+        return main, [level.low_peak(run), level.long_warmup(run), misshapen or level.never_drops(run)]
+    if misshapen and is_apart_from_length(
+        misshapen
+    ):  # a wrong length cannot cause this flaw, so it is a second mistake
+        return main, [misshapen]
+    return main, []
+
+
+def _count_points_before_swa(run: ScheduledRun) -> int:
+    """Return how many of the sampled updates come before stochastic weight averaging (SWA) takes over the LR."""
+    if run.plan.swa_epoch is None:
+        return len(run.points)
+    first_swa_update = run.update_at(run.last_position + 1)  # `last_position` is the last one before SWA
+    return len([update for update, _ in run.points if update < first_swa_update])
+
+
 def _judge_shapes(run: ScheduledRun, planned: PlannedRun) -> Finding | None:
+    """Return the worst flaw in the shape of any parameter group's curve, such as a sudden drop after the warm-up."""
     scheduler = run.curve.scheduler
     gamma = state_of(scheduler).get("gamma")
     findings = []
+    # Groups with equal curves fall on one key, and so are judged once.
     group_by_distinct_curve = dict(zip(run.group_curves, scheduler.optimizer.param_groups, strict=False))
     for curve, group in list(group_by_distinct_curve.items())[:JUDGED_CURVES]:
         known = Circumstances(
@@ -224,7 +272,7 @@ def _judge_open_ended(curve: Curve, plan: Plan, prediction: Prediction) -> Predi
     if dead := level.dead_schedule(curve, plan):
         return replace(prediction, findings=[dead])
     end = find_end(curve, group=0, run_end=curve.start + _OPEN_ENDED_STEPS)
-    if end is None:
+    if end is None:  # a constant, a cycle or an endless decay suits a run of any length
         return prediction
     reason = "the run has no set end"
     if plan.batches_per_epoch is None:
@@ -233,24 +281,30 @@ def _judge_open_ended(curve: Curve, plan: Plan, prediction: Prediction) -> Predi
     if not plan.has_trainer:
         fix = "Give the whole run's length in updates to have it checked at the start."
     note = not_checked("The schedule's length", reason, fix, ("unknown_length",))
+    # An end that is only read off the curve, at an LR well above 0, is not sure enough to warn of outliving it.
     is_sure_end = end.declared or end.is_near_zero
     return replace(prediction, findings=[note], end=end, end_to_watch=end if is_sure_end else None)
 
 
 def _refuse_if_it_follows_the_run(curve: Curve, run_end: int, unset_read: list[str]) -> None:
-    """Raise ``NotReplayable`` for a schedule that seems to read a loss or a counter.
+    """Raise ``NotReplayable`` for a schedule that seems to read the state of the training, such as a loss or a counter.
 
-    The copy sees the run as it is now, so such code gives a flat curve, or fails.
+    That state stands still during a replay. Such code then gives a flat curve or fails, though it may be fine in the
+    real run, so any finding could be false. ``unset_read`` names the user's attributes that were read while None, empty
+    or 0. Each may be a true constant, or a counter that has not started.
     """
-    lrs = curve.stepped[:: curve.groups]  # the first group's
+    lrs = curve.stepped[:: curve.groups]  # the first group's; `lrs[0]` is from before the first step
     fails_in_the_run = bool(curve.failure) and curve.start + curve.steps < run_end
     is_flat = len(set(lrs[1:])) <= 1
     if unset_read and is_flat:
         raise NotReplayable(f"it reads `{unset_read[0]}`, which has no value yet")
     if fails_in_the_run and not curve.jumps:
-        if lrs[-1] >= max(lrs) and declared_length(curve.scheduler) is None:  # a schedule that is over has decayed
+        # A schedule that raises because it has run out is a real finding. Such a schedule has decayed by then, or its
+        # attributes declare a length. With neither sign, the error may be due to the replay.
+        if lrs[-1] >= max(lrs) and declared_length(curve.scheduler) is None:
             raise NotReplayable(f"at step {curve.start + curve.steps + 1:,} its copy raised {curve.failure}")
     elif not any(lrs[1:]) and any(map(_ignores_its_step, state_of(curve.scheduler).get("lr_lambdas", ()))):
+        # The LR is 0 throughout, and a LambdaLR's function does not use its step. It may read a counter still at 0.
         raise NotReplayable("its function ignores the step that it is given, and takes its value from elsewhere")
 
 
