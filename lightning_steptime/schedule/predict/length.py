@@ -8,8 +8,8 @@ ratio, here "world_size", and supplies the fix.
 ``wrong_length`` judges a run ahead of time, from a copy of its scheduler. If the run's length is not known ahead,
 ``outlived`` reports during the run, and ``misfit_at_the_end`` after it.
 
-A misfit can be intended. So it is only a note if it is small, if the run may stop early anyway, or if the schedule's
-end was merely guessed from its curve and no usual mistake explains the length.
+A misfit can be intended, so the rules weigh whether it deserves a warning or only a note. It is milder if it is small,
+if the run may stop early anyway, or if the schedule's end was merely guessed and no usual mistake explains the length.
 
 Lengths are compared in "positions", which count the scheduler's steps. Those need not be updates: ``run.cadence`` says
 whether the scheduler is stepped by update (its ``interval`` is "step") or by "epoch", and at what ``frequency``.
