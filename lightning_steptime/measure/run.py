@@ -1,9 +1,21 @@
-"""Coordinates the measuring of one run on one rank.
+"""Coordinates the measuring of one run on one rank, in the same way for Lightning and for a plain loop.
 
-An adapter (the Lightning callback, or the timer for a plain loop) reports the loop's events, and they are passed on to
-the probes, each of which makes one kind of measurement. Marks (timestamped events) on the timeline become a row of
-timings for each step. Facts describe the whole run. The guard switches off any part of our code that raises.
-A bucket is a phase, such as ``data``. The record is the run's saved file, and a point is one write to the loggers.
+An adapter (the Lightning callback, or the timer for a plain loop) tells a ``TimedRun`` what the loop is doing.
+The ``TimedRun`` builds the parts that do the work, calls them in the right order, and takes them down again:
+
+- The ``Timeline`` collects marks, which are timestamped events such as "backward begins". They later become a row of
+  timings for each step, with the time in each bucket (a phase, such as `data`).
+- Each ``Probe`` makes one further kind of measurement, such as memory or garbage collection.
+- The ``Recorder`` keeps the rows and the facts (values for the whole run), and saves them in the run's record file.
+- ``Outputs`` does the periodic logging, saving and diagnosing, and builds the report.
+- The ``Watchdog`` is a thread that notices hangs, and takes the probes' slow readings.
+
+Two rules shape the code. First, measuring must never break the training. So calls go through
+``guard.run(name, function, *args)``, which catches an error, switches off the part of that name, and returns None.
+
+Second, an ordinary step must cost almost nothing. So each probe, and ``Outputs``, states in ``due_steps`` the count
+of steps at which it next has work, and only the lowest is checked. With a probe due at 64 and the outputs at 50, the
+steps up to the 49th skip all of that work, unless the outputs become due by the clock.
 """
 
 import os
@@ -50,7 +62,7 @@ from lightning_steptime.record.process import name_process, startup_seconds
 from lightning_steptime.record.schema import RunFacts, SomeFacts
 from lightning_steptime.report.model import Report
 
-_REMOVAL = "the removal of its probes"
+_REMOVAL = "the removal of its probes"  # what the guard's warning calls that part if it fails
 
 MORE_PROBES: list[Callable[["TimedRun"], Probe]] = []
 """Factories of extra probes for every run. Only the `tune` command adds one, in the process of a trial."""
@@ -69,14 +81,19 @@ class TimedRun:
     def __init__(
         self, loop: Loop, logs: Logs, options: Options, guard: Guard, mailbox: Mailbox | None, began_ns: int | None
     ) -> None:
-        """``began_ns`` is when the run began, if that was before the adapter could make this object."""
+        """Build the run's parts. Nothing is patched until ``set_up``.
+
+        ``loop`` and ``logs`` are the adapter's views of the training loop and of the user's loggers. ``mailbox``
+        carries messages between ranks, if there is one. ``began_ns`` is when the run began, if that was before the
+        adapter could make this object.
+        """
         self.loop = loop
         self.has_started = False
         self._guard = guard
         device = Device(loop.device)
         self.timeline = Timeline(clocks.choose_clock(device, options.sync), guard)
         self.timeline.start(began_ns)
-        self.timeline.mark(marks.ENTER_OUR_WORK)
+        self.timeline.mark(marks.ENTER_OUR_WORK)  # the time from here to the end of `set_up` is our own cost
         self.counter = StepCounter(loop)
         recorder = self._recorder = Recorder(self.timeline, guard)
         self.context = RunContext(
@@ -89,13 +106,13 @@ class TimedRun:
             counter=self.counter,
             collectives=Collectives(),
             record_now=recorder.record_now,
-            request_review=lambda: self._outputs.request_review(),
+            request_review=lambda: self._outputs.request_review(),  # a lambda, since `_outputs` is made below
         )
         facts = _first_facts(self.context, began_ns)
         recorder.update_facts(facts)
         self._started = facts["started"]
         self._outputs = Outputs(self.context, logs, recorder, mailbox, self._facts_of_probes)
-        self._outputs.points.more_keys = self._keys_of_probes
+        self._outputs.points.more_keys = self._keys_of_probes  # a point is one write of metrics to the loggers
         self._first_batches = FirstBatches(self.context)
         self._tokens = Tokens(self.context)
         self.wants_batches = True
@@ -107,9 +124,9 @@ class TimedRun:
         self.patches = Patches()
         """Everything that is undone when the run ends. An adapter adds its own wraps."""
         self._probes: list[Probe] = []
-        self._step_probes: list[Probe] = []
-        self._logging_probes: list[Probe] = []
-        self._due_steps: float = 0  # the count of steps at which a probe or the outputs next have work
+        self._step_probes: list[Probe] = []  # those that are called in every step
+        self._logging_probes: list[Probe] = []  # those that add metrics to each point
+        self._due_steps: float = 0  # the lowest `due_steps` of all probes and the outputs; 0 has them asked anew
 
     def set_up(self, adapters_probes: Iterable[Probe]) -> None:
         """Put all probes in place."""
@@ -119,11 +136,13 @@ class TimedRun:
         for probe in (*adapters_probes, *self._common_probes()):
             self.patches.enter_context(probe.patches)
             self._tell([probe], "on_setup")
-            self._probes.append(probe)  # only now, since an interruption may leave it half set up
+            # Listed only now, so that a probe whose set-up was interrupted gets no later event.
+            self._probes.append(probe)
         self._guard.run(Watchdog.name, self._watchdog.start)
         self.timeline.mark(marks.LEAVE_OUR_WORK)
 
     def _common_probes(self) -> list[Probe]:
+        """Return the probes that every run has, whatever its adapter. Events reach them in this order."""
         run = self.context
         return [
             Sections(run),
@@ -151,13 +170,13 @@ class TimedRun:
         """Begin the steps, the logs and the record. The model and the loaders must exist by now."""
         self.has_started = True
         with self.timeline.our_work():
-            self.timeline.clock.follow_stream()
+            self.timeline.clock.follow_stream()  # on a GPU, record the timing events on the current CUDA stream
             self._tell(self._probes, "on_start")
             self._step_probes = [each for each in self._probes if self._guard.run(each.name, each.needs_every_step)]
-            # Those that override `keys_to_log`.
             self._logging_probes = [each for each in self._probes if type(each).keys_to_log is not Probe.keys_to_log]
             self._recorder.update_facts({"startup_seconds": startup_seconds(self._started)})
             self._outputs.open()
+            # From now on, the report of a hang can draw on the other ranks, and also goes to the loggers.
             self._watchdog.hangs.mailbox = self._mailbox
             self._watchdog.hangs.on_hang = self._outputs.points.show_text
 
@@ -166,11 +185,13 @@ class TimedRun:
         self._first_batches.look_at(batch)
         self._tokens.look_at(batch)
         self.wants_batches = self._first_batches.wants_more or self._tokens.wants_more
-        if not self.wants_batches:  # tokens are counted from attention masks, and a run without any pays nothing
+        # Tokens are counted from attention masks. That probe stops wanting batches if they have none, and then it
+        # need not be called in each step either.
+        if not self.wants_batches:
             self._step_probes = [probe for probe in self._step_probes if probe is not self._tokens]
 
     def forget_batches(self) -> None:
-        """Begin anew with the batches of the loop's current loader, since the earlier ones were not training."""
+        """Discard what ``look_at`` has seen. A plain loop may learn only later that those batches were not training."""
         self._first_batches.restart()
         self._tokens.restart()
         self.wants_batches = True
@@ -186,10 +207,12 @@ class TimedRun:
             self._between_steps(row)
 
     def _close_step(self, at: marks.Mark | None = None) -> Row | None:
+        """Mark the open step's end, and return its row, which has no durations yet. Return None if no step is open."""
         if row := self.counter.row:
             for probe in self._step_probes:
                 self._guard.run(probe.name, probe.on_step, row)
-            self.timeline.clock.follow_stream()
+            self.timeline.clock.follow_stream()  # the user's code may have changed the CUDA stream
+            # `replace_last` is false if the mark has already been turned into a row. The step then ends now.
             if not (at and self.timeline.replace_last(at, marks.STEP_END, row)):
                 self.timeline.mark(marks.STEP_END, row)
             self.counter.row = None
@@ -199,12 +222,12 @@ class TimedRun:
     def _between_steps(self, row: Row) -> None:
         """Run the probes that are due, around the logging, saving and diagnosing. All of it is timed as our cost."""
         steps = self.counter.steps
-        last_stamp = self.timeline.last_stamp
+        last_stamp = self.timeline.last_stamp  # a GPU must have reached this mark before the step can be logged
         self.timeline.mark(marks.ENTER_OUR_WORK)
         due = [probe for probe in self._probes if steps >= probe.due_steps]
         self._tell(due, "after_due_step", steps, row)
         has_new_finding = self._outputs.after_step(steps, int(row["step"]), last_stamp)
-        if has_new_finding:
+        if has_new_finding:  # the diagnosis has found a new problem, so ask for a trace that can name its cause
             self._tell(self._probes, "on_trace_request")
             # That request may have made more probes due.
             due += [probe for probe in self._probes if steps >= probe.due_steps and probe not in due]
@@ -213,6 +236,7 @@ class TimedRun:
         self.timeline.mark(marks.LEAVE_OUR_WORK)
 
     def before_validation(self) -> None:
+        """Give the probes their ``on_epoch`` event, which comes before each validation as well as after each epoch."""
         with self.timeline.our_work():
             self._tell(self._probes, "on_epoch")
         self._due_steps = 0  # the probes may have changed their `due_steps`, so ask them after the next step
@@ -224,6 +248,7 @@ class TimedRun:
                 self._outputs.catch_up()
 
     def end_epoch(self) -> None:
+        """Mark an epoch's end, which closes the row of the time since its last step, and do the work that is due."""
         self.counter.row = None  # an accumulation window that was cut short is no step
         self.timeline.mark(marks.ROW_END, {"epoch_end": 1})
         self.after_epoch()
@@ -257,7 +282,7 @@ class TimedRun:
         """End a run that went well. The last point is logged now, since the user may close the logger next."""
         with self.timeline.our_work():
             self._tell(self._probes, "on_end")
-        if self.loop.stage != "fit":
+        if self.loop.stage != "fit":  # an evaluation is a single epoch, which ends here
             self.timeline.mark(marks.ROW_END, {"epoch_end": 1})
         with self.timeline.our_work():
             self._outputs.flush(wait=True)
@@ -285,8 +310,10 @@ class TimedRun:
             return
         self._outputs.stop_periodic_work()
         self._close_step()
-        self._outputs.collect(wait=True)  # frees the device's events, so that the last mark is sure to get one
-        self.timeline.mark(marks.ROW_END, {})
+        # `collect` turns marks into rows. On a GPU, a mark needs an event from a limited pool, and collecting frees
+        # those. So collect once before the last mark, which is then sure to get an event, and once after it.
+        self._outputs.collect(wait=True)
+        self.timeline.mark(marks.ROW_END, {})  # closes the row of the time after the last step
         self._outputs.collect(wait=True)
 
     def remove_probes(self) -> None:
@@ -301,7 +328,10 @@ class TimedRun:
         self.patches.close()
 
     def present(self, report: Report) -> None:
-        """Raise the remaining warnings and print the summary, on rank 0."""
+        """Raise the remaining warnings and print the summary, on rank 0.
+
+        A run that ended before ``start`` has nothing to say, unless it ran out of memory.
+        """
         out_of_memory = [finding for finding in report.findings if finding.code == "out-of-memory"]
         if self.loop.rank == 0 and (self.has_started or out_of_memory):
             self._guard.run("the summary", self._outputs.present, report)
@@ -312,11 +342,13 @@ class TimedRun:
         """Call the method named ``event`` on each probe, and undo the patches of any probe that has failed."""
         for probe in probes:
             self._guard.run(probe.name, getattr(probe, event), *args)
-            if probe.name in self._guard.failed:  # a bucket that is measured only in part would be a wrong number
+            # A failed probe's patches would go on measuring a part of what they should, which gives a wrong number.
+            if probe.name in self._guard.failed:
                 probe.due_steps = Probe.due_steps  # infinity, so it is never due again
                 probe.patches.close()
 
     def _read_in_background(self) -> None:
+        """Take the probes' slow readings. This runs in the watchdog's thread, hence the copy of the list."""
         for probe in self._probes.copy():
             self._guard.run(probe.name, probe.in_background)
 
@@ -334,6 +366,7 @@ class TimedRun:
 
 
 def _first_facts(run: RunContext, began_ns: int | None) -> RunFacts:
+    """Return the facts that identify the run. ``started`` is a Unix time, moved back to ``began_ns`` if given."""
     elapsed_ns = 0 if began_ns is None else run.timeline.clock.now() - began_ns
     facts: RunFacts = {
         "stage": run.loop.stage,

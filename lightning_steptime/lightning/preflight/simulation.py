@@ -1,4 +1,12 @@
-"""Runs a script's training on the CPU as rank 0 of a simulated job, without logs or checkpoints, for ``check-lr``."""
+"""Makes one CPU process look like rank 0 of a distributed job, so that ``check-lr`` can check that job's LR schedule.
+
+A schedule's length depends on the number of ranks. An epoch of 8,000 batches on one device has 500 on each rank of a
+job with 8 devices on each of 2 nodes. So the user's unedited script is run with the job's world size, but with a fake
+process group, on the CPU, and with no other rank. It saves no checkpoint, and its Trainer reaches no remote logger.
+
+The script can learn of its world from the environment, from ``torch.cuda.device_count``, from ``torch.distributed``,
+and from a Trainer or a Fabric. All of these are patched here.
+"""
 
 import copy
 import os
@@ -40,32 +48,45 @@ class Simulation:
     """
 
     def __init__(self, devices: int | None, num_nodes: int | None, scratch: str, on_fit: Callable[[Any], None]) -> None:
-        self._asked_devices = devices
-        self._devices = devices  # as asked for, or else as the latest Trainer has them
+        self._asked_devices = devices  # from `--devices`
+        self._devices = devices  # per node: as asked for, or else as the latest Trainer or Fabric has them
         self._num_nodes = num_nodes
         self._scratch = scratch
         self._on_fit = on_fit
         self._world_size = (devices or 1) * (num_nodes or 1)
         self._gpus_seen_by_script: int | None = None  # the real count, if the script has read it
-        self._init_process_group = dist.init_process_group
+        self._init_process_group = dist.init_process_group  # the real one, which `install` replaces
 
     def install(self) -> None:
+        """Put all patches in place. ``patch_permanently(owner, name, make)`` sets the name to ``make(original)``."""
+        self._set_environment()
+        self._patch_fabric()
+        self._patch_torch()
+        self._patch_trainers()
+
+    def _set_environment(self) -> None:
         if self._devices:  # for scripts that read the rank and the world size from the environment
             self._set_rank_variables()
             # Without a GPU, Accelerate and Hugging Face's Trainer join a process group only if told to use the CPU.
             os.environ["ACCELERATE_USE_CPU"] = "true"
             os.environ.setdefault("MASTER_ADDR", "127.0.0.1")  # they ask for one, though nothing connects to it
-        change_fabrics(self._rewrite_fabric)
+
+    def _patch_fabric(self) -> None:
+        change_fabrics(self._rewrite_fabric)  # its result overrides the arguments of each new Fabric
         for name in FABRICS:
             when_imported(name, lambda module: patch_permanently(module.Fabric, "__init__", _launching))
+
+    def _patch_torch(self) -> None:
         change_gpu_count(self._device_count)
         patch_permanently(
             dist, "init_process_group", lambda _: lambda *args, **kwargs: self._init_fake_group(self._world_size)
         )
         patch_permanently(DataLoader, torch_internals.MAKE_LOADER_ITERATOR.name, _without_workers)
-        simulate_collectives()
+        simulate_collectives()  # stand-ins for the calls that would need an answer from other ranks
         if hasattr(torch.compiler, "set_stance"):  # since torch 2.6
             torch.compiler.set_stance("force_eager")  # compiling can take minutes, and changes no LR
+
+    def _patch_trainers(self) -> None:
         for package in PACKAGES:  # `pytorch_lightning` and `lightning.pytorch`, where installed
             patch_permanently(package.Trainer, "__init__", self._trainer_in(package))
             patch_permanently(package.Trainer, "fit", self._fit)
@@ -77,7 +98,12 @@ class Simulation:
         os.environ.update(_RANK_ZERO, WORLD_SIZE=str(self._world_size), LOCAL_WORLD_SIZE=str(self._devices))
 
     def _device_count(self, real: Function) -> Function:
-        """Return a ``device_count`` that gives torch and Lightning the real count, and others ``devices``."""
+        """Return the replacement for ``torch.cuda.device_count``, whose answer depends on the package that calls it.
+
+        torch and Lightning get the real count, since the simulated devices do not exist. The script gets the simulated
+        count, since it may size its schedule by it. While that is still unknown, the script gets the real count too,
+        and ``_refuse_if_script_counted_other_gpus`` later checks that this did not mislead it.
+        """
 
         def count() -> int:
             caller = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
@@ -99,6 +125,8 @@ class Simulation:
         os.environ["WORLD_SIZE"] = str(world_size)
 
     def _fit(self, fit: Function) -> Function:
+        """Wrap ``Trainer.fit`` so that it calls ``on_fit`` first, and refuses the Tuner's searches."""
+
         def simulated(trainer: Any, *args: Any, **kwargs: Any) -> Any:
             if any(is_a(callback, "LearningRateFinder", "BatchSizeFinder") for callback in trainer.callbacks):
                 raise InputError("The script runs the Tuner, which trains. Check it with the Tuner's result filled in.")
@@ -108,6 +136,8 @@ class Simulation:
         return simulated
 
     def _trainer_in(self, package: ModuleType) -> Callable[[Function], Function]:
+        """Return what wraps this package's ``Trainer.__init__``, so that it gets the rewritten arguments."""
+
         def rewriting(init: Function) -> Function:
             return lambda trainer, **options: init(trainer, **self._rewrite_trainer(package, options))
 
@@ -135,34 +165,44 @@ class Simulation:
         refuse_unless_simulable(strategy, instead="LRScheduleCheck in the run")
         devices = self._asked_devices or _count_devices(options)
         nodes = self._num_nodes or options.get("num_nodes", 1)
-        # A script that has counted the GPUs may have sized its schedule for another number than it trains on.
-        if self._gpus_seen_by_script is not None and max(self._gpus_seen_by_script, 1) != devices:
-            raise InputError(
-                f"The script counts this machine's GPUs, but trains on {devices}. Pass --devices {devices}."
-            )
+        self._refuse_if_script_counted_other_gpus(devices)
         self._devices = devices
         plugins = options.get("plugins") or []
         if not isinstance(plugins, Sequence):  # Hydra has its own lists
             plugins = [plugins]
-        plugins = [plugin for plugin in plugins if is_a(plugin, "CheckpointIO")]  # a resumed run needs it to load
+        # Other plugins describe the real cluster or hardware. A CheckpointIO stays, as a resumed run loads through it.
+        plugins = [plugin for plugin in plugins if is_a(plugin, "CheckpointIO")]
         precision = options.get("precision")
         if not precision or "engine" in str(precision):  # Transformer Engine needs a GPU
             precision = "32-true"
+        # A script that names DDP, FSDP or DeepSpeed has a process group even on one device.
         is_distributed = devices * nodes > 1 or shards_data_by_rank(strategy)
         return options | {
             "accelerator": "cpu",
             "devices": devices,
             "num_nodes": nodes,
             "strategy": simulated_strategy(package, strategy, self._init_fake_group) if is_distributed else "auto",
+            # Naming the plain environment keeps Lightning from taking ranks from a cluster such as SLURM.
             "plugins": [*plugins, import_module(f"{package.__name__}.plugins.environments").LightningEnvironment()],
             "precision": precision,
-            "limit_val_batches": 0 if options.get("limit_val_batches") == 0 else 1,  # for a validate() before the fit
+            # A validate() or test() before the fit is cut to one batch. Validation that is switched off stays off.
+            "limit_val_batches": 0 if options.get("limit_val_batches") == 0 else 1,
             "limit_test_batches": 1,
             "logger": harmless_loggers(package, self._scratch, options.get("logger")),
             "profiler": None,
-            "sync_batchnorm": False,
+            "sync_batchnorm": False,  # it needs a GPU
             "num_sanity_val_steps": 0,
         }
+
+    def _refuse_if_script_counted_other_gpus(self, devices: int) -> None:
+        """Refuse a script that may have sized its schedule for this machine's GPUs, but trains on another number.
+
+        With ``--devices``, the script is told the simulated count from its first line. No GPU counts as one device.
+        """
+        if self._gpus_seen_by_script is not None and max(self._gpus_seen_by_script, 1) != devices:
+            raise InputError(
+                f"The script counts this machine's GPUs, but trains on {devices}. Pass --devices {devices}."
+            )
 
 
 def _launching(init: Function) -> Function:
@@ -179,7 +219,7 @@ def _without_workers(get_iterator: Function) -> Function:
     """Make a loader read in this process, since a few batches are not worth starting its workers for."""
 
     def in_this_process(loader: Any) -> Any:
-        alone = copy.copy(loader)
+        alone = copy.copy(loader)  # the script's own loader keeps its settings
         vars(alone).update(num_workers=0, timeout=0, pin_memory=False)
         return get_iterator(alone)
 
@@ -187,15 +227,18 @@ def _without_workers(get_iterator: Function) -> Function:
 
 
 def _count_devices(options: dict[str, Any]) -> int:
-    """Return the number of devices per node that the Trainer's arguments ask for."""
+    """Return the number of devices per node that the arguments of a Trainer or a Fabric ask for."""
     devices = options.get("devices", "auto")
-    if (listed := listed_devices(devices)) is not None:
+    if (listed := listed_devices(devices)) is not None:  # as in [0, 2] or "0,2"
         return len(listed)
     if str(devices).isdigit():
         return int(devices)
+    # What is left is "auto" or -1, which mean all the devices that the machine has.
     accelerator = options.get("accelerator", "auto")
     if accelerator == "cpu" or is_a(accelerator, "CPUAccelerator"):
         return 1
+    # Without a GPU here, a script with only defaults would really train on one CPU. Any other script is meant for
+    # another machine, whose number of GPUs only the user knows.
     takes_any_machine = accelerator == "auto" and devices == "auto" and options.get("num_nodes", 1) == 1
     if count_gpus() or takes_any_machine:
         return max(1, count_gpus())

@@ -1,18 +1,39 @@
-"""Builds the LR findings that are given both by the prediction before training and by the check of each update."""
+"""Words the LR findings that several checkers give, so that each has the same code, text and evidence everywhere.
+
+The checkers are the prediction before training and the checks during it, under Lightning and in a plain loop.
+They decide when a finding applies. This file only builds it, as ``Finding(code, severity, message, fix, evidence)``:
+
+- `lr-not-checked`: something could not be checked, so the lack of a warning does not mean that it is right.
+- `lr-detached`: a scheduler drives another optimizer than the one that trains.
+- `lr-mismatch`: code other than the scheduler has set the LR.
+
+The evidence has the finding's data for programs to read. Its "causes" are short codes for the reasons that are known,
+such as "unknown_length". An update is one step of the optimizer.
+"""
 
 from lightning_steptime.findings import Finding, Severity
 
+# Two texts for the `fix` of `not_checked`. The first is for a schedule that cannot be predicted, but that the user can
+# describe. The second is for the `check-lr` command, which stops before the real training.
 USE_EXPECT = "LRScheduleCheck(expect=...) compares the first optimizer's LR with a function of the update's index."
 JUDGED_IN_THE_RUN = "LRScheduleCheck judges it in the run itself."
 
 
 def not_checked(what: str, reason: str, fix: str = "", causes: tuple[str, ...] = ()) -> Finding:
+    """Return a note such as "The schedule was not checked: fast_dev_run cuts the run short."
+
+    ``what`` begins the sentence, and ``reason`` ends it, without a full stop.
+    """
     message = f"{what} was not checked: {reason}."
     return Finding("lr-not-checked", "note", message, fix, {"causes": list(causes), "reason": reason})
 
 
 def detached(scheduler: str, lr: float, is_inner: bool) -> Finding:
-    """Return the finding for a scheduler that sets the LR of another optimizer than the one that trains."""
+    """Return the warning for a scheduler that sets the LR of another optimizer than the one that trains.
+
+    ``scheduler`` is the name of its class, and ``lr`` is the LR at which the real optimizer is stuck. ``is_inner``
+    means that the named scheduler is a wrapper, and that the fault is in a scheduler which it holds.
+    """
     if is_inner:
         fact = f"The scheduler inside {scheduler} no longer drives this optimizer"
         fix = (
@@ -29,7 +50,11 @@ def detached(scheduler: str, lr: float, is_inner: bool) -> Finding:
 
 
 def changed_by_others(group: str, update: int, lr: float, given: float, author: str, severity: Severity) -> Finding:
-    """Return the finding for an update whose LR is not the one that its scheduler has set."""
+    """Return the finding for an update that has used ``lr``, where its scheduler's value is ``given``.
+
+    ``group`` names the parameter group. ``author`` names the code that changed the LR, and is "" if that is unknown.
+    An example: "Update 1,200 of AdamW used LR 0.0005, where its scheduler gives 0.001: 0.5 times as much."
+    """
     ratio = lr / given if given else None
     message = f"Update {update:,} of {group} used LR {lr:.4g}, where its scheduler gives {given:.4g}"
     message += "." if ratio is None else f": {ratio:.3g} times as much."
@@ -41,7 +66,11 @@ def changed_by_others(group: str, update: int, lr: float, given: float, author: 
 
 
 def changed_by_hook(group: str, update: int, before: float, after: float, author: str) -> Finding:
-    """Return the note for a change of the LR that the configured scheduler did not make."""
+    """Return the note for a hook, named by ``author``, that was seen to change the LR between two updates.
+
+    It is only a note, since no update has used the new LR yet, and the scheduler may still overwrite it. If an update
+    does leave the schedule, ``changed_by_others`` reports that.
+    """
     ratio = after / before if before else None
     message = f"Before update {update:,}, {author} changed the LR of {group} from {before:.4g} to {after:.4g}"
     message += "." if ratio is None else f": {ratio:.3g} times as much."
