@@ -1,8 +1,13 @@
-"""Defines a finding, which is one diagnosed problem with its fix, and lists every finding's code.
+"""Defines a finding, which is one diagnosed problem with its fix, and lists the code of every kind of finding.
 
-The rules in ``diagnosis`` and the LR check make findings. The warnings, the report and the merging of several ranks'
-findings then treat each by the ``Traits`` of its code. A bucket is a phase that time is charged to, such as `data` or
-`forward`. The verdict is the summary's first sentences. A straggler is a rank that the others wait for.
+The rules in ``diagnosis`` and the LR check make findings, such as::
+
+    Finding("input-bound", "warning", "Waiting for the test loader's batches takes 12 s, 40% of the run.",
+            "Raise num_workers.", evidence={"stage": "test", "loader": 0}, seconds_lost=12.0)
+
+Other code then decides when to warn of a finding, how to word the summary, and how to merge the findings of several
+ranks. What those decisions need to know of each code is in one table here, as the code's ``Traits``.
+``check_codes`` checks the user's ``ignore`` option against the same table.
 """
 
 from collections.abc import Iterable, Mapping
@@ -18,26 +23,46 @@ Severity = Literal["note", "warning", "error"]
 class Traits:
     """How the findings of one code are treated once a rule has made them."""
 
+    # For the summary.
     gain: str = ""
     """Completes the sentence "Most time can be won". Braces stand for the finding's ``name`` or first ``line``."""
     is_timing: bool = True
     """Whether StepTimeCallback announces the finding. Otherwise LRScheduleCheck does."""
     in_verdict: bool = True
-    """Whether the verdict mentions this timing finding even if it is only a note."""
+    """Whether the summary's first sentences mention this timing finding even if it is only a note."""
+
+    # For the warnings during a run, which is diagnosed again and again. A warning usually needs two diagnoses in a row.
     overstated_early: bool = False
-    """Whether the cost is occasional, and so looks too large early in a run. The warning is then delayed."""
+    """Whether the cost is occasional, like a checkpoint's, so that one occurrence can be most of a young run.
+
+    The warning then waits until the run is older.
+    """
     is_urgent: bool = False
     """Whether to warn the first time that it is diagnosed, since the run may fail before the next diagnosis."""
+
+    # For merging the ranks' findings, in ``diagnosis/merge.py``. A straggler is a rank that the others wait for.
     of_the_job: bool = False
     """Whether the finding compares the ranks, and so belongs to the whole job."""
     bucket: str | None = None
-    """The bucket that the cost always falls in. The finding can explain a rank that is slow there."""
+    """The bucket (the phase, such as `data`) that the cost always falls in.
+
+    If a straggler is slow in that bucket, its finding of this code is given as the reason.
+    """
     irregular: bool = False
-    """Whether it slows a rank only at times. A straggler finding on that rank is then only a symptom."""
+    """Whether the problem slows a rank only at times.
+
+    If such problems explain most of a straggler's delay, the straggler finding is only a symptom, and becomes a note.
+    """
     can_grow: bool = False
-    """Whether the cost can rise during a run. The ranks that wait for this one see that as drift."""
+    """Whether the cost can rise during a run.
+
+    The ranks that wait for this one then get ever slower too, so only such a cause can explain their `drift` findings.
+    """
     can_be_a_wait: bool = False
-    """Whether its time may really be a wait for another rank, under a strategy whose communication is not timed."""
+    """Whether the time may really be a wait for another rank, under a strategy whose communication is not timed.
+
+    The finding is then dropped if another rank has a problem that accounts for the wait.
+    """
 
 
 _LR = Traits(is_timing=False)
@@ -113,6 +138,7 @@ class Finding:
 
     @property
     def serious(self) -> bool:
+        """Whether this is a warning or an error."""
         return self.severity != "note"
 
     @property
@@ -123,7 +149,12 @@ class Finding:
 
     @property
     def subject(self) -> str:
-        """A key that identifies the same problem across repeated diagnoses of a run, while its numbers change."""
+        """A key that identifies the same problem across repeated diagnoses of a run, while its numbers change.
+
+        It is the code, with the evidence that tells two problems of one code apart: the ``name`` of a hook, metric or
+        thread; the ``stage`` of an evaluation; ``where`` the memory is, such as "host"; and ``among`` whom batches are
+        repeated, "workers" or "ranks".
+        """
         return " ".join([self.code, *(str(self.evidence.get(key, "")) for key in ("name", "stage", "where", "among"))])
 
     @property
@@ -143,11 +174,12 @@ class Finding:
 
     @property
     def bucket(self) -> str | None:
-        """The bucket that its cost lies in, if its code does not already say so."""
+        """The bucket that this finding's cost lies in, for a code whose ``traits.bucket`` does not fix one."""
         return self.evidence.get("bucket")
 
     @property
     def rank(self) -> int | None:
+        """The rank that the finding is about, such as the straggler."""
         return self.evidence.get("rank")
 
     @property
@@ -157,11 +189,12 @@ class Finding:
 
     @property
     def causes(self) -> list[str]:
+        """Short keys for the reasons that the rule has found, such as "double_precision"."""
         return list(self.evidence.get("causes", ()))
 
     @property
     def lines(self) -> list[dict[str, Any]]:
-        """The user's lines that it names, the costliest first."""
+        """The user's source lines that the finding names, the costliest first. A ``location`` is like "train.py:42"."""
         return list(self.evidence.get("lines", ()))
 
     @property
@@ -172,12 +205,20 @@ class Finding:
 
     @property
     def is_per_epoch(self) -> bool:
-        """Whether its cost is paid once in each epoch or validation, and not in each step."""
+        """Whether the cost is taken to be paid once in each epoch or validation, and not in each step.
+
+        That holds for all within a fit's validation. It also holds for two parts of a metric's work: "compute", and
+        "sync", which gathers the metric's state from the other ranks.
+        """
         return self.evidence.get("stage") == "validation" or self.evidence.get("part") in ("compute", "sync")
 
     @property
     def compares_ranks(self) -> bool:
-        """Whether it belongs to the whole job, and to no single rank."""
+        """Whether the finding belongs to the whole job, and to no single rank.
+
+        Some codes always do. So do a stall in `comm`, which is a wait for another rank, and batches that are repeated
+        among the ranks.
+        """
         is_single_wait = self.code == "stall" and self.bucket == "comm"
         return self.traits.of_the_job or is_single_wait or self.evidence.get("among") == "ranks"
 
@@ -188,7 +229,7 @@ class Finding:
 
     @property
     def is_conditional(self) -> bool:
-        """Whether it holds only if the run is not stopped early."""
+        """Whether the finding holds only on a condition that its message states, such as that the run goes on."""
         return "if_reached" in self.evidence
 
     def with_evidence(self, **evidence: Any) -> "Finding":
@@ -208,6 +249,7 @@ class Finding:
 
 def check_codes(ignore: Iterable[str]) -> tuple[str, ...]:
     """Return the ``ignore`` option as a tuple of codes, and raise ValueError for one that is unknown."""
+    # A single string is one code, and not a sequence of letters. A value that is not iterable fails the check below.
     codes = tuple(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else (ignore,)
     for code in codes:
         if code not in CODES:

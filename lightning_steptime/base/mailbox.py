@@ -1,6 +1,11 @@
-"""Messages between ranks, through the key-value store of ``torch.distributed``.
+"""Passes messages between the ranks of a job, through the key-value store of ``torch.distributed``.
 
-A collective would hang if one rank did not join it. Nothing here waits for another rank beyond a stated time.
+A collective would hang the training if one rank did not join it, for example because our code has failed there.
+With the store, a rank writes and reads keys alone, and never waits for another rank beyond a stated time.
+
+Messages are JSON, and a key has the form ``steptime/<topic>/<token>/<key>``. For example, rank 2's latest message on
+the topic "timing" is under ``steptime/timing/9f3a61c07b2e55d4/rank/2``. The token tells one run's keys from another's,
+since the store outlives a run, and even a restart by torchrun.
 """
 
 import json
@@ -15,8 +20,13 @@ import torch.distributed
 from lightning_steptime.base import internals
 
 PART = "the exchange between ranks"  # what a warning calls this code if it fails
-END_PATIENCE_S = 5.0
-_RUNS = "steptime/runs"  # the key of a counter of the mailboxes that rank 0 has opened, on all topics
+END_PATIENCE_S = 5.0  # how long a rank waits for the others at the end of a run
+# The key of a counter of the mailboxes that rank 0 has opened, on all topics.
+# A run opens its mailboxes as it begins, so at the run's end the count is a number for that run which all topics share.
+_RUNS = "steptime/runs"
+_NO_MESSAGE = "null"  # the JSON for None
+_ABSENT = ""  # the expected value by which the store's `compare_set` matches a key that does not exist
+_NO_TOKEN = "none"  # stands in for the token if rank 0 has never posted one
 
 
 class Mailbox:
@@ -25,9 +35,12 @@ class Mailbox:
     Every rank calls ``open``. It can then ``share`` a message that the others read with ``shared``, or use any key
     with ``post``, ``read``, ``update`` and ``count``. A rank joins on its first use, and only joined ranks are awaited.
 
-    The store outlives a run, and even a restart by torchrun, so each run's keys are prefixed with a token of its own.
-    With ``has_barrier``, rank 0 posts a random token as it opens its mailbox, and the caller promises that a barrier
-    lies between that and any other rank's first use. Without it, each rank counts its own runs, and that is the token.
+    The ranks must agree on the run's token without waiting for each other. There are two ways:
+
+    - With ``has_barrier``, rank 0 posts a random token as it opens its mailbox, and each rank reads it on first use.
+      The caller promises a barrier in between, or else a rank could read the previous run's token.
+    - Without a barrier, each rank counts the mailboxes that it has opened on this topic, and the count is the token.
+      The counts agree as long as every rank makes the same runs.
     """
 
     def __init__(self, store: Any, topic: str, rank: int, world_size: int, has_barrier: bool = True) -> None:
@@ -35,6 +48,7 @@ class Mailbox:
         self._topic = f"steptime/{topic}"
         self.rank = rank
         self.world_size = world_size
+        # An empty token means that `_store` has to read the one which rank 0 posts under the topic's own key.
         self._token = "" if has_barrier else str(store.add(f"{self._topic}/runs/{rank}", 1))
         if rank == 0:
             store.set(self._topic, secrets.token_hex(8))
@@ -46,23 +60,26 @@ class Mailbox:
         dist = torch.distributed
         if world_size == 1 or not (dist.is_available() and dist.is_initialized()):
             return None
-        if dist.get_backend() == "fake":
+        if dist.get_backend() == "fake":  # `check-lr` simulates a job with this backend, and no other rank exists
             return None
         return cls(internals.DEFAULT_STORE.get()(), topic, rank, world_size, has_barrier)
 
     @cached_property
     def _store(self) -> Any:
-        """This run's part of the store. The first use registers this rank as a member."""
+        """This run's part of the store, which puts the topic and the token before each key.
+
+        The property is cached, so its body runs once, at the mailbox's first use. That is how a rank joins.
+        """
         whole = self._whole_store
-        token = self._token or (whole.get(self._topic).decode() if whole.check([self._topic]) else "none")
+        token = self._token or (whole.get(self._topic).decode() if whole.check([self._topic]) else _NO_TOKEN)
         store = torch.distributed.PrefixStore(f"{self._topic}/{token}", whole)  # type: ignore[attr-defined]
-        store.set(f"rank/{self.rank}", "null")
+        store.set(f"rank/{self.rank}", _NO_MESSAGE)  # once all ranks have joined, `shared` needs only one check
         store.add("members", 1)
         return store
 
     def join(self) -> None:
         """Make the other ranks' waits include this rank from now on. Any other use of the mailbox does that too."""
-        self.count("members")
+        self.count("members")  # only reads the counter; the first access to `_store` does the joining
 
     def post(self, key: str, message: Any) -> None:
         self._store.set(key, json.dumps(message))
@@ -72,13 +89,15 @@ class Mailbox:
 
         ``change`` is applied until it changes nothing more, so it must be idempotent.
         """
-        # `compare_set` writes only if the key has the expected value ("" for an absent key), and returns what it holds.
-        current = self._store.compare_set(key, "", "null").decode()
+        # `compare_set` writes only if the key has the expected value, and either way returns what the key then holds.
+        # So if another rank writes in between, the loop applies `change` to that rank's message.
+        current = self._store.compare_set(key, _ABSENT, _NO_MESSAGE).decode()
         while (wanted := json.dumps(change(json.loads(current)))) != current:
             current = self._store.compare_set(key, current, wanted).decode()
         return json.loads(current)
 
     def read(self, key: str) -> Any:
+        """Return the message under this key, or None if there is none yet."""
         return json.loads(self._store.get(key)) if self._store.check([key]) else None
 
     def share(self, message: Any) -> None:
@@ -86,9 +105,10 @@ class Mailbox:
         self.post(f"rank/{self.rank}", message)
 
     def shared(self, ranks: Iterable[int] | None = None) -> dict[int, Any]:
-        """Return the latest message of each rank, or of the given ones."""
+        """Return the latest message of each rank, or of the given ranks. A rank that has shared none is left out."""
         keys = {rank: f"rank/{rank}" for rank in ranks or range(self.world_size)}
-        if not self._store.check(list(keys.values())):  # asking for an absent key would wait for it
+        # Getting an absent key would wait for it. So unless `check` finds all the keys, keep only those that exist.
+        if not self._store.check(list(keys.values())):
             keys = {rank: key for rank, key in keys.items() if self._store.check([key])}
         texts = self._store.multi_get(list(keys.values())) if keys else []
         messages = zip(keys, map(json.loads, texts), strict=True)
@@ -118,6 +138,7 @@ class Mailbox:
 
 
 def wait_until(condition: Callable[[], object], seconds: float) -> None:
+    """Return once the condition holds or the time is up. The pause between two tries grows from 1 ms to 0.1 s."""
     deadline = time.monotonic() + seconds
     pause = 0.001
     while not condition() and time.monotonic() < deadline:

@@ -1,11 +1,18 @@
 """Finds time lost in evaluating: in a fit's validation, or in the loaders of `validate`, `test` and `predict`.
 
-A bucket is a phase such as `data`, and a pass is one read through the loaders. In a fit, all of validation is one
-bucket, whose parts are stored with the prefix ``VALIDATION``. In the other stages, loading is in `data` and
-`loader_start`, as it is for training.
+There are three rules, which run in this order: ``loaders``, ``validation_hooks``, and ``validation`` for the rest.
+No time may be reported twice. So a result ``claims`` the seconds that it blames on its cause, and later rules see only
+what is left in ``run.unclaimed_seconds``. If the loader claims 6 s of 10 s of validation, the last rule judges 4 s.
 
-``run.unclaimed_seconds`` is each phase's time in the whole run that no earlier rule has blamed on a cause.
-A result's ``claims`` are subtracted from it for the later rules, so that no time is reported twice.
+Time is recorded in buckets, which are phases such as `data`. Where a loader's time lies depends on the stage:
+
+                                    in a fit                             in another stage
+    the bucket                      validation                           data, and loader_start
+    loader 0's first batches        validation/loader/0/loader_start     loader/0/loader_start
+    its later batches               validation/loader/0/data             loader/0/data
+    the count of later batches      validation/loader/0/data_fetches     loader/0/data_fetches
+
+A pass is one read through the loaders. A fit makes a pass in each validation, and another stage makes a single pass.
 """
 
 from lightning_steptime.diagnosis.accounting import Result, Run
@@ -25,6 +32,7 @@ _NEARLY_ALL = 0.95  # if less of validation than this is unclaimed, the message 
 def loaders(run: Run) -> list[Result]:
     """Find the evaluation loaders that are slow to give batches, or slow to start."""
     settings = run.facts.get("evaluation_loaders", [])
+    # `rows_with` counts how often a bucket occurred after the first step, so it leaves out the sanity check.
     passes = run.digest.rows_with["validation"] if run.stage == "fit" else 1
     if not (settings and passes):
         return []
@@ -38,34 +46,33 @@ def _slow_batches(run: Run, waits: list[float], passes: int) -> list[Result]:
     """Find the waiting for batches, given each loader's seconds of it."""
     if run.stage == "fit":
         bucket = "validation"
-        within = VALIDATION
+        prefix = VALIDATION
         unclaimed = run.unclaimed_seconds["validation"]
     else:
         bucket = "data"
-        within = ""
+        prefix = ""
+        # The waits include the making of the first batches, which is recorded in `loader_start`.
         unclaimed = run.unclaimed_seconds["data"] + run.unclaimed_seconds["loader_start"]
     seconds = min(sum(waits), unclaimed)
     if not (severity := _severity(run, seconds)):
         return []
-    index, which = _slowest_loader(waits)
-    loader = run.facts["evaluation_loaders"][index]
+    index, which_loader = _slowest_loader(waits)
+    loader = run.facts["evaluation_loaders"][index]  # None if the loader's settings are unknown
     name = f"{_NAMES[run.stage]} loader"
     workers = [loader["num_workers"]] if loader else []
-    later_batches = run.digest.totals.get(f"{within}{LOADER}{index}/data_fetches", 0)
+    later_batches = run.digest.totals.get(f"{prefix}{LOADER}{index}/data_fetches", 0)
     batches = later_batches + passes  # each pass also has a first batch
     finding = Finding(
         "input-bound",
         severity,
-        f"Waiting for the {name}'s batches takes {duration(seconds)}, {run.share(seconds)}.{which}",
-        workers_fix(run, workers, f"{name}'s", within + "data", waits[index] / batches),
+        f"Waiting for the {name}'s batches takes {duration(seconds)}, {run.share(seconds)}.{which_loader}",
+        workers_fix(run, workers, f"{name}'s", prefix + "data", waits[index] / batches),
         {"stage": _stage(run), "loader": index, "num_workers": workers},
         seconds,
     )
-    return [
-        Result(
-            with_lines(finding, run.lines.costliest_in_part(within + "data"), "the loading"), claims={bucket: seconds}
-        )
-    ]
+    # `with_lines` adds the user's costliest source line to the message, if that line has a fair share of the time.
+    finding = with_lines(finding, run.lines.costliest_in_part(prefix + "data"), "the loading")
+    return [Result(finding, claims={bucket: seconds})]
 
 
 def _slow_start(run: Run, starts: list[float], passes: int) -> list[Result]:
@@ -73,17 +80,19 @@ def _slow_start(run: Run, starts: list[float], passes: int) -> list[Result]:
     seconds = sum(starts)
     if not (severity := _severity(run, seconds)):
         return []
-    index, which = _slowest_loader(starts)
+    index, which_loader = _slowest_loader(starts)
     name = f"{_NAMES[run.stage]} loader"
     fix = _start_fix(run, run.facts["evaluation_loaders"][index], name, passes)
     evidence = {"stage": _stage(run), "loader": index}
-    if passes == 1:
-        message = f"The {name} took {duration(seconds)} to start, {run.share(seconds)}.{which} That was paid once."
+    if passes == 1:  # a cost that is paid once does not grow with the run, so it is only a note
+        message = (
+            f"The {name} took {duration(seconds)} to start, {run.share(seconds)}.{which_loader} That was paid once."
+        )
         finding = Finding("loader-startup", "note", message, fix, evidence)
     else:
         message = (
             f"Each validation waits {duration(seconds / passes)} for its loader to start and give a first batch. "
-            f"Over {passes:,} validations that is {run.share(seconds)}.{which}"
+            f"Over {passes:,} validations that is {run.share(seconds)}.{which_loader}"
         )
         evidence |= {"seconds_per_epoch": seconds / passes, "epochs": passes}
         finding = Finding("loader-startup", severity, message, fix, evidence, seconds)
@@ -93,10 +102,16 @@ def _slow_start(run: Run, starts: list[float], passes: int) -> list[Result]:
 
 
 def _stage(run: Run) -> str:
+    """Return the stage for a finding's evidence, where "validation" means the validation inside a fit."""
     return "validation" if run.stage == "fit" else run.stage
 
 
 def _severity(run: Run, seconds: float) -> Severity | None:
+    """Return the severity of a loader's cost, or None if it is too small to mention.
+
+    In any stage a cost that is a large share of the run is a warning. In a fit, a smaller cost is a note if it is a
+    large part of a validation that is costly as a whole.
+    """
     if run.stage == "fit":
         return run.severity_in_validation(seconds)
     return "warning" if run.is_costly(seconds) else None
@@ -114,23 +129,27 @@ def _start_and_wait(run: Run, index: int, loader: LoaderSettings | None, passes:
     """Return the seconds that a loader took to start, and those that its batches were waited for.
 
     The recorded start lasts until the first batch arrives. Making that batch is ordinary loading, so an estimate of
-    its time is moved from the start to the waiting.
+    its time is moved from the start to the waiting. Say that 4 workers deliver a later batch every 0.1 s. One worker
+    then takes 0.4 s for a batch, so of a recorded start of 1 s only 0.6 s is the start itself.
     """
-    total = run.after_warm_up if run.stage == "fit" else run.seconds  # a fit's warm-up holds the sanity check
+    # In a fit, leave out all up to the end of the first step, since the sanity check is none of the passes.
+    seconds_of = run.after_warm_up if run.stage == "fit" else run.seconds
     within = VALIDATION if run.stage == "fit" else ""
     prefix = f"{within}{LOADER}{index}/"
-    start = total(prefix + "loader_start") - total(PAUSED + prefix + "loader_start")
-    wait = total(prefix + "data") - total(PAUSED + prefix + "data")
-    fetches = round(total(prefix + "data_fetches") * MICROSECONDS)  # a count, which ``total`` took for a duration
+    # PAUSED is the part of a column that went to garbage collection or compiling, which is not the loader's fault.
+    start_s = seconds_of(prefix + "loader_start") - seconds_of(PAUSED + prefix + "loader_start")
+    wait_s = seconds_of(prefix + "data") - seconds_of(PAUSED + prefix + "data")
+    # This column is a count, so undo the conversion from microseconds to seconds.
+    later_batches = round(seconds_of(prefix + "data_fetches") * MICROSECONDS)
     workers = loader["num_workers"] if loader else 0
-    if fetches:  # one worker makes the first batch, without the help of the others
-        first_batches = passes * wait / fetches * max(1, workers)
-    elif workers:
-        first_batches = 0
+    if later_batches:  # one worker makes the first batch, without the help of the others
+        first_batches_s = passes * wait_s / later_batches * max(1, workers)
+    elif workers:  # each pass has one batch, so nothing shows a batch's time, and all counts as starting the workers
+        first_batches_s = 0
     else:  # each pass has one batch, and no worker to start
-        first_batches = start
-    moved = min(start, first_batches)
-    return start - moved, wait + moved
+        first_batches_s = start_s
+    moved_s = min(start_s, first_batches_s)
+    return start_s - moved_s, wait_s + moved_s
 
 
 def _start_fix(run: Run, loader: LoaderSettings | None, name: str, passes: int) -> str:
@@ -147,7 +166,10 @@ def _start_fix(run: Run, loader: LoaderSettings | None, name: str, passes: int) 
 
 
 def validation_hooks(run: Run) -> list[Result]:
-    """Find the module's slow validation hooks, whose time counts as `validation`."""
+    """Find the module's slow validation hooks, whose time counts as `validation`.
+
+    The costliest hook is judged first, and together the hooks claim no more than is left of validation's time.
+    """
     results = []
     left = run.unclaimed_seconds["validation"]
     for name, total in sorted(run.unclaimed_under(VALIDATION + HOOK).items(), key=lambda item: -item[1]):
@@ -170,17 +192,20 @@ def validation(run: Run) -> list[Result]:
     count = run.digest.rows_with["validation"]
     if not run.is_costly(seconds):
         return []
+    # `recurring` is validation's time before any claims, without the sanity check, garbage collection or compiling.
     is_partly_explained = seconds < _NEARLY_ALL * run.recurring("validation")
     apart = ", apart from what other findings name" if is_partly_explained else ""
     message = f"Validation ran {times(count)}, for {duration(seconds / count)} on average{apart}: {run.share(seconds)}."
     if not is_partly_explained and run.after_warm_up(VALIDATION + "forward") > run.after_warm_up("validation") / 2:
         message += f" Most of that is {in_users_terms(run.settings, lightning='validation_step', plain='the model')}."
+    # `in_users_terms` picks the wording for the framework that the user trains with.
     how = in_users_terms(
         run.settings,
         lightning="less often (val_check_interval, check_val_every_n_epoch) or on less data (limit_val_batches)",
         transformers="less often (eval_steps) or on a smaller eval_dataset",
         plain="less often or on less data",
     )
+    # A costly validation is always a note, and a warning only if its excess over the usual share is costly too.
     severity = run.severity(seconds - _USUAL_SHARE * run.wall) or "note"
     fix = f"If that is more than you meant, validate {how}."
     if not run.seconds(VALIDATION + "data"):  # without a loader, a plain loop's validation is only a guess

@@ -1,8 +1,14 @@
-"""Runs the user's script for ``check-lr``, as rank 0 of a simulated job, until its LR schedule can be judged.
+"""Runs the user's unchanged script for the ``check-lr`` command, just far enough to judge its LR schedule.
 
-That is before the first step, or after a few trial steps under manual optimization, which show each scheduler's
-cadence: how often it is stepped. The plan is the run's batches and epochs, and a ``Preflight`` is the check's result.
-The script runs in a ``Throwaway``, a child process whose ``finish`` sends a result to the parent and exits.
+Only the script knows its optimizer, its scheduler and its run's length, but it must not really train. So:
+
+1. The script runs in a ``Throwaway``, a child process whose changes to files go to a temporary folder.
+2. A ``Simulation`` patches torch and Lightning so that this process acts, on the CPU, as rank 0 of the whole job.
+3. When the script calls ``Trainer.fit``, a ``_StoppingCheck`` is put among the callbacks. It judges the schedule, and
+   calls ``Throwaway.finish``, which sends the result (a ``Preflight``) to the parent and ends the process.
+
+A script that trains without a Trainer is judged by a ``PlainLoopCheck`` instead. A script that returns, exits or fails
+before it is judged gives an ``InputError``, whose message says why and what to try.
 """
 
 import os
@@ -60,26 +66,36 @@ class PlainLoopCheck(Protocol):
 
 
 class _StoppingCheck(LRScheduleCheck):
-    """Ends the script as soon as its schedule can be judged."""
+    """The LR check that ends the script as soon as its schedule can be judged.
+
+    Usually that is before the first step, since Lightning's configuration says how often each scheduler is stepped.
+    Under manual optimization the user's code steps the schedulers, so a ``TrialRun`` first watches some real steps.
+
+    The base class makes ``_fit``, which does the checking, and calls ``_start`` as training begins. Its
+    ``_guard.run(PART, f)`` calls ``f``, catches any error, and notes that error in ``_guard.failed[PART]``.
+    """
 
     _is_preflight = True
-    finish: Callable[[Preflight | InputError], NoReturn]
-    stream_length: int | None = None
-    _trial: TrialRun | None = None
+    finish: Callable[[Preflight | InputError], NoReturn]  # `Throwaway.finish`, which ends the process
+    stream_length: int | None = None  # the samples of --dataset-length, for a data set that has no length
+    _trial: TrialRun | None = None  # None unless trial steps are running
 
     def _start(self, fit: CheckedFit) -> None:
         if self.stream_length:
+            # A real fit learns a stream's length by reading one epoch. Give the check that length as if it had.
             fit.batches_seen = batches_of_a_stream(fit.trainer, self.stream_length)
         self._started = True
         self._guard.run(PART, fit.start)
+        # There is a check for each optimizer. Its cadence is how often its scheduler is stepped.
         has_unknown_cadence = any(check.count.is_finding_cadence for check in fit.checks)
+        # The plan has the run's batches and epochs. It is None if `fit.start` failed before it got that far.
         if fit.plan and has_unknown_cadence and not fit.trainer.fast_dev_run:
             self._trial = TrialRun(fit, fit.plan)
         else:
             self._stop_script(fit)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self._fit and not self._started:
+        if self._fit and not self._started:  # the base class leaves a resumed fit unstarted until its first batch
             self._start(self._fit)
         if self._fit and self._trial and not self._trial.before_batch():  # False once the trial has seen enough
             self._stop_script(self._fit)
@@ -96,6 +112,10 @@ class _StoppingCheck(LRScheduleCheck):
             self._stop_script(self._fit, failure=f"a trial step on the CPU failed ({_described(exception)})")
 
     def _stop_script(self, fit: CheckedFit, failure: str = "", has_ended: bool = False) -> NoReturn:
+        """Conclude any trial, and end the process with the findings.
+
+        ``failure`` says why the trial broke off, and ``has_ended`` whether the training ended during the trial.
+        """
         trial = self._trial
         self._trial = None
         if trial:
@@ -130,28 +150,21 @@ def _check(
     dataset_length: int | None,
     process: Throwaway,
 ) -> NoReturn:
-    """Run the script. The process ends in its first fit, unless the script cannot be checked."""
+    """Run the script. The process ends in its first fit, so the rest of this function explains why it did not."""
     trainers: list[Any] = []
 
     def on_fit(trainer: Any) -> None:
         trainers.append(trainer)
         plain.stop()
-        users_check = next((c for c in trainer.callbacks if isinstance(c, LRScheduleCheck)), LRScheduleCheck())
-        check = _StoppingCheck(expect=users_check._expect, ignore=users_check._ignore)
-        check.finish = process.finish
-        check.stream_length = dataset_length
-        if dataset_length:
-            ignore_errors_in_prepare_data(trainer)
-        others = [c for c in trainer.callbacks if not any(_is_ours(cls) for cls in type(c).__mro__)]
-        trainer.callbacks = [*others, check]
+        _add_stopping_check(trainer, process, dataset_length)
 
     def instead_of_spawning(*args: Any, **kwargs: Any) -> None:
         process.finish(InputError(_OWN_PROCESSES.format(script=script.name)))
 
     Simulation(devices, num_nodes, str(process.scratch), on_fit).install()
-    replace_everywhere([Replacement(start_processes, instead_of_spawning)])
+    replace_everywhere([Replacement(start_processes, instead_of_spawning)])  # `spawn` goes through this function
     if dataset_length:
-        assume_length(dataset_length)
+        assume_length(dataset_length)  # every data set claims this length, and errors in its constructor are ignored
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would turn the script's error into an exit
     plain.start(process)
     try:
@@ -164,10 +177,25 @@ def _check(
     except Exception as error:  # noqa: BLE001
         raise InputError(_why_it_failed(script, error, has_length=bool(dataset_length))) from None
     plain.after_script()
-    if trainers:
+    if trainers:  # `fit` was called, and returned without beginning to train
         hint = "" if dataset_length else _NO_DATA
         raise InputError(f"{script.name} has nothing to train on.{hint}")
     raise InputError(f"{script.name} never calls Trainer.fit, and makes no optimizer update.")
+
+
+def _add_stopping_check(trainer: Any, process: Throwaway, dataset_length: int | None) -> None:
+    """Put a ``_StoppingCheck`` in place of all of this package's callbacks, and their subclasses, in the Trainer.
+
+    The new check takes over ``expect`` and ``ignore`` from the user's own ``LRScheduleCheck``, if there is one.
+    """
+    users_check = next((c for c in trainer.callbacks if isinstance(c, LRScheduleCheck)), LRScheduleCheck())
+    check = _StoppingCheck(expect=users_check._expect, ignore=users_check._ignore)
+    check.finish = process.finish
+    check.stream_length = dataset_length
+    if dataset_length:  # the data is not on this machine, so preparing it may well fail
+        ignore_errors_in_prepare_data(trainer)
+    others = [c for c in trainer.callbacks if not any(_is_ours(cls) for cls in type(c).__mro__)]
+    trainer.callbacks = [*others, check]
 
 
 def _is_ours(cls: type) -> bool:
@@ -175,6 +203,7 @@ def _is_ours(cls: type) -> bool:
 
 
 def _why_it_exited(script: Script, error: SystemExit, last_line: str) -> str:
+    """Return the message for a script that exited. Its output is hidden, so the message quotes its ``last_line``."""
     if not error.code:
         return f"{script.name} exits before it calls Trainer.fit."
     said = error.code if isinstance(error.code, str) else last_line or f"status {error.code}"
@@ -184,6 +213,7 @@ def _why_it_exited(script: Script, error: SystemExit, last_line: str) -> str:
 
 
 def _why_it_failed(script: Script, error: Exception, has_length: bool) -> str:
+    """Return the message for a script that raised, with a hint if the cause may be the throwaway files or no data."""
     line = failing_line(error)
     where = f" at line {line}" if line else ""
     message = f"{script.name} fails{where}: {_described(error)}"
@@ -195,7 +225,12 @@ def _why_it_failed(script: Script, error: Exception, has_length: bool) -> str:
 
 
 def _may_be_from_native_files(error: Exception) -> bool:
-    """Tell whether an error looks like a refused write, or like a miss of a file that only the script sees."""
+    """Tell whether an error may come from native code or another program, which the throwaway copies do not cover.
+
+    The writes of such code are refused. Its reads miss a file that the script has just written, since that file is
+    really in the temporary folder. ``os.path.exists`` is redirected there, so an error that says "No such file" of a
+    quoted path which exists for Python shows such a miss.
+    """
     said = str(error)
     is_only_a_copy = "No such file" in said and any(map(os.path.exists, re.findall(r"'([^']+)'", said)))
     return is_only_a_copy or isinstance(error, CalledProcessError) or "Permission denied" in said
