@@ -1,9 +1,11 @@
-"""Finds time spent in torchmetrics' metrics, in whichever bucket (phase of the run) they were called.
+"""Reports the torchmetrics metrics that slow a run, and says how to make each one cheaper.
 
-A column is a recorded time. ``METRIC + "<name>/<part>"`` is one part of a metric's work, such as its updates, and
-``IN_METRICS + bucket`` is all metrics' time in a bucket. Warm-up is all up to the end of the first step.
+Metrics run inside other buckets (phases of the run), so their time is recorded under two kinds of column. For example,
+"metric/accuracy/update" is one part of one metric's work, and "in_metrics/forward" is all metrics' time in `forward`.
+The first kind says which metric to blame and which fix to give. The second kind says from which buckets to claim the
+time, so that later rules do not report the same seconds again, for example as a slow `forward`.
 
-A result's ``claims`` are subtracted from ``run.unclaimed_seconds``, so that later rules do not report that time again.
+Metrics are judged by their time after warm-up, which lasts until the end of the first step.
 """
 
 from collections import defaultdict
@@ -27,49 +29,55 @@ _PARTS = {
 
 
 def slow_metrics(run: Run) -> list[Result]:
-    """Find the metrics that are costly alone, or the costliest of several that are costly together."""
+    """Report each metric that is costly alone. If none is, the slowest metric may be reported for all of them.
+
+    "Costly" means worth a warning, which takes about a fifth of the training. So metrics of 30%, 25% and 2% give two
+    warnings. Metrics of 10%, 8% and 7% give one warning, which names the first and claims the time of all three.
+    """
     by_name = _seconds_by_metric(run)
     totals = {name: sum(parts.values()) for name, parts in by_name.items()}
-    together = sum(totals.values())
-    if not together:
+    together_s = sum(totals.values())
+    if not together_s:
+        return []
+    slowest_first = sorted(totals, key=totals.__getitem__, reverse=True)
+    costly = [name for name in slowest_first if run.is_costly(totals[name])]
+    severity: Severity | None = "warning" if costly else _severity_together(run, together_s)
+    if not severity:
         return []
     results = []
-    in_validation = run.after_warm_up(IN_METRICS + "validation")
-    overall: Severity | None = "warning"
-    if not run.is_costly(together):
-        overall = run.severity_in_validation(min(together, in_validation))
-    for position, name in enumerate(sorted(totals, key=totals.__getitem__, reverse=True)):
-        seconds = totals[name]
-        is_costly = run.is_costly(seconds)
-        if is_costly:
-            severity: Severity = "warning"
-            claimed = seconds
-        elif position == 0 and overall:  # the costliest is reported for all of them
-            severity = overall
-            claimed = together
-        else:
-            break
+    for name in costly or slowest_first[:1]:
         part = max(_PARTS, key=lambda part: by_name[name].get(part, 0))
         part_name, part_words = _PARTS[part]
-        seconds += _first_use(run, name)  # severity ignores warm-up, but the message must match the report's table
-        message = f"The metric {name} takes {duration(seconds)}, {run.share(seconds)}, mostly in {part_words}."
-        if not is_costly and together > _CLEARLY_MORE * seconds:
-            message += f" All {len(totals)} metrics together take {run.share(together)}."
-        cost = seconds if is_costly or seconds >= MIN_SHARE_OF_RUN * run.wall else together
+        shown_s = totals[name] + _warm_up_seconds(run, name)  # to match the report's table, which includes warm-up
+        message = f"The metric {name} takes {duration(shown_s)}, {run.share(shown_s)}, mostly in {part_words}."
+        if not costly and together_s > _CLEARLY_MORE * shown_s:
+            message += f" All {len(totals)} metrics together take {run.share(together_s)}."
+        # The finding states the named metric's own cost, unless that alone is too small to be worth a user's attention.
+        seconds_lost = shown_s if costly or shown_s >= MIN_SHARE_OF_RUN * run.wall else together_s
         evidence = {"name": name, "part": part_name}
-        finding = Finding("slow-metric", severity, message, _fix(run, name, part), evidence, cost)
-        results.append(Result(finding, claims=_in_buckets(run, claimed)))
+        finding = Finding("slow-metric", severity, message, _fix(run, name, part), evidence, seconds_lost)
+        results.append(Result(finding, claims=_in_buckets(run, totals[name] if costly else together_s)))
     return results
 
 
-def _first_use(run: Run, name: str) -> float:
-    """Return a metric's seconds up to the end of the first step."""
+def _severity_together(run: Run, together_s: float) -> Severity | None:
+    """Judge all metrics as one cost. If that is not costly, a large part of a costly validation still gets a note."""
+    if run.is_costly(together_s):
+        return "warning"
+    in_validation_s = run.after_warm_up(IN_METRICS + "validation")  # unlike `together_s`, this includes waits for ranks
+    return run.severity_in_validation(min(together_s, in_validation_s))
+
+
+def _warm_up_seconds(run: Run, name: str) -> float:
     columns = [METRIC + column for column in under(METRIC, run.digest.totals) if column.rpartition("/")[0] == name]
     return sum(run.seconds(column) - run.after_warm_up(column) for column in columns)
 
 
 def _in_buckets(run: Run, seconds: float) -> dict[str, float]:
-    """Divide seconds of the metrics' time among the buckets and hooks in which metrics were called."""
+    """Divide seconds among the buckets and hooks in which metrics were called.
+
+    Which metric ran where is not recorded. So a metric with 30% of all metrics' time claims 30% of it in each place.
+    """
     share = seconds / sum(run.after_warm_up(METRIC + column) for column in under(METRIC, run.digest.totals))
     columns = under(IN_METRICS, run.digest.totals).keys() & run.unclaimed_seconds.keys()
     return {column: share * run.after_warm_up(IN_METRICS + column) for column in columns}
@@ -77,7 +85,8 @@ def _in_buckets(run: Run, seconds: float) -> dict[str, float]:
 
 def _seconds_by_metric(run: Run) -> dict[str, dict[str, float]]:
     """Return each metric's seconds after warm-up, by the part of its work."""
-    # Only the shortest sync among the ranks is the metric's cost. The rest is waiting for a slower rank.
+    # In a sync, each rank waits for the slowest. So only the shortest sync among the ranks is the metric's own cost.
+    # Without every rank's time, the cost cannot be told from the wait, and none of the sync is blamed on the metric.
     syncs = [rank.metric_sync for rank in run.ranks]
     this_ranks_sync = syncs[0]
     is_shortest_known = this_ranks_sync and len(syncs) == run.facts["world_size"]

@@ -1,8 +1,13 @@
 """Times the calls that were still running when the line tracer used up its budget, without slowing them.
 
-Each such frame gets a marker as its ``f_trace``. Python frees the marker when the call ends, and a weak reference
-notes the time. That is enough to name a long loop, though not to tell it from the later lines of its function.
-Autograd numbers its nodes in order, so a change of that number shows that tensor work was done.
+Tracing slows Python, so the tracer stops once its own cost reaches a budget. A tight Python loop uses that budget up in
+milliseconds, and most of the loop's time would then be charged to no line. So ``running_calls`` picks a line for each
+call on the stack at that moment, and ``Remainder`` charges the rest of the call's time to that line.
+
+A call's end is seen without tracing. The frame gets a marker as its ``f_trace``, Python frees the marker when the call
+ends, and a weak reference's callback notes the time.
+
+Each line is also marked as tensor work or not, since only other lines may be blamed as slow Python.
 """
 
 import inspect
@@ -38,9 +43,13 @@ class RunningCall(NamedTuple):
 class Remainder:
     """Divides the time after the end of a trace among the calls that were running then.
 
-    The tracer calls ``watch`` for each frame as it stops, and ``take`` at the end of each later phase. The time goes to
-    the innermost call until that ends, and then to its caller. Once ``_LONG_CALL_NS`` has been charged, a caller gets
-    time only if it was in a loop, since it has otherwise gone on to other lines. All other time is ``NOT_TRACED``.
+    The tracer calls ``watch`` for each frame as it stops, and ``take`` at the end of each later phase of the step.
+
+    Time goes to the innermost call until that call ends, and then to its caller. Say that a trace stops in ``encode``,
+    which ``training_step`` called, and that ``encode`` runs for 50 ms more. Those 50 ms go to the line in ``encode``.
+    If ``training_step`` made the call in a loop, it is probably repeating it, so its line gets the time that follows.
+    Otherwise it has gone on to unrelated lines, and the time goes to ``NOT_TRACED``, which stands for no line.
+    But until ``_LONG_CALL_NS`` has been charged, the slow code has yet to be found, so any caller gets the time.
     """
 
     def __init__(self, now: Callable[[], int], since: int) -> None:
@@ -89,7 +98,7 @@ class Remainder:
         if index < len(self._calls):
             line = self._calls[index].line
             stack = self._calls[index].stack
-            if node_number != self._node_number:
+            if node_number != self._node_number:  # autograd numbers its nodes in order, so tensor work has made some
                 line = line._replace(is_tensor_work=True)
         elapsed = max(0, until - self._since)
         self._charged_ns += elapsed
@@ -101,28 +110,33 @@ class Remainder:
 def running_calls(
     frame: FrameType | None, user_code: UserCode, runs: Mapping[CodeLine, int], latest: Sequence[Sample]
 ) -> Iterator[tuple[FrameType, RunningCall]]:
-    """Yield the user's frames in a stack and the library calls that they make, the innermost first.
+    """Yield the frames to watch, the innermost first: the user's own, and the library calls that those make directly.
 
-    ``runs`` says how often each line has run, and ``latest`` has the trace's last samples.
+    ``runs`` says how often each line has run in the trace. ``latest`` has the trace's last samples.
     """
 
     def is_in_loop(frame: FrameType | None) -> bool:
         return frame is not None and runs.get((id(frame.f_code), frame.f_lineno), 0) > 1
 
+    # The rest of the calls is taken to be tensor work if most of the last samples were.
     is_tensor_work = sum(sample.line.is_tensor_work for sample in latest) > len(latest) / 2
+    # `is_loop` marks a Trainer's or a loader's own loop. The user's frames beyond that only wait for the framework.
     while frame is not None and not (function := user_code.function_of(frame)).is_loop:
         caller = frame.f_back
-        is_tensor_work |= function.call.startswith("torch")
+        is_tensor_work |= function.call.startswith("torch")  # a call into torch makes its callers tensor work too
         is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
         if is_generator and is_in_loop(caller):
             pass  # the generator lives as long as its caller's loop, whose body may be what takes the time
         elif function.is_users and frame.f_code.co_name in _EXPRESSIONS:
+            # The whole call is one expression, so all the time belongs to this very line.
             yield frame, RunningCall(Line(function.place(frame.f_lineno), "", is_tensor_work), is_in_loop(frame))
         elif function.is_users:
-            # Without gradients, nothing would show that the later lines are tensor work.
+            # The time includes the function's later lines, so the report says "train.py:12 and after".
+            # Without gradients, autograd makes no nodes that would reveal tensor work there, so it is assumed.
             line = Line(function.place(frame.f_lineno), AND_AFTER, is_tensor_work or not torch.is_grad_enabled())
             yield frame, RunningCall(line, is_in_loop(frame))
         elif caller is not None and user_code.function_of(caller).is_users:
+            # A library's function, such as `copy.deepcopy`, is charged to the user's line that called it.
             place, call = user_code.line_in(frame)
             yield frame, RunningCall(Line(place, call, is_tensor_work), is_in_loop(caller))
         frame = caller
