@@ -1,6 +1,10 @@
-"""Tells the user's code from libraries and frameworks, and finds the user's own line in a stack of frames.
+"""Tells the user's code from libraries, so that a finding names a line that the user can change.
 
-A finding should name a line that the user can change, and not one deep inside torch.
+Code is the user's unless it is installed, generated or in the standard library. The line to name is the user's
+innermost one on the stack. If line 12 of the user's ``__getitem__`` calls ``PIL.Image.open``, then any frame inside
+that call gives the place "data.py:12 Images.__getitem__" and the library call "PIL.open".
+
+This file also shortens paths for reports, and sorts functions into the kinds that the line tracer (tracer.py) acts on.
 """
 
 import os
@@ -14,7 +18,7 @@ from typing import NamedTuple
 from lightning_steptime.base import internals
 
 _NEVER_THE_USERS = ("torch", "lightning_steptime", "pytorch_lightning", "lightning", "lightning_fabric", "torchmetrics")
-_LOOPS = (
+_LOOPS = (  # the modules with a Trainer's or a loader's own loop
     "pytorch_lightning.loops.",
     "pytorch_lightning.trainer.trainer",
     "lightning.pytorch.loops.",
@@ -28,11 +32,14 @@ _STANDARD_LIBRARY = _STANDARD_LIBRARY_FOLDER.lower() + os.sep  # on Windows it m
 _INSTALLED = "-packages" + os.sep
 _FRAMEWORKS = {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "lightning_steptime"}
 _FRAMEWORKS |= {*sys.stdlib_module_names, "tqdm", "rich", "accelerate"}
-_CHANGES_LOCALS = sys.version_info < (3, 13)
-"""A tracer's event may then refresh the dictionary that ``locals()`` gave, and so break a loop over it."""
+_TRACING_CHANGES_LOCALS = sys.version_info < (3, 13)
 
-FRAMEWORK, LIBRARY, USERS, COMPILED_AUTOGRAD, NOT_TRACEABLE = range(5)
-"""The kinds of function that a tracer tells apart. A framework's own code queues no kernel that matters."""
+# The kinds of function, with what the tracer does in each. The order matters: a call below USERS needs no handling.
+FRAMEWORK = 0  # in `_FRAMEWORKS`, whose own code queues no GPU kernel that matters: does not watch for launches
+LIBRARY = 1  # any other library, such as torch: watches for calls that last long enough to have queued a kernel
+USERS = 2  # watches for launches too, and follows each line
+COMPILED_AUTOGRAD = 3  # removes its hooks from the autograd nodes, before the backward pass is compiled
+NOT_TRACEABLE = 4  # ends the trace
 
 CodeLine = tuple[int, int]
 """The id of a function's code, and a line's number."""
@@ -43,7 +50,10 @@ class Function(NamedTuple):
 
     is_users: bool
     is_loop: bool
-    """Whether it belongs to a Trainer's or a loader's own loop. The line that called it explains nothing."""
+    """Whether it belongs to a Trainer's or a loader's own loop. The search for the user's line ends there.
+
+    The line further out, such as ``trainer.fit(model)``, is on the stack for the whole run and so explains nothing.
+    """
     path: str
     name: str
     call: str
@@ -54,19 +64,20 @@ class Function(NamedTuple):
 
 
 class UserCode:
-    """Tells the user's code from libraries.
+    """Tells the user's code from libraries, and remembers the answer for each function.
 
-    An installed package counts as the user's if ``things`` has its name, or an object of one of its classes.
+    The user's project may itself be installed. So ``user_objects`` gives objects, such as the LightningModule, or names
+    of modules, and the packages that they come from count as the user's.
     """
 
-    def __init__(self, things: Iterable[object]) -> None:
-        modules = {thing if isinstance(thing, str) else type(thing).__module__ for thing in things}
+    def __init__(self, user_objects: Iterable[object]) -> None:
+        modules = {each if isinstance(each, str) else type(each).__module__ for each in user_objects}
         self._packages = {module.partition(".")[0] for module in modules} - {*_NEVER_THE_USERS, "builtins"}
         self._examples = {module for module in modules if module.startswith(_OUR_EXAMPLES)}
         self._functions: dict[int, tuple[CodeType, Function]] = {}  # by id, since hashing code is slow
         self.kinds: dict[int, int] = {}
         """The kind of each function that has been classified, by the id of its code."""
-        self._classified: list[CodeType] = []  # so that no id is used again
+        self._classified: list[CodeType] = []  # keeps the code alive, so that no id in `kinds` is used again
         self._folders = [folder for folder in sys.path[:1] if os.path.isabs(folder)]
         with suppress(FileNotFoundError):
             self._folders.insert(0, os.getcwd())
@@ -84,6 +95,7 @@ class UserCode:
         call = ""
         if not module.startswith(("lightning_steptime", "contextlib")) and "<locals>" not in name:
             call = f"{module.partition('.')[0]}.{name}".replace(internals.MODULE_CALL.name, "__call__")
+        # `save_checkpoint` is in the Trainer's module, but a user's line that calls it does explain the time.
         is_loop = module.startswith(_LOOPS) and not name.endswith("save_checkpoint")
         # A DataLoader's iterator is a loop too.
         is_loop |= module == internals.NEXT_BATCH.root and name.endswith("__next__")
@@ -95,14 +107,16 @@ class UserCode:
         code = frame.f_code
         module = str(frame.f_globals.get("__name__"))
         kind = FRAMEWORK if module.partition(".")[0] in _FRAMEWORKS else LIBRARY
-        keeps_locals = "locals" in code.co_names and module not in internals.ONLY_PASS_LOCALS_ON
-        if (_CHANGES_LOCALS and keeps_locals) or module == internals.COMPILER_MODULE:
+        # A tracer's event may refresh the dictionary that `locals()` gave, and so break a loop over it. A few modules
+        # are known only to pass that dictionary on. Code of COMPILER_MODULE shows that `torch.compile` is compiling.
+        may_loop_over_locals = "locals" in code.co_names and module not in internals.ONLY_PASS_LOCALS_ON
+        if (_TRACING_CHANGES_LOCALS and may_loop_over_locals) or module == internals.COMPILER_MODULE:
             kind = NOT_TRACEABLE
         elif module == internals.USES_COMPILED_AUTOGRAD.root:
             kind = COMPILED_AUTOGRAD
         elif self.owns(module, code.co_filename):
             kind = USERS
-            self.function_of(frame)  # for `place_of`
+            self.function_of(frame)  # remembers the function, since `place_of` gets only the id of its code
         self._classified.append(code)
         self.kinds[id(code)] = kind
 
@@ -127,7 +141,8 @@ class UserCode:
     def line_in(self, frame: FrameType | None, number: int | None = None) -> tuple[str, str]:
         """Return the user's innermost line in the calling thread's stack, and the library function that it calls.
 
-        The line is given as "path:line function". ``number`` replaces the line of ``frame`` itself.
+        The line is "path:line function", or empty if there is none. ``number`` replaces the line number of ``frame``
+        itself: at a line event the frame is already on the next line, and the tracer wants the one that has just run.
         """
         return self.line_among(_outwards_from(frame), number)
 
@@ -140,7 +155,7 @@ class UserCode:
                 break
             if function.is_users:
                 return function.place(number or frame.f_lineno), call
-            call = function.call or call
+            call = function.call or call  # the outermost wins, since that is the one that the user wrote
             number = None
         return "", call
 
