@@ -1,9 +1,17 @@
 """Decides which settings `tune` tries, in which order, and what counts as a gain.
 
-Each change is tried on top of those that have helped, the likeliest first. It is kept only if runs with and without it,
-in turn, show a gain beyond the noise. Changes whose gains are each within the noise get one more chance, all together.
-The figure for the best settings comes from fresh runs at the end.
-A trial is some settings with their short runs of the script, and the baseline is the script unchanged.
+Short runs of a script are noisy, so each speed-up is a ``Gain`` with a 95% interval from ``low`` to ``high``. A gain of
+1.10 (1.06 to 1.14) counts, but 1.10 (0.98 to 1.23) is within the noise. The search has five stages:
+
+1. Time the baseline, which is the unchanged script.
+2. Try each change on top of those that have helped, the likeliest first, and keep the change if its gain counts.
+3. Try the changes whose gains were each within the noise once more, all together.
+4. Confirm the best settings in fresh runs, which give the reported figure.
+5. With the time that is left, measure what is only shown to the user: the limits (the most that free data, or no
+   callbacks, could gain), a step's FLOPs, and larger batches.
+
+A ``Trial`` is some settings with their runs. Its ``reason`` says why it was rejected, and is empty if it is kept.
+``Runner.repeat`` adds one run to a trial. If that run fails, it returns False and writes the failure to ``reason``.
 """
 
 import math
@@ -26,7 +34,7 @@ _LEAST_EXPECTED_SHARE = 0.015  # a change that could save less could not be told
 _MOST_ROUNDS = 2  # for one change alone; a round is a run with the change and one without
 _MOST_ROUNDS_TOGETHER = 4
 _CONFIRMING_ROUNDS = range(3, 9)  # the fewest and, if the interval stays wide and time is left, the most
-_RUNS_TO_TRY_AND_CONFIRM = 2 + 2 * _CONFIRMING_ROUNDS.start
+_RUNS_TO_TRY_AND_CONFIRM = 2 + 2 * _CONFIRMING_ROUNDS.start  # one more round, and the fewest confirming ones
 _NARROW_INTERVAL = 1.1  # its upper end over its lower; confirming stops there
 _RUNS_FOR_THE_REST = 4  # the limits, the FLOPs and a batch size
 _RUNS_FOR_ONE_CHANGE = 3  # its trial and one confirming round, which is better than trying nothing
@@ -54,7 +62,7 @@ class Search:
             self._try(change, _MOST_ROUNDS)
         self._try_doubtful_together()
         self._confirm()
-        for trial in self.tuning.trials:  # the noise is known better by now
+        for trial in self.tuning.trials:  # more runs now show the noise, so compute each gain again
             trial.gain = trial.gain and self._gain(self.tuning.baseline.runs, trial.runs)
         self._find_limits()
         self._try_batch_sizes()
@@ -95,14 +103,14 @@ class Search:
         latest = self._best_so_far.runs[-1]
         proposals = [each for setting in SETTINGS.values() for each in setting.propose(latest)]
         first = self.tuning.baseline.runs[0]
-        as_it_is = [{"num_workers": max(first.num_workers, default=0)}, {"num_threads": first.threads}]
-        tried = [*as_it_is, *(trial.added for trial in self.tuning.trials)]
+        already_set = [{"num_workers": max(first.num_workers, default=0)}, {"num_threads": first.threads}]
+        tried = [*already_set, *(trial.added for trial in self.tuning.trials)]
         untried = [
             (share, change) for share, change in proposals if share >= _LEAST_EXPECTED_SHARE and change not in tried
         ]
         possible = [each for each in untried if "compile" not in each[1] or self._runner.seconds_left() > _COMPILING_S]
-        reserved = _RUNS_TO_TRY_AND_CONFIRM if self.tuning.trials else _RUNS_FOR_ONE_CHANGE
-        if possible and self._runner.has_time_for(reserved):
+        runs_needed = _RUNS_TO_TRY_AND_CONFIRM if self.tuning.trials else _RUNS_FOR_ONE_CHANGE
+        if possible and self._runner.has_time_for(runs_needed):
             return max(possible, key=lambda each: each[0])[1]
         self._left_out += [as_text(change) for _, change in untried]
         return None
@@ -112,6 +120,7 @@ class Search:
         doubtful = [trial for trial in self.tuning.trials if trial.reason == _WITHIN_THE_NOISE]
         change: Settings = {}
         for trial in sorted(doubtful, key=lambda trial: trial.gain.speedup if trial.gain else 0, reverse=True):
+            # Of two values for one setting, take the one that was kept already, or else the faster one.
             if not trial.added.keys() & (change.keys() | self._best_so_far.settings.keys()):
                 change |= trial.added
         if change and self._best_so_far is self.tuning.baseline:
@@ -128,10 +137,10 @@ class Search:
         if not self._runner.repeat(trial):
             return
         baseline = self.tuning.baseline
-        trial.gain = self._gain(baseline.runs, trial.runs)
+        trial.gain = self._gain(baseline.runs, trial.runs)  # shown if Ctrl-C comes during the further runs
         reason = statistics.why_loss_is_wrong(trial.runs[0].losses, baseline.runs[0].losses, may_differ=False)
         reason = reason or self._why_not_worth_its_one_off_cost(trial) or self._why_no_gain(trial, most_rounds)
-        trial.gain = self._gain(baseline.runs, trial.runs)
+        trial.gain = self._gain(baseline.runs, trial.runs)  # `_why_no_gain` may have added runs
         trial.reason = reason
         if not reason:
             self._best_so_far = trial
@@ -154,48 +163,37 @@ class Search:
         Return the reason to reject the trial, or an empty string if it is the faster one.
         """
         current = self._best_so_far
-        recent = len(current.runs) - min(2, len(current.runs))  # older runs may have seen another load
+        first_recent = len(current.runs) - min(2, len(current.runs))  # the machine's load may have changed since
         while True:
-            gain = self._gain(current.runs[recent:], trial.runs)
+            gain = self._gain(current.runs[first_recent:], trial.runs)
             if gain.low > (WORTHWHILE if len(trial.runs) > 1 else _BEYOND_DOUBT):
                 return ""
+            # One run that shows no gain gets a second, if its interval is so wide that a large gain could hide in it.
             may_be_unlucky = len(trial.runs) == 1 and gain.high > _BEYOND_DOUBT
             if gain.speedup < _PROMISING and not may_be_unlucky:
                 return "slower" if gain.high < 1 else "no gain"
             if len(trial.runs) >= most_rounds or not self._runner.has_time_for(_RUNS_TO_TRY_AND_CONFIRM):
                 return _WITHIN_THE_NOISE if gain.speedup >= _PROMISING else "no gain"
             if not self._runner.repeat(current):
-                current.reason = ""
+                current.reason = ""  # these settings have worked before, so one failed run does not reject them
             if not self._runner.repeat(trial):
                 return trial.reason
 
     def _confirm(self) -> None:
-        """Compare the best settings with the baseline in fresh runs, since the earlier ones may have been lucky."""
+        """Keep the best settings only if fresh runs show their gain too, since the earlier runs may have been lucky."""
         baseline = self.tuning.baseline
         if self._best_so_far is baseline:
             return
         self._show(f"confirming {as_text(self._best_so_far.settings)}")
-        before = Trial({}, {})
-        after = self._new_trial({})
-        # Other settings, such as too many workers, may vary far more than these two do.
-        alike = (baseline, before, self._best_so_far, after)
-        for rounds in range(1, _CONFIRMING_ROUNDS.stop):
-            in_turn = (before, after) if rounds % 2 else (after, before)
-            if not all(map(self._runner.repeat, in_turn)):
-                break
-            repeats = [self._costs(trial.runs) for trial in alike]
-            after.gain = statistics.gain(self._costs(before.runs), self._costs(after.runs), repeats)
-            is_narrow = after.gain.high / after.gain.low < _NARROW_INTERVAL
-            is_in_doubt = after.gain.low <= WORTHWHILE < after.gain.speedup  # that matters more than the limits do
-            has_time = self._runner.has_time_for(2 if is_in_doubt else 2 + _RUNS_FOR_THE_REST)
-            if rounds >= _CONFIRMING_ROUNDS.start and (is_narrow or not has_time):
-                break
+        before = Trial({}, {})  # the unchanged script
+        after = self._new_trial({})  # the best settings
+        self._run_confirming_rounds(before, after)
         if after.runs and not after.reason:  # these changes may not have run together before
             after.reason = statistics.why_loss_is_wrong(after.runs[0].losses, baseline.runs[0].losses, may_differ=False)
         baseline.runs += before.runs
         if after.gain and after.gain.low > WORTHWHILE and after.reason in ("", TIME_WAS_UP):
-            after.reason = ""
-            for trial in self.tuning.trials:
+            after.reason = ""  # running out of time does not undo the rounds that were finished
+            for trial in self.tuning.trials:  # a doubtful change that is among the confirmed settings is kept after all
                 if trial.reason == _WITHIN_THE_NOISE and trial.added.items() <= after.settings.items():
                     trial.reason = ""
             self.tuning.best = self._best_so_far = after
@@ -204,8 +202,28 @@ class Search:
             self.tuning.notes.append(f"Fresh runs did not confirm {as_text(after.settings)}: {why}.")
             self._best_so_far = baseline
 
-    def _on_top_of_best(self, runs: Sequence[Measurement]) -> Gain:
-        """Return the gain over the script as it is, from a comparison with the runs that are nearest in time."""
+    def _run_confirming_rounds(self, before: Trial, after: Trial) -> None:
+        """Run both trials in turn, and update ``after.gain``, until its interval is narrow or the time is short."""
+        # Estimate the noise from these two settings only. Others, such as too many workers, may vary far more.
+        alike = (self.tuning.baseline, before, self._best_so_far, after)
+        for rounds in range(1, _CONFIRMING_ROUNDS.stop):
+            in_turn = (before, after) if rounds % 2 else (after, before)
+            if not all(map(self._runner.repeat, in_turn)):
+                break
+            repeats = [self._costs(trial.runs) for trial in alike]
+            after.gain = statistics.gain(self._costs(before.runs), self._costs(after.runs), repeats)
+            is_narrow = after.gain.high / after.gain.low < _NARROW_INTERVAL
+            # A round takes two runs. Leave time for the last stage too, unless the gain is still in doubt.
+            is_in_doubt = after.gain.low <= WORTHWHILE < after.gain.speedup
+            has_time = self._runner.has_time_for(2 if is_in_doubt else 2 + _RUNS_FOR_THE_REST)
+            if rounds >= _CONFIRMING_ROUNDS.start and (is_narrow or not has_time):
+                break
+
+    def _gain_over_baseline(self, runs: Sequence[Measurement]) -> Gain:
+        """Return the gain of these runs over the baseline, by way of the best settings, whose runs are nearest in time.
+
+        If the best settings gain 1.5, and these runs are 1.2 times as fast as the best settings, the result is 1.8.
+        """
         confirmed = self.tuning.best.gain.speedup if self.tuning.best and self.tuning.best.gain else 1.0
         return Gain(*(confirmed * each for each in self._gain(self._best_so_far.runs, runs)))
 
@@ -223,7 +241,7 @@ class Search:
             trial.reason = _INTERRUPTED
             if self._runner.repeat(trial, experiment):
                 trial.reason = ""
-                trial.gain = self._on_top_of_best(trial.runs)
+                trial.gain = self._gain_over_baseline(trial.runs)
         counting = Trial({}, {})
         if not self._runner.has_time_for(1):
             self._left_out.append("counting the FLOPs")
@@ -235,7 +253,7 @@ class Search:
         first = self.tuning.baseline.runs[0]
         if not (first.batch_size and first.samples_per_step):
             return
-        speedup = self._on_top_of_best(self._best_so_far.runs).speedup
+        speedup = self._gain_over_baseline(self._best_so_far.runs).speedup
         for size in (2 * first.batch_size, 4 * first.batch_size, 8 * first.batch_size):
             if not self._runner.has_time_for(2):
                 self._left_out.append(f"batch_size={size}")
@@ -249,11 +267,12 @@ class Search:
             run = trial.runs[0]
             growth = (run.samples_per_step or 0) / first.samples_per_step
             trial.reason = statistics.why_loss_is_wrong(run.losses, first.losses, may_differ=True)
-            if growth < _PROMISING:
+            if growth < _PROMISING:  # the setting has had no effect on the samples in a step
                 trial.reason = "the batches did not get larger"
             if trial.reason:
                 return
-            trial.gain = self._on_top_of_best([replace(run, step_seconds=run.step_seconds / growth)])
+            # Compare the times for the same number of samples.
+            trial.gain = self._gain_over_baseline([replace(run, step_seconds=run.step_seconds / growth)])
             if trial.gain.speedup < _PROMISING * speedup:
                 return
             speedup = trial.gain.speedup

@@ -1,7 +1,10 @@
-"""Judges the shape of the LR curves that a fit has really used, which covers LRs that no scheduler predicts.
+"""Finds two kinds of LR mistake that running a scheduler ahead cannot show, since Lightning may have no scheduler.
 
-It also finds a "lost" scheduler: one that was built, but never given to Lightning. The plan is what is left of the run,
-and ``hook_effects()`` tries the user's hooks in a child process to see if they set LRs.
+1. A flaw in the LRs that the updates really used, whoever set them. For example, 0.1, 0.002, 0.004, 0.006 is a
+   hand-written warm-up that missed the first update. ``judge_shape`` has the rules, and this file applies them.
+2. A "lost" scheduler, which was built but never given to Lightning. That alone is no mistake, since the user's code may
+   step the scheduler or set the LR. So ``start`` reports only the sure case, in which the scheduler no longer exists
+   and no hook sets an LR. Otherwise ``finish`` reports it, if the LR has in fact never moved.
 """
 
 import gc
@@ -32,6 +35,9 @@ class UsedCurves:
 
     ``CheckedFit`` calls ``note_configuration``, ``start``, ``after_update`` for each update, and ``finish``. After
     ``start`` it replaces ``reader`` with the one that records the run's LRs.
+
+    ``hook_effects()`` tries the user's hooks in a child process, which is slow. Its ``lr_setters`` are the hooks that
+    set an LR there, and its ``untried`` are those that could not be run, and so might set one.
     """
 
     def __init__(
@@ -62,7 +68,7 @@ class UsedCurves:
             self._restored = {id(each): [group.get("lr") for group in each.param_groups] for each in trainer.optimizers}
         for optimizer in list(self._with_lost_scheduler):
             had_torch_scheduler = "step" in state_of(optimizer)  # torch's schedulers wrap that method
-            if self._hook_effects().lr_setters:
+            if self._hook_effects().lr_setters:  # the user's own code takes care of the LR
                 self._with_lost_scheduler.discard(optimizer)
             elif had_torch_scheduler and not _live_schedulers(optimizer) and not self._hook_effects().untried:
                 self._report_lost_scheduler(optimizer)
@@ -85,7 +91,7 @@ class UsedCurves:
             self._judgement_times[key] = (this_update, this_update + _UPDATES_BEFORE_JUDGING)
         first, due = self._judgement_times[key]
         if used.updates >= due:
-            gap = min(_MAX_UPDATES_BETWEEN_JUDGEMENTS, due - first)  # the gaps double
+            gap = min(_MAX_UPDATES_BETWEEN_JUDGEMENTS, due - first)  # so judge after 6, 12, 24, 48... updates
             self._judgement_times[key] = (first, due + gap)
             self._judge(check, plan, has_ended=False)
 
@@ -95,16 +101,19 @@ class UsedCurves:
             if used := self._used.get(id(check.optimizer)):
                 curves = used.curves(wait=True).values()
                 self._judge(check, plan, has_ended=True)
+                # A curve stores an LR only when the LR changes, so a constant curve has one entry.
                 is_flat = all(len(curve.lrs) == 1 and curve.end - curve.starts[0] >= _LEAST_UPDATES for curve in curves)
                 if curves and is_flat and self._has_idle_scheduler(check.optimizer):
                     self._report_lost_scheduler(check.optimizer)
 
     def _has_idle_scheduler(self, optimizer: Any) -> bool:
+        """Tell whether the optimizer has a lost scheduler that is gone, or is still at step 0 (its ``last_epoch``)."""
         if not any(each is optimizer for each in self._with_lost_scheduler):
             return False
         return not any(state.get("last_epoch") for state in _live_schedulers(optimizer))
 
     def _judge(self, check: OptimizerCheck, plan: Plan | None, has_ended: bool) -> None:
+        """Report a flaw in each different curve of one optimizer, leaving out what ``check`` judges itself."""
         trainer = self._trainer
         if trainer.fast_dev_run or run_length.has_lr_finder(trainer):  # the finder sets the LR anew, by design
             return
@@ -112,23 +121,29 @@ class UsedCurves:
         curves = self._used[key].curves()
         if self._used[key].is_summary:  # the extremes of many groups need not be any group's curve
             curves = dict(list(curves.items())[-1:])  # of "lowest" and "highest", keep the highest
-        restored = self._restored.get(key, [])
-        for curve, names in list(distinct(curves).items())[:JUDGED_CURVES]:
-            group = list(curves).index(names[0])
-            # A scheduler that counts its own steps has its resume checked by `check` itself.
-            is_unchecked = not check.count.has_counter and group < len(restored) and type(restored[group]) is float
+        restored_lrs = self._restored.get(key, [])
+        for curve, group_names in list(distinct(curves).items())[:JUDGED_CURVES]:  # groups may share a curve
+            group = list(curves).index(group_names[0])
+            # The checkpoint's LR lets `judge_shape` find a schedule that starts again at a resume. If the scheduler's
+            # `last_epoch` counts its steps (`has_counter`), `check` judges the resume itself.
+            judges_resume = (
+                not check.count.has_counter and group < len(restored_lrs) and type(restored_lrs[group]) is float
+            )
+            # A curve misfits the run's length if it falls to 0 early, or still rises at the end. `check` covers that
+            # if it predicted all the LRs, if they follow a metric (ReduceLROnPlateau), or if the user gave `expect`.
             is_length_checked_elsewhere = check.follows_prediction or check.plateaus or check.expect
             known = Circumstances(
-                updates=plan.updates_done + plan.updates if plan and plan.is_known() else None,
+                updates=plan.updates_done + plan.updates if plan and plan.is_known() else None,  # done and to come
                 base_lr=base_lr_of(check.optimizer.param_groups[group]),
-                is_resumed=bool(restored),
-                restored_lr=restored[group] if is_unchecked else None,
+                is_resumed=bool(restored_lrs),
+                restored_lr=restored_lrs[group] if judges_resume else None,
                 judges_length=has_ended and not is_length_checked_elsewhere and group == 0,
             )
-            # A flawed curve is judged a second time, to name its author, which is costly to find.
+            # `expect` is the user's function for the intended LRs, so with it no rule need guess at the intent.
             has_flaw = not check.expect and judge_shape(curve, known)
+            # A flawed curve is judged a second time, to name what sets its LR, which is costly to find.
             if has_flaw and (finding := judge_shape(curve, self._with_author(known, check))):
-                message = f"{names[0]}: {finding.message}" if len(distinct(curves)) > 1 else finding.message
+                message = f"{group_names[0]}: {finding.message}" if len(distinct(curves)) > 1 else finding.message
                 self._report(replace(finding, message=message), check.optimizer)
 
     def _with_author(self, known: Circumstances, check: OptimizerCheck) -> Circumstances:
