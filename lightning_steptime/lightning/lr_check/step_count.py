@@ -1,8 +1,15 @@
-"""Counts the steps of one optimizer's schedulers, and checks that they are as many as planned.
+"""Finds out how often one optimizer's scheduler is stepped, and reports it if that is too often or too seldom.
 
-This catches a scheduler that both Lightning and the user step, and one that nobody steps.
-A position is a count of scheduler steps. The cadence is how often they are made: Lightning's configuration gives it,
-and under manual optimization it is observed. The plan is the batches and epochs that are left of the run.
+To predict a run's LRs, the LR check needs the scheduler's cadence, such as "at every 4th batch" or "once an epoch".
+Both the cadence and the possible mistakes depend on who steps the scheduler:
+
+- Under automatic optimization Lightning does, and its configuration gives the cadence. The scheduler's position (its
+  count of steps) should keep pace with Lightning's count of its own calls. A position of 20 after 10 calls means that
+  the user steps the scheduler too. A position of 0 means that a hook such as ``lr_scheduler_step`` drops the calls.
+- Under manual optimization the user does, so ``ManualSteps`` watches the position until a cadence shows. The mistake
+  to report is a scheduler that is never stepped.
+
+Both checks need a scheduler that counts its steps in ``last_epoch``, which those of the timm library do not.
 """
 
 import math
@@ -23,7 +30,7 @@ from lightning_steptime.schedule.replay.schedulers import drives, is_timm, posit
 
 _IDLE_UPDATES = 1000  # a scheduler that has never moved is reported after this many updates, even within an epoch
 _LAST_STEPS = 2  # many hooks leave out the run's last steps, which no update uses
-_HOOK_SECONDS = 2.0  # for two calls of lr_scheduler_step in a child; nearly all of it is to spare
+_HOOK_SECONDS = 2.0  # the time limit for trying lr_scheduler_step twice in a child process; it needs far less
 _ASSUMED_EPOCHS = 20  # for a run without max_epochs
 _MISSING_STEPS_WITH_SCALER = 25  # users skip the scheduler when a gradient scaler skips an update, as it does at first
 
@@ -39,6 +46,7 @@ class StepCount:
 
     ``OptimizerCheck`` calls ``try_users_hook`` and ``begin`` once, ``before_batch`` during training, and ``finish``. It
     also advances ``updates``, maintains ``constant_lr``, and sets ``is_wrong`` if the scheduler is reset.
+    A ``Plan`` holds the run's limits and its progress so far.
     """
 
     def __init__(self, trainer: Trainer, configs: list[Any], updates: int, report: Callable[[Finding], object]) -> None:
@@ -56,10 +64,10 @@ class StepCount:
         self.constant_lr: float | None = None
         """The optimizer's LR, for as long as it has had no other."""
         self.has_counter = False  # whether the scheduler's `last_epoch` counts its steps
-        self._is_stepped_by_lightning = False
+        self._is_stepped_by_lightning = False  # whether the position can be compared with Lightning's calls
         self._first_position = 0
         self._first_calls = run_length.scheduler_calls(trainer)
-        self._manual: ManualSteps | None = None
+        self._manual: ManualSteps | None = None  # set only while the user's steps are being watched
         self._global_steps_per_batch = float(len(trainer.optimizers))  # a guess, until it has been observed
 
     def _configured_cadence(self) -> Cadence | None:
@@ -71,20 +79,25 @@ class StepCount:
         return Cadence("epoch" if by_epoch else "step")
 
     def try_users_hook(self, plan: Plan) -> None:
-        """Learn how the user's ``lr_scheduler_step`` steps the scheduler, or raise ``NotReplayable``."""
+        """Try the user's ``lr_scheduler_step`` in a child process, as at the run's start and near its end.
+
+        The prediction steps a copy of the scheduler plainly, so ``NotReplayable`` is raised if the hook does otherwise.
+        A timm scheduler is told an index at each step. If the hook passes the epoch, the cadence is by epoch.
+        """
         cadence = self.cadence
         if not (cadence and self.automatic and is_users(self._trainer.lightning_module.lr_scheduler_step)):
             return
         steps = plan.scheduler_steps(cadence) if plan.is_known(cadence) else sys.maxsize
         last_position = (position_of(self._scheduler) or 0) + max(0, steps - _LAST_STEPS)
-        unit = index_passed_by_hook(self._trainer, self._scheduler, last_position, _HOOK_SECONDS)
-        if unit == "epoch" and self._state["t_in_epochs"]:
+        index_unit = index_passed_by_hook(self._trainer, self._scheduler, last_position, _HOOK_SECONDS)
+        if index_unit == "epoch" and self._state["t_in_epochs"]:
             self.cadence = Cadence("epoch")
 
     def begin(self, has_counter: bool) -> None:
         """Start counting. ``has_counter`` says whether the scheduler's ``last_epoch`` counts its steps."""
         self.has_counter = has_counter
         self._first_position = self.position()
+        # Lightning has one count for its calls to all schedulers, so that count fits only a fit's sole scheduler.
         self._is_stepped_by_lightning = has_counter and self.automatic and len(self._trainer.lr_scheduler_configs) == 1
         if not self.automatic and has_counter:
             self._manual = ManualSteps(self._first_position)
@@ -117,6 +130,9 @@ class StepCount:
         Under manual optimization the Trainer knows nothing of the user's accumulation, and ``max_steps`` counts every
         optimizer's steps. So the plan is restated as an automatic run: the batches between two scheduler steps become
         one accumulation window, and ``max_steps`` is converted to such windows.
+
+        Take a GAN that steps both optimizers and this scheduler at every 4th batch. A window has 4 batches and 2 global
+        steps, so ``max_steps=1000`` becomes 500 windows, and the cadence becomes one step in each window.
         """
         cadence = self.cadence
         if cadence is None:
@@ -125,12 +141,13 @@ class StepCount:
             return plan, cadence
         window = cadence.frequency if cadence.interval == "step" else 1  # the batches that count as one update
         steps_once_a_window = window > 1 and cadence.times == 1  # `times` counts the `step()` calls in a row
-        done = self.position() if steps_once_a_window else self.updates
+        windows_done = self.position() if steps_once_a_window else self.updates
         global_steps_per_window = self._global_steps_per_batch * window
-        limit = None
+        max_windows = None
         if plan.max_steps and global_steps_per_window:
-            limit = done + math.ceil((plan.max_steps - plan.updates_done) / global_steps_per_window)
-        plan = replace(plan, accumulation=((0, window),), updates_done=done, max_steps=limit)  # from epoch 0 on
+            max_windows = windows_done + math.ceil((plan.max_steps - plan.updates_done) / global_steps_per_window)
+        accumulation = ((0, window),)  # from epoch 0 on
+        plan = replace(plan, accumulation=accumulation, updates_done=windows_done, max_steps=max_windows)
         return plan, replace(cadence, frequency=cadence.frequency // window)
 
     def before_batch(self) -> bool:
@@ -208,7 +225,7 @@ class StepCount:
         self._report(Finding(code, "warning", message, fix, {"causes": [], "speed": made / planned}))
 
     def check_idle(self) -> None:
-        """Report a scheduler that is the user's to step and has never moved."""
+        """Report a scheduler that is the user's to step and has never moved, unless the LR has changed anyway."""
         if not (self._manual and self._manual.never_moved and self.constant_lr is not None):
             return
         message = (

@@ -1,8 +1,12 @@
-"""Chooses the steps and validations that are traced line by line, and starts and stops the tracer for each.
+"""Chooses the steps and validations that are traced line by line, and starts and stops a ``Tracer`` for each.
 
-Tracing slows Python down, so only a few are traced, within a time budget. This is a probe: the run calls its ``on_*``
-methods, and ``after_due_step`` and ``before_next_step`` once the count of steps reaches ``due_steps``. A row holds one
-step's measurements, and facts describe the whole run.
+A trace shows which of the user's lines take the time, but it slows Python down. So traces come at growing intervals:
+after 3, 5, 9, 15, ... steps, and in validations 1, 2, 4, 8, ... A trace is put off if the ``Budget``, which limits the
+time that tracing may add to the run, has too little left. The first traces, and those that the diagnosis requests to
+explain a new finding, run regardless of the budget.
+
+The lines' times go to the timeline. This file also keeps, as facts about the run, the other things that traces show:
+lines that run in Python loops, embeddings with a needlessly dense gradient, and the reasons why lines were missed.
 """
 
 from functools import partial
@@ -29,11 +33,15 @@ _SCALE_ON_A_GPU = 4  # queued kernels hide most of the cost, and waits are found
 class TracedSteps(Probe):
     """Traces single steps and validations, at growing intervals, and less often if that is costly.
 
-    A step's trace starts in ``before_next_step`` and stops in ``after_due_step``. In between, the timeline calls
-    ``_take`` at each change of phase, and ``_on_loss`` before each backward pass. A validation's trace starts in
-    ``on_epoch``, and ``_trace_middle_of_validation`` goes on from there.
+    Once the count of steps reaches ``due_steps``, the run calls ``after_due_step`` and then ``before_next_step``.
+    A step's trace starts in ``before_next_step``, and stops in ``after_due_step`` one step later. In between, the
+    timeline calls ``_take_samples`` at each change of phase, and ``_on_loss`` before each backward pass.
 
-    A trace is "whole" if it lasted until it was stopped here, and "cut short" if the tracer had stopped by itself.
+    A validation has two traces. The first starts in ``on_epoch``, and covers what precedes the first batch.
+    ``_trace_middle_of_validation`` stops that trace, and starts the second at the middle batch.
+
+    A tracer stops by itself if it uses up its allowance or meets code that cannot be traced. So if ``is_stopped`` is
+    true before ``_stop`` is called, the trace was "cut short". Otherwise the trace is "whole".
     """
 
     name = "the tracing of lines"
@@ -44,8 +52,8 @@ class TracedSteps(Probe):
         self._is_on = self.run.options.lines and not has_profiler
         self._device_clock = clock if isinstance(clock, EventClock) else None
         self._budget = Budget(clock.now(), _SCALE_ON_A_GPU if self._device_clock else 1)
-        self._allowed_ns = 0.0
-        self._event_ns: float | None = None
+        self._allowed_ns = 0.0  # what the budget allows the current trace to cost
+        self._event_ns: float | None = None  # the cost of one tracer event, measured before the first trace
         self._tracer: Tracer | None = None
         self._next_step = _FIRST_STEP
         if self._is_on:
@@ -57,7 +65,8 @@ class TracedSteps(Probe):
         self._is_needed = False  # whether the next trace should run even if the budget is used up
         self._module_paths: dict[int, str] | None = None
         self._facts: TracingFacts = {"lines_by_device": True} if self._device_clock else {}
-        self._unseen: set[str] = {"profiler"} if has_profiler else set()  # why some lines could not be seen
+        # The reasons why lines were missed. Each becomes a note in the report.
+        self._unseen: set[str] = {"profiler"} if has_profiler else set()
         self._has_traced = False
         self._has_whole_step = False
         self.patches.callback(self._stop)
@@ -68,13 +77,15 @@ class TracedSteps(Probe):
         self._call_tree = CallTree()
 
     def after_due_step(self, steps: int, row: Row) -> None:
+        """Stop any trace. If it was of this step, flag the step's row of measurements, and update the facts."""
         if self._tracer and self._is_tracing_a_step:
             row["lines_traced"] = 1
             if self._device_clock and not self._tracer.is_stopped:
                 row["traced"] = 1  # traced whole on a GPU, so its waits for the device can be worked out
             self._has_whole_step |= not self._tracer.is_stopped
-            self._tracer.leave_thread()
-            keeps_earlier = self._tracer.is_stopped and "looped_lines" in self._facts  # a cut trace counts too few
+            self._tracer.leave_thread()  # ends the tracing but, unlike `stop`, leaves `is_stopped` as it is
+            # A trace that was cut short has missed runs of a loop, so its counts must not replace earlier ones.
+            keeps_earlier = self._tracer.is_stopped and "looped_lines" in self._facts
             if not keeps_earlier and (looped := looped_lines(self._tracer, self._user_code, row["batches"])):
                 self._facts["looped_lines"] = looped
             if self._tracer.has_met_compiled_autograd:
@@ -87,13 +98,15 @@ class TracedSteps(Probe):
 
     def before_next_step(self, steps: int) -> None:
         if steps >= self._next_step:
-            self._budget.lend_for_a_step(self.timeline.clock.now(), steps)  # only the first may exceed the budget
+            # Only the first call lends anything: it lets one trace exceed the budget, to see a large model whole.
+            self._budget.lend_for_a_step(self.timeline.clock.now(), steps)
             self._is_tracing_a_step = self._start(self._is_needed)
             self._is_needed = False
             self._next_step = round(steps * (_NEXT_TRACE_FACTOR if self._is_tracing_a_step else _RETRY_FACTOR)) + 1
         self.due_steps = steps + 1 if self._tracer else self._next_step
 
     def on_epoch(self) -> None:
+        """Before a validation, start its trace if one is due. After an epoch, stop a validation's trace."""
         if self._is_on and self.loop.is_validating() and self.run.counter.steps_done() > 1:
             self._validations += 1
             self._batches_to_middle = -1
@@ -101,7 +114,7 @@ class TracedSteps(Probe):
             if is_due and self._start(is_needed=self._next_validation == 1, least_ns=LEAST_LOAN_NS):
                 self._next_validation = 2 * self._validations
                 self._is_tracing_a_step = False
-                self.due_steps = 0
+                self.due_steps = 0  # so that `after_due_step` ends the trace after the next step at the latest
                 self._batches_to_middle = (self.loop.validation_batches() or 0) // 2
         elif not self._is_tracing_a_step:
             self._stop()
@@ -112,7 +125,7 @@ class TracedSteps(Probe):
             self.guarded(self._trace_middle_of_validation)
 
     def _trace_middle_of_validation(self) -> None:
-        """Pause the trace at the first batch, resume at the middle one, and stop once half its allowance is spent.
+        """Stop the trace at the first batch. Trace anew from the middle batch, until half the allowance is spent.
 
         The first batches would mislead: they have one-time costs, and lack any cost that grows with each batch.
         """
@@ -128,6 +141,7 @@ class TracedSteps(Probe):
         self._batches_to_middle -= 1
 
     def on_trace_request(self) -> None:
+        """Trace the next step and the next validation, so that a new finding can name the lines that cause it."""
         if self._is_on:
             self._next_step = 0
             self.due_steps = 0
@@ -146,7 +160,8 @@ class TracedSteps(Probe):
     def _start(self, is_needed: bool, least_ns: float = 0) -> bool:
         """Start a trace if the budget allows one and no other tracer is active, and tell whether it has started.
 
-        Once allowed, the trace may cost ``least_ns`` even if the budget gives less.
+        A trace that ``is_needed`` gets a small allowance even if the budget is used up. Once allowed, the trace may
+        cost ``least_ns`` even if the budget gives less.
         """
         now = self.timeline.clock.now
         if not is_thread_free():
@@ -176,21 +191,22 @@ class TracedSteps(Probe):
             self._module_paths,
             self._call_tree,
         )
-        self.timeline.take_samples_from(partial(self.guarded, self._take, self._tracer, self.loop.updates()))
+        self.timeline.take_samples_from(partial(self.guarded, self._take_samples, self._tracer, self.loop.updates()))
         if self.loop.stage == "fit":
             self.timeline.loss_listeners.append(self._on_loss)
         self._tracer.adopt_running_calls()
         self._tracer.start()
         return True
 
-    def _take(self, tracer: Tracer, updates_before: int) -> list[Sample]:
+    def _take_samples(self, tracer: Tracer, updates_before: int) -> list[Sample]:
+        """Return the stretches of time that the tracer has charged to lines since the last call."""
         # A trace that is still on after the update has seen the whole model, even if a progress bar then cuts it short.
         if not (tracer.is_stopped or self.loop.is_manual) and self.loop.updates() > updates_before:
             self._has_whole_step = True
         return tracer.take()
 
     def _on_loss(self, loss: Any) -> None:
-        """Hook the backward pass of this loss, and count the time for that as the tracing's own."""
+        """Hook the backward pass of this loss with the tracer paused, and count that time as the tracing's own."""
         if (tracer := self._tracer) and not tracer.is_stopped:
             tracer.leave_thread()
             began = self.timeline.clock.now()
@@ -199,10 +215,12 @@ class TracedSteps(Probe):
             tracer.start()
 
     def _follow_backward(self, loss: Any, tracer: Tracer) -> None:
-        self.timeline.loss_listeners.append(self._on_loss)  # a step may have several passes
+        """Hook the loss's autograd nodes, so that each node's time is charged to the forward line that made it."""
+        # The timeline drops a listener after one call, and a step may have several backward passes.
+        self.timeline.loss_listeners.append(self._on_loss)
         backward = BackwardPass(loss, tracer, self._user_code, self._allowed_ns - tracer.spent_ns)
         backward.hook()
-        if backward.is_visible:
+        if backward.is_visible:  # False if the graph is too large for the allowance, or under compiled autograd
             self._unseen = (self._unseen - {"backward"}) | backward.unseen()
             self._facts["dense_gradients"] = backward.dense_gradients()
         elif "dense_gradients" not in self._facts:  # no earlier pass was visible either
