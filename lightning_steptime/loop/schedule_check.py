@@ -1,7 +1,13 @@
 """Checks one optimizer's LR schedule in a plain loop, where only the run shows how the scheduler is stepped.
 
-The cadence is how often the scheduler is stepped, and its position is its count of steps. To replay a schedule is to
-simulate the scheduler over the rest of the run.
+The main question is whether the schedule is as long as the run. Running a copy of the scheduler ahead (a "replay")
+shows where the schedule ends, say at a position of 1,000 scheduler steps. Watching the real scheduler shows how often
+it is stepped (its "cadence"), say at each update. A run of 4,000 updates then outlasts the schedule.
+
+If the run's length is known, ``judge`` gives that verdict as soon as the cadence is known. Otherwise the schedule's end
+is remembered: ``_follow`` warns once the run is well past that end, and ``finish`` compares the two lengths afterwards.
+
+The check also reports a scheduler that is never stepped, an LR that other code overwrites, and an oddly shaped curve.
 """
 
 import gc
@@ -56,8 +62,7 @@ class ScheduleCheck:
     """Finds an optimizer's scheduler, learns how often it is stepped, and compares its length with the run's.
 
     ``Schedules`` creates it at the optimizer's first update, and calls ``after_update`` at each later one,
-    ``after_step`` after each training step, and ``finish`` at the end. If the run's length is known, the schedule is
-    judged as soon as the cadence is. Otherwise it is judged when the run outlasts it, or at the end.
+    ``after_step`` after each training step, and ``finish`` at the end. ``used`` has the LRs that the updates have used.
     """
 
     def __init__(
@@ -84,7 +89,7 @@ class ScheduleCheck:
         self._first_epoch = loop.epoch()
         self._last_epoch = loop.epoch()
         self._moves: list[_Move] = []
-        self._end: ScheduleEnd | None = None  # the schedule's end, if the run itself must show whether it fits
+        self._end_to_watch: ScheduleEnd | None = None  # the schedule's end, while the run may yet miss or overrun it
         self._first_move: int | None = None  # the update before which the scheduler was first stepped
         self._described_for_batches = 0  # the accumulation with which the length was last described
         self._steps_an_update = 0
@@ -141,11 +146,11 @@ class ScheduleCheck:
         lr = used.by_group[0]
         if type(lr) is not float:  # a tensor on a GPU, and reading it would make the host wait
             return
-        given = last_lrs(scheduler)[:1] if uses_torch_step(scheduler) else ()
-        if given and not self.is_set_by_others and not math.isclose(lr, given[0], rel_tol=_TOLERANCE):
+        scheduled = last_lrs(scheduler)[:1] if uses_torch_step(scheduler) else ()
+        if scheduled and not self.is_set_by_others and not math.isclose(lr, scheduled[0], rel_tol=_TOLERANCE):
             self.is_set_by_others = True
-            self.report(changed_by_others(self.name, used.updates - 1, lr, given[0], "your own code", "note"))
-        end = self._end
+            self.report(changed_by_others(self.name, used.updates - 1, lr, scheduled[0], "your own code", "note"))
+        end = self._end_to_watch
         if end and not self._has_reported_overrun and position > (1 + length.WASTED_SHARE) * end.position + 1:
             self._has_reported_overrun = True
             self.report(length.outlived(end, position, lr))
@@ -193,7 +198,7 @@ class ScheduleCheck:
             world_size=loop.world_size,
             replicas=loop.world_size,
             batch_size=loop.batch_size,
-            is_manual=True,
+            is_manual=True,  # the user's own code steps the scheduler
             has_trainer=False,
         )
 
@@ -202,8 +207,10 @@ class ScheduleCheck:
         if not plan.is_known() or not (prediction := self._predict(plan, cadence)):
             return
         self.prediction = prediction
-        if prediction.is_complete:
-            self._end = prediction.end_to_watch or (None if prediction.findings else self._end)
+        if prediction.is_complete:  # the replay has covered the whole run
+            # A finding settles the matter, unless the prediction gives an end to watch. Without a finding, the end from
+            # `after_step` is still watched, since the script may run longer than planned.
+            self._end_to_watch = prediction.end_to_watch or (None if prediction.findings else self._end_to_watch)
         for finding in prediction.findings:
             if finding.code != "lr-shape" or not self.is_set_by_others:
                 self.report(finding)
@@ -218,9 +225,9 @@ class ScheduleCheck:
             return None
 
     def after_step(self) -> str | None:
-        """Return a sentence for the user on how long the schedule is, or None if there is nothing new to say.
+        """Find the schedule's end, remember it for watching, and return a sentence such as "LinearLR lasts 50 updates".
 
-        There is one after the first step, and a correction if the second step accumulates more batches.
+        This is done after the first step, and again if the second step accumulates more batches. Other calls give None.
         """
         batches = self._loop.batches_in_a_step
         if self._described_for_batches == batches or (scheduler := self.scheduler()) is None:
@@ -230,11 +237,12 @@ class ScheduleCheck:
         if is_first:
             self._steps_an_update = (position_of(scheduler) or 0) - self._first_position
         with self._our_work():
+            # The end is a count of scheduler steps, so finding it needs neither the run's length nor the real cadence.
             prediction = self._predict(replace(self.plan(), max_epochs=None, max_steps=None), Cadence())
         if prediction is None or prediction.end is None:
             return None
         is_only_warm_up = prediction.end.then == "has only warmed up"
-        self._end = None if is_only_warm_up else prediction.end_to_watch
+        self._end_to_watch = None if is_only_warm_up else prediction.end_to_watch  # a run should outlast a warm-up
         what = "warms up for" if is_only_warm_up else "lasts"
         how_long = self._describe_length(prediction.end.position, self._steps_an_update)
         correction = "" if is_first else f"With {batches} batches to an update, "
@@ -263,20 +271,23 @@ class ScheduleCheck:
         if self.scheduler_name and not self.has_moved:
             self.report_idle_scheduler()
         elif not (is_judged or self.is_set_by_others) and (finding := self._misfit()):
+            # This finding has the final numbers, so it replaces the warning that `_follow` may have given on the way.
             log.withdraw_lengths(self.name.partition("/")[0])  # the optimizer's name, without its group's
             self.report(finding)
         self._judge_curves(has_ended=True)
 
     def _misfit(self) -> Finding | None:
         """Return a finding if the schedule's length does not fit the run as it turned out."""
-        end = self._end
+        end = self._end_to_watch
         cadence = self.cadence
         if not (end and cadence):
             return None
         epochs = self._loop.epoch() + 1 if self._loop.batches_per_epoch else None
         plan = replace(self.plan().from_the_start(), max_epochs=epochs, max_steps=self._updates)
-        planned = 0 if self.starts_late else plan.scheduler_steps(cadence)
-        position = max(self._position, self._first_position + planned)
+        # Count the steps that the cadence gives for the whole run, even if the script stopped stepping the scheduler.
+        # That count is too high for a scheduler that started late, so there only the real position is used.
+        steps_by_cadence = 0 if self.starts_late else plan.scheduler_steps(cadence)
+        position = max(self._position, self._first_position + steps_by_cadence)
         return length.misfit_at_the_end(end, position, plan, cadence)
 
     def report_idle_scheduler(self) -> None:
@@ -299,7 +310,8 @@ class ScheduleCheck:
                 author=self.scheduler_name if follows_scheduler else "your own code",
                 by_hand=not follows_scheduler,
                 is_resumed=self._first_position > 1,
-                judges_length=has_ended and not (index or self._end or self.prediction),
+                # The curve's shape is used to judge the length only if no replay has given an end or a prediction.
+                judges_length=has_ended and not (index or self._end_to_watch or self.prediction),
             )
             if finding := judge_shape(curve, known):
                 message = f"{names[0]}: {finding.message}" if len(curves) > 1 else finding.message
