@@ -85,6 +85,7 @@ class ByHand(Manual):
         (ByHand(linear(128), raw_optimizer=True), []),
         (ByHand(linear(32), every=4), []),
         (ByHand(linear(24), every=5), []),
+        (ByHand(linear(8), every=16), []),
         (ByHand(cosine(4), every="epoch"), []),
         (ByHand(linear(128), times=0), ["lr-not-stepped"]),
         (ByHand(linear(128), times=2), ["lr-extra-steps"]),
@@ -95,6 +96,17 @@ class ByHand(Manual):
 )
 def test_manual_optimization_is_learnt_and_then_judged(model, expected):
     assert [finding.code for finding in checked(model)] == expected
+
+
+@pytest.mark.parametrize("every", [12, 20, 24])
+def test_manual_steps_that_are_counted_across_epochs_raise_no_alarm(every):
+    class AcrossEpochs(Manual):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if self.global_step % every == 0:
+                self.lr_schedulers().step()
+
+    findings = checked(AcrossEpochs(scheduler=linear(480 // every), interval="epoch"), max_epochs=15)
+    assert [finding.message for finding in findings if finding.serious] == []
 
 
 def test_max_steps_counts_both_optimizers():

@@ -27,6 +27,7 @@ class _Move(NamedTuple):
 
     batch: int  # counted over all epochs, from the first observation
     epoch: int
+    batch_in_epoch: int  # 0 for a move at an epoch's end, since that is seen as the next epoch begins
     steps: int  # by how much the position changed
     global_step: int
 
@@ -38,14 +39,19 @@ class ManualSteps:
         self.batches = 0
         self._position = position
         self._moves: list[_Move] = []
+        self._epoch: int | None = None
+        self._epoch_began_at = 0  # in `batches`
 
     def observe(self, position: int, epoch: int, global_step: int) -> bool:
         """Note the scheduler's position between two batches, and tell whether it has moved."""
         self.batches += 1
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._epoch_began_at = self.batches
         steps = position - self._position
         self._position = position
         if steps:
-            self._moves.append(_Move(self.batches, epoch, steps, global_step))
+            self._moves.append(_Move(self.batches, epoch, self.batches - self._epoch_began_at, steps, global_step))
         return bool(steps)
 
     @property
@@ -75,17 +81,21 @@ class ManualSteps:
         # Each gap is the (batches, epochs) from one move to the next.
         gaps = [(later.batch - earlier.batch, later.epoch - earlier.epoch) for earlier, later in pairwise(moves)]
 
-        # By epoch: the latest moves are a fixed number of epochs apart. A single gap is enough here.
+        # By epoch: the latest moves are a fixed number of epochs apart, at the same batch. A single gap is enough here.
         # Moves in consecutive batches do not count, since a scheduler that is stepped at every batch makes those too.
         batch_gaps = {batches for batches, _ in gaps[-_GAPS_TO_TRUST:]}
         epoch_gaps = {epochs for _, epochs in gaps[-_GAPS_TO_TRUST:]}
-        if len(epoch_gaps) == 1 and 0 not in epoch_gaps and min(batch_gaps) > 1:
+        is_at_same_batch = last.batch_in_epoch == moves[-2].batch_in_epoch
+        if len(epoch_gaps) == 1 and 0 not in epoch_gaps and min(batch_gaps) > 1 and is_at_same_batch:
             return Cadence("epoch", epoch_gaps.pop(), last.steps), global_steps_per_batch
 
         # By batch: the latest moves are a fixed number of batches apart. A gap over an epoch's end is left out, since
         # leftover batches distort it: a move at every 4th of 10 batches makes a gap of 6 there.
         # A gap of 1 is always kept. Otherwise a run with one batch in each epoch would have no gap to go by.
         usable_gaps = [batches for batches, epochs in gaps if not epochs or batches == 1][-_GAPS_TO_TRUST:]
-        if len(usable_gaps) == _GAPS_TO_TRUST and len(set(usable_gaps)) == 1:
-            return Cadence("step", usable_gaps[0], last.steps), global_steps_per_batch
-        return None
+        if len(usable_gaps) < _GAPS_TO_TRUST or len(set(usable_gaps)) > 1:
+            return None
+        # A cadence counts anew in each epoch. Moves at batch 20 of one and 8 of the next are counted across epochs.
+        frequency = usable_gaps[0]
+        offsets = {move.batch_in_epoch % frequency for move in moves if move.batch_in_epoch}
+        return (Cadence("step", frequency, last.steps), global_steps_per_batch) if len(offsets) <= 1 else None
