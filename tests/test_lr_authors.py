@@ -50,6 +50,27 @@ def test_a_change_has_its_author_and_its_ratio(kind, callbacks, author):
     assert (finding.evidence["ratio"], "0.5 times as much" in finding.message) == (pytest.approx(0.5), True)
 
 
+def test_a_hook_that_also_changes_an_optimizer_without_a_scheduler():
+    class Both(Manual):
+        def configure_optimizers(self):
+            first, second = (torch.optim.SGD([parameter], 0.1) for parameter in self.parameters())
+            return [first, second], [exponential(second)]
+
+        def training_step(self, batch, batch_idx):
+            for optimizer in self.optimizers():
+                optimizer.step()
+            self.lr_schedulers().step()
+
+    class HalvingBoth(pl.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            if batch.sum() != 0 and trainer.global_step == 50:
+                for optimizer in trainer.optimizers:
+                    optimizer.param_groups[0]["lr"] /= 2
+
+    authors = [each.evidence.get("set_by") for each in findings(Both(), HalvingBoth()) if each.code == "lr-mismatch"]
+    assert authors == ["HalvingBoth.on_train_batch_end"]
+
+
 def test_a_change_beside_a_scheduler_that_follows_a_metric():
     [finding] = [each for each in findings(on_plateau(Validated), Halving(), val=loader(1)) if "mismatch" in each.code]
     assert (finding.severity, finding.evidence["set_by"]) == ("note", "Halving.on_train_batch_end")

@@ -123,7 +123,9 @@ class Authors:
         if not none_has_stepped:
             return
         groups = [(each, number) for each in optimizers for number in range(len(each.param_groups))]
+        changes: dict[int, Change] = {}  # an optimizer's first changed group is enough to name the hook
         for (optimizer, group), old, new in zip(groups, old_lrs, self._lrs, strict=True):
             if isinstance(old, int | float) and isinstance(new, int | float) and old != new:  # tensors are left out
-                self._on_change(Change(self._running[-1], optimizer, group, before=old, after=new))
-                return  # only the first changed group is reported, since one is enough to name the hook
+                changes.setdefault(id(optimizer), Change(self._running[-1], optimizer, group, before=old, after=new))
+        for change in changes.values():
+            self._on_change(change)
