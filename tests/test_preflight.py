@@ -213,6 +213,7 @@ def test_manual_optimization_is_tried_and_judged(length, in_step, at_end, epoch_
         ("DataLoader(TensorDataset(torch.ones(3, 4)), 10)", 250),
         ("DataLoader([], 10, shuffle=True)", 250),
         ("DataLoader(Lines(), 10)", 250),
+        ("DataLoader(CountedLines() + CountedLines(), 10)", 2000),  # no sampler splits a stream among the ranks
     ],
 )
 def test_data_that_is_not_on_this_machine(data, updates):
@@ -229,11 +230,15 @@ class Lines(IterableDataset):
     def __iter__(self):
         return iter(open("/mnt/absent"))
 
+class CountedLines(Lines):
+    def __len__(self):
+        return len(open("/mnt/absent").readlines())
+
 class Downloading(Model):
     def prepare_data(self):
         os.listdir("/mnt/absent")
 
-make_trainer(devices=4).fit(Downloading(linear(1000)), {data})"""
+make_trainer(devices=4).fit(Downloading(linear(5000)), {data})"""
     status, result, codes = checked_source(source, "--dataset-length", 10_000)
     assert (status, result["plan"]["updates"], result["global_batch"], codes) == (1, updates, 40, ["lr-never-finishes"])
 

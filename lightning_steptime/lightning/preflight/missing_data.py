@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from lightning_utilities.core.inheritance import get_all_subclasses
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 
 from lightning_steptime.base.patches import Function, patch_permanently
 from lightning_steptime.lightning import internals
@@ -24,7 +24,7 @@ from lightning_steptime.lightning.loops import replicas, train_loaders
 from lightning_steptime.lightning.namespaces import Trainer
 
 # These take their length from their indices or their parts. They are left alone, so that a split is still shorter.
-_COMPUTED_FROM_PARTS = (Subset, ConcatDataset)
+_COMPUTED_FROM_PARTS = (Subset, ConcatDataset, ChainDataset)
 
 
 def assume_length(length: int) -> None:
