@@ -477,3 +477,11 @@ def test_growth_is_told_from_noise_steps_and_saw_teeth(seed):
     assert growth(lambda n: rate * min(n, at / 2)) is None
     assert growth(lambda n: 1e9 * (n > at)) is None
     assert growth(lambda n: rate * (n % period)) is None
+
+
+@pytest.mark.parametrize("own_tensors", [0, 600])
+def test_a_tensor_that_a_list_repeats_is_counted_once(own_tensors):
+    items = [torch.zeros(1000)] * 1200 + [torch.zeros(1000) for _ in range(own_tensors)]
+    done = Walk(lambda name: False)
+    done.run([("items", items)], [])
+    assert done.holdings["items"].sizes["host"] == pytest.approx(8 * len(items) + 4000 * (1 + own_tensors), rel=0.25)

@@ -238,7 +238,10 @@ class Walk:
             self._holding(visit).first_item = id(next(base.__iter__(visit.thing)))
         self._add_bytes(visit, "host", visit.weight * base.__sizeof__(visit.thing))
         items = _sample_of(visit, base, length)
-        self._add_items(visit, items, length / len(items))
+        # An item that is in the sample several times is one shared object, and stands for no others.
+        times_seen = Counter(map(id, items))
+        self._add_items(visit, [item for item in items if times_seen[id(item)] == 1], length / len(items))
+        self._add_items(visit, [item for item in items if times_seen[id(item)] > 1], weight=1)
 
     def _add_items(self, visit: _Visit, items: Iterable[object], weight: float) -> None:
         """Queue items under their container's name. Each stands for ``weight`` of the container's items."""
