@@ -79,6 +79,13 @@ def test_a_missing_rank_is_named():
     assert ([rank["rank"] for rank in report.ranks], report.notes) == ([0, 2], ["The numbers of rank 1 are missing."])
 
 
+def test_a_wrong_value_in_another_ranks_file_costs_only_that_rank():
+    write_record("record", made_up_rows(10), fit="fit0-ab", rank=0, world_size=2)
+    write_record("record", made_up_rows(10), fit="fit0-ab", rank=1, world_size=2, hangs=[{"rank": 1}])
+    report = load_report("record")
+    assert (report.steps, "The record of rank 1 cannot be read." in report.notes) == (10, True)
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

@@ -71,7 +71,8 @@ def _read_peers(record: Record, facts: Facts) -> dict[int, RankTotals]:
         if sent and sent.findings is not None and sent.file_bytes == record.ranks[rank].size:
             continue
         try:
-            from_file = _read_totals(record, rank)
+            with reading(record):
+                from_file = _read_totals(record, rank)
         except InputError:
             record.ranks[rank].flaw = UNREADABLE
             continue
