@@ -9,6 +9,7 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
+import zipfile
 from contextlib import closing
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import pytest
 
 from lightning_steptime import InputError
 from lightning_steptime.scripts import landlock, throwaway
+from lightning_steptime.scripts.patching import when_imported
 from lightning_steptime.scripts.running import Script
 from lightning_steptime.scripts.throwaway import Throwaway
 
@@ -80,6 +82,10 @@ OPERATIONS = [
     "Path('link.txt').write_text('through a link'); Path('latest/../last.txt').write_text('and up')",
     "Path('a/b').mkdir(parents=True); Path('a/b/c').touch(); seen = sorted(glob.glob('**', recursive=True))",
     "Path('notes.txt').touch(); os.chmod('best.pt', 0o700); os.chmod('runs', 0o700); seen = os.stat('best.pt').st_mode",
+    "file = open('best.pt'); os.chmod(file.fileno(), 0o700); os.utime(file.fileno(), (1, 1))\n"
+    "seen = os.stat('best.pt').st_mode, os.stat('best.pt').st_mtime",
+    "os.fchmod(os.open('best.pt', os.O_RDONLY), 0o700); seen = os.stat('best.pt').st_mode",
+    "file = open('new', 'w'); os.rename('new', 'other'); os.fchmod(file.fileno(), 0o700); seen = os.stat('other')[0]",
     "os.mkdir('runs')",
     "Path('draft').write_text('new'); os.replace('draft', 'best.pt')",
     "os.rename('best.pt', 'runs/best.pt'); seen = os.path.exists('best.pt'), sorted(os.listdir(b'runs'))",
@@ -260,3 +266,16 @@ def test_no_run_is_started_in_a_tracker(tracker, source, project):
     pytest.importorskip(tracker)
     before = contents(project)
     assert Throwaway.run(lambda process: outcome(f"import {tracker}\n{source}", project)) == (True, before)
+
+
+def test_a_module_from_a_zip_file_is_patched_and_not_one_that_it_imports():
+    with zipfile.ZipFile("both.zip", "w") as archive:
+        archive.writestr("outer.py", "import inner")
+        archive.writestr("inner.py", "")
+
+    def importing():
+        sys.path.insert(0, "both.zip")
+        when_imported("outer", lambda module: print(module.__name__))
+        __import__("outer")
+
+    assert forked(importing)[:2] == (0, "outer\n")

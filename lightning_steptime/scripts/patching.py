@@ -112,11 +112,12 @@ class _PatchingFinder:
             execute = spec.loader.exec_module
 
             def execute_and_patch(module: ModuleType) -> None:
+                is_wanted = module.__name__ == name  # the modules of a zip file share one loader
                 execute(module)
-                for patch in _waiting.pop(name, ()):
-                    patch(module)
+                if is_wanted:
+                    for patch in _waiting.pop(name, ()):
+                        patch(module)
 
-            # Set on this loader object, and not on its class. A source file's loader serves that one module only.
             vars(spec.loader)["exec_module"] = execute_and_patch
         return spec
 

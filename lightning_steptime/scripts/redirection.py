@@ -63,6 +63,8 @@ def redirect_files(overlay: Overlay) -> None:
         "getcwd": lambda original: overlay.getcwd(),  # the real working folder may be in the scratch folder
         "link": files.link,
         "symlink": files.symlink,
+        "fchmod": lambda original, fd, mode: os.chmod(fd, mode),
+        "fchown": lambda original, fd, uid, gid: os.chown(fd, uid, gid),
         "rmdir": partial(files.remove, True),
     }
     functions |= dict.fromkeys(("remove", "unlink"), partial(files.remove, False))
@@ -113,6 +115,7 @@ class _FileFunctions:
         # The path of each descriptor that was opened, since `shutil.rmtree` names files relative to a folder's.
         # Closing is not watched. An entry is overwritten when `os.open` returns its number again.
         self._open_paths: dict[int, str] = {}
+        self._is_read_only: dict[int, bool] = {}  # by descriptor; such a one may point at the user's own file
 
     def _path(self, name: Any, dir_fd: int | None = None, follow_symlinks: bool = True) -> str:
         """Return the absolute path, as the script sees it, for a file's name or descriptor."""
@@ -130,8 +133,10 @@ class _FileFunctions:
         self, locate: Callable[[str], str], follows: bool, original: Function, /, path: Any, *args: Any, **kwargs: Any
     ) -> Any:
         """Call a function whose first argument is a path, with the real location that ``locate`` gives for it."""
-        if isinstance(path, int):  # a descriptor was redirected when it was opened
-            return original(path, *args, **kwargs)
+        if isinstance(path, int):
+            # A descriptor was redirected when it was opened. But `chmod` and the like also take a read-only one.
+            needs_a_copy = locate == self._overlay.for_writing and self._is_read_only.get(path)
+            return original(locate(self._path(path)) if needs_a_copy else path, *args, **kwargs)
         resolved = self._path(path, kwargs.pop("dir_fd", None), kwargs.get("follow_symlinks", follows))
         try:
             location = locate(resolved)
@@ -157,6 +162,7 @@ class _FileFunctions:
             error.filename = os.fspath(path)
             raise
         self._open_paths[descriptor] = resolved
+        self._is_read_only[descriptor] = not flags & _WRITING_FLAGS
         return descriptor
 
     def scandir(self, original: Function, path: Any = None) -> "_Listing":
