@@ -51,18 +51,17 @@ class WorkerLines(Probe):
         def with_our_loop(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
             torch_loop = getattr(module, name)
             # Leave alone a loader that another thread starts, and a loop that something else has replaced already.
-            is_ours = get_native_id() == self.timeline.thread and torch_loop.__module__ == module.__name__
-            is_traced = is_ours and self.run.options.lines
+            if get_native_id() != self.timeline.thread or torch_loop.__module__ != module.__name__:
+                start(iterator, loader, *args, **kwargs)
+                return
             # If our code raises, `guarded` gives None, and the workers run torch's loop alone.
-            our_loop = self.guarded(self._loop_for, loader, torch_loop) if is_traced else None
-            setattr(module, name, our_loop or torch_loop)
+            our_loop = self.guarded(self._loop_for, loader, torch_loop) if self.run.options.lines else None
             try:
+                setattr(module, name, our_loop or torch_loop)
                 start(iterator, loader, *args, **kwargs)
             finally:
-                if is_ours:
-                    setattr(module, name, torch_loop)
-            if is_ours:
-                self.guarded(self._note_processes, iterator)
+                setattr(module, name, torch_loop)
+            self.guarded(self._note_processes, iterator)
 
         return never_compiled(with_our_loop)
 
