@@ -92,7 +92,8 @@ class Stopwatch(Probe):
         self._last_losses: deque[torch.Tensor] = deque(maxlen=_MIN_STEPS)
         self._start: _Moment | None = None  # the end of the warm-up, or None during the warm-up
         self._epoch_starts: list[_Moment] = []  # at most two, each taken at the end of an epoch's first step
-        self._epoch = 0
+        self._epoch: int | None = None
+        self._epochs_seen = 0  # a resumed run does not begin at epoch 0
         self._restarts = 0  # the compilations that came after a warm-up had ended
         self._warm_up_until_step = _WARM_UP_STEPS
         self._has_compiled = False
@@ -141,6 +142,7 @@ class Stopwatch(Probe):
         self._samples += row.get("samples", np.nan)
         is_new_epoch = row["epoch"] != self._epoch
         self._epoch = int(row["epoch"])
+        self._epochs_seen += is_new_epoch
         if self._trial.request.experiment == COUNT_FLOPS:
             if steps >= _WARM_UP_STEPS:  # by then our own probes have done their arithmetic
                 self._count_flops(steps)
@@ -171,7 +173,7 @@ class Stopwatch(Probe):
             return True
         # If the third epoch ends at step 300, an epoch has 100 steps, and takes 100 times the mean step so far.
         # Where the epoch's end is not known, the steps so far stand in for it, which gives a low estimate.
-        epoch_s = planned.get("epoch", steps) / (self._epoch + 1) * elapsed_s / timed_steps
+        epoch_s = planned.get("epoch", steps) / self._epochs_seen * elapsed_s / timed_steps
         longest_short_epoch_s = _LONGEST_SHORT_EPOCH * self._requested_s
         is_overdue = elapsed_s > 3 * longest_short_epoch_s  # two short epochs should have begun by now
         return epoch_s > longest_short_epoch_s or is_overdue
@@ -204,7 +206,7 @@ class Stopwatch(Probe):
         if start is None or end.steps <= start.steps:
             message = f"{self._trial.request.script.name} ends after {end.steps} steps, which is too few to time."
             self._trial.process.finish(InputError(message))
-        self._finish(start, end, has_whole_epochs=self._epoch > 0, planned_steps=end.steps)
+        self._finish(start, end, has_whole_epochs=self._epochs_seen > 1, planned_steps=end.steps)
 
     def _finish(
         self,
