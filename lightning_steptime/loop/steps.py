@@ -10,6 +10,14 @@ another optimizer may follow, an update alone does not end the step. The first o
 
 Time is measured with marks, which are timestamped events on the run's timeline. Where a step may have ended, a
 provisional mark is left, which can be turned into the step's end later.
+
+The same calls answer three more questions:
+
+- Is a module call training or validation? Gradients and eval mode tell (``_begin_call``).
+- Where did set-up end? Only the first backward pass or update proves that training has begun. So a fetch or a model
+  call before that is noted as a candidate, and ``Phases`` dates the end of set-up back to the candidate.
+- Which batches belong to a step? A loop may read ahead, so a fetched batch is "unused" until a backward pass, and then
+  "uncounted" until an update. After fetch A, fetch B, backward and update, the step has A, and B waits for the next.
 """
 
 import traceback
@@ -58,8 +66,9 @@ class StepFinder:
         before_training_fetch, add_batch, before_module, before_backward    # once for each accumulated batch
         before_update, after_update                                         # once for each optimizer
 
-    Set-up lasts until the first backward pass or update. ``run`` is started at the end of the first update, when the
-    model and the optimizer are known. ``module_hook`` reports one module call, and is armed again after each phase.
+    ``run`` is started at the end of the first update, when the model and the optimizer are known. ``module_hook`` is
+    the global pre-hook that calls ``before_module``. It would slow every submodule, so it is removed once the model is
+    called, and ``expect_call`` puts it back when a new forward pass could begin.
     """
 
     def __init__(self, loop: PlainLoop, new_run: Callable[[], tuple[TimedRun, Schedules, LoaderStarts]]) -> None:
@@ -72,16 +81,15 @@ class StepFinder:
         self.has_stood_aside = False
         """Whether ``stands_aside`` has ever been true."""
         self.awaits_first_batch = False
-        """Set by ``Loaders`` if only the use of a new loader's first batch can show whether it is for training."""
+        """Set by ``Loaders`` if a new pass may be an epoch or a validation. The use of its first batch will tell."""
         self.on_first_batch: Callable[[bool], None] = lambda is_for_training: None
-        """Set by ``Loaders``, and called with the answer to that question."""
+        """Set by ``Loaders``, and called with True if that pass turns out to be for training."""
         self.reads_validation_loader = False
         """Set by ``Loaders`` during a validation loader's pass. Enabled gradients do not end the validation then."""
         self._new_run = new_run
         self._begin_run()
         self._backward_timer: BackwardTimer | None = None
         self._return_hook: Any = None
-        # A batch's shape is "unused" from its fetch to its backward pass, and then "uncounted" until the update.
         self._unused_batches: deque[Shape | None] = deque(maxlen=_MAX_UNUSED_BATCHES)
         self._uncounted_batches: deque[Shape | None] = deque(maxlen=_MAX_UNUSED_BATCHES)
         self._step_has_fetch = False
@@ -114,7 +122,7 @@ class StepFinder:
         return bool(self._updated_optimizers)
 
     def may_begin_training(self, discard_earlier: bool = False) -> None:
-        """Note that set-up may end now. ``discard_earlier`` rules out any earlier candidate for its end."""
+        """Offer this moment as the end of set-up. A recent earlier candidate is kept, unless ``discard_earlier``."""
         if not self.phases.is_training:
             self._follow_device()
             self.phases.may_begin_training(discard_earlier)
@@ -169,7 +177,10 @@ class StepFinder:
     # Forward passes and validation
 
     def before_module(self, module: torch.nn.Module, args: Any) -> None:
-        """Handle a module call, and watch for its return, unless it is a ScriptModule, which accepts no hooks."""
+        """Handle a module call, and watch for its return, where the forward pass ends if the model computes the loss.
+
+        A ScriptModule accepts no hooks, so its return is not seen.
+        """
         if self._begin_call(module, args) and not isinstance(module, torch.jit.ScriptModule):
             self._remove_return_hook()
             self._return_hook = module.register_forward_hook(_ReturnHook(self._after_module), always_call=True)
@@ -231,14 +242,14 @@ class StepFinder:
 
     def _after_call(self) -> None:
         self.phases.after_model()
-        if not self.run.has_started:  # the first step shows which models there are
+        if not self.run.has_started:  # watch all of the first step, to learn whether the loop calls further models
             self.module_hook.expect_call(is_optional=True)
 
     def before_autocast(self, *args: Any) -> AfterCall:
         return self.loop.note_autocast
 
     def enter_validation(self) -> None:
-        """End the open step and begin a validation, back at its loader's start if that loader was still undecided."""
+        """End the open step and begin a validation. With ``awaits_first_batch``, it began at the loader's start."""
         if not self.phases.is_validating:
             since_loader_start = self.awaits_first_batch
             self._classify_loader(is_for_training=False)
@@ -290,8 +301,9 @@ class StepFinder:
         self._classify_loader(is_for_training=True)
         self.loop.models.note_backward()
         self.loop.is_after_update = False
-        # A second loss uses the same batch again, and so does each call of an optimizer's closure.
-        # Outside a closure, a loop without a loader gives no sign of that, so there each backward pass is a new batch.
+        # A further backward pass with no new batch fetched uses the same batch again, as for a second loss or another
+        # call of an optimizer's closure. But a loop without a loader never fetches, so outside a closure each of its
+        # backward passes counts as a new batch.
         can_see_reuse = self._step_has_fetch or self._update_depth
         reuses_a_batch = can_see_reuse and self._uncounted_batches and not self._unused_batches
         if not reuses_a_batch:
@@ -352,6 +364,7 @@ class StepFinder:
         if not self.run.has_started:
             self._start_run()
         elif self.loop.steps == 1 and not self._updated_optimizers:  # the first update of the second step
+            # A loop with `if i % 4 == 0` makes its first update after one batch, so its accumulation shows only now.
             self.loop.note_second_step(batches=len(self._uncounted_batches))
         self._count_batches()
         self.loop.is_after_update = True
@@ -419,7 +432,9 @@ class StepFinder:
         self._phases_in_step = 0
         self.run.end_step(at)
         self.loop.steps = self.run.counter.steps
-        if self.loop.steps == 2:  # not sooner, since `--set precision` takes effect from a model's second call
+        # The early patches watch autocast to learn the precision. One step is too few for that, since
+        # `--set precision` takes effect from a model's second call.
+        if self.loop.steps == 2:
             self.early_patches.close()
         self._step_began_ns = self.timeline.clock.now()
 
