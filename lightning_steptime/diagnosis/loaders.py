@@ -1,11 +1,18 @@
 """Finds time lost to loading the training data, and chooses the fix that gains most.
 
-A bucket is a phase that time is charged to. `loader_start` is the time until an epoch's first batch, and `data` is the
-wait for all other batches. `inner_loader` is the part of `data` spent in a loader that the step itself reads, and
-`restarted_loader` is the part of `inner_loader` in those steps that also started such a loader.
+There are three rules, which run in this order:
 
-``run.unclaimed_seconds`` is each phase's time in the whole run that no earlier rule has blamed on a cause.
-A result's ``claims`` are subtracted from it for the later rules, so that no time is reported twice.
+- ``in_step``: the step itself starts a DataLoader again and again, as with ``next(iter(loader))``.
+- ``start_up``: the loader is slow to start an epoch, for example because it starts its workers anew.
+- ``input_bound``: the steps wait for their batches. ``workers_fix`` chooses the advice, for validation loaders too.
+
+The waiting is measured in two parts. `loader_start` is the time until an epoch's first batch, and `data` is the wait
+for all other batches. `loader_start` mixes two costs with different fixes. If it is 500 ms an epoch and any batch takes
+200 ms to load, then ``start_up`` gets 300 ms an epoch, and ``input_bound`` gets the other 200 ms on top of `data`.
+
+``run.seconds(part)`` is a part's total over the whole run. ``run.unclaimed_seconds[part]`` leaves out one-time costs,
+and the time that earlier rules have blamed on a cause with their ``claims``, so that no time is reported twice.
+``run.is_costly(seconds)`` tells whether a loss is worth a warning, and ``run.is_notable`` whether it is worth a note.
 """
 
 from lightning_steptime.diagnosis.accounting import Result, Run
@@ -28,12 +35,8 @@ _MOST_OF_THE_WAIT = 0.8  # workers are the easier fix, so they come first if the
 
 def in_step(run: Run) -> list[Result]:
     """Find a DataLoader that is started again and again during the steps."""
-    starts = run.facts.get("loader_starts", {})
-    seconds = min(run.seconds("restarted_loader"), run.seconds("data"))
-    restarts = run.digest.in_steps.get("loader_restart", 0)
-    if 0 < restarts < run.steps:  # the other steps show what reading alone costs
-        in_other_steps = run.seconds("inner_loader") - seconds
-        seconds -= restarts * in_other_steps / (run.steps - restarts)
+    starts = run.facts.get("loader_starts", {})  # by the user's source line, how often it has started a loader
+    seconds = _cost_of_restarts(run)
     if sum(starts.values()) < _MIN_RESTARTS or not run.is_costly(seconds):
         return []
     location = max(starts, key=starts.__getitem__)
@@ -48,27 +51,44 @@ def in_step(run: Run) -> list[Result]:
     return [Result(Finding("loader-in-step", "warning", message, fix, evidence, seconds), claims={"data": seconds})]
 
 
+def _cost_of_restarts(run: Run) -> float:
+    """Return the seconds that the steps lost by starting a loader, beyond what reading from it costs anyway.
+
+    If 10 steps started the loader and spent 5 s in it, while each other step spent 0.1 s, the starts cost 4 s.
+    If every step started the loader, starting cannot be told from reading, and all the time counts.
+    """
+    # `inner_loader` is the part of `data` spent in a loader that the step itself reads.
+    # `restarted_loader` is the same, but only in the steps that also started such a loader.
+    seconds = min(run.seconds("restarted_loader"), run.seconds("data"))
+    steps_with_a_start = run.digest.in_steps.get("loader_restart", 0)
+    if 0 < steps_with_a_start < run.steps:
+        in_other_steps = run.seconds("inner_loader") - seconds
+        seconds -= steps_with_a_start * in_other_steps / (run.steps - steps_with_a_start)
+    return seconds
+
+
 def start_up(run: Run) -> list[Result]:
     """Find a training loader that is slow to start an epoch. Loading the first batch counts as ordinary loading."""
     if run.stage != "fit":
         return []
     epochs = _epochs(run)
-    if epochs == 1:
+    if epochs == 1:  # the cost is not known to recur, so it is only a note
         seconds = run.digest.before_first_step.get("loader_start", 0) / MICROSECONDS - _wait_for_a_first_batch(run)
         message = f"The loader took {duration(seconds)} to start, {run.share(seconds)}. So far that was paid once."
         evidence = {"seconds_per_epoch": seconds, "epochs": 1}
         finding = Finding("loader-startup", "note", message, _start_up_fix(run), evidence)
     else:
-        repeated = run.unclaimed_seconds["loader_start"] - _loading_in_starts(run)
-        each = repeated / (epochs - 1)
-        seconds = each * epochs
+        # The unclaimed seconds leave out the first epoch's start, as warm-up. It is taken to cost what the others do.
+        in_later_epochs = run.unclaimed_seconds["loader_start"] - _loading_in_starts(run)
+        per_epoch = in_later_epochs / (epochs - 1)
+        seconds = per_epoch * epochs
         message = (
-            f"Each epoch waits {duration(each)} for its loader to start and give a first batch. "
+            f"Each epoch waits {duration(per_epoch)} for its loader to start and give a first batch. "
             f"Over {epochs:,} epochs that is {run.share(seconds)}."
         )
-        saved = repeated if _restarts_workers(run) else seconds  # persistent workers still start once
-        evidence = {"seconds_per_epoch": each, "epochs": epochs}
-        finding = Finding("loader-startup", "warning", message, _start_up_fix(run), evidence, saved)
+        saved_by_fix = in_later_epochs if _restarts_workers(run) else seconds  # persistent workers still start once
+        evidence = {"seconds_per_epoch": per_epoch, "epochs": epochs}
+        finding = Finding("loader-startup", "warning", message, _start_up_fix(run), evidence, saved_by_fix)
     return [Result(with_lines(finding, run.lines.costliest("loader_start")))] if run.is_costly(seconds) else []
 
 
@@ -78,6 +98,7 @@ def input_bound(run: Run) -> list[Result]:
     if not (severity := run.severity(seconds)):
         return []
     workers = run.settings.get("num_workers", [])
+    # If most of the wait is for a loader that the step itself reads, the main loader's workers are beside the point.
     if run.seconds("inner_loader") > run.seconds("data") / 2:
         step = in_users_terms(run.settings, lightning=STEP_HOOKS[run.stage], plain="the step itself")
         fix = f"The loader that {step} reads is the slow one. {CHEAPER_SAMPLES}"
@@ -89,26 +110,39 @@ def input_bound(run: Run) -> list[Result]:
         message += " That leaves out the waiting that other findings explain."
     evidence = {"seconds_per_step": seconds / run.steps, "num_workers": workers}
     finding = Finding("input-bound", severity, message, fix, evidence, seconds)
+    # Name the user's costliest source line in the message, or else the costliest functions, if they have a fair share.
     finding = with_lines(finding, run.lines.costliest_in_part("data"), "the loading")
     functions = costliest_functions(run.digest, run.lines)
     return [Result(with_functions(finding, functions, "data", run.lines.seconds("data")))]
 
 
 def _epochs(run: Run) -> int:
+    """Return the number of epochs that have begun: the first, and one for each start of the loader after it."""
     starts_after_first_step = run.digest.rows_with["loader_start"]
     return starts_after_first_step + 1
 
 
 def _wait_for_a_first_batch(run: Run) -> float:
-    """Return what an epoch's first batch takes to load. One worker makes it, without the help of the others."""
-    workers = run.settings.get("num_workers", [])
-    if run.steps <= _epochs(run) and workers and not any(workers):  # every batch is a first one
+    """Estimate the seconds that an epoch's first batch takes to load, from the wait for the other batches.
+
+    Four workers that deliver a batch every 50 ms each need 200 ms for one. The first batch takes those whole 200 ms,
+    since no worker has had a head start.
+    """
+    workers = run.settings.get("num_workers", [])  # one count for each training loader
+    if run.steps <= _epochs(run) and workers and not any(workers):
+        # Every batch is a first one, so there are no others to judge by. There are no workers to start either, so all
+        # of the time counts as loading. This is the total of all epochs, at which `_loading_in_starts` caps its result.
         return run.unclaimed_seconds["loader_start"]
-    return run.unclaimed_seconds["data"] / max(1, run.steps - _epochs(run)) * max([1, *workers])
+    steps_with_a_wait = max(1, run.steps - _epochs(run))  # an epoch's first batch is not in `data`
+    return run.unclaimed_seconds["data"] / steps_with_a_wait * max([1, *workers])
 
 
 def _loading_in_starts(run: Run) -> float:
-    """Return the part of `loader_start` that is ordinary loading, which cheaper samples would shorten too."""
+    """Return the seconds of `loader_start` after the first epoch that are ordinary loading of a first batch.
+
+    If the workers keep up with the steps, the wait in `data` says nothing of how long a batch takes to load. The
+    result is then 0, and all of `loader_start` is left to ``start_up``.
+    """
     do_workers_keep_up = any(run.settings.get("num_workers", [])) and not run.is_costly(run.unclaimed_seconds["data"])
     if run.stage != "fit" or do_workers_keep_up:
         return 0.0
@@ -116,11 +150,13 @@ def _loading_in_starts(run: Run) -> float:
 
 
 def _restarts_workers(run: Run) -> bool:
+    """Tell whether a training loader has workers that are started anew for each epoch."""
     loaders = zip(run.settings.get("num_workers", []), run.settings.get("persistent_workers", []), strict=True)
     return any(workers and not persistent for workers, persistent in loaders)
 
 
 def _start_up_fix(run: Run) -> str:
+    """Return the advice for a slow start. ``in_users_terms`` picks the wording for the framework that the run uses."""
     if run.settings.get("reloads_loaders"):
         return "reload_dataloaders_every_n_epochs rebuilds the loader: raise it, or make train_dataloader() cheaper."
     if _restarts_workers(run):
@@ -142,17 +178,17 @@ def workers_fix(run: Run, workers: list[int], whose: str, part: str, wait: float
     """
     option = f"the {whose} num_workers"
     option = in_users_terms(run.settings, lightning=option, plain=option, transformers="dataloader_num_workers")
-    loading = run.facts.get("worker_seconds", {}).get(part)
+    loading = run.facts.get("worker_seconds", {}).get(part)  # the seconds a worker needs for a batch, if measured
     if loading is not None and loading < _HAND_OVER_SHARE * wait:
         return (
             f"A worker loads a batch in only {duration(loading)}. The wait is for handing it over, so set {option} "
             "to 0, without persistent_workers and prefetch_factor."
         )
     bucket = part.partition("/")[0]
-    queues_gpu_kernels = QUEUED + bucket in run.digest.totals
+    queues_gpu_kernels = QUEUED + bucket in run.digest.totals  # "queued/data" exists only if loading queued kernels
     if queues_gpu_kernels:
         return f"The loader works on the GPU, so more workers would not help. {CHEAPER_SAMPLES}"
-    if not workers:
+    if not workers:  # no DataLoader is known, so there is no option to name
         return CHEAPER_SAMPLES
     if not any(workers) and wait < _HAND_OVER_S:
         return (
@@ -161,10 +197,10 @@ def workers_fix(run: Run, workers: list[int], whose: str, part: str, wait: float
         )
     cores = run.settings.get("cores_per_rank", 1)
     mostly_waits = run.seconds(part) > run.training / 2
-    most = cores if mostly_waits else cores - 1  # a training thread that mostly computes needs a core of its own
-    if min(workers) >= most or (core_wait_share(run.facts) or 0) >= _BUSY_SHARE:
+    most_workers = cores if mostly_waits else cores - 1  # a training thread that mostly computes needs its own core
+    if min(workers) >= most_workers or (core_wait_share(run.facts) or 0) >= _BUSY_SHARE:
         return f"{CHEAPER_SAMPLES} This rank has {counted(cores, 'core')}, and none is free for another worker."
-    target = most if most == min(workers) + 1 else f"as many as {most}"
+    target = most_workers if most_workers == min(workers) + 1 else f"as many as {most_workers}"
     more_workers = f"Raise {option} from {min(workers)} to {target}."
     if _share_saved_by_workers(run, part, min(workers), cores) >= _MOST_OF_THE_WAIT:
         return f"{more_workers} {CHEAPER_SAMPLES}"
@@ -172,13 +208,19 @@ def workers_fix(run: Run, workers: list[int], whose: str, part: str, wait: float
 
 
 def _share_saved_by_workers(run: Run, part: str, workers: int, cores: int) -> float:
-    """Estimate the share of the wait that goes away if loading is spread over all cores."""
-    waiting = run.seconds(part)
-    if not waiting:
+    """Estimate the share of the wait that goes away if loading is spread over all cores.
+
+    The run can be no shorter than the model's own work, nor than all the work divided among the cores.
+    Take a run of 100 s without workers that waits for 80 s. On 2 cores it needs at least (80 + 20) / 2 = 50 s, which
+    saves 50 of the 80 s. On 8 cores it needs the model's 20 s, which saves all of the wait.
+    """
+    waiting_s = run.seconds(part)
+    if not waiting_s:
         return 1.0
-    working = run.training - waiting
-    loading = workers * run.training if workers else waiting  # core seconds; workers that are waited for never rest
-    # On a CPU the model's own threads need the cores too.
-    busy_cores = min(cores, max(1, run.settings.get("threads", 1)))
-    shortest = max(working, (loading + busy_cores * working) / cores)
-    return (run.training - shortest) / waiting
+    model_s = run.training - waiting_s  # `run.training` is the run's length without its set-up
+    # Workers that are waited for never rest, so each is busy for the whole run. Without workers, the wait is the work.
+    loading_core_s = workers * run.training if workers else waiting_s
+    # On a CPU the model keeps a core busy for each of torch's threads. On a GPU "threads" is 0, and it uses one core.
+    model_cores = min(cores, max(1, run.settings.get("threads", 1)))
+    shortest_run_s = max(model_s, (loading_core_s + model_cores * model_s) / cores)
+    return (run.training - shortest_run_s) / waiting_s

@@ -1,6 +1,11 @@
 """Describes a plain training loop (its device, models, loaders and length) from what has been seen of it so far.
 
-The timing code in ``measure/`` reads this through the ``Loop`` protocol, as it reads a Lightning Trainer.
+The timing code in ``measure/`` asks questions through the ``Loop`` protocol: which device, how many steps are planned,
+whether silence means a hang, in which phase an error was raised. Under Lightning, the Trainer has the answers.
+A hand-written loop has no such object. So ``StepFinder``, which watches the model and optimizer calls, and ``Loaders``,
+which watches the DataLoaders, note here what they see, and ``PlainLoop`` answers from those notes.
+
+A step is one optimizer update, with all the batches that were accumulated for it.
 """
 
 import math
@@ -28,6 +33,7 @@ from lightning_steptime.record.schema import Settings
 
 _PRECISIONS = {torch.float64: "64", torch.float32: "32", torch.float16: "16", torch.bfloat16: "bf16"}
 _RUNNERS = ("pytest", "ipykernel", "lightning_steptime")  # these may be `__main__`, but are not the user's code
+# The phase of training (the bucket) that an error belongs to, if it was raised within one of these packages.
 _BUCKETS_BY_MODULE = {
     "torch.utils.data": "data",
     "torch.autograd": "backward",
@@ -45,14 +51,14 @@ class RunLength:
 
 
 class PlainLoop:
-    """What is known so far of a training loop without a Lightning Trainer. It holds the user's objects only weakly.
+    """What is known so far of a training loop without a Lightning Trainer.
 
-    It observes nothing itself: the ``StepFinder`` and ``Loaders`` set its public attributes and call the methods above
-    the protocol's. ``measure/loop.py`` documents the protocol's methods.
+    It observes nothing itself: ``StepFinder`` and ``Loaders`` set its public attributes and call its first group of
+    methods. It holds the user's objects only weakly, so that timing a run keeps no model or loader alive.
     """
 
     stage = "fit"
-    is_manual = True
+    is_manual = True  # the user's own code calls `backward` and steps the optimizers
     has_profiler = False
 
     def __init__(self, length: RunLength) -> None:
@@ -73,11 +79,13 @@ class PlainLoop:
         self.is_in_forward = False
         """Whether the run ended within a forward pass. It is set only at the end."""
         self.is_between_epochs = False
+        """Whether the training loader has run out, and has not given a batch since."""
         self.is_after_update = False
         """Whether no fetch or pass of training has begun since the last update."""
         self.training_iterator: weakref.ref[Any] | None = None
-        self._epoch = 0
-        self._framework = ""  # empty until the first update
+        """The iterator of the training loader's latest pass. A `for` loop frees it on being left."""
+        self._epoch = 0  # the index of the current epoch, and so the count of epochs before it
+        self._framework = ""  # "pytorch" or "transformers"; empty until the first update
         self._autocast: torch.dtype | None = None
         self._loader: weakref.ref[Any] | None = None
         self._loader_options: list[LoaderOptions] = []
@@ -87,6 +95,7 @@ class PlainLoop:
     def refresh_device_and_rank(self) -> bool:
         """Find the device and the rank as they are now, and tell whether either has changed."""
         before = (self.device, self.rank, self.world_size)
+        # The device is that of the first real weight, starting from the last model. A meta weight has no data anywhere.
         weights = (weight for model in reversed(self.models.trained()) for weight in model.parameters())
         self.device = next((weight.device for weight in weights if not weight.is_meta), None) or device_in_use()
         if dist.is_available() and dist.is_initialized():
@@ -102,16 +111,21 @@ class PlainLoop:
             return None
         self._framework = "transformers"
         self.batches_in_a_step = int(trainer.args.gradient_accumulation_steps)
-        if self.length == RunLength():
+        if self.length == RunLength():  # the user has given no length, so take what is left of the Trainer's
             self.length = RunLength(updates=int(trainer.state.max_steps - trainer.state.global_step))
         return stack.transformers_base_class(trainer)
 
     def note_second_step(self, batches: int) -> None:
-        """Correct the accumulation for a loop with ``if i % 4 == 0``, whose first update has a single batch."""
+        """Correct the accumulation, given the second step's number of batches.
+
+        A loop that updates ``if i % 4 == 0`` has one batch in its first step, and four in each later one.
+        Hugging Face's Trainer has stated its accumulation, which needs no correction.
+        """
         if self._framework != "transformers":
             self.batches_in_a_step = max(self.batches_in_a_step, batches)
 
     def note_autocast(self) -> None:
+        """Note the number format of an autocast block just entered. A block without gradients is not training."""
         if torch.is_grad_enabled() and torch.is_autocast_enabled(self.device.type):
             self._autocast = torch.get_autocast_dtype(self.device.type)
 
@@ -120,6 +134,7 @@ class PlainLoop:
             self._loader = weakref.ref(loader)
             self._loader_options = [options_of(loader)]
             self.batches_per_epoch = _length_of(loader)
+            # A loader that was given a `batch_sampler` has no `batch_size` of its own.
             size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
             self.batch_size = size if isinstance(size, int) else None
 
@@ -128,6 +143,7 @@ class PlainLoop:
             self._validation_batches = _length_of(loader)
 
     def begin_epoch(self, loader: Any) -> None:
+        """Note the start of an epoch other than the first. ``loader`` is None if it is not known."""
         self._epoch += 1
         self.epoch_began_at = self.steps
         self.note_training_loader(loader)
@@ -141,7 +157,7 @@ class PlainLoop:
             self.models.note_optimizers(optimizers)
         return optimizers
 
-    # What follows is the ``Loop`` protocol.
+    # What follows is the ``Loop`` protocol, whose methods are documented in measure/loop.py.
 
     def model(self) -> torch.nn.Module:
         return self.models.as_one()
@@ -177,11 +193,16 @@ class PlainLoop:
         }
 
     def user_objects(self) -> Sequence[object]:
-        """Return the script's own package, in case it is installed and run with ``-m``."""
+        """Return the names of modules that are the user's own code, although they may be installed.
+
+        Installed code normally counts as a library. After ``python -m mypackage.train`` the result is
+        ``["__main__", "mypackage.train"]``. A script that is run by its path has no ``__spec__``, and needs no entry.
+        """
         name = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", "")
         return ["__main__", name] if name and not name.startswith(_RUNNERS) else []
 
     def memory_roots(self) -> Sequence[tuple[str, object]]:
+        """Return where to look for a leak: the user's local variables, the models, the data set and the optimizers."""
         loader = self._loader() if self._loader else None
         datasets = [] if loader is None else [dict(attributes(loader)).get("dataset")]
         variables = stack.users_variables(UserCode(self.user_objects()))
@@ -221,6 +242,11 @@ class PlainLoop:
         return self._validation_batches
 
     def planned_steps(self, steps: int) -> dict[str, int]:
+        """Return the counts of steps at which this epoch and the run will end, each where it is known.
+
+        Take 10 batches an epoch, 4 in a step and 5 epochs. An epoch has 3 steps, since the leftover batches count as
+        one. In the epoch with index 2, which began after 6 steps, the result is ``{"epoch": 9, "run": 15}``.
+        """
         planned = {}
         if self.length.updates:
             planned["run"] = self.length.updates
@@ -228,11 +254,16 @@ class PlainLoop:
             per_epoch = math.ceil(self.batches_per_epoch / self.batches_in_a_step)
             planned["epoch"] = self.epoch_began_at + per_epoch
             if self.length.epochs:
-                by_epochs = self.epoch_began_at + (self.length.epochs - self._epoch) * per_epoch
+                epochs_left = self.length.epochs - self._epoch  # including the current one
+                by_epochs = self.epoch_began_at + epochs_left * per_epoch
                 planned["run"] = min(by_epochs, planned.get("run", by_epochs))
         return planned
 
     def locate_error(self, frames: Sequence[FrameType]) -> tuple[str, Shape | None]:
+        """Return the bucket in which an error was raised, and the batch's shape if a training batch was in use.
+
+        ``frames`` is the traceback, outermost first. The innermost frame in one of ``_BUCKETS_BY_MODULE`` decides.
+        """
         if self.validating:
             return "validation", None
         for module in map(stack.module_of, reversed(frames)):

@@ -1,11 +1,19 @@
-"""Checks one optimizer's LR schedule: in advance, and then against the real ("live") LRs of each update.
+"""Checks one optimizer's LR schedule: in advance, and then against the LRs that each update really uses.
 
-To judge a schedule in advance, a copy of the scheduler is run ahead ("replayed") over the plan, which is what is left
-of the run. Comparing each update with that replay then catches what the user's code does to the LR during training.
+In advance, a copy of the scheduler is run ahead ("replayed") over the plan, which is the batches and epochs that are
+left of the run. That shows, for example, that a cosine made for 1,000 steps ends early in a run of 8,000.
 
-A position is a count of scheduler steps, and the cadence is how often they are made. ``expect`` is the user's function
-for the intended LRs. ``is_preflight`` is true under the ``check-lr`` command, which stops the script before it really
-trains. A finding is ``serious`` if it is more than a note. timm is a library whose schedulers do not count their steps.
+A replay cannot see what the user's code does to the LR during training. So each update's real ("live") LRs are compared
+with expected ones. If the replay gives 1e-3 and the update is made at 1e-4, something has overwritten the LR.
+The expected LRs come from the first of these sources that is available:
+
+1. ``expect``, a function that the user may give for the intended LR of each update. Only the first optimizer has one.
+2. The replay's table of LRs by position. A scheduler's position is how often it has been stepped.
+3. The LRs that the schedulers themselves say they last set, if no replay is possible.
+
+The expected LRs are also offered for logging, and a long stretch of updates at LR 0 is reported. This file decides what
+is checked when. The judging is in ``schedule/predict``, and in the helpers ``StepCount`` (is the scheduler stepped as
+often as planned?), ``ExpectCheck`` and ``PlateauCheck`` (for ``ReduceLROnPlateau``).
 """
 
 import weakref
@@ -46,7 +54,7 @@ from lightning_steptime.schedule.replay.schedulers import (
 _DEVICE_LR_EVERY = 20  # updates between two comparisons of an LR that is on a GPU, since each needs a CUDA event
 _FLOAT_TOLERANCE = 1e-9  # relative, for an LR that is a Python float
 _TENSOR_TOLERANCE = 1e-3  # for any other LR, such as a tensor, which may have less precision
-# Updates in a row at LR 0 are reported when they reach `WASTED_SHARE` of the run, but no later than this.
+# Updates in a row at LR 0 are reported when they reach `WASTED_SHARE` (a tenth) of the run, but no later than this.
 _MAX_ZERO_UPDATES = 1000
 _ZERO_UPDATES_IN_UNKNOWN_RUN = 100  # the limit if the run's length is unknown
 # These findings are about how the schedule is carried out, so they do not make the schedule itself wrong.
@@ -61,9 +69,12 @@ class OptimizerCheck:
 
     Three things can go wrong. Each has a flag, which decides what is still compared and which LRs are logged:
 
-    - ``_schedule_is_faulty``: the schedule as written has a serious finding. For example, it ends too early.
+    - ``_schedule_is_faulty``: the schedule as written has a finding above a note. For example, it ends too early.
     - ``count.is_wrong``: the scheduler was stepped too often or too seldom, or was reset.
     - ``_lrs_left_schedule``: an update used other LRs than the scheduler's, or the scheduler was reset.
+
+    The ``check-lr`` command uses this class too, but stops the script before it really trains. There,
+    ``replayer.is_preflight`` is true, and no judgement can be left to the live updates.
     """
 
     def __init__(
@@ -77,7 +88,10 @@ class OptimizerCheck:
         hook_effects: Callable[[], HookEffects],
     ) -> None:
         self._hook_effects = hook_effects
-        """Tries the user's hooks in a child process, so call it only where the answer changes a finding."""
+        """Returns what the user's hooks do to the LR and the schedulers, by trying them in a child process.
+
+        That is slow, so call it only where the answer changes a finding.
+        """
         self.takes_turns = False
         """Set by the caller: whether one of the run's optimizers has gone without updates while another had some."""
         self._trainer = trainer
@@ -101,10 +115,12 @@ class OptimizerCheck:
         self.replacement_notice = ""
         """Set by the caller: a sentence on the scheduler's replacement, which begins the next serious finding."""
         self._scheduler_state = state_of(self.schedulers[0]) if self.schedulers else {}
+        """The first scheduler's own ``__dict__``, which stays up to date and can be read without running its code."""
         self._quick_table: LRTable | None = None
         """The replayed LRs for the fast path of ``after_update``, or None while updates need the full check."""
         self._plan: Plan | None = None
         self._expected_source: comparison.ReplayedLRs | comparison.ReportedLRs | None = None
+        """Source 2 or 3 of the expected LRs, or None if there is neither."""
         # A replay needs a single scheduler that follows no metric. This also turns False once a replay has failed.
         self._can_replay = len(configs) == 1 and not self.plateaus
         self._follows_a_metric = any(config.reduce_on_plateau for config in configs)
@@ -128,32 +144,40 @@ class OptimizerCheck:
         has_only_scheduler = (
             len(configs) == 1 and len(self.schedulers) == 1 and configs[0].scheduler is self.schedulers[0]
         )
+        # The usual run, with one scheduler in all, is answered without building any list.
         if has_only_scheduler and self._scheduler_state.get("optimizer") is self.optimizer:
             return True
         in_use = [id(config.scheduler) for config in configs_of(self._trainer, self.optimizer)]
         return in_use == [id(scheduler) for scheduler in self.schedulers]
 
     def predict(self, plan: Plan, is_resumed: bool = False) -> None:
-        """Replay the schedule over the plan and report its problems. Call it first, and whenever the plan changes."""
+        """Replay the schedule over the plan and report its problems. Call it first, and whenever the plan changes.
+
+        The first call also checks the set-up, and starts the count of scheduler steps.
+        ``NotReplayable`` means that a copy of the scheduler cannot show its future LRs, and carries the reason.
+        """
         self._plan = plan
         self._quick_table = None
         self._schedule_is_faulty = False
         if not self.schedulers:
             return
-        # The schedule of stochastic weight averaging (SWA) has no end to get wrong.
+        # A `fast_dev_run` is too short for any schedule. Stochastic weight averaging (SWA) has no end to get wrong.
         is_judged = not self._trainer.fast_dev_run and not plan.is_in_swa
         try:
             if not self._is_counting:
                 self._check_set_up(plan)
-            stepped = self.count.as_stepped(plan) if is_judged else None  # a plan and a cadence, if that is known
+            # `as_stepped` gives the plan and the cadence, which is how often the scheduler is stepped. Under manual
+            # optimization it gives None until the user's steps have been observed. `before_batch` then calls us again.
+            stepped = self.count.as_stepped(plan) if is_judged else None
             if self._can_replay and stepped:
                 self._replay_and_judge(*stepped, is_resumed)
             elif self._can_replay and not self._is_counting:  # nothing to judge yet, but updates can be compared
+                # `next_steps` tabulates the LRs of the coming positions, which needs no plan.
                 table = self._replayer.run(self.schedulers, partial(next_steps, self.count.position()))
                 self._compare_with_table(table)
         except NotReplayable as reason:
             self._give_up_replay(reason)
-        if not self._is_counting:
+        if not self._is_counting:  # no replay has shown whether the scheduler counts its steps
             self._start_counting(all(self._keeps_count(scheduler) for scheduler in self.schedulers))
         if is_judged and (stepped := self.count.as_stepped(plan)):
             for plateau in self.plateaus:
@@ -161,15 +185,17 @@ class OptimizerCheck:
 
     def _check_set_up(self, plan: Plan) -> None:
         """Report problems of the set-up itself, and raise ``NotReplayable`` where no replay need be tried."""
-        if len(self.plateaus) == len(self.schedulers):
+        if len(self.plateaus) == len(self.schedulers):  # there is nothing to replay, and `PlateauCheck` covers them all
             return
         if self.plateaus or self._follows_a_metric:
             raise NotReplayable("the LR also follows a metric, which cannot be known in advance")
         try:
+            # If the user overrides `lr_scheduler_step`, this tries the override in a child process.
             self.count.try_users_hook(plan)
         except NotReplayable:  # the user's `lr_scheduler_step` does more than step it, so distrust `last_epoch`
             self._start_counting(has_counter=False)
             raise
+        # A parameter group that was added after the scheduler was made may be skipped by it, or make it crash.
         if finding := unscheduled_group(self._replayer, self.schedulers, self.names):
             self._report(finding)
             self._can_replay = False
@@ -194,6 +220,9 @@ class OptimizerCheck:
         """Compare the updates with this replayed table from now on, or raise ``NotReplayable``."""
         if not self._is_counting:
             self._start_counting(table.counts_its_steps)
+        # Looking up an LR needs the scheduler's position. Under automatic optimization, Lightning's calls can stand in
+        # for a missing count. A scheduler of the timm library is told its position, which is the epoch or the update.
+        # Any other scheduler that the user steps must keep the count itself.
         if not (self.count.automatic or table.counts_its_steps or is_timm(self.schedulers[0])):
             raise NotReplayable("it does not say how often it has been stepped")
         self._expected_source = comparison.ReplayedLRs(self.schedulers[0], table, self._replayer)
@@ -202,36 +231,43 @@ class OptimizerCheck:
         """Replay the only scheduler over the plan, and report the findings that the user's hooks do not overturn."""
         planned = PlannedRun(plan, cadence, self.count.position(), is_resumed)
         prediction = predict(self._replayer, self.schedulers[0], planned)
-        # A schedule cannot be predicted if it reads an attribute that is unset now, and that a hook fills in later.
+        # A schedule cannot be predicted if it reads an attribute that is unset now, and that a hook fills in later,
+        # such as a `self.total_steps` that is still None. `reads_progress` makes a `NotReplayable` that names one.
         if prediction.unset_read and (filled := prediction.unset_read & self._hook_effects().filled_attributes):
             raise reads_progress(min(filled))
         self.prediction = prediction
         self._compare_with_table(prediction.table)
         findings = self._findings_given_expect(prediction, plan)
+        # An odd shape of the scheduler's curve means nothing if other code changes the LR, and with it the shape.
         if any(finding.code == "lr-shape" for finding in findings) and self._is_set_by_hand():
-            findings = [finding for finding in findings if finding.code != "lr-shape"]  # hooks change the curve
-        is_stepped_repeatedly = cadence.times > 1  # several `step()` calls in a row, which explain an early end
+            findings = [finding for finding in findings if finding.code != "lr-shape"]
+        # Several `step()` calls in a row explain an early end. The finding then blames them, and is not deferred.
+        is_stepped_repeatedly = cadence.times > 1
         if not is_stepped_repeatedly:
             findings = self._defer_early_end(findings, prediction, plan, cadence)
         for finding in findings:
             if is_stepped_repeatedly and finding.code == "lr-ends-early" and finding.serious:
                 message = f"The scheduler is stepped {cadence.times} times in a row. {finding.message}"
                 finding = replace(finding, code="lr-extra-steps", message=message, fix="Step it once in each place.")
-                self._schedule_is_faulty = True
+                self._schedule_is_faulty = True  # the schedule does end early, which `_report` cannot tell by this code
             if finding.serious and self.replacement_notice:
                 finding = replace(finding, message=f"{self.replacement_notice} {finding.message}")
                 self.replacement_notice = ""
             self._report(finding)
 
     def _findings_given_expect(self, prediction: Prediction, plan: Plan) -> list[Finding]:
-        """Return the prediction's findings, or in their place a mismatch with ``expect``. Errors are never replaced."""
+        """Return the prediction's findings, or in their place a mismatch between the predicted LRs and ``expect``.
+
+        ``expect`` states what the user wants, so a serious mismatch replaces the findings that can only guess at that.
+        A mismatch that is just a note is given only if there is nothing else. Errors are never replaced.
+        """
         findings = prediction.findings
         if self.expect and self.count.automatic and all(finding.severity != "error" for finding in findings):
             mismatch = self.expect.compare_predicted(prediction.points[: prediction.points_before_swa], plan)
             if mismatch and self.may_be_set_by_hand():  # the replay lacks the hooks' changes, so it proves nothing
-                self.expect.curve = ()
+                self.expect.curve = ()  # as if nothing had been compared; the live updates still will be
             elif mismatch and mismatch.serious and self._differs_from_the_start(plan):
-                self.pending_mismatch = mismatch
+                self.pending_mismatch = mismatch  # `before_first_update` reports or drops it
                 return []
             elif mismatch and (mismatch.serious or not findings):
                 return [mismatch]
@@ -289,9 +325,13 @@ class OptimizerCheck:
     def _may_skip_epochs(self, ends_early: Finding, plan: Plan, cadence: Cadence) -> bool:
         """Tell whether the user may step the scheduler in some epochs only, so that a short schedule is long enough.
 
-        That needs manual optimization, and one of these signs: the optimizers take turns; a scheduler that is stepped
-        by epoch has hooks that read ``current_epoch``; or one that is stepped by batch lasts a whole number of epochs,
-        and no known mistake (``causes``) explains its length.
+        For example, one optimizer trains for the first 3 of 10 epochs with a schedule made for those 3, and another
+        optimizer takes over. That needs manual optimization, several epochs, and one of these signs:
+
+        - The optimizers have been seen to take turns.
+        - The scheduler is stepped by epoch, and the user's hooks read ``current_epoch``.
+        - The scheduler is stepped by batch, and lasts a whole number of epochs. No known mistake, such as a forgotten
+          number of ranks, explains its length (``causes`` is empty).
         """
         if self.count.automatic or self._trainer.max_epochs == 1:
             return False
@@ -321,6 +361,7 @@ class OptimizerCheck:
             self._expected_source = comparison.ReportedLRs(self.schedulers)
 
     def _report(self, finding: Finding) -> None:
+        """Pass a finding on, and note whether it shows the schedule to be faulty. An ignored finding does not."""
         is_kept = self._add_finding(finding)
         if is_kept and finding.serious and finding.code not in _NOT_FAULTS_OF_THE_SCHEDULE:
             self._schedule_is_faulty = True
@@ -334,6 +375,7 @@ class OptimizerCheck:
         # `end.then` says what the LR does after the end. A mere warm-up is meant to end before the run does.
         if self.prediction and (end := self.prediction.end_to_watch) and end.then != "has only warmed up":
             position = self.count.position()
+            # For a schedule that ends at position 100, this holds from position 112 on.
             is_far_past_end = position > (1 + length.WASTED_SHARE) * end.position + 1
             if is_far_past_end and self.live:
                 self.prediction.end_to_watch = None
@@ -346,13 +388,14 @@ class OptimizerCheck:
         self._author = author
 
     def _notice_reset(self) -> int:
-        """Return the scheduler's position, and report it if that has gone backwards."""
+        """Return the scheduler's position. If the position has gone backwards, report that and stop comparing."""
         before = self._position
         position = self.count.position()
         self._position = position
         if position < before and self.count.has_counter and not self.count.is_wrong:
             self.count.is_wrong = True
             self._lrs_left_schedule = True
+            # torch's `step` only counts upwards, so other code has reset it. A custom `step` may do so by design.
             if uses_torch_step(self.schedulers[0]):
                 self._report(comparison.was_reset(self.schedulers[0], before, position, self.count.updates))
             else:
@@ -364,6 +407,8 @@ class OptimizerCheck:
     def after_update(self, used: list[Any]) -> bool:
         """Count an update and compare ``used``, its LR in each group. The code here is the fast path for a healthy run.
 
+        The fast path handles only an update whose LRs are exactly the replayed ones. ``_check_update_in_full`` takes
+        all others, and decides whether the next update may try the fast path.
         Return False, without counting, if this check is out of date. The caller then repeats the call on a new check.
         """
         count = self.count
@@ -371,13 +416,14 @@ class OptimizerCheck:
         position = self._scheduler_state.get("last_epoch")
         if table is None or type(position) is not int:
             return self._check_update_in_full(used)
+        # A reset must be reported. After a fault, the LRs to log as expected are no longer those of the table.
         if position < self._position or self._schedule_is_faulty or count.is_wrong:
             return self._check_update_in_full(used)
         live = tuple(used)
         if live != table.at(position) or not live[0]:  # updates at LR 0 have to be counted
             return self._check_update_in_full(used)
         if live != self.live:
-            count.constant_lr = None
+            count.constant_lr = None  # the LR has moved, so the scheduler cannot be reported as never stepped
         self.live = live
         self.expected = live
         self._position = position
@@ -388,11 +434,14 @@ class OptimizerCheck:
     def _check_update_in_full(self, used: list[Any]) -> bool:
         """Do the work of ``after_update`` for an update that may show a problem, or that has no replayed LRs."""
         count = self.count
-        if len(used) != len(self.names):
+        if len(used) != len(self.names):  # a parameter group was added or removed
             return False
+        # An entry of `used` is a float, or None if the LR is unknown. For an LR on a GPU it is a CPU tensor whose copy
+        # may not have arrived yet. `live` is empty unless the LRs can be used at once.
         is_read = count.updates % self._read_every == 0 and used[0] is not None
         is_on_gpu = self._read_every > 1
         live = tuple(float(lr or 0) for lr in used) if is_read and not is_on_gpu else ()
+        # Set `self.expected` from whichever source there is, and compare `live` with it unless `live` is empty.
         if self.expect:
             lr = self.expect.at(count.updates)
             self.expected = () if lr is None else (lr,)
@@ -419,14 +468,14 @@ class OptimizerCheck:
         Staying one read behind avoids waiting for the GPU. The result is empty if no earlier copy can be used.
         """
         device = Device(self._trainer.strategy.root_device)
-        if device.is_capturing():
+        if device.is_capturing():  # while a CUDA graph is being captured, events must not be queried
             return ()
         if self._pending_gpu_read is None:
             self._pending_gpu_read = (self.count.updates, self.expected, copies, device.recorded_event())
             return ()
         earlier_update, earlier_expected, earlier_copies, event = self._pending_gpu_read
         if not event.query():  # the GPU has not finished the earlier copies
-            self.live = ()
+            self.live = ()  # the LRs last read are now too old to be given out
             return ()
         self._pending_gpu_read = (self.count.updates, self.expected, copies, device.recorded_event())
         live = self._compare_copy(earlier_update, earlier_expected, earlier_copies)
@@ -434,9 +483,12 @@ class OptimizerCheck:
         return live if earlier_update == self.count.updates - self._read_every else ()
 
     def _compare_copy(self, update: int, expected: LRs, copies: list[Any]) -> LRs:
+        """Compare an earlier update's LRs, which have now arrived from the GPU, and return them as floats."""
         live = tuple(map(float, copies))
         if self.count.is_wrong:
             return live
+        # For a faulty schedule, `expected` holds corrected LRs and not the scheduler's. A difference is reported only
+        # once. A timm scheduler may be one position off, which `ReplayedLRs` can allow for only if it has live LRs.
         is_comparable = not (self._schedule_is_faulty or self._lrs_left_schedule or any(map(is_timm, self.schedulers)))
         if self.expect and self._plan:
             self.expect.compare_live(update, live[0], self._plan)
@@ -453,7 +505,10 @@ class OptimizerCheck:
         return source.table if is_comparable and self._can_replay and self.count.has_counter else None
 
     def _compare(self, live: LRs) -> bool:
-        """Compare the live LRs with the scheduler's. Return False if they differ because this check is out of date."""
+        """Compare the live LRs with the scheduler's, and set ``expected``. With empty ``live``, only set ``expected``.
+
+        Return False if the LRs differ because this check is out of date, as when the user has replaced the scheduler.
+        """
         count = self.count
         position = self._notice_reset()
         try:
@@ -464,13 +519,13 @@ class OptimizerCheck:
         if live and expected and live != expected and not comparison.agree(live, expected, self._tolerance):
             if not self.is_current():
                 return False
-            if not (self._lrs_left_schedule or count.is_wrong):
+            if not (self._lrs_left_schedule or count.is_wrong):  # otherwise the cause has been reported already
                 self._report_difference(live, expected, count.updates)
         # `self.expected` is logged as what the LR should be, so a faulty schedule or step count is corrected for.
         if self._schedule_is_faulty:
             resized = self.prediction and self.prediction.resized  # the same schedule, made to fit the run
             expected = resized.at(count.updates, position) if resized else ()
-        elif count.is_wrong:
+        elif count.is_wrong:  # use the position that the scheduler would have if only Lightning had stepped it
             expected = self.prediction.table.at(count.planned_position()) if self.prediction else ()
         # Nothing is logged for a single scheduler that could not be replayed.
         self.expected = expected if self._can_replay or len(self.schedulers) > 1 else ()
@@ -484,10 +539,11 @@ class OptimizerCheck:
             scheduler, self.optimizer, live, expected, update, self.names, count.automatic, self._author
         )
         if is_timm(scheduler) and finding.code == "lr-mismatch":
-            if not count.has_moved:  # until its first step, the LR is whatever it was made with
+            if not count.has_moved:  # until a timm scheduler's first step, the LR is whatever it was made with
                 return
-            if live[0] == count.constant_lr:
+            if live[0] == count.constant_lr:  # the run has moved on and the LR never has, so nobody steps the scheduler
                 finding = comparison.timm_not_stepped(finding)
+        # `warms_up_by_hand` is true if the user overrides `optimizer_step`, or has a fine-tuning callback.
         is_meant = finding.code == "lr-mismatch" and run_length.warms_up_by_hand(self._trainer)
         self._report(replace(finding, severity="note") if is_meant else finding)
         self._lrs_left_schedule = True
@@ -496,6 +552,7 @@ class OptimizerCheck:
         """Report a long stretch of updates at LR 0 that neither the prediction nor ``expect`` accounts for."""
         prediction = self.prediction
         plan = self._plan
+        # A prediction that covered the whole run, or that found a fault, has already judged the zeros of the schedule.
         was_predicted = prediction and (prediction.is_complete or prediction.findings) and not self._lrs_left_schedule
         is_intended = self.expect and self.expected and not any(self.expected)
         if plan is None or was_predicted or is_intended:
@@ -503,6 +560,8 @@ class OptimizerCheck:
         limit: float = _ZERO_UPDATES_IN_UNKNOWN_RUN
         if plan.is_known():
             limit = min(_MAX_ZERO_UPDATES, length.WASTED_SHARE * plan.updates)
+        # Report a stretch once, at the first call that is at or past the limit. The count rises by `_read_every` at a
+        # time, and this method is not called below `MIN_ZERO_UPDATES`, which may be more than the limit.
         has_just_reached_limit = limit <= self._updates_at_zero < max(limit, level.MIN_ZERO_UPDATES) + self._read_every
         if has_just_reached_limit:
             message = f"The last {self._updates_at_zero:,} updates of {self.names[0]} were at LR 0."
@@ -514,6 +573,7 @@ class OptimizerCheck:
         return self.prediction is not None and self.prediction.is_complete and not self._lrs_left_schedule
 
     def finish(self, whole_epochs: int) -> None:
+        """Have the helpers judge what they have collected, at the end of a fit that completed this many epochs."""
         if self.expect and self._plan:
             self.expect.conclude(self._plan)
         self.count.finish(whole_epochs)
