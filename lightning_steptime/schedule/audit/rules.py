@@ -110,7 +110,7 @@ def audit_shape(series: LoggedSeries, curve: LRCurve, peak_lr: float | None, tot
 
 
 def _undecided(points: LRPoints, schedule: Schedule) -> list[Finding]:
-    """Return a note if points that lie on the curve would also lie on one of half or twice the length."""
+    """Return a note if the points also fit twice the length or, for a constant schedule, half the warm-up."""
     warmup = schedule.warmup_steps
     total = schedule.total_steps
     if schedule.name == "constant":
