@@ -185,6 +185,29 @@ def test_a_schedule_that_starts_again_at_the_resume(is_restored):
     assert [each.evidence["causes"] for each in findings if each.serious] == ([] if is_restored else [["resume_jump"]])
 
 
+@pytest.mark.parametrize("groups", [16, 17])
+@pytest.mark.parametrize("is_restored", [True, False])
+def test_a_resume_with_many_groups_whose_first_has_the_lowest_lr(groups, is_restored):
+    class Layered(Model):
+        def __init__(self):
+            super().__init__()
+            self.extra = torch.nn.ParameterList(torch.ones(1) for _ in range(groups))
+
+        def make_optimizer(self):
+            return torch.optim.SGD([{"params": [each]} for each in self.extra], 0.1)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            step = self.global_step if is_restored else batch_idx
+            for number, group in enumerate(self.trainer.optimizers[0].param_groups, start=1):
+                group["lr"] = 1e-3 * number * 0.97**step
+
+    trainer = make_trainer()
+    trainer.fit(Layered(), loader(50))
+    trainer.save_checkpoint("saved.ckpt")
+    findings = checked(Layered(), 50, ckpt_path="saved.ckpt", max_epochs=2)
+    assert [each.evidence["causes"] for each in findings if each.serious] == ([] if is_restored else [["resume_jump"]])
+
+
 @pytest.mark.parametrize(("length", "expected"), [(40, []), (20, ["lr-ends-early"])])
 def test_optimizers_that_take_turns_by_epoch(length, expected):
     class Taking(Model):

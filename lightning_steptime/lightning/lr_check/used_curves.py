@@ -119,9 +119,12 @@ class UsedCurves:
             return
         key = id(check.optimizer)
         curves = self._used[key].curves()
-        if self._used[key].is_summary:  # the extremes of many groups need not be any group's curve
-            curves = dict(list(curves.items())[-1:])  # of "lowest" and "highest", keep the highest
         restored_lrs = self._restored.get(key, [])
+        base_lrs = [base_lr_of(group) for group in check.optimizer.param_groups]
+        if self._used[key].is_summary:  # of many groups only the lowest and the highest LR are kept; judge the highest
+            curves = dict(list(curves.items())[-1:])
+            restored_lrs = restored_lrs and [_highest(restored_lrs)]
+            base_lrs = [_highest(base_lrs)]
         for curve, group_names in list(distinct(curves).items())[:JUDGED_CURVES]:  # groups may share a curve
             group = list(curves).index(group_names[0])
             # The checkpoint's LR lets `judge_shape` find a schedule that starts again at a resume. If the scheduler's
@@ -134,7 +137,7 @@ class UsedCurves:
             is_length_checked_elsewhere = check.follows_prediction or check.plateaus or check.expect
             known = Circumstances(
                 updates=plan.updates_done + plan.updates if plan and plan.is_known() else None,  # done and to come
-                base_lr=base_lr_of(check.optimizer.param_groups[group]),
+                base_lr=base_lrs[group],
                 is_resumed=bool(restored_lrs),
                 restored_lr=restored_lrs[group] if judges_resume else None,
                 judges_length=has_ended and not is_length_checked_elsewhere and group == 0,
@@ -158,3 +161,8 @@ def _live_schedulers(optimizer: Any) -> list[dict[str, Any]]:
     # What refers to the optimizer is a scheduler's `__dict__` or, in newer Pythons, the scheduler itself.
     states = [holder if type(holder) is dict else state_of(holder) for holder in gc.get_referrers(optimizer)]
     return [state for state in states if state.get("optimizer") is optimizer and "last_epoch" in state]
+
+
+def _highest(lrs: list[Any]) -> float | None:
+    """Return the highest LR, or None if one is missing or is a tensor, which may be on a GPU."""
+    return max(lrs) if all(type(lr) is float for lr in lrs) else None
