@@ -6,7 +6,7 @@ from torch.optim import lr_scheduler as schedulers
 
 from lightning_steptime import LRScheduleCheck, LRScheduleError, StepTimeCallback
 
-from harness import Manual, Model, Recording, codes, loader, only, timed
+from harness import Manual, Model, Recording, codes, loader, make_trainer, only, timed
 from schedules import checked, cosine, linear, linear_factor
 
 
@@ -152,3 +152,30 @@ def test_a_fractional_epoch_is_no_warning_and_a_warm_up_after_the_step_starts_hi
 
     assert codes(checked(Fractional(scheduler=cosine(4)))) == []
     assert [each.evidence["causes"] for each in checked(Warming(cosine(128))) if each.serious] == [["starts_high"]]
+
+
+def test_a_manual_run_that_resumes_at_update_1000_is_given_time_to_step_its_scheduler():
+    class EveryFourth(Manual):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx % 4 == 3:
+                self.lr_schedulers().step()
+
+    trainer = make_trainer()
+    trainer.fit(EveryFourth(scheduler=linear(275)), loader(1000))
+    trainer.save_checkpoint("saved.ckpt")
+    trainer = make_trainer(check := LRScheduleCheck(), max_epochs=2)
+    trainer.fit(EveryFourth(scheduler=linear(275)), loader(100), ckpt_path="saved.ckpt")
+    assert [finding.message for finding in check.findings if finding.serious] == []
+
+
+def test_a_scheduler_that_is_never_stepped_is_reported_within_a_long_epoch():
+    class Thrice(Manual):
+        def training_step(self, batch, batch_idx):
+            super().training_step(batch, batch_idx)
+            self.optimizers().step()
+            self.optimizers().step()
+
+    model = Thrice(scheduler=linear(1000))
+    with pytest.raises(RuntimeError, match="lr-not-stepped"):
+        make_trainer(LRScheduleCheck(on_error="raise")).fit(model, loader(1000))
+    assert model.batches < 400

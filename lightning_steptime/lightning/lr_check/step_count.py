@@ -56,6 +56,7 @@ class StepCount:
         self._scheduler = configs[0].scheduler if configs else None
         self._state = state_of(self._scheduler)
         self.updates = updates
+        self._overdue_at = updates + _IDLE_UPDATES  # a resumed run does not begin at 0
         self.automatic = trainer.lightning_module.automatic_optimization
         self.cadence = self._configured_cadence() if configs else None
         """How often the scheduler is stepped. Under manual optimization it is None until it has been observed."""
@@ -158,7 +159,7 @@ class StepCount:
             was_stepped = self._observe(manual)
             if was_stepped:
                 return self._adopt_cadence(manual)
-            if self.updates == _IDLE_UPDATES and self._configs[0].interval == "step":
+            if self.updates >= self._overdue_at and not self.is_idle and self._configs[0].interval == "step":
                 self.check_idle()
         return False
 
