@@ -10,14 +10,15 @@ from pathlib import Path
 
 import psutil
 import pytest
+from torch.utils.data import DataLoader
 
 from lightning_steptime.errors import InputError
-from lightning_steptime.tuning import runner
+from lightning_steptime.tuning import applying, runner
 from lightning_steptime.tuning.results import Measurement, Place
 from lightning_steptime.tuning.trial import COUNT_FLOPS, FREE_DATA
 
 from harness import PACKAGE
-from launch import finish, python, start
+from launch import finish, forked, python, start
 
 
 class Script:
@@ -277,3 +278,12 @@ def test_ctrl_c_leaves_no_process():
     process.send_signal(signal.SIGINT)
     assert finish(process)[0] == 130
     assert psutil.wait_procs(children, timeout=60)[1] == []
+
+
+@pytest.mark.parametrize(("given", "size"), [({}, 8), ({"batch_size": 2}, 8), ({"batch_size": None}, None)])
+def test_a_batch_size_is_set_on_each_loader_that_makes_batches(given, size):
+    def loading():
+        applying.apply({"batch_size": 8})
+        print(DataLoader(range(32), **given).batch_size)
+
+    assert forked(loading)[:2] == (0, f"{size}\n")

@@ -45,7 +45,7 @@ def _loader_arguments(settings: Settings, given: dict[str, Any]) -> dict[str, An
     if get_worker_info():  # a worker cannot have workers
         return {}
     changes: dict[str, Any] = {name: value for name, value in settings.items() if SETTINGS[name].owner == "loader"}
-    if given.get("batch_sampler") is not None or given.get("batch_size") is None:  # no batch size was passed
+    if given.get("batch_sampler") is not None or given.get("batch_size", 1) is None:  # it does not make the batches
         changes.pop("batch_size", None)
     if changes.get("num_workers") and isinstance(given.get("dataset"), IterableDataset):
         del changes["num_workers"]  # each new worker could repeat the whole stream

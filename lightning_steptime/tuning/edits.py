@@ -54,7 +54,7 @@ def _places_to_edit(kind: str, settings: Settings, baseline: Measurement) -> lis
     """Return the user's lines that make this kind of object, and so should get the new arguments."""
     places = baseline.places.get(kind, [])
     # A "stream" is a loader of an IterableDataset. It must not get more workers, since each could repeat all its data.
-    if kind == "loader" and "num_workers" not in settings:
+    if kind == "loader" and not settings.get("num_workers"):
         places = places + baseline.places.get("stream", [])
     # `through` names the library, such as timm, that makes the object for the user's line. Prefer lines that make it
     # directly: a framework may make a second loader from the user's, and then only the first needs the edit.
