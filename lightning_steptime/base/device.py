@@ -119,5 +119,5 @@ def count_gpus() -> int:
 
 
 def change_gpu_count(make_wrapper: Callable[[Function], Function]) -> None:
-    """Wrap ``torch.cuda.device_count`` for good. This is for a process that only simulates a run, and never trains."""
+    """Wrap ``torch.cuda.device_count`` permanently, in a process that only simulates a run and never trains."""
     patch_permanently(torch.cuda, "device_count", make_wrapper)

@@ -9,7 +9,7 @@ A ``Patches`` object offers two kinds of patch that allow for this, and undoes b
 
 Patches are not always undone in reverse order. Say that runs A and B have patched ``f``, which gives ``B(A(f))``, and
 that A ends first. A's wrapper cannot be taken out, since B's holds it. So it is disarmed: from then on it only calls
-``f``. When B ends, both wrappers are removed. Beneath another library's wrapper, a disarmed one stays for good.
+``f``. When B ends, both wrappers are removed. Beneath another library's wrapper, a disarmed one stays permanently.
 
 Two smaller tools are here too. ``never_compiled`` and ``passed_through`` hide any function of ours from the compiler,
 and ``patch_permanently`` is for commands that own their process and so need no undo.

@@ -212,7 +212,7 @@ class UsedLRs:
             2       R                 (.5, .5)                 B, another copy of R
 
         There are at most ``MAX_GROUPS`` different recorders. The first group that would need one more loses its curve
-        for good, and so do the groups after it.
+        permanently, and so do the groups after it.
         """
         updates = np.array([update for update, _ in changes], dtype=float)
         new_recorders: list[CurveRecorder] = []

@@ -104,7 +104,7 @@ class CurveRecorder:
         self._jumps: set[int] = set()  # the numbers of the levels that begin with a jump
         self._count = 0  # of all levels so far, which are numbered from 0
         # Both map a level's number to (its first update, its LR).
-        self._kept: dict[int, tuple[int, float]] = {}  # for good: the first levels, and those around jumps
+        self._kept: dict[int, tuple[int, float]] = {}  # permanently: the first levels, and those around jumps
         self._spread: dict[int, tuple[int, float]] = {}  # thinned out as the run grows
         self._stride = 1
         self._recent = np.empty((2, 0))  # the latest levels: a row of starts, and a row of LRs

@@ -4,7 +4,7 @@ Memory also rises in a healthy run: by a jump when something is first allocated,
 
 - ``find_growth`` cuts the steps into four equal windows, and wants a rise from each to the next. Levels of 100, 120,
   140, 160 and finally 180 MB are growth. Levels of 100, 100, 180, 180 and 180 MB are one jump.
-- ``Growth.has_levelled_off`` recognizes growth that has since stopped for good.
+- ``Growth.has_levelled_off`` recognizes growth that has since stopped permanently.
 
 Each place where memory is used is judged by itself: the device, the host process, and its loader workers.
 The samples are saved with the run, so ``with_sample`` keeps their number small however long the run is.
@@ -57,7 +57,7 @@ class Growth:
         return self.samples[-1][key] - self.samples[0][key]
 
     def has_levelled_off(self) -> bool:
-        """Tell whether the growth has stopped for good, as that of a buffer does once it is full.
+        """Tell whether the growth has stopped permanently, as that of a buffer does once it is full.
 
         A plateau is a stretch of steps in which the use stays within noise. Being on a plateau proves nothing, since a
         leak has plateaus for two reasons, and the current plateau must be clearly longer than either explains:

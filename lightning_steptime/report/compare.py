@@ -156,7 +156,9 @@ class _RunTimes:
         self.batch_size = int(np.median(samples)) if is_sized else None
         replicas = self.report.settings.get("replicas", 1)  # the number of ranks that read different data
         self.samples_per_step = float(samples.mean()) * replicas if is_sized else None
-        self.samples_per_s = self.samples_per_step / self.ms[_TOTAL] * 1e3 if self.samples_per_step else None
+        self.samples_per_s: float | None = None
+        if self.samples_per_step:
+            self.samples_per_s = self.samples_per_step / self.ms[_TOTAL] * 1e3
         # Each metric's milliseconds a step. The report has only their totals, so these include the warm-up.
         self.metrics = {name: seconds * 1e3 / self.report.steps for name, seconds in self.report.metrics.items()}
 

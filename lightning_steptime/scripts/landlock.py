@@ -3,7 +3,7 @@
 A trial run of the user's script must not change the user's files. ``overlay.py`` redirects the script's writes from
 Python, but cannot see those of native code and of other programs. This module has the kernel refuse those writes.
 
-With Landlock a process gives up rights for good, and needs no privileges to do so. It takes three system calls:
+With Landlock a process gives up rights permanently, and needs no privileges to do so. It takes three system calls:
 
 1. Create a ruleset, which names the rights to give up. Other rights, such as reading, are not affected.
 2. Add a rule for each folder beneath which those rights are kept.

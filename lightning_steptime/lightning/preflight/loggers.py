@@ -22,7 +22,7 @@ _LOCAL_LOGGERS = ("TensorBoardLogger", "CSVLogger")
 
 
 def redirect_loggers(package: ModuleType, scratch: str) -> None:
-    """Patch the package's logger classes for good, so that each logger is harmless from the moment it is built.
+    """Patch the package's logger classes permanently, so that each logger is harmless from the moment it is built.
 
     ``check-lr`` already diverts writes to local files. That is not enough even for ``_LOCAL_LOGGERS``, whose folder may
     be a remote one such as "s3://bucket/logs". So their folder is replaced, whether it is given by position or by name.

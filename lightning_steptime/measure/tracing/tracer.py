@@ -14,7 +14,7 @@ to the line that ran just before that event (see ``_line_before``). Five things 
 - Autograd. It numbers its nodes as it makes them, and the tracer notes the line, submodule and stack at each number.
   In backward, hooks from autograd_graph.py pass those to ``enter_node``, and the node's time is charged to them.
 - The tracer's own cost. It is estimated from the count of events, subtracted from the samples, and summed.
-- The budget. That sum is checked after each sample, and the trace stops for good near the limit. It is then "cut
+- The budget. That sum is checked after each sample, and the trace stops permanently near the limit. It is then "cut
   short", and remainder.py times the calls that were still running. Python is slower under any trace function, so a
   library's frames get line events too: otherwise a loop in one could run on without a check.
 
