@@ -1,8 +1,11 @@
-"""Reads the LRs of each update that one of a Trainer's optimizers makes, once for both callbacks.
+"""Watches a Trainer's optimizer steps, to read the LRs that they used and to time those that the user's code makes.
 
-``StepTimeCallback`` logs these LRs and ``LRScheduleCheck`` checks them. They are read right after the optimizer's step,
-since by the end of the batch a scheduler may have changed them. ``never_compiled`` keeps a function and all that it
-calls out of ``torch.compile``; ``passed_through`` keeps only the function itself out.
+The LRs are read right after the step, since by the end of the batch a scheduler may have changed them. One reading
+serves both ``StepTimeCallback``, which logs them, and ``LRScheduleCheck``, which checks them. A step that changes the
+fit's weights is an update. Others, such as DeepSpeed's within an accumulation window, are left out.
+
+The timing is here because it needs the same hooks. Lightning announces the steps that it makes itself, but not those of
+manual optimization.
 """
 
 from collections.abc import Callable
@@ -42,6 +45,7 @@ def watch_updates(
     """Call ``on_update`` after each update, before any scheduler is stepped, and return the reader of the LRs.
 
     The call is made as ``guarded(function, *args)``, which catches its errors. Closing ``patches`` ends the calls.
+    ``timer`` is entered and left around each step, but only if the user's code may step an optimizer.
     """
     watcher = _WATCHERS.get(id(trainer)) or _StepWatcher(trainer)
     listener = (guarded, on_update)
@@ -102,6 +106,7 @@ class _StepWatcher:
 
         if not (self._may_step_raw or self._accumulates):
             return plain
+        # The user may compile the code that calls this, and our own calls must not end up in that graph.
         begin = never_compiled(self._begin_step)
         end = never_compiled(self._end_step)
         report = never_compiled(self._report)
@@ -130,7 +135,7 @@ class _StepWatcher:
 
     def _before_raw_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         """Start timing. Return the step's arguments with a timed closure, or None to have torch keep them."""
-        if self._is_in_strategy or get_native_id() != self._thread:
+        if self._is_in_strategy or get_native_id() != self._thread:  # another thread's optimizer is not this fit's
             return None
         self._is_in_raw_step = True
         if self._timer is None:
@@ -148,13 +153,13 @@ class _StepWatcher:
             return
         if self._timer:
             self._timer.leave()
-        # A subclass that calls its parent's step fires each hook twice; only the innermost pair is an update.
+        # A subclass that calls its parent's step fires the hooks as pre, pre, post, post, for one update.
         if self._is_in_raw_step:
             self._is_in_raw_step = False
             self._report(optimizer)
 
     def _report(self, optimizer: Any) -> None:
-        used = None  # read once, by the first listener whose guard has not switched it off
+        used = None  # read once; `guarded` gives None for a listener that an earlier error has switched off
         for guarded, on_update in self._listeners:
             used = used or guarded(self._read_if_update, optimizer)
             if used:
@@ -181,6 +186,7 @@ _WATCHERS: dict[int, _StepWatcher] = {}  # by the Trainer's id
 def update_index(trainer: Trainer) -> int:
     """Return the index, from 0, of the update that an optimizer is making or will make next."""
     # `global_step` adds up the updates of all optimizers, and stays at 0 if they are stepped behind Lightning's back.
+    # The logging step rises by one for each batch, or accumulation window, whatever the optimizers do.
     if len(trainer.optimizers) == 1 and (global_step := trainer.global_step):
         return global_step
     return loops.logging_step(trainer)

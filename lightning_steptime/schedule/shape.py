@@ -200,7 +200,7 @@ def _negative(levels: _Levels) -> Iterator[_Flaw]:
     below = np.flatnonzero(levels.lrs < -_AS_GOOD_AS_ZERO * abs(levels.peak))
     if len(below) and levels.lengths[below].sum() > 1:
         update = levels.starts[below[0]]
-        message = f"From update {update:,} the LR is negative, down to {levels.lrs.min():.3g}, so the loss is climbed."
+        message = f"From update {update:,} the LR is negative, down to {levels.lrs.min():.3g}, which raises the loss."
         yield _Flaw(("negative",), "warning", update, message, "Make the decay as long as the run, and stop it at 0.")
 
 

@@ -48,7 +48,7 @@ def redirect_loggers(package: ModuleType, scratch: str) -> None:
 def harmless_loggers(package: ModuleType, scratch: str, argument: Any) -> Any:
     """Return the Trainer's ``logger`` argument, with an inert logger in place of each that may be remote.
 
-    Only the exact classes of ``_LOCAL_LOGGERS`` are kept, since a subclass may send its metrics anywhere.
+    Only classes with the names in ``_LOCAL_LOGGERS`` are kept, since a subclass may send its metrics anywhere.
     """
     if argument in (None, True, False):  # no logger, or Lightning's default, which is one of the local loggers
         return argument

@@ -1,9 +1,11 @@
 """Times backward passes from inside torch, and tells DDP's wait for the other ranks from this rank's own work.
 
-A mark is a timestamped event on the run's timeline, and enters or leaves a span (a kind of work). ``comm`` is the time
-spent waiting for other ranks. The guard switches off any part of our code that raises.
+That wait is the bucket ``comm``. If ``loss.backward()`` takes 50 ms and this rank has its gradients after 30, then
+30 ms are ``backward`` and 20 are ``comm``.
 
-It also notices a pass that exchanges no gradients although it should, which leaves the other ranks hanging.
+Seeing each pass also serves two smaller jobs. It notices a pass that exchanges no gradients although it should, which
+leaves the other ranks hanging. And where the user's code calls ``backward`` itself, it hands the loss to the probes
+that look at its graph.
 """
 
 import sys
@@ -44,6 +46,7 @@ class BackwardTimer:
         self._collectives_before: int | None = None
 
     def before_pass(self, roots: Any = (), *args: Any, accumulate_grad: bool = False, **kwargs: Any) -> AfterCall:
+        """Take the arguments of torch's function that runs the engine. The caller runs the result in a ``finally``."""
         timeline = self._timeline
         # `torch.autograd.grad` accumulates nothing, and belongs to the phase that calls it.
         if not accumulate_grad or not (leave := self._enter()):
@@ -51,13 +54,13 @@ class BackwardTimer:
         # Reentrant activation checkpointing calls backward within backward, and DDP may wait at the end of that.
         is_outermost = not timeline.is_in_our_backward()
         loss = first_root(roots)
-        if is_outermost and self._run.loop.is_manual:  # otherwise the Lightning callback passes on the loss
+        if is_outermost and self._run.loop.is_manual:  # otherwise Lightning gives the loss to our callback
             timeline.notify_loss_listeners(loss)
         sees_exchange = self._can_see_exchange()
         if is_outermost and sees_exchange:
             self._collectives_before = self._count_collectives()
         hook = loss.register_hook(self._on_pass_begun) if sees_exchange and loss is not None else None
-        timeline.enter_backward()
+        timeline.enter_backward()  # lets autograd's own threads make marks, and shows a nested pass that it is one
         error_being_handled = sys.exc_info()[1]  # not None if backward is called inside an `except` block
 
         def after_pass() -> None:
@@ -75,7 +78,7 @@ class BackwardTimer:
         """Tell whether DDP's exchange can be timed. Compiled autograd would take it and our hook into its graph."""
         if self._queue_callback is None:
             return False
-        return self._run.guard.run(PART, internals.USES_COMPILED_AUTOGRAD.get) is False
+        return self._run.guard.run(PART, internals.USES_COMPILED_AUTOGRAD.get) is False  # None if that failed
 
     @never_compiled
     def _on_pass_begun(self, gradient: torch.Tensor) -> None:
@@ -84,9 +87,9 @@ class BackwardTimer:
 
     @never_compiled
     def _on_own_part_done(self) -> None:
-        self._timeline.mark(_ENTER_COMM)
+        self._timeline.mark(_ENTER_COMM)  # it ends with the span `backward` around it
         if self._count_collectives() != self._collectives_before:
-            self._run.collectives.last = GRADIENT_EXCHANGE
+            self._run.collectives.last = GRADIENT_EXCHANGE  # a report of a hang names it
 
     def _count_collectives(self) -> int | None:
         """Return the process group's count of collectives. DDP's own are made in C++, and show only there."""
