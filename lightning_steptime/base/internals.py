@@ -19,8 +19,8 @@ class Private:
 
     The root is either a module's name, or a label for the kind of object that has the attribute::
 
-        Private("torch.cuda", "_sleep").get()       # torch.cuda._sleep
-        Private("Node", "_sequence_nr").of(node)    # node._sequence_nr
+        Private("torch", "_C.DisableTorchFunction").get()    # torch._C.DisableTorchFunction
+        Private("Node", "_sequence_nr").of(node)             # node._sequence_nr
 
     A patch needs the attribute's holder and its last name. For the path "DataLoader._get_iterator", ``owner(module)``
     is ``module.DataLoader``, and ``name`` is "_get_iterator".

@@ -4,7 +4,7 @@ A schedule's length depends on the number of ranks. An epoch of 8,000 batches on
 job with 8 devices on each of 2 nodes. So the user's unedited script is run with the job's world size, but with a fake
 process group, on the CPU, and with no other rank. It saves no checkpoint, and its Trainer reaches no remote logger.
 
-The script can learn of its world from the environment, from ``torch.cuda.device_count``, from ``torch.distributed``,
+The script can learn of its world from the environment, from torch's count of GPUs, from ``torch.distributed``,
 and from a Trainer or a Fabric. All of these are patched here.
 """
 
@@ -98,7 +98,7 @@ class Simulation:
         os.environ.update(_RANK_ZERO, WORLD_SIZE=str(self._world_size), LOCAL_WORLD_SIZE=str(self._devices))
 
     def _device_count(self, real: Function) -> Function:
-        """Return the replacement for ``torch.cuda.device_count``, whose answer depends on the package that calls it.
+        """Return the replacement for torch's ``device_count``, whose answer depends on the package that calls it.
 
         torch and Lightning get the real count, since the simulated devices do not exist. The script gets the simulated
         count, since it may size its schedule by it. While that is still unknown, the script gets the real count too,
