@@ -32,7 +32,7 @@ from lightning_steptime.schedule.replay import child, curve, fork, sandbox
 from lightning_steptime.schedule.replay.replayer import Replayer
 
 from harness import Model, Recording, codes, loader, only
-from launch import python
+from launch import forked, python
 from schedules import by, checked, cosine, linear, linear_factor, one_cycle, timm_schedulers, warm_cosine
 
 PARENT = os.getpid()
@@ -383,6 +383,35 @@ def test_busy_threads_and_fork_handlers_that_never_return():
     """A fork handler cannot be removed, so this takes a process of its own."""
     status, out, err = python("-c", BESIDE_THREADS, fresh=True, OPENBLAS_NUM_THREADS="2")
     assert (status, out.splitlines()[-1:], Path("handler-ran").exists()) == (0, ["['lr-ends-early']"], False), err
+
+
+def test_an_audit_hook_and_a_thread_that_waits_for_the_gil():
+    """filelock, which torch imports, adds such a hook. It cannot be removed, so this takes a process of its own."""
+
+    def spin():
+        while True:
+            pass
+
+    def replaying():
+        sys.setprofile(None)
+        sys.addaudithook(lambda event, arguments: None)
+        sys.setswitchinterval(1e-5)  # the thread then asks for the GIL during every fork
+        threading.Thread(target=spin, daemon=True).start()
+        print([child.run_in_child(lambda: iter([7]), 30) for _ in range(3)], sys.getprofile())
+
+    status, out, err = forked(replaying)
+    assert (status, out) == (0, "[7, 7, 7] None\n"), err
+
+
+def test_a_profile_function_of_the_users_stays_in_place():
+    def profile(frame, event, argument):
+        pass
+
+    sys.setprofile(profile)
+    try:
+        assert (child.run_in_child(lambda: iter([7]), 60), sys.getprofile()) == (7, profile)
+    finally:
+        sys.setprofile(None)
 
 
 @pytest.mark.parametrize("accident", [lambda: time.sleep(1000), lambda: os._exit(1)])

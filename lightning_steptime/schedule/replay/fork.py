@@ -59,6 +59,21 @@ def _clone(main: Callable[[], NoReturn], pids: list[int]) -> None:
     repair_interpreter = ctypes.PYFUNCTYPE(None)(("PyOS_AfterFork_Child", ctypes.pythonapi))
     # With no flags, `clone` copies the process as `fork` does, but the child sends no signal when it ends.
     arguments = map(ctypes.c_long, (_SYS_CLONE[platform.machine()], 0, 0, 0, 0, 0))
+    parent = os.getpid()
+
+    def take_over(*event: object) -> None:
+        """Run ``main`` in place of Python's fork handlers, which the repair calls last. This is a profile function."""
+        if os.getpid() != parent:
+            main()
+
+    # Setting a profile or trace function runs any audit hook, which is bytecode, and the child may hang in that. So the
+    # parent sets it. Only the user's own profiler or debugger, which must stay in the parent, is replaced in the child.
+    is_set_in_parent = sys.getprofile() is None
+    replace_users_hooks: list[Callable[[], object]] = []
+    if sys.gettrace():
+        replace_users_hooks.append(partial(sys.settrace, None))
+    if not is_set_in_parent:
+        replace_users_hooks.append(partial(sys.setprofile, take_over))
     # Until the interpreter is repaired, the child may run no bytecode: it would hand the GIL to a thread that is gone.
     # So C iterators make these calls. They stop at the first true result, which in the parent is the child's id.
     # The child gets 0 there and goes on, so each later call must return something false too.
@@ -67,20 +82,23 @@ def _clone(main: Callable[[], NoReturn], pids: list[int]) -> None:
         partial(ctypes.PYFUNCTYPE(None, ctypes.c_int)(("close", libc)), _STDERR),  # a child that dies says nothing
         gc.freeze,  # the parent's garbage may have finalizers
         _imp.acquire_lock,  # the repair releases it
-        partial(sys.settrace, None),  # a debugger's breakpoint is not meant for this copy
-        # The repair ends by calling Python's fork handlers. At the first such call `main` takes over permanently.
-        partial(sys.setprofile, lambda frame, event, argument: main()),
+        *replace_users_hooks,
         repair_interpreter,
         main,  # if there is no such handler
     ]
-    parent = os.getpid()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())  # this only reads the mask
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        if is_set_in_parent:
+            sys.setprofile(take_over)
         pids.extend(islice(filter(None, map(methodcaller("__call__"), calls)), 1))
     finally:
         if os.getpid() != parent:
             os._exit(0)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        try:
+            if is_set_in_parent:
+                sys.setprofile(None)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if pids[0] < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
