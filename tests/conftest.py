@@ -89,6 +89,12 @@ def hand_clock(request, monkeypatch):
 
 
 @pytest.fixture
+def no_wait_for_a_core(monkeypatch):
+    """On a busy machine `cpu-contention` would rightly claim the time that a test looks for in another finding."""
+    monkeypatch.setattr("lightning_steptime.measure.probes.run_queue.waited_ns", lambda: None)
+
+
+@pytest.fixture
 def cuda():
     from fake_cuda import FakeCuda
 

@@ -186,7 +186,7 @@ class Looping(Model):
 
 
 @pytest.mark.real_clock
-def test_a_python_loop_of_small_operations():
+def test_a_python_loop_of_small_operations(no_wait_for_a_core):
     report = timed(Looping(False), loader(120, size=256))
     [note] = notes(report, "slow-op")
     assert (note.evidence["causes"], note.evidence["operations"] >= 5 * 256) == (["many_small_operations"], True)
@@ -208,7 +208,7 @@ class Lookup(Model):
 
 @pytest.mark.real_clock
 @pytest.mark.parametrize("options", [{}, {"is_sparse": True}, {"is_tied": True}])
-def test_a_dense_gradient_for_a_few_rows(options):
+def test_a_dense_gradient_for_a_few_rows(options, no_wait_for_a_core):
     found = notes(timed(Lookup(**options), loader(6 if "is_sparse" in options else 25)), "slow-op")
     evidence = [
         (each.evidence["causes"], each.evidence["lines"][0]["call"], each.evidence["rows_used"]) for each in found

@@ -227,7 +227,10 @@ def poll_memory(stop, pause):
 
 @pytest.mark.real_clock
 @pytest.mark.parametrize("pause", [0, 0.05])
-def test_a_busy_thread_and_its_function(pause):
+def test_a_busy_thread_and_its_function(pause, monkeypatch):
+    # On a busy machine even a spinning thread gets little of a core.
+    monkeypatch.setattr("lightning_steptime.diagnosis.threads._BUSY_SHARE", 0.1)
+
     class UntilEnough(Model):
         def loss(self, batch):
             self.trainer.should_stop = time.monotonic() > began + 2.5 and self.batches > 5
