@@ -246,7 +246,9 @@ class Captions(Dataset):
 
 
 @pytest.mark.parametrize("as_array", [False, True])
-def test_python_objects_that_workers_copy(as_array):
+def test_python_objects_that_workers_copy(as_array, monkeypatch):
+    # On a busy machine the readings are slow, and their pauses would outlast this short run.
+    monkeypatch.setattr("lightning_steptime.measure.memory.meter._PAUSE_IN_READINGS", 0)
     model = Keeping(lambda model, loss: time.sleep(0.1))
     report = in_a_process(lambda: timed(model, DataLoader(Captions(as_array), num_workers=2)))
     leaks = [
