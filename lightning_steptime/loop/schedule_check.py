@@ -241,9 +241,8 @@ class ScheduleCheck:
             prediction = self._predict(replace(self.plan(), max_epochs=None, max_steps=None), Cadence())
         if prediction is None or prediction.end is None:
             return None
-        is_only_warm_up = prediction.end.then == "has only warmed up"
-        self._end_to_watch = None if is_only_warm_up else prediction.end_to_watch  # a run should outlast a warm-up
-        what = "warms up for" if is_only_warm_up else "lasts"
+        self._end_to_watch = None if prediction.end.is_only_warm_up else prediction.end_to_watch
+        what = "warms up for" if prediction.end.is_only_warm_up else "lasts"
         how_long = self._describe_length(prediction.end.position, self._steps_an_update)
         correction = "" if is_first else f"With {batches} batches to an update, "
         return f"{correction}{self.scheduler_name} {what} {how_long}."

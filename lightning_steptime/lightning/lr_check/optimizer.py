@@ -372,8 +372,7 @@ class OptimizerCheck:
         has_found_cadence = self.count.before_batch()
         if has_found_cadence:
             self.predict(plan_now())
-        # `end.then` says what the LR does after the end. A mere warm-up is meant to end before the run does.
-        if self.prediction and (end := self.prediction.end_to_watch) and end.then != "has only warmed up":
+        if self.prediction and (end := self.prediction.end_to_watch) and not end.is_only_warm_up:
             position = self.count.position()
             # For a schedule that ends at position 100, this holds from position 112 on.
             is_far_past_end = position > (1 + length.WASTED_SHARE) * end.position + 1

@@ -56,6 +56,11 @@ class ScheduleEnd:
     """Whether the scheduler, or one inside it, declares a length. If not, the end rests on the shape alone."""
 
     @property
+    def is_only_warm_up(self) -> bool:
+        """Whether this is merely the end of a warm-up, which a run is meant to go past."""
+        return self.then == "has only warmed up"
+
+    @property
     def is_near_zero(self) -> bool:
         return self.floor <= _NEGLIGIBLE * self.peak
 
@@ -87,7 +92,7 @@ def find_end(curve: Curve, group: int, run_end: int) -> ScheduleEnd | None:
     # wrapper's first step, so the position still comes from the shape. But it shows that an end is intended.
     end_is_intended = any(declared_length(inner) for inner in with_inner([curve.scheduler]))
     found = _end_by_shape(lr_at, positions, lrs, fails_later=curve.failure != "", end_is_intended=end_is_intended)
-    if found and end_is_intended and found.then != "has only warmed up":
+    if found and end_is_intended and not found.is_only_warm_up:
         return replace(found, declared=True)
     return found
 

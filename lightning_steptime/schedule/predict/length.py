@@ -159,7 +159,7 @@ def _ends_early(run: ScheduledRun, end: ScheduleEnd) -> Finding | None:
     update = run.update_at(end.position)
     share_after_end = 1 - update / run.updates
     is_rounding = run.last_position - end.position <= 1 or share_after_end < _NOTED_SHARE
-    if is_rounding or end.then == "has only warmed up":  # a schedule that is only a warm-up is meant to end early
+    if is_rounding or end.is_only_warm_up:  # a schedule that is only a warm-up is meant to end early
         return None
     part = "half the run" if 0.495 < share_after_end < 0.505 else f"{share_after_end:.0%} of the run"
     short_part = part.removesuffix(" the run").removesuffix(" of")  # "half", or "30%"
@@ -190,7 +190,7 @@ def _never_finishes(run: ScheduledRun, end: ScheduleEnd) -> Finding | None:
     share_unreached = 1 - run.max_position / max(1, end.position)
     if end.position - run.max_position <= 1 or share_unreached < _NOTED_SHARE:
         return None
-    is_warmup = end.then == "has only warmed up"
+    is_warmup = end.is_only_warm_up
     last_lr = run.lr_at(run.updates - 1)
     message = (
         f"The run steps the scheduler {counted(run.max_position, 'time')} and "

@@ -30,7 +30,7 @@ import numpy as np
 from lightning_steptime.findings import Finding
 from lightning_steptime.schedule.plan import causes
 from lightning_steptime.schedule.plan.counts import Plan
-from lightning_steptime.schedule.predict.ending import ScheduleEnd, find_end
+from lightning_steptime.schedule.predict.ending import find_end
 from lightning_steptime.schedule.predict.length import WASTED_SHARE, shorten_the_warmup
 from lightning_steptime.schedule.predict.scheduled_run import ScheduledRun
 from lightning_steptime.schedule.replay.curve import Curve
@@ -67,11 +67,6 @@ _RISES_THROUGHOUT = 0.98  # of the run
 _LEAST_STEPS_OF_A_WARMUP = 4  # a run with fewer scheduler steps is too short to judge its warm-up
 
 
-def _is_real_end(end: ScheduleEnd) -> bool:
-    """Tell whether the schedule is over at this end. For an LR that rises and then stays, only the warm-up is."""
-    return end.then != "has only warmed up"
-
-
 def zero_updates(run: ScheduledRun, length: Finding | None) -> Finding | None:
     """Return a finding if many updates before the schedule's end, or all updates, will be at LR 0.
 
@@ -81,7 +76,7 @@ def zero_updates(run: ScheduledRun, length: Finding | None) -> Finding | None:
     plan = run.plan
     updates = np.unique(np.linspace(plan.updates_done, run.updates - 1, _SAMPLED_UPDATES).astype(int)).tolist()
     # `run.ends` has the schedule's end for each parameter group, or None where it has none, as for a constant LR.
-    schedule_end = min((end.position for end in run.ends if end and _is_real_end(end)), default=np.inf)
+    schedule_end = min((end.position for end in run.ends if end and not end.is_only_warm_up), default=np.inf)
 
     def is_wasted(update: int) -> bool:
         position = run.position_at(update)
@@ -161,7 +156,7 @@ def decays_by_the_wrong_unit(run: ScheduledRun) -> Finding | None:
     """
     curve = run.curve
     epochs = run.plan.epoch + run.plan.epochs
-    has_end = any(end and _is_real_end(end) for end in run.ends)
+    has_end = any(end and not end.is_only_warm_up for end in run.ends)
     reaches_back_to_step_0 = curve.first == 0  # in a resumed run, the curve may not give earlier positions
     if has_end or run.cadence.interval != "step" or not reaches_back_to_step_0:
         return None
@@ -222,7 +217,7 @@ def dead_schedule(curve: Curve, plan: Plan) -> Finding | None:
         finding = stuck_at_zero(f"The schedule was made for {length} steps, so {what}.", plan, curve=curve)
         return finding if zero_share else replace(finding, code="lr-never-finishes")
     end = find_end(curve, group=0, run_end=curve.start + _ASSUMED_STEPS)
-    if end and _is_real_end(end):  # whether the run will go past that end is left to the caller
+    if end and not end.is_only_warm_up:  # whether the run will go past that end is left to the caller
         return None
     # The schedule has no proper end. Look 1, 2, 4 and more steps ahead for an LR that drops from its top straight to 0.
     ahead = [min(curve.start + 2**power, curve.last) for power in range(_DOUBLINGS_AHEAD)]

@@ -159,7 +159,7 @@ def _starts_again(run: ScheduledRun, finding: Finding | None, due: int) -> Findi
     # If the schedule has an end and no serious finding, it fits the rest of the run even from step 0, and the restart
     # is only a note. A warm-up followed by a constant LR has no end that could fit.
     end = run.ends[0]  # where the first parameter group's schedule is over, or None if it never is
-    fits_the_rest = end is not None and end.then != "has only warmed up" and not (finding and finding.serious)
+    fits_the_rest = end is not None and not end.is_only_warm_up and not (finding and finding.serious)
     evidence = {"causes": ["resume"], "updates_done": run.plan.updates_done, "position": 0}
     return Finding("lr-resume-changed", "note" if fits_the_rest else "warning", message, fix, evidence)
 
